@@ -1,0 +1,5 @@
+"""`python -m seqmix`."""
+
+from seqmix.cli import app
+
+app(prog_name="seqmix")

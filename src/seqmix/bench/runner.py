@@ -1,0 +1,65 @@
+"""Running a workload: check the result, then time seqmix and its peers. docs/performance.md describes the records."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from seqmix.bench import peers, timing
+from seqmix.bench.workloads import CPU_WORKLOADS, WORKLOADS, Workload, least_bytes, least_flops
+from seqmix.verify import compare
+from seqmix.verify.cases import Case, Maker
+
+FORMAT = 1
+PASSES = ("forward", "forward_backward")
+# By how much lengths are divided on a CPU, and for the check, whose reference is slow and quadratic.
+_CPU_SHRINK, _CHECK_SHRINK = 32, 128
+
+
+def workloads(device: torch.device) -> tuple[Workload, ...]:
+    return WORKLOADS if device.type == "cuda" else WORKLOADS + CPU_WORKLOADS
+
+
+def run(
+    workload: Workload, device: torch.device, ceilings: timing.Ceilings, backend: str | None, with_peers: bool
+) -> Iterator[dict[str, Any]]:
+    """One record for seqmix, then one for each peer. Nothing is timed if the check misses."""
+    on_gpu = device.type == "cuda"
+    dtype = workload.dtype if on_gpu else torch.float32
+    case = workload.build(Maker(dtype, device), 1 if on_gpu else _CPU_SHRINK).with_(backend=backend)
+    small = _shortened(workload.build(Maker(dtype, device), _CHECK_SHRINK)).with_(backend=backend)
+    errors = compare.errors(small)
+    record = {"workload": workload.name, "library": "seqmix", "error": max(e.whole for e in errors.values())}
+    if missed := compare.misses(errors, dtype):
+        yield record | {"failure": f"wrong {', '.join(missed)}"}
+        return
+    size, flops = least_bytes(case, case()), least_flops(case)
+    floors = [ceilings.floor_ms(*work) for work in zip(size, flops)]
+    yield record | _timings(case, case, floors, device)
+    for name, adapt in peers.installed(case, device).items() if with_peers else ():
+        record = {"workload": workload.name, "library": name}
+        try:
+            if (function := adapt(case)) is not None:
+                yield record | _timings(function, case, floors, device)
+        except Exception as error:  # a peer's refusal or crash is a result too
+            yield record | {"failure": f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"}
+
+
+def _shortened(case: Case) -> Case:
+    """A dense case cut to a length at which the token-by-token reference is quick."""
+    if case.operator == "scan" or case["cu_seqlens"] is not None:
+        return case
+    return case.with_(**{name: x[:, :256] for name, x in case.floats.items()})
+
+
+def _timings(function: peers.Function, case: Case, floors: list[float], device: torch.device) -> dict[str, Any]:
+    leaves = {name: x.detach().requires_grad_() for name, x in case.floats.items()}
+    d_out = torch.randn_like(function(**case.floats))
+    calls = (
+        lambda: function(**case.floats),
+        lambda: torch.autograd.grad(function(**leaves), list(leaves.values()), d_out),
+    )
+    return {
+        name: timing.measure(call, device)._asdict() | {"floor_ms": floor}
+        for name, call, floor in zip(PASSES, calls, floors)
+    }

@@ -1,0 +1,115 @@
+"""The benchmark's workloads, and the least work that each needs."""
+
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import seqmix
+from seqmix.verify.cases import Case, Maker
+
+PACKED_LENGTHS = (9000, 37, 4096, 511, 1, 7000, 2049, 300, 6000, 1774, 1500, 500)
+
+
+class Workload(NamedTuple):
+    """`build(maker, shrink)` makes the inputs, with lengths divided by `shrink` and batches cut down alike."""
+
+    name: str
+    dtype: torch.dtype
+    build: Callable[[Maker, int], Case]
+
+
+def _batch(batch: int, length: int | None, shrink: int) -> tuple[int, int, list[int] | None]:
+    """(batch, length, boundaries). A length of None is the packed batch."""
+    if length is not None:
+        return max(batch // shrink, 1), max(length // shrink, min(length, 256)), None
+    bounds = [0, *accumulate(-(-n // shrink) for n in PACKED_LENGTHS)]
+    return 1, bounds[-1], bounds
+
+
+def _delta(name: str, batch: int, length: int | None, heads: tuple[int, int], gate: str | None) -> Workload:
+    def build(make: Maker, shrink: int) -> Case:
+        size, tokens, bounds = _batch(batch, length, shrink)
+        fewer = min(heads[0], shrink // 4 or 1)
+        return make.delta_rule(size, tokens, (heads[0] // fewer, heads[1] // fewer), (128, 128), gate=gate, bounds=bounds)
+
+    return Workload(name, torch.bfloat16, build)
+
+
+def _attention(
+    name: str, batch: int, length: int | None, heads: tuple[int, int], size: int = 128, sparse: bool = False,
+    causal: bool = True, **options: Any,
+) -> Workload:  # fmt: skip
+    def build(make: Maker, shrink: int) -> Case:
+        sequences, tokens, bounds = _batch(batch, length, shrink)
+        case = make.attention(sequences, (tokens, tokens), heads, (size, size), bounds=bounds, causal=causal, **options)
+        if sparse:
+            chosen = torch.rand(tokens // 128, tokens // 128, generator=make.generator, device=make.device) < 0.25
+            case = case.with_(block_mask=seqmix.BlockMask(chosen.fill_diagonal_(True), 128))
+        return case
+
+    return Workload(name, torch.bfloat16, build)
+
+
+def _scan(name: str, dtype: torch.dtype, shape: tuple[int, int, int], dim: int, log_gates: bool = False) -> Workload:
+    def build(make: Maker, shrink: int) -> Case:
+        sizes = [max(n // shrink, 1) for n in shape]
+        sizes[dim] = shape[dim] if shrink == 1 else min(shape[dim], 2**16 // shrink)
+        return make.scan(sizes, dim=dim, log_gates=log_gates)
+
+    return Workload(name, dtype, build)
+
+
+WORKLOADS = (
+    _delta("gdn-train", 8, 4096, (16, 32), "head"),
+    _delta("gdn-packed", 1, None, (16, 32), "head"),
+    _delta("gdn-long", 1, 32768, (16, 32), "head"),
+    _delta("gdn-fewheads", 1, 32768, (2, 8), "head"),
+    _delta("delta-train", 8, 4096, (16, 16), None),
+    _delta("kda-train", 8, 4096, (32, 32), "channel"),
+    _delta("kda-long", 1, 32768, (32, 32), "channel"),
+    _attention("attn-causal", 4, 4096, (16, 16)),
+    _attention("attn-full", 4, 4096, (16, 16), causal=False),
+    _attention("attn-long-gqa", 1, 16384, (32, 8)),
+    _attention("attn-d64", 4, 4096, (32, 32), 64),
+    _attention("attn-d256", 2, 8192, (16, 2), 256),
+    _attention("attn-dropout", 16, 1024, (12, 12), 64, dropout=0.1),
+    _attention("attn-packed", 1, None, (16, 16)),
+    _attention("attn-window", 2, 8192, (16, 16), window=1024),
+    _attention("attn-sparse", 2, 8192, (16, 16), sparse=True, causal=False),
+    _scan("scan-wide", torch.float32, (8, 1536, 4096), 2),
+    _scan("scan-long", torch.float32, (1, 64, 1048576), 2),
+    _scan("scan-short", torch.float32, (2048, 128, 256), 2),
+    _scan("scan-channels-last", torch.bfloat16, (8, 4096, 2560), 1, log_gates=True),
+)
+
+# On a CPU the small versions above are joined by the shapes on which PyTorch code is usually compared.
+CPU_WORKLOADS = (
+    Workload("gdn-cpu", torch.float32, lambda make, _: make.delta_rule(1, 2048, (16, 16), (128, 128))),
+    Workload("kda-cpu", torch.float32, lambda make, _: make.delta_rule(1, 2048, (16, 16), (128, 128), gate="channel")),
+    Workload("attn-cpu", torch.float32, lambda make, _: make.attention(1, (2048, 2048), (16, 16), (128, 128), causal=True)),
+)
+
+
+def least_bytes(case: Case, out: Tensor) -> tuple[int, int]:
+    """For the forward, and for forward and backward: each input read and each result written once."""
+    inputs = sum(x.nbytes for x in case.floats.values())
+    return inputs + out.nbytes, 3 * inputs + 2 * out.nbytes
+
+
+def least_flops(case: Case) -> tuple[float, float]:
+    """Attention's products, with a backward counted as 2.5 forwards. The other operators are bound by memory."""
+    if case.operator != "attention":
+        return 0, 0
+    (batch, length, heads, size), options = case["q"].shape, case.arguments
+    lengths = [length] * batch if case["cu_seqlens"] is None else [b - a for a, b in pairwise(case["cu_seqlens"].tolist())]
+    if (mask := options.get("block_mask")) is not None:
+        pairs = batch * mask.blocks.sum().item() * mask.block_shape[0] * mask.block_shape[1]
+    elif options["causal"]:
+        pairs = sum(n * n - max(n - options.get("window", n), 0) ** 2 for n in lengths) / 2
+    else:
+        pairs = sum(n * n for n in lengths)
+    flops = 2 * pairs * heads * (size + case["v"].shape[3])
+    return flops, 3.5 * flops

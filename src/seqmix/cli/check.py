@@ -1,0 +1,61 @@
+"""`seqmix check`."""
+
+from collections.abc import Iterator
+
+import torch
+import typer
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import track
+from rich.table import Table
+
+from seqmix.cli import machine
+from seqmix.runtime import backends
+from seqmix.verify import compare
+from seqmix.verify.cases import Case, Maker
+
+
+def _cases(make: Maker) -> Iterator[tuple[str, Case]]:
+    bounds = [0, 70, 70, 133]
+    yield "attention", make.attention(1, (133, 133), (4, 2), bounds=bounds, causal=True, return_lse=True)
+    yield "attention, sparse", make.attention(1, (150, 150), blocks=(64, 64), dropout=0.1, sinks=True, softcap=20.0)
+    for name, gate in (("DeltaNet", None), ("Gated DeltaNet", "head"), ("KDA", "channel")):
+        yield name, make.delta_rule(1, 133, (1, 2), (128, 128), gate=gate, state=True, bounds=bounds)
+    yield "scan", make.scan((2, 100, 24), state=True, log_gates=True)
+    yield "beta_sigmoid", make.beta_sigmoid(scale=2.0)
+
+
+def _targets() -> Iterator[tuple[str, torch.device, torch.dtype]]:
+    devices = [torch.device("cpu")]
+    if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
+        devices.append(accelerator)
+    for device in devices:
+        for backend in ("triton", "eager"):
+            if backends.unavailable(backend, device) is None:
+                # Triton's interpreter has no working bfloat16.
+                interpreted = backend == "triton" and device.type == "cpu"
+                yield backend, device, torch.float32 if backend == "eager" or interpreted else torch.bfloat16
+
+
+def check() -> None:
+    """Compare every operator and back end with its float64 definition, forward and backward."""
+    console = Console()
+    console.print(machine.summary(machine.default_device()), highlight=False)
+    table = Table("operator", "back end", "dtype", "output", "gradient", "bound", "", box=None, caption="relative L2 errors")
+    jobs = [(target, *named) for target in _targets() for named in _cases(Maker(target[2], target[1]))]
+    failures = 0
+    for (backend, device, dtype), name, case in track(jobs, "checking", console=console, transient=True):
+        try:
+            errors = compare.errors(case.with_(backend=backend))
+            gradient = max(error.whole for result, error in errors.items() if result.startswith("d_"))
+            figures, problem = (f"{errors['out'].whole:.1e}", f"{gradient:.1e}"), ", ".join(compare.misses(errors, dtype))
+        except Exception as error:  # report it, and still check the rest
+            figures, problem = ("", ""), f"{type(error).__name__}: {error}"
+        failures += bool(problem)
+        table.add_row(
+            name, f"{backend}, {device.type}", str(dtype).removeprefix("torch."), *figures,
+            f"{compare.TOLERANCES[dtype]:.0e}", f"[red]MISS {escape(problem)}" if problem else "[green]ok",
+        )  # fmt: skip
+    console.print(table)
+    console.print(f"{len(jobs) - failures} passed, {failures} failed", highlight=False)
+    raise typer.Exit(1 if failures else 0)

@@ -1,0 +1,129 @@
+"""The delta-rule functions of flash-linear-attention.
+
+Each returns (output, final state or None). A state is float32 [N, HV, K, V], or [N, HV, V, K] with `state_v_first`.
+Hints about how to compute are accepted and ignored. Any other unknown keyword is refused by name.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+import seqmix
+
+__all__ = ["chunk_delta_rule", "chunk_gated_delta_rule", "chunk_kda", "fused_beta_sigmoid"]
+
+_HINTS = ("cu_seqlens_cpu", "chunk_size", "safe_gate", "disable_recompute")
+# Features that seqmix lacks, which callers often pass switched off.
+_ONLY_OFF = ("head_first", "return_intermediate_states", "cp_context")
+Result = tuple[Tensor, Tensor | None]
+
+
+def fused_beta_sigmoid(x: Tensor, scale: float = 1.0) -> Tensor:
+    return seqmix.beta_sigmoid(x, scale)
+
+
+def chunk_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **hints: Any,
+) -> Result:
+    _check_hints(hints)
+    options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens}
+    return _run((q, k, v, beta), initial_state, output_final_state, False, options)
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    *,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    **hints: Any,
+) -> Result:
+    _check_hints(hints)
+    _check_gate(g, 3, "[batch, time, value heads]")
+    options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens}
+    options |= _beta(use_beta_sigmoid_in_kernel, allow_neg_eigval) | _gate(use_gate_in_kernel, A_log, dt_bias, None)
+    return _run((q, k, v, beta, g), initial_state, output_final_state, state_v_first, options)
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    *,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    **hints: Any,
+) -> Result:
+    _check_hints(hints)
+    _check_gate(g, 4, "[batch, time, value heads, K]")
+    options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens}
+    options |= _beta(use_beta_sigmoid_in_kernel, allow_neg_eigval) | _gate(use_gate_in_kernel, A_log, dt_bias, lower_bound)
+    return _run((q, k, v, beta, g), initial_state, output_final_state, state_v_first, options)
+
+
+def _check_hints(hints: dict[str, Any]) -> None:
+    for name, value in hints.items():
+        if name not in _HINTS and not (name in _ONLY_OFF and (value is None or value is False)):
+            raise TypeError(f"{name} is not supported, got {name}={value!r}; the extra keywords allowed are {_HINTS}")
+
+
+def _check_gate(g: Tensor | None, rank: int, meaning: str) -> None:
+    if isinstance(g, Tensor) and g.dim() != rank:
+        raise ValueError(f"g must have shape {meaning}, got {list(g.shape)}")
+
+
+def _beta(logits: bool, allow_neg_eigval: bool) -> dict[str, Any]:
+    if allow_neg_eigval and not logits:
+        raise ValueError("allow_neg_eigval doubles the sigmoid and needs use_beta_sigmoid_in_kernel=True, got False")
+    return {"beta_logits": logits, "beta_scale": 2.0 if allow_neg_eigval else 1.0}
+
+
+def _gate(raw: bool, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None) -> dict[str, Any]:
+    """As in fla, the formula's parameters have no effect on gates that are already log decays."""
+    if raw and A_log is None:
+        raise ValueError("use_gate_in_kernel needs A_log of shape [value heads], got None")
+    return {"A_log": A_log, "dt_bias": dt_bias, "lower_bound": lower_bound} if raw else {}
+
+
+def _run(
+    tensors: tuple[Tensor, ...], state: Tensor | None, return_state: bool, v_first: bool, options: dict[str, Any]
+) -> Result:
+    state = state.mT if v_first and state is not None else state
+    results = seqmix.delta_rule(*tensors, initial_state=state, return_state=return_state, **options)
+    if not return_state:
+        return results, None
+    return results[0], results[1].mT.contiguous() if v_first else results[1]

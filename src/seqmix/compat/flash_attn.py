@@ -1,0 +1,134 @@
+"""The training functions of flash-attn 2, and the block-sparse function of FlashAttention 1.
+
+With `return_attn_probs` each returns (output, log-sum-exp, probabilities). The probabilities are
+[sequences, heads, queries, keys], normalised, and negative where dropped. Maximum lengths are hints, and ignored.
+
+The packed-tensor variants take the later arguments of `flash_attn_func`, by position or by name.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import seqmix
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_blocksparse_attn_func",
+]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """q, k and v are [batch, time, heads, dim]."""
+    return _attend(q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """qkv is [batch, time, 3, heads, dim]."""
+    q, k, v = _unpacked("qkv", qkv, 5, 3)
+    return flash_attn_func(q, k, v, *args, **kwargs)
+
+
+def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """kv is [batch, time, 2, heads, dim]."""
+    k, v = _unpacked("kv", kv, 5, 2)
+    return flash_attn_func(q, k, v, *args, **kwargs)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: None = None,
+) -> Any:
+    """q, k and v are [total, heads, dim], and the log-sum-exp is [heads, total]."""
+    if block_table is not None:
+        raise ValueError("block_table must be None, since this function reads no paged cache, got a table")
+    rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    return _attend_packed(q, k, v, *rest, cu_seqlens=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int | None = None, *args: Any, **kwargs: Any
+) -> Any:
+    """qkv is [total, 3, heads, dim]."""
+    q, k, v = _unpacked("qkv", qkv, 4, 3)
+    return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs)
+
+
+def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """kv is [total, 2, heads, dim]. The boundaries and maximum lengths follow, as in `flash_attn_varlen_func`."""
+    k, v = _unpacked("kv", kv, 4, 2)
+    return flash_attn_varlen_func(q, k, v, *args, **kwargs)
+
+
+def flash_blocksparse_attn_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    blockmask: Tensor,
+    dropout_p: float,
+    max_s: int | None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is [total, 3, heads, dim]. `blockmask` holds 0 or 1 for each block of 16 queries and 256 keys."""
+    q, k, v = _unpacked("qkv", qkv, 4, 3)
+    rest = dropout_p, softmax_scale, causal, (-1, -1), 0.0, None, False, return_attn_probs
+    mask = seqmix.BlockMask(blockmask.to(qkv.device) != 0, (16, 256))
+    return _attend_packed(q, k, v, *rest, cu_seqlens=cu_seqlens, block_mask=mask)
+
+
+def _unpacked(name: str, x: Tensor, rank: int, parts: int) -> tuple[Tensor, ...]:
+    if x.dim() != rank or x.shape[-3] != parts:
+        tokens = "batch, time" if rank == 5 else "total"
+        raise ValueError(f"{name} must have shape [{tokens}, {parts}, heads, dim], got {list(x.shape)}")
+    return x.unbind(-3)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
+    names = "dropout", "scale", "causal", "window", "softcap", "alibi_slopes", "deterministic", "return_probs"
+    results = seqmix.attention(q, k, v, **dict(zip(names, rest)), return_lse=rest[-1], **options)
+    if not rest[-1]:
+        return results
+    out, lse, weights, kept = results
+    # flash-attn marks a row with no key by a log-sum-exp of +inf.
+    return out, lse.masked_fill(lse == -torch.inf, torch.inf), torch.where(kept, weights, -weights).to(out.dtype)
+
+
+def _attend_packed(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.dim() != 3:
+            raise ValueError(f"{name} must have shape [total, heads, dim], got {list(x.shape)}")
+    results = _attend(q[None], k[None], v[None], *rest, **options)
+    return (results[0].squeeze(0), results[1].squeeze(0), results[2]) if rest[-1] else results.squeeze(0)

@@ -1,0 +1,1 @@
+"""One folder per operator, each in the same form: see docs/architecture.md."""

@@ -1,0 +1,145 @@
+"""`seqmix.attention`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from seqmix.ops.attention.block_mask import BlockMask
+from seqmix.ops.attention.eager import probabilities
+from seqmix.ops.attention.ops import OPERATOR
+from seqmix.ops.attention.problem import UNLIMITED, Problem
+from seqmix.runtime import backends, checks, sequences
+
+Window = int | tuple[int | None, int | None] | None
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    block_mask: BlockMask | None = None,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    return_lse: bool = False,
+    return_probs: bool = False,
+    deterministic: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """Exact softmax attention, in memory linear in the length.
+
+    The last query of a sequence is aligned with its last key. A query that sees no key gives zeros.
+
+    Args:
+        q: [batch, queries, H, D].
+        k: [batch, keys, HK, D]. Each key head serves H / HK consecutive query heads.
+        v: [batch, keys, HK, DV].
+        causal: a query sees no key after its own position.
+        scale: multiplies q . k. D ** -0.5 by default.
+        window: (left, right): how many keys a query sees on each side of its own position, None or -1 for all.
+            A number n stands for (n - 1, n - 1): with `causal`, the last n keys.
+        block_mask: the blocks that may attend. For a packed batch it must cover the longest sequence.
+        dropout: the probability of dropping a weight, drawn from PyTorch's generator for the device.
+        softcap: replace each scaled score s by `softcap * tanh(s / softcap)`.
+        alibi_slopes: [H] or [sequences, H]. After the softcap, subtract slope times distance from each score.
+        sinks: [H]. One more score in every row, which takes weight and has no value.
+        cu_seqlens: the boundaries [sequences + 1] of a packed batch, whose batch size is 1.
+        cu_seqlens_k: the keys' boundaries, where they differ from the queries'.
+        return_lse: also return the log-sum-exp of each row's scores, [batch, H, queries] in float32.
+        return_probs: for inspection, also return the weights before dropout and the booleans that say which were
+            kept, each [sequences, H, queries, keys] and padded to the longest sequence. They have no gradient.
+        deterministic: make the gradients repeat bit for bit.
+        backend: "triton" or "eager", to force one.
+
+    Returns:
+        The output [batch, queries, H, DV]; or a tuple of it and whichever of lse, weights and kept were asked for.
+    """
+    q, k, v = checks.checked_qkv(q, k, v)
+    device, (batch, queries, heads, size), (keys, key_heads) = q.device, q.shape, k.shape[1:3]
+    checks.check_shape("k", k, "[batch, keys, key heads, D]", (batch, keys, key_heads, size))
+    checks.check_shape("v", v, "[batch, keys, key heads, DV]", (batch, keys, key_heads, v.shape[3]))
+    if heads % key_heads != 0:
+        raise ValueError(f"q must have a multiple of the {key_heads} heads of k and v, got {heads}")
+    cu_seqlens_k = _checked_packing(q, k, cu_seqlens, cu_seqlens_k)
+    count = sequences.count(batch, cu_seqlens)
+    checks.check_optional("alibi_slopes", alibi_slopes, device, "[heads] or [sequences, heads]", (heads,), (count, heads))
+    checks.check_optional("sinks", sinks, device, "[heads]", (heads,))
+    if not 0 <= checks.check_number("dropout", dropout) < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+    if softcap is not None and checks.check_number("softcap", softcap) < 0:
+        raise ValueError(f"softcap must be positive, or 0 or None for no cap, got {softcap}")
+    scale = None if scale is None else checks.check_number("scale", scale)
+    left, right = _checked_window(window)
+    blocks = None if block_mask is None else _checked_blocks(block_mask, q, keys, count, cu_seqlens is not None)
+    backend = backends.requested(backend)
+
+    problem = Problem(
+        q, k, v,
+        None if alibi_slopes is None else alibi_slopes.reshape(-1, heads),
+        sinks,
+        blocks,
+        torch.randint(2**32, (2,), device=device) if dropout > 0 else None,
+        cu_seqlens, cu_seqlens_k,
+        scale,
+        left, 0 if causal else right,
+        *((0, 0) if block_mask is None else block_mask.block_shape),
+        float(dropout),
+        float(softcap) if softcap else None,
+        bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
+        backend,
+    )  # fmt: skip
+    out, lse = OPERATOR(problem)
+    extras = ((lse,) if return_lse else ()) + (probabilities(problem) if return_probs else ())
+    return (out, *extras) if extras else out
+
+
+def _checked_packing(q: Tensor, k: Tensor, cu_seqlens: Tensor | None, cu_seqlens_k: Tensor | None) -> Tensor | None:
+    """The keys' boundaries."""
+    if cu_seqlens is None:
+        if cu_seqlens_k is not None:
+            raise ValueError("cu_seqlens_k needs the queries' boundaries too, got cu_seqlens=None")
+        return None
+    checks.check_cu_seqlens("cu_seqlens", cu_seqlens, q.device, q.shape[0])
+    if cu_seqlens_k is None:
+        if k.shape[1] != q.shape[1]:
+            raise ValueError(f"cu_seqlens_k is needed for {q.shape[1]} queries and {k.shape[1]} keys, got None")
+        return cu_seqlens
+    checks.check_cu_seqlens("cu_seqlens_k", cu_seqlens_k, q.device, q.shape[0])
+    checks.check_shape("cu_seqlens_k", cu_seqlens_k, "like cu_seqlens", cu_seqlens.shape)
+    return cu_seqlens_k
+
+
+def _checked_window(window: Window) -> tuple[int, int]:
+    if window is None:
+        return UNLIMITED, UNLIMITED
+    sides = (window - 1, window - 1) if isinstance(window, int) and window > 0 else window
+    if isinstance(sides, (tuple, list)) and len(sides) == 2:
+        left, right = (-1 if side is None else side for side in sides)
+        if isinstance(left, int) and isinstance(right, int) and left >= -1 and right >= -1:
+            return UNLIMITED if left < 0 else min(left, UNLIMITED), UNLIMITED if right < 0 else min(right, UNLIMITED)
+    raise ValueError(f"window must be a positive integer, or (left, right) of integers >= -1 or None, got {window!r}")
+
+
+def _checked_blocks(block_mask: BlockMask, q: Tensor, keys: int, count: int, packed: bool) -> Tensor:
+    """The mask's tensor, with four axes."""
+    if not isinstance(block_mask, BlockMask):
+        raise TypeError(f"block_mask must be a seqmix.BlockMask, got {type(block_mask).__name__}")
+    blocks, (rows, columns) = block_mask.blocks, block_mask.block_shape
+    checks.check_tensor("block_mask", blocks, q.device)
+    blocks = blocks[(None,) * (4 - blocks.dim())]
+    shape, needed = blocks.shape, (count, q.shape[2], (q.shape[1] + rows - 1) // rows, (keys + columns - 1) // columns)
+    shared_or_own = (shape[0] == 1 or shape[0] == count) and (shape[1] == 1 or shape[1] == needed[1])
+    if not shared_or_own or not (packed or shape[2:] == needed[2:]):
+        raise ValueError(
+            f"block_mask must have shape [sequences, heads, query blocks, key blocks] = {list(needed)}, "
+            f"whose first two sizes may be 1 or absent, got {list(block_mask.blocks.shape)}"
+        )
+    return blocks

@@ -1,0 +1,33 @@
+"""The definition of the dropout mask: a function of the seed, sequence, head, query and key alone.
+
+Every back end computes the same 32-bit words, so none stores a mask and tile sizes do not matter. A head's two keys
+come from the seed through a full avalanche mixer. A pair's word then costs five integer instructions, a fraction of
+Philox, and no two pairs share a word's bits, so any register layout can compute it.
+"""
+
+from torch import Tensor
+
+MIX = (0x85EBCA6B, 0xC2B2AE35)  # the multipliers of MurmurHash3's finaliser
+QUERY_STEP, KEY_STEP = 0x9E3779B1, 0x7FEB352D
+_WORD = 0xFFFFFFFF
+
+
+def threshold(probability: float) -> int:
+    """A pair is kept when its word, read as a signed number, is at least this."""
+    return min(round(probability * 2**32), _WORD) - 2**31
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = (x ^ x >> 16) * MIX[0] & _WORD
+    x = (x ^ x >> 13) * MIX[1] & _WORD
+    return x ^ x >> 16
+
+
+def kept(seed: Tensor, stream: Tensor, query: Tensor, key: Tensor, probability: float) -> Tensor:
+    """Which pairs are kept. `stream` is sequence * heads + head. All are int64, and broadcast."""
+    first = _mix(seed[0] ^ _mix(stream + 1 & _WORD))
+    second = _mix(seed[1] ^ first)
+    row, column = first + query * QUERY_STEP & _WORD, second + key * KEY_STEP & _WORD
+    x = (row ^ column) * MIX[0]
+    x = ((x ^ x >> 32) & _WORD ^ second) * MIX[1] + row & _WORD
+    return (x ^ 2**31) - 2**31 >= threshold(probability)

@@ -1,0 +1,35 @@
+"""Plain dense attention on the CPU, through the fused kernel behind `scaled_dot_product_attention`.
+
+It is called directly because the public function does not return the log-sum-exp.
+"""
+
+import torch
+from torch import Tensor
+
+from seqmix.ops.attention.problem import UNLIMITED, Problem
+
+
+def serves(p: Problem) -> bool:
+    extras = p.alibi_slopes, p.sinks, p.blocks, p.seed, p.cu_seqlens, p.softcap
+    # PyTorch aligns a causal mask with the first key, so only a square one is the same as ours.
+    masked_alike = p.left == UNLIMITED and (p.right == UNLIMITED or (p.right == 0 and p.q.shape[1] == p.k.shape[1]))
+    shaped = p.q.shape[3] == p.v.shape[3] and p.q.numel() > 0 and p.k.numel() > 0
+    return p.q.is_cpu and all(x is None for x in extras) and masked_alike and shaped and p.score_scale > 0
+
+
+def forward(p: Problem) -> list[Tensor]:
+    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        *_heads_first(p.q, p.k, p.v), 0.0, p.right == 0, scale=p.score_scale
+    )
+    return [out.transpose(1, 2).contiguous(), lse.contiguous()]
+
+
+def backward(p: Problem, out: Tensor, lse: Tensor, d_out: Tensor) -> dict[str, Tensor]:
+    grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        *_heads_first(d_out, p.q, p.k, p.v, out), lse, 0.0, p.right == 0, scale=p.score_scale
+    )
+    return {name: grad.transpose(1, 2).contiguous() for name, grad in zip("qkv", grads)}
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    return [(x if x.stride(3) == 1 else x.contiguous()).transpose(1, 2) for x in tensors]

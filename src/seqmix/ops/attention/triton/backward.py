@@ -1,0 +1,162 @@
+"""Attention's backward pass, from the weights P = exp(S - lse) computed again:
+
+    dP = dO V^T     dS = P (dP - delta)     delta = rowsum(dO O) - dlse     dQ = dS K     dK = dS^T Q     dV = P^T dO
+
+One kernel owns queries, and writes delta and dQ. The other owns keys and works on transposed tiles, so that no result
+is transposed into a product. Nothing is added across programs, so gradients repeat bit for bit.
+"""
+
+import triton
+import triton.language as tl
+
+from seqmix.ops.attention.triton import masks, scores, tiles
+from seqmix.ops.attention.triton.forward import SIZES
+from seqmix.ops.attention.triton.scores import LOG2_E
+from seqmix.runtime.triton.launch import kernel
+
+
+@triton.jit
+def _score_gradients(
+    products: tl.tensor, d_weights: tl.tensor, lse: tl.tensor, delta: tl.tensor, context: tl.tuple, token: tl.tensor,
+    edge: tl.constexpr, cfg: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The weights that dropout kept, dS, and the softcap's derivative. `lse` is in base 2."""
+    walk, rule, first, keep_scale = context
+    s, derivative = scores.score(products, rule, first, token, cfg)
+    weights = tl.exp2(s - lse)
+    if edge:
+        weights = tl.where(masks.visible(walk, token, cfg), weights, 0.0)
+    if cfg.dropout:
+        used = tl.where(scores.kept(rule, first, token, cfg), weights, 0.0)
+        d_scores = used * (d_weights * keep_scale) - weights * delta
+    else:
+        used, d_scores = weights, weights * (d_weights - delta)
+    return used, d_scores, derivative
+
+
+@triton.jit
+def _walk_keys(
+    sums: tl.tuple, own: tl.tuple, keys: tl.tuple, values: tl.tuple, context: tl.tuple, edge: tl.constexpr,
+    cfg: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    d_q, d_slope = sums
+    q, d_o, lse, delta = own
+    for step in range(masks.step_count(context[0], edge)):
+        token = masks.step_token(context[0], step, edge, cfg)
+        k = tiles.load_tile(keys, token, cfg.inner, cfg.key_size, cfg.keys, edge)
+        v = tiles.load_tile(values, token, cfg.inner, cfg.value_size, cfg.values, edge)
+        products = tl.dot(q, tl.trans(k), input_precision=cfg.precision)
+        d_weights = tl.dot(d_o, tl.trans(v), input_precision=cfg.precision)
+        _, d_scores, derivative = _score_gradients(products, d_weights, lse[:, None], delta[:, None], context, token, edge, cfg)
+        if cfg.alibi:
+            d_slope -= tl.sum(d_scores * scores.distances(context[1], context[2], token, cfg), 1)
+        d_q = tl.dot((d_scores * derivative).to(k.dtype), k, d_q, input_precision=cfg.precision)
+    return d_q, d_slope
+
+
+@triton.jit
+def _walk_queries(
+    sums: tl.tuple, own: tl.tuple, queries: tl.tuple, d_outs: tl.tuple, rows: tl.tensor, context: tl.tuple,
+    edge: tl.constexpr, cfg: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    d_k, d_v = sums
+    k, v = own
+    for step in range(masks.step_count(context[0], edge)):
+        token = masks.step_token(context[0], step, edge, cfg)
+        q = tiles.load_tile(queries, token, cfg.inner, cfg.key_size, cfg.keys, edge)
+        d_o = tiles.load_tile(d_outs, token, cfg.inner, cfg.value_size, cfg.values, edge)
+        lse, delta = tl.split(tl.load(rows + 2 * token + (2 * tl.arange(0, cfg.inner)[:, None] + tl.arange(0, 2))))
+        products = tl.dot(k, tl.trans(q), input_precision=cfg.precision)
+        d_weights = tl.dot(v, tl.trans(d_o), input_precision=cfg.precision)
+        used, d_scores, derivative = _score_gradients(
+            products, d_weights, lse[None, :], delta[None, :], context, token, edge, cfg
+        )
+        d_v = tl.dot(used.to(q.dtype), d_o, d_v, input_precision=cfg.precision)
+        d_k = tl.dot((d_scores * derivative).to(q.dtype), q, d_k, input_precision=cfg.precision)
+    return d_k, d_v
+
+
+@kernel(*SIZES, "slots")
+def query_gradients(
+    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
+    d_out: tl.tensor, d_out_strides: tl.tuple, statistics: tl.tensor, slots: tl.tensor,
+    out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor, d_lse: tl.tensor, delta: tl.tensor,
+    d_q: tl.tensor, d_q_strides: tl.tuple, d_slopes: tl.tensor,
+    scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor, slopes_stride: tl.tensor,
+    seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, left: tl.tensor, right: tl.tensor,
+    cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor, total_k: tl.tensor,
+    heads: tl.tensor, group: tl.tensor, section: tl.tensor, lists: tl.tensor, blocks: tl.tensor,
+    mask_planes: tl.tensor, mask_heads: tl.tensor, outer_blocks: tl.tensor, inner_blocks: tl.tensor,
+    cfg: tl.constexpr,
+) -> None:  # fmt: skip
+    """`delta`, if given, and `d_slopes`, each query's share of its slope's gradient, are shaped like lse."""
+    layout, layout_k = (cu_seqlens, sequences, total_q), (cu_seqlens_k, sequences, total_k)
+    sparse = lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks
+    options = scale, softcap, slopes, slopes_stride, seed, threshold
+    sequence, head, first = tiles.assign(layout, heads, section, cfg)
+    queries = tiles.matrix(q, q_strides, layout, sequence, head)
+    if first < queries[2]:
+        keys = tiles.matrix(k, k_strides, layout_k, sequence, head // group)
+        values = tiles.matrix(v, v_strides, layout_k, sequence, head // group)
+        outs, d_outs = tiles.matrix(out, out_strides, layout, sequence, head), tiles.matrix(d_out, d_out_strides, layout, sequence, head)
+        lengths = queries[2], keys[2]
+        row = first + tl.arange(0, cfg.outer)
+        at, inside = tiles.row_start(layout, sequence, heads, head) + row, row < queries[2]
+        q_tile = tiles.load_tile(queries, first, cfg.outer, cfg.key_size, cfg.keys, True)
+        d_o = tiles.load_tile(d_outs, first, cfg.outer, cfg.value_size, cfg.values, True)
+        o = tiles.load_tile(outs, first, cfg.outer, cfg.value_size, cfg.values, True)
+        row_sums = tl.sum(o.to(tl.float32) * d_o.to(tl.float32), 1)
+        if d_lse is not None:
+            row_sums -= tl.load(d_lse + at, inside, other=0.0)
+        if delta is not None:
+            tl.store(delta + at, row_sums, inside)
+        own = q_tile, d_o, tl.load(lse + at, inside, other=0.0) * LOG2_E, row_sums
+        pairs = tiles.statistics_start(statistics, layout, sequence, head, slots, cfg) + 2 * row
+        tl.store(pairs, own[2])
+        tl.store(pairs + 1, row_sums)
+        walk = masks.plan_walk(first, lengths, (left, right), sparse, sequence, head, cfg)
+        rule = scores.make_rule(options, lengths, sequence, heads, head, cfg)
+        sums = tl.zeros([cfg.outer, cfg.keys], tl.float32), tl.zeros([cfg.outer], tl.float32)
+        if not cfg.fine_mask:
+            sums = _walk_keys(sums, own, keys, values, (walk, rule, first, keep_scale), False, cfg)
+        d_query, d_slope = _walk_keys(sums, own, keys, values, (walk, rule, first, keep_scale), True, cfg)
+        tiles.store_tile(tiles.matrix(d_q, d_q_strides, layout, sequence, head), first, d_query * scale, cfg.key_size)
+        if cfg.alibi:
+            tl.store(d_slopes + at, d_slope, inside)
+
+
+@kernel(*SIZES, "slots")
+def key_gradients(
+    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
+    d_out: tl.tensor, d_out_strides: tl.tuple, statistics: tl.tensor, slots: tl.tensor,
+    d_k: tl.tensor, d_k_strides: tl.tuple, d_v: tl.tensor, d_v_strides: tl.tuple,
+    scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor, slopes_stride: tl.tensor,
+    seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, left: tl.tensor, right: tl.tensor,
+    cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor, total_k: tl.tensor,
+    heads: tl.tensor, group: tl.tensor, section: tl.tensor, lists: tl.tensor, blocks: tl.tensor,
+    mask_planes: tl.tensor, mask_heads: tl.tensor, outer_blocks: tl.tensor, inner_blocks: tl.tensor,
+    cfg: tl.constexpr,
+) -> None:  # fmt: skip
+    layout, layout_k = (cu_seqlens, sequences, total_q), (cu_seqlens_k, sequences, total_k)
+    sparse = lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks
+    options = scale, softcap, slopes, slopes_stride, seed, threshold
+    sequence, key_head, first = tiles.assign(layout_k, heads // group, section, cfg)
+    keys = tiles.matrix(k, k_strides, layout_k, sequence, key_head)
+    if first < keys[2]:
+        values = tiles.matrix(v, v_strides, layout_k, sequence, key_head)
+        k_tile = tiles.load_tile(keys, first, cfg.outer, cfg.key_size, cfg.keys, True)
+        own = k_tile, tiles.load_tile(values, first, cfg.outer, cfg.value_size, cfg.values, True)
+        sums = tl.zeros([cfg.outer, cfg.keys], tl.float32), tl.zeros([cfg.outer, cfg.values], tl.float32)
+        for member in range(group):
+            head = key_head * group + member
+            queries = tiles.matrix(q, q_strides, layout, sequence, head)
+            d_outs = tiles.matrix(d_out, d_out_strides, layout, sequence, head)
+            lengths, rows = (queries[2], keys[2]), tiles.statistics_start(statistics, layout, sequence, head, slots, cfg)
+            walk = masks.plan_walk(first, lengths, (left, right), sparse, sequence, head, cfg)
+            rule = scores.make_rule(options, lengths, sequence, heads, head, cfg)
+            context = walk, rule, first, keep_scale
+            sums = _walk_queries(sums, own, queries, d_outs, rows, context, True, cfg)
+            if not cfg.fine_mask:
+                sums = _walk_queries(sums, own, queries, d_outs, rows, context, False, cfg)
+        tiles.store_tile(tiles.matrix(d_k, d_k_strides, layout_k, sequence, key_head), first, sums[0] * scale, cfg.key_size)
+        tiles.store_tile(tiles.matrix(d_v, d_v_strides, layout_k, sequence, key_head), first, sums[1] * keep_scale, cfg.value_size)

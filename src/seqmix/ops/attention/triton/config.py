@@ -1,0 +1,79 @@
+"""Attention's tiles, fitted on an H100."""
+
+import functools
+from typing import NamedTuple
+
+from seqmix.runtime.triton.hardware import Gpu
+from seqmix.runtime.triton.launch import power_of_two
+
+
+class Config(NamedTuple):
+    """A program owns a tile of `outer` tokens of one side, and walks the other side `inner` tokens at a time."""
+
+    outer: int
+    inner: int
+    warps: int
+    stages: int
+    by_key: bool  # the outer side is the keys
+    key_size: int
+    value_size: int
+    keys: int  # the sizes as padded to whole tiles
+    values: int
+    precision: str
+    softcap: bool
+    alibi: bool
+    dropout: bool
+    positive_scale: bool
+    outer_block: int  # the block mask's sizes, or 0
+    inner_block: int
+    fine_mask: bool  # a tile may straddle blocks of the mask
+    row_tile: int = 0  # in the backward, the queries' outer tile, which the keys' inner tile divides
+    registers: int | None = None
+
+
+class Plan(NamedTuple):
+    forward: Config
+    d_q: Config
+    d_kv: Config
+
+
+Tiles = tuple[int, int, int, int]  # outer, inner, warps, stages
+
+
+def _tiles(gpu: Gpu, itemsize: int, size: int) -> tuple[Tiles, Tiles, Tiles]:
+    if itemsize == 4:
+        tiles = (32, 32 if size <= 64 else 16, 4, 1) if size <= 128 else (16, 16, 4, 1)
+        return tiles, tiles, tiles
+    if not gpu.hopper:
+        stages = 2 if gpu.vendor == "cuda" else 1
+        if size > 128:
+            return (64, 32, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1)
+        return (128, 64 if size <= 64 else 32, 4, stages), (64, 32, 4, stages), (64, 32, 4, stages)
+    if size <= 64:
+        return (64, 128, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)
+    if size <= 128:
+        return (128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)
+    return (128, 64, 8, 2), (128, 32, 8, 2), (64, 32, 8, 2)
+
+
+@functools.cache
+def choose(
+    gpu: Gpu, itemsize: int, precision: str, key_size: int, value_size: int, features: tuple[bool, bool, bool, bool],
+    block_queries: int, block_keys: int,
+) -> Plan:  # fmt: skip
+    """`features` is (softcap, alibi, dropout, positive_scale)."""
+    keys, values = power_of_two(key_size, 16), power_of_two(value_size, 16)
+    configs = []
+    for by_key, (outer, inner, warps, stages) in zip((False, False, True), _tiles(gpu, itemsize, max(keys, values))):
+        blocks = (block_keys, block_queries) if by_key else (block_queries, block_keys)
+        fine = False
+        if block_queries:
+            # Shrink the tiles towards the blocks, as far as the tensor cores stay efficient.
+            if outer > 64 and blocks[0] % outer:
+                outer, warps = 64, 4
+            inner = min(inner, max(blocks[1] & -blocks[1], 32))
+            fine = bool(blocks[0] % outer or blocks[1] % inner)
+        sizes = key_size, value_size, keys, values
+        configs.append(Config(outer, inner, warps, stages, by_key, *sizes, precision, *features, *blocks, fine))
+    forward, d_q, d_kv = configs
+    return Plan(forward, d_q._replace(row_tile=d_q.outer), d_kv._replace(row_tile=d_q.outer))

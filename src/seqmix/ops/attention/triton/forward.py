@@ -1,0 +1,82 @@
+"""Attention's forward pass. A program owns a tile of queries and walks the keys with an online softmax:
+
+    m' = max(m, rowmax(S))      P = 2^(S - m')      l' = l 2^(m - m') + rowsum(P)      O' = O 2^(m - m') + P V
+
+A sink is the starting m, with l = 1. Scores, m, l and O are float32. P is rounded to the inputs' dtype for its product.
+"""
+
+import triton
+import triton.language as tl
+
+from seqmix.ops.attention.triton import masks, scores, tiles
+from seqmix.ops.attention.triton.scores import LOG2_E
+from seqmix.runtime.triton.launch import kernel
+
+SIZES = (
+    "threshold", "left", "right", "sequences", "total_q", "total_k", "heads", "section", "slopes_stride",
+    "mask_planes", "mask_heads", "outer_blocks", "inner_blocks",
+)  # fmt: skip
+
+
+@triton.jit
+def _walk(
+    sums: tl.tuple, q: tl.tensor, keys: tl.tuple, values: tl.tuple, walk: tl.tuple, rule: tl.tuple, first: tl.tensor,
+    edge: tl.constexpr, cfg: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    top, total, out = sums
+    for step in range(masks.step_count(walk, edge)):
+        token = masks.step_token(walk, step, edge, cfg)
+        k = tiles.load_tile(keys, token, cfg.inner, cfg.key_size, cfg.keys, edge)
+        products = tl.dot(q, tl.trans(k), input_precision=cfg.precision)
+        s, _ = scores.score(products, rule, first, token, cfg)
+        if edge:
+            s = tl.where(masks.visible(walk, token, cfg), s, float("-inf"))
+        if edge or cfg.softcap or cfg.alibi or not cfg.positive_scale:
+            new_top = tl.maximum(top, tl.max(s, 1))
+        else:
+            new_top = tl.maximum(top, tl.max(products, 1) * rule[0])  # so that scaling fuses with the subtraction
+        shift = tl.where(new_top == float("-inf"), 0.0, new_top)
+        weights, rescale = tl.exp2(s - shift[:, None]), tl.exp2(top - shift)
+        top, total = new_top, total * rescale + tl.sum(weights, 1)
+        if cfg.dropout:
+            weights = tl.where(scores.kept(rule, first, token, cfg), weights, 0.0)
+        v = tiles.load_tile(values, token, cfg.inner, cfg.value_size, cfg.values, edge)
+        out = tl.dot(weights.to(v.dtype), v, out * rescale[:, None], input_precision=cfg.precision)
+    return top, total, out
+
+
+@kernel(*SIZES)
+def attend(
+    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
+    out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor, sinks: tl.tensor,
+    scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor, slopes_stride: tl.tensor,
+    seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, left: tl.tensor, right: tl.tensor,
+    cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor, total_k: tl.tensor,
+    heads: tl.tensor, group: tl.tensor, section: tl.tensor, lists: tl.tensor, blocks: tl.tensor,
+    mask_planes: tl.tensor, mask_heads: tl.tensor, outer_blocks: tl.tensor, inner_blocks: tl.tensor,
+    cfg: tl.constexpr,
+) -> None:  # fmt: skip
+    layout, layout_k = (cu_seqlens, sequences, total_q), (cu_seqlens_k, sequences, total_k)
+    sparse = lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks
+    options = scale, softcap, slopes, slopes_stride, seed, threshold
+    sequence, head, first = tiles.assign(layout, heads, section, cfg)
+    queries = tiles.matrix(q, q_strides, layout, sequence, head)
+    if first < queries[2]:
+        keys = tiles.matrix(k, k_strides, layout_k, sequence, head // group)
+        values = tiles.matrix(v, v_strides, layout_k, sequence, head // group)
+        lengths = queries[2], keys[2]
+        q_tile = tiles.load_tile(queries, first, cfg.outer, cfg.key_size, cfg.keys, True)
+        walk = masks.plan_walk(first, lengths, (left, right), sparse, sequence, head, cfg)
+        rule = scores.make_rule(options, lengths, sequence, heads, head, cfg)
+        top, total = tl.full([cfg.outer], float("-inf"), tl.float32), tl.zeros([cfg.outer], tl.float32)
+        if sinks is not None:
+            top, total = total + tl.load(sinks + head).to(tl.float32) * LOG2_E, total + 1.0
+        sums = top, total, tl.zeros([cfg.outer, cfg.values], tl.float32)
+        if not cfg.fine_mask:
+            sums = _walk(sums, q_tile, keys, values, walk, rule, first, False, cfg)
+        top, total, o = _walk(sums, q_tile, keys, values, walk, rule, first, True, cfg)
+        o *= tl.where(total == 0, 0.0, keep_scale / total)[:, None]
+        tiles.store_tile(tiles.matrix(out, out_strides, layout, sequence, head), first, o, cfg.value_size)
+        row = first + tl.arange(0, cfg.outer)
+        at = lse + tiles.row_start(layout, sequence, heads, head) + row
+        tl.store(at, (top + tl.log2(total)) * (1 / LOG2_E), row < queries[2])

@@ -1,0 +1,1 @@
+"""Beta from logits, as an operator of its own."""

@@ -1,0 +1,19 @@
+"""`beta_sigmoid` in PyTorch."""
+
+from torch import Tensor
+
+from seqmix.ops.beta.problem import Problem
+from seqmix.runtime.precision import wide
+
+
+def unsupported(p: Problem) -> str | None:
+    return None
+
+
+def forward(p: Problem) -> list[Tensor]:
+    return [p.new_results()[0].copy_(p.x).sigmoid_().mul_(p.scale)]
+
+
+def backward(p: Problem, kept: list[Tensor], grads: list[Tensor]) -> dict[str, Tensor]:
+    x = p.x.to(wide(p.x))
+    return {"x": p.new_gradient("x").copy_(grads[0] * p.scale * x.sigmoid() * (-x).sigmoid())}

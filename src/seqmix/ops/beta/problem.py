@@ -1,0 +1,24 @@
+"""A checked call of `beta_sigmoid`."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from seqmix.runtime.precision import wide
+
+
+class Problem(NamedTuple):
+    x: Tensor
+    scale: float
+    backend: str
+
+    DIFFERENTIABLE = ("x",)  # type: ignore[misc]
+
+    def new_results(self) -> list[Tensor]:
+        return [self.x.new_empty(self.x.shape, dtype=wide(self.x))]
+
+    def new_gradient(self, name: str) -> Tensor:
+        return self.x.new_empty(self.x.shape)
+
+    def check_values(self) -> None:
+        """Every value is allowed."""

@@ -1,0 +1,75 @@
+"""The delta rule's fused input steps in PyTorch, and their gradients, for one chunk of tokens."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqmix.ops.delta.problem import NORM_EPSILON, Problem
+from seqmix.runtime.precision import wide
+
+
+class Inputs:
+    """q, k, v, beta and g as [batch, value heads, tokens, dim], for the tokens that `where` indexes."""
+
+    def __init__(self, p: Problem, where: tuple[Any, Any]) -> None:
+        self.p, self.where, self.group = p, where, p.v.shape[2] // p.q.shape[2]
+        self.unit_q, self.q_norm = self._normalized(p.q)
+        self.unit_k, self.k_norm = self._normalized(p.k)
+        self.q, self.k = self._repeated(self.unit_q * p.query_scale), self._repeated(self.unit_k)
+        self.v, self.logits = self.read(p.v), self.read(p.beta)
+        self.beta = self.logits if p.beta_scale is None else p.beta_scale * self.logits.sigmoid()
+        self.g = None if p.log_decay is None else self.read(p.log_decay)
+        if p.A_log is not None and self.g is not None:
+            self.rate = p.A_log.to(self.g.dtype).exp()[:, None, None]
+            self.raw = self.g if p.dt_bias is None else self.g + p.dt_bias.to(self.g.dtype).reshape(len(self.rate), 1, -1)
+            if p.lower_bound is None:
+                self.g = -self.rate * F.softplus(self.raw, threshold=50)
+            else:
+                self.g = p.lower_bound * (self.rate * self.raw).sigmoid()
+
+    def read(self, x: Tensor) -> Tensor:
+        x = x[self.where]
+        return (x if x.dim() == 4 else x[..., None]).transpose(1, 2).to(wide(self.p.q)).contiguous()
+
+    def write(self, x: Tensor, values: Tensor) -> None:
+        values = values.transpose(1, 2).to(x.dtype)
+        x[self.where] = values if x.dim() == 4 else values[..., 0]
+
+    def backward(
+        self, found: dict[str, Tensor], d_q: Tensor, d_k: Tensor, d_v: Tensor, d_beta: Tensor, d_g: Tensor
+    ) -> None:
+        """Carry a chunk's gradients back to the arguments. Those of A_log and dt_bias add up over chunks."""
+        p = self.p
+        self.write(found["q"], self._normalized_backward(d_q * p.query_scale, self.unit_q, self.q_norm))
+        self.write(found["k"], self._normalized_backward(d_k, self.unit_k, self.k_norm))
+        self.write(found["v"], d_v)
+        self.write(found["beta"], d_beta if p.beta_scale is None else d_beta * self.beta * (-self.logits).sigmoid())
+        if p.A_log is not None and self.g is not None:
+            d_log_g = torch.where(d_g == 0, 0, d_g * self.g)  # g may be -inf
+            if p.lower_bound is None:
+                d_rate, d_g = d_log_g, -self.rate * d_g * self.raw.sigmoid()
+            else:
+                d_g = d_log_g * self.rate * (-self.rate * self.raw).sigmoid()
+                d_rate = torch.where(d_g == 0, 0, d_g * self.raw)
+            found["A_log"] += d_rate.sum((0, 2, 3))
+            if p.dt_bias is not None:
+                found["dt_bias"] += d_g.sum((0, 2)).view(p.dt_bias.shape)
+        if p.log_decay is not None:
+            self.write(found["log_decay"], d_g)
+
+    def _repeated(self, x: Tensor) -> Tensor:
+        return x if self.group == 1 else x.repeat_interleave(self.group, 1)
+
+    def _normalized(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        x = self.read(x)
+        if not self.p.normalize_qk:
+            return x, None
+        inverse_norm = (x.square().sum(-1, keepdim=True) + NORM_EPSILON).rsqrt()
+        return x * inverse_norm, inverse_norm
+
+    def _normalized_backward(self, d_unit: Tensor, unit: Tensor, inverse_norm: Tensor | None) -> Tensor:
+        if self.group > 1:
+            d_unit = d_unit.unflatten(1, (-1, self.group)).sum(2)
+        return d_unit if inverse_norm is None else (d_unit - unit * (unit * d_unit).sum(-1, keepdim=True)) * inverse_norm

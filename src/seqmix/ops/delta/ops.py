@@ -1,0 +1,6 @@
+"""The delta rule as a PyTorch operator."""
+
+from seqmix.ops.delta.problem import Problem
+from seqmix.runtime.operator import Operator
+
+OPERATOR = Operator("delta_rule", Problem, "seqmix.ops.delta", ("triton", "eager"), results=2, keeps_results=False)

@@ -1,0 +1,105 @@
+"""What the delta rule's kernels share: products, tile addresses and the layout of scratch memory.
+
+Scratch memory has one entry per chunk slot and value head, padded with zeros to whole tiles:
+
+    squares     [2, C, C]       the inverse T = (I + L)^-1, and the scores P
+    columns     [5 C + K]       per token, the five float32 factors named below; then the chunk's decay e^(G_C)
+    operands    [3, C, K]       with a gate per channel only: q e^G, k e^G and k e^(G_C - G)
+    states      [V, K]          the state that enters the chunk, transposed
+    errors      [V, C]          E, transposed
+
+Raw q and k stay the products' operands. Norms, scale, beta and a per-head decay multiply the results instead.
+"""
+
+import triton
+import triton.language as tl
+
+from seqmix.runtime.triton.sequences import locate, span
+
+INVERSE, SCORES = tl.constexpr(0), tl.constexpr(1)
+# The factors of a query and a key that read the entering state, and of a key that writes to the leaving one.
+QUERY_IN, KEY_IN, KEY_OUT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+QUERY_NORM, KEY_NORM, DECAY = tl.constexpr(3), tl.constexpr(4), tl.constexpr(5)
+
+
+@triton.jit
+def narrow(x: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """Round to a product's operand. Tensor cores would truncate to TF32, which biases long sums."""
+    x = x.to(cfg.dtype)
+    if cfg.dtype == tl.float32 and cfg.precision == "tf32":
+        rounded = (x.to(tl.int32, bitcast=True) + 0x1000 & -0x2000).to(tl.float32, bitcast=True)
+        x = tl.where(x == x, rounded, x)
+    return x
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, cfg: tl.constexpr, add: tl.tensor = None) -> tl.tensor:
+    return tl.dot(a.to(cfg.dtype), b.to(cfg.dtype), add, input_precision=cfg.precision)
+
+
+@triton.jit
+def find_chunk(layout: tl.tuple, slot: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """A chunk's batch index, its first token, and how many tokens its sequence has from there on."""
+    sequence, number = locate(layout, slot, cfg.chunk)
+    batch, start, length = span(layout, sequence)
+    return batch, start + number * cfg.chunk, length - number * cfg.chunk
+
+
+@triton.jit
+def corner(x: tl.tensor, strides: tl.tuple, batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return x + batch * strides[0] + token * strides[1] + head.to(tl.int64) * strides[2]
+
+
+@triton.jit
+def load_rows(
+    first: tl.tensor, stride: tl.tensor, count: tl.tensor, channels: tl.tensor, size: tl.constexpr, cfg: tl.constexpr
+) -> tl.tensor:
+    """A tile [C, channels] of a tensor whose rows have `size` channels, zero from row `count` on."""
+    row = tl.arange(0, cfg.chunk)[:, None]
+    mask = row < count
+    if size % 64 != 0 or size & size - 1 != 0:
+        mask &= channels[None, :] < size
+    return tl.load(first + (row * stride + channels[None, :]), mask, other=0.0)
+
+
+@triton.jit
+def store_rows(
+    first: tl.tensor, stride: tl.tensor, count: tl.tensor, channels: tl.tensor, size: tl.constexpr, x: tl.tensor,
+    cfg: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.arange(0, cfg.chunk)[:, None]
+    tl.store(first + (row * stride + channels[None, :]), x, (row < count) & (channels[None, :] < size))
+
+
+@triton.jit
+def square_at(squares: tl.tensor, entry: tl.tensor, which: tl.constexpr, cfg: tl.constexpr) -> tl.tensor:
+    i = tl.arange(0, cfg.chunk)
+    return squares + (entry * 2 + which) * (cfg.chunk * cfg.chunk) + (i[:, None] * cfg.chunk + i[None, :])
+
+
+@triton.jit
+def column_start(columns: tl.tensor, entry: tl.tensor, which: tl.constexpr, cfg: tl.constexpr) -> tl.tensor:
+    return columns + entry * (DECAY * cfg.chunk + cfg.keys) + which * cfg.chunk
+
+
+@triton.jit
+def column_at(columns: tl.tensor, entry: tl.tensor, which: tl.constexpr, cfg: tl.constexpr) -> tl.tensor:
+    return column_start(columns, entry, which, cfg) + tl.arange(0, cfg.chunk)
+
+
+@triton.jit
+def operand_at(
+    operands: tl.tensor, entry: tl.tensor, which: tl.constexpr, keys: tl.tensor, cfg: tl.constexpr
+) -> tl.tensor:
+    within = tl.arange(0, cfg.chunk)[:, None] * cfg.keys + keys[None, :]
+    return operands + (entry * 3 + which) * (cfg.chunk * cfg.keys) + within
+
+
+@triton.jit
+def state_at(states: tl.tensor, entry: tl.tensor, values: tl.tensor, keys: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    return states + entry * (cfg.values * cfg.keys) + (values[:, None] * cfg.keys + keys[None, :])
+
+
+@triton.jit
+def errors_at(errors: tl.tensor, entry: tl.tensor, values: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    return errors + entry * (cfg.values * cfg.chunk) + (values[:, None] * cfg.chunk + tl.arange(0, cfg.chunk)[None, :])

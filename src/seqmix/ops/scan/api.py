@@ -1,0 +1,61 @@
+"""`seqmix.scan`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from seqmix.ops.scan.ops import OPERATOR
+from seqmix.ops.scan.problem import Problem, state_shape
+from seqmix.runtime import backends, checks
+
+
+def scan(
+    gates: Tensor,
+    inputs: Tensor,
+    *,
+    dim: int = 1,
+    initial_state: Tensor | None = None,
+    return_state: bool = False,
+    reverse: bool = False,
+    log_gates: bool = False,
+    cu_seqlens: Tensor | None = None,
+    backend: str | None = None,
+) -> Any:
+    """The gated linear scan, h[t] = gates[t] * h[t - 1] + inputs[t], along one dimension.
+
+    Args:
+        gates: of the shape of `inputs`, or broadcastable to it, in any floating-point dtype.
+        inputs: of any shape.
+        dim: the time dimension.
+        initial_state: h[-1], of the shape of `inputs` without `dim`. Zero by default. For a packed batch its first
+            size is the number of sequences.
+        return_state: also return the last state, in float32 (float64 for float64 inputs).
+        reverse: run from the last token to the first: h[t] = gates[t] * h[t + 1] + inputs[t].
+        log_gates: `gates` holds the logarithms of the gates.
+        cu_seqlens: the boundaries [sequences + 1] of a packed batch, whose first dimension has size 1.
+        backend: "triton" or "eager", to force one.
+
+    Returns:
+        h, with the shape and dtype of `inputs`; or (h, last state) with `return_state`.
+    """
+    checks.check_float("inputs", inputs)
+    device, rank = inputs.device, inputs.dim()
+    checks.check_float("gates", gates, device)
+    if not isinstance(dim, int) or not -rank <= dim < rank:
+        raise ValueError(f"dim must be an integer from {-rank} to {rank - 1} for {rank}-D inputs, got {dim!r}")
+    dim %= rank
+    if gates.dim() != rank or gates.shape != inputs.shape:
+        sizes = zip(reversed(gates.shape), reversed(inputs.shape))
+        if gates.dim() > rank or any([a != 1 and a != b for a, b in sizes]):  # noqa: C419
+            raise ValueError(f"gates must broadcast to inputs' shape {list(inputs.shape)}, got {list(gates.shape)}")
+        gates = gates.expand_as(inputs)
+    if cu_seqlens is not None:
+        if dim == 0:
+            raise ValueError("dim must not be 0 with cu_seqlens, since dimension 0 of a packed batch has size 1")
+        checks.check_cu_seqlens("cu_seqlens", cu_seqlens, device, inputs.shape[0])
+    if initial_state is not None:
+        shape = state_shape(inputs, dim, cu_seqlens)
+        checks.check_optional("initial_state", initial_state, device, "[sequences, ...] without the time axis", shape)
+    flags = bool(reverse), bool(log_gates), bool(return_state)
+    results = OPERATOR(Problem(gates, inputs, initial_state, cu_seqlens, dim, *flags, backends.requested(backend)))
+    return (results[0], results[1]) if return_state else results[0]

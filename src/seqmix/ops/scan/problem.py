@@ -1,0 +1,47 @@
+"""A checked call of the scan."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqmix.runtime import sequences
+from seqmix.runtime.precision import wide
+
+
+def state_shape(inputs: Tensor, dim: int, cu_seqlens: Tensor | None) -> list[int]:
+    shape = [size for i, size in enumerate(inputs.shape) if i != dim]
+    if cu_seqlens is not None:
+        shape[0] = cu_seqlens.shape[0] - 1
+    return shape
+
+
+class Problem(NamedTuple):
+    gates: Tensor  # of the shape of `inputs`
+    inputs: Tensor
+    initial_state: Tensor | None
+    cu_seqlens: Tensor | None
+    dim: int  # not negative
+    reverse: bool
+    log_gates: bool
+    return_state: bool
+    backend: str
+
+    DIFFERENTIABLE = ("gates", "inputs", "initial_state")  # type: ignore[misc]
+
+    def new_results(self) -> list[Tensor]:
+        """Every state, and the last one (empty unless asked for)."""
+        shape = state_shape(self.inputs, self.dim, self.cu_seqlens) if self.return_state else [0]
+        return [self._like_inputs(self.inputs.dtype), self.inputs.new_empty(shape, dtype=wide(self.inputs))]
+
+    def new_gradient(self, name: str) -> Tensor:
+        x = getattr(self, name)
+        return x.new_empty(x.shape) if name == "initial_state" else self._like_inputs(x.dtype)
+
+    def check_values(self) -> None:
+        sequences.check_boundaries("cu_seqlens", self.cu_seqlens, self.inputs.shape[self.dim])
+
+    def _like_inputs(self, dtype: torch.dtype) -> Tensor:
+        # Kernels address three axes in any order. More axes are merged, which needs them in order.
+        order = torch.preserve_format if self.inputs.dim() <= 3 else torch.contiguous_format
+        return torch.empty_like(self.inputs, dtype=dtype, memory_format=order)

@@ -1,0 +1,38 @@
+"""The scan's tiles, fitted on an H100."""
+
+import functools
+from typing import NamedTuple
+
+from seqmix.runtime.triton.hardware import Gpu
+from seqmix.runtime.triton.launch import ceil_div, power_of_two
+
+
+class Config(NamedTuple):
+    axis: int  # of time in a tile: 1 if tokens are neighbours in memory, else 0
+    tokens: int
+    channels: int
+    window: int  # 0: a program walks a whole sequence. Else it takes one tile, and looks back over this many.
+    warps: int
+    stages: int
+    backwards: bool  # the direction in which this kernel walks
+    log_gates: bool
+    flip: bool = False
+
+
+@functools.lru_cache(maxsize=1024)
+def choose(
+    gpu: Gpu, time_last: bool, rows: int, length: int, channels: int, itemsize: int, backwards: bool, log_gates: bool
+) -> Config:
+    """`rows` counts the independent [length, channels] planes. `length` bounds the longest."""
+    if time_last:
+        tokens = 64 if length <= 64 else 256 if length <= 256 else 2048
+        width, warps = (2048 // tokens if channels > 1 else 1), 4
+        programs = rows * ceil_div(channels, width)
+        window = warps * gpu.lanes if length > tokens and programs < 8 * gpu.processors else 0
+        return Config(1, tokens, width, window, warps, 1, backwards, log_gates)
+    # One warp across the channels and none across time, so that each thread scans in its own registers.
+    width = min(gpu.lanes * max(1, 4 // itemsize), power_of_two(channels, 16))
+    programs = rows * ceil_div(channels, width)
+    if length > 128 and programs < 2 * gpu.processors:
+        return Config(0, 32, width, 16, 1, 1, backwards, log_gates)
+    return Config(0, 16, width, 0, 1, 4, backwards, log_gates)

@@ -1,0 +1,151 @@
+"""What the scan's two kernels share: which tiles a program takes, and the scan of one tile.
+
+A run of tokens is an affine map h -> gate * h + value, and maps compose associatively. With many rows, a program walks
+one sequence tile by tile. With few, every tile gets its own program, which publishes its map and composes those before
+it: one pass over memory either way. The tiles composed are fixed by position, never by timing, so results repeat bit
+for bit. All arithmetic is in float32.
+"""
+
+import triton
+import triton.language as tl
+
+from seqmix.runtime.triton.sequences import locate, span
+
+UNPUBLISHED = tl.constexpr(-1)
+
+
+@triton.jit
+def _compose(gate_a: tl.tensor, value_a: tl.tensor, gate_b: tl.tensor, value_b: tl.tensor) -> tl.tuple:
+    return gate_a * gate_b, value_a * gate_b + value_b
+
+
+@triton.jit
+def pick(x: tl.tensor, chosen: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """The one chosen element along an axis. Adding -0.0 changes nothing, so the compiler may drop it."""
+    minus_zero = tl.full([], -(2**31), tl.int32).to(tl.float32, bitcast=True)
+    return tl.sum(tl.where(chosen, x, minus_zero), axis, keep_dims=True)
+
+
+@triton.jit
+def assign(layout: tl.tuple, planes: tl.tensor, channels: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """This program's sequence, plane, channels, first token, length and range of tiles, counted as it walks."""
+    blocks = tl.cdiv(channels, cfg.channels)
+    program = tl.program_id(0)
+    block, plane, unit = program % blocks, program // blocks % planes, program // blocks // planes
+    if cfg.window > 0:
+        sequence, begin = locate(layout, unit, cfg.tokens)
+    else:
+        sequence, begin = unit, 0
+    _, start, length = span(layout, sequence)
+    end = tl.cdiv(length, cfg.tokens)
+    if cfg.window > 0:
+        end = tl.minimum(end, begin + 1)
+    channel = block.to(tl.int64) * cfg.channels + tl.arange(0, cfg.channels)
+    if cfg.axis == 0 and cfg.channels >= 32:
+        channel = tl.max_contiguous(channel, cfg.channels // 32)  # spread a row over the warp's lanes
+    return sequence.to(tl.int64), plane.to(tl.int64), tl.expand_dims(channel, cfg.axis), start, length, begin, end
+
+
+@triton.jit
+def ends_walk(begin: tl.tensor, end: tl.tensor, length: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """Whether this program holds its sequence's last state."""
+    return (end == tl.cdiv(length, cfg.tokens)) & ((begin < end) | (begin == 0))
+
+
+@triton.jit
+def positions(number: tl.tensor, length: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """Where in its sequence the tile that is walked `number`-th starts, and its tokens' offsets from there."""
+    offsets = tl.arange(0, cfg.tokens)
+    if cfg.backwards:
+        number = tl.cdiv(length, cfg.tokens) - 1 - number
+        if not cfg.flip:
+            offsets = cfg.tokens - 1 - offsets
+    return number * cfg.tokens, tl.expand_dims(offsets, 1 - cfg.axis)
+
+
+@triton.jit
+def address(x: tl.tensor, strides: tl.tuple, place: tl.tuple, shift: tl.constexpr = 0) -> tl.tensor:
+    """`place` is (plane, first token, token offsets, channels)."""
+    plane, token, offsets, channel = place
+    return x + (plane * strides[0] + (token + shift) * strides[1]) + channel * strides[2] + offsets.to(tl.int64) * strides[1]
+
+
+@triton.jit
+def load_gates(at: tl.tensor, mask: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """Gates, which are 1 outside the mask."""
+    if cfg.log_gates:
+        gates = tl.exp(tl.load(at, mask, other=0.0).to(tl.float32))
+    else:
+        gates = tl.load(at, mask, other=1.0).to(tl.float32)
+    return gates
+
+
+@triton.jit
+def load_state(state: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.zeros(at.shape, tl.float32) if state is None else tl.load(state + at, mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _publish(at: tl.tensor, gate: tl.tensor, value: tl.tensor) -> None:
+    """Publish a map as one 64-bit word, so that no reader sees half of it and no fence is needed."""
+    word = gate.to(tl.uint32, bitcast=True).to(tl.int64) << 32 | value.to(tl.uint32, bitcast=True).to(tl.int64)
+    word = tl.where(word == UNPUBLISHED, UNPUBLISHED - 1, word)  # both are pairs of NaNs
+    tl.atomic_xchg(at, word, sem="relaxed")
+
+
+@triton.jit
+def _look_back(
+    board: tl.tensor, stride: tl.tensor, number: tl.tensor, gate: tl.tensor, value: tl.tensor, state: tl.tensor,
+    cfg: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The state that enters tile `number`, whose own map is (gate, value). `state` enters the sequence.
+
+    Every `window`-th tile publishes the state that leaves it, as a constant map. The others publish their own maps
+    at once. A program waits only for lower-numbered ones, which the GPU starts first.
+    """
+    mine = board + tl.program_id(0).to(tl.int64) * cfg.channels + tl.expand_dims(tl.arange(0, cfg.channels), cfg.axis)
+    if number % cfg.window != 0:
+        _publish(mine, gate, value)
+    if number > 0:
+        entry = tl.expand_dims(tl.arange(0, cfg.window), 1 - cfg.axis)
+        count = (number - 1) % cfg.window + 1
+        theirs = mine + (entry - count).to(tl.int64) * stride * cfg.channels
+        words = tl.load(theirs, entry < count, other=0, volatile=True)
+        while tl.max((words == UNPUBLISHED).to(tl.int32)) > 0:
+            words = tl.load(theirs, entry < count, other=0, volatile=True)
+        gates = (words >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+        values = words.to(tl.int32).to(tl.float32, bitcast=True)
+        _, states = tl.associative_scan((gates, values), cfg.axis, _compose)
+        state = pick(states, entry == count - 1, cfg.axis)
+    if number % cfg.window == 0:
+        _publish(mine, tl.zeros_like(gate), gate * state + value)
+    return state
+
+
+@triton.jit
+def release(board: tl.tensor, begin: tl.tensor, end: tl.tensor, cfg: tl.constexpr) -> None:
+    """A program with no tile publishes all the same, or bad boundaries could make another wait for ever."""
+    if cfg.window > 0:
+        if begin >= end:
+            tl.store(board + tl.program_id(0).to(tl.int64) * cfg.channels + tl.arange(0, cfg.channels), 0)
+
+
+@triton.jit
+def scan_tile(
+    gates: tl.tensor, values: tl.tensor, state: tl.tensor, board: tl.tensor, stride: tl.tensor, number: tl.tensor,
+    cfg: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The state after each token of a tile, and the last of them."""
+    reverse: tl.constexpr = cfg.backwards and cfg.flip
+    order = tl.expand_dims(tl.arange(0, cfg.tokens), 1 - cfg.axis)
+    first, last = order == (cfg.tokens - 1 if reverse else 0), order == (0 if reverse else cfg.tokens - 1)
+    if cfg.window > 0:
+        gates, values = tl.associative_scan((gates, values), cfg.axis, _compose, reverse=reverse)
+        gate, value = pick(gates, last, cfg.axis), pick(values, last, cfg.axis)
+        state = _look_back(board, stride, number, gate, value, state, cfg)
+        states, state = gates * state + values, gate * state + value
+    else:
+        values = tl.where(first, gates * state + values, values)
+        _, states = tl.associative_scan((gates, values), cfg.axis, _compose, reverse=reverse)
+        state = pick(states, last, cfg.axis)
+    return states, state

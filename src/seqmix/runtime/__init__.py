@@ -1,0 +1,1 @@
+"""What all operators share: registration, back-end choice, argument checks and packed batches."""

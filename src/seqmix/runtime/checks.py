@@ -1,0 +1,78 @@
+"""Argument checks. Each error names the argument, what it got and what it needs."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+MAX_HEAD_SIZE = 256
+
+
+def check_tensor(name: str, x: object, device: torch.device | None = None) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
+    if device is not None and x.device != device:
+        raise ValueError(f"{name} must be on {device} like the other tensors, got {x.device}")
+
+
+def check_float(name: str, x: Tensor, device: torch.device | None = None) -> None:
+    check_tensor(name, x, device)
+    if x.dtype not in FLOATS:
+        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {x.dtype}")
+
+
+def check_shape(name: str, x: Tensor, meaning: str, *allowed: Sequence[int]) -> None:
+    for shape in allowed:
+        if x.dim() == len(shape) and x.shape == tuple(shape):
+            return
+    needed = " or ".join([str(list(shape)) for shape in allowed])
+    raise ValueError(f"{name} must have shape {meaning} = {needed}, got {list(x.shape)}")
+
+
+def check_optional(name: str, x: Tensor | None, device: torch.device, meaning: str, *allowed: Sequence[int]) -> None:
+    """Check a floating-point tensor that may be absent."""
+    if x is not None:
+        check_float(name, x, device)
+        check_shape(name, x, meaning, *allowed)
+
+
+def check_number(name: str, x: float) -> float:
+    if isinstance(x, bool) or not isinstance(x, (float, int, Real)):
+        raise TypeError(f"{name} must be a number, got {type(x).__name__}")
+    if not -math.inf < x < math.inf:
+        raise ValueError(f"{name} must be finite, got {x}")
+    return float(x)
+
+
+def checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Check what attention and the delta rule both ask of q, k and v, and apply autocast to them."""
+    check_float("q", q)
+    device = q.device
+    check_float("k", k, device)
+    check_float("v", v, device)
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        dtype = torch.get_autocast_dtype(device.type)
+        q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.dtype != q.dtype:
+            raise TypeError(f"{name} must have the dtype of q, {q.dtype}, got {x.dtype}")
+        shape = x.shape
+        if len(shape) != 4 or shape[2] == 0:
+            raise ValueError(f"{name} must have shape [batch, time, heads, dim] with heads > 0, got {list(shape)}")
+        if not 0 < shape[3] <= MAX_HEAD_SIZE:
+            raise ValueError(f"{name} must have a head size from 1 to {MAX_HEAD_SIZE}, got {shape[3]}")
+    return q, k, v
+
+
+def check_cu_seqlens(name: str, cu_seqlens: Tensor, device: torch.device, batch: int) -> None:
+    """Check all but the values, which `sequences.check_boundaries` reads where that is free."""
+    check_tensor(name, cu_seqlens, device)
+    if cu_seqlens.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"{name} must be int32 or int64, got {cu_seqlens.dtype}")
+    if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] < 1:
+        raise ValueError(f"{name} must have shape [sequences + 1], got {list(cu_seqlens.shape)}")
+    if batch != 1:
+        raise ValueError(f"{name} describes a packed batch, which needs a batch size of 1, got {batch}")

@@ -1,0 +1,123 @@
+"""Registering an operator with PyTorch.
+
+An operator is described by its problem: a NamedTuple of checked arguments, tensors first, with a `backend` field and
+
+    DIFFERENTIABLE    the names of the fields that have gradients
+    new_results()     the results, allocated and not filled
+    new_gradient(n)   likewise the gradient of field n, with the strides that every back end gives it
+    check_values()    the checks that read tensors' values, and so cannot be traced
+
+A back end is a module with
+
+    unsupported(problem)                a reason, or None
+    new_saved(problem)                  optional: what it keeps for the backward, allocated and not filled
+    forward(problem)                    the results, then what it keeps
+    backward(problem, kept, grads)      a dict from field name to gradient
+
+In `backward`, `kept` starts with the results if the operator keeps them, and `grads` has one entry per result: None
+for a result that the loss does not use, except the first.
+"""
+
+from collections.abc import Sequence
+from typing import Any, get_type_hints
+
+import torch
+from torch import Tensor
+
+from seqmix.runtime import backends
+
+_LIBRARY = torch.library.Library("seqmix", "DEF")
+_SCHEMA_TYPES = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    float: "float",
+    float | None: "float?",
+    int: "int",
+    bool: "bool",
+    str: "str",
+}
+
+
+class Operator:
+    """The ops `seqmix::<name>` and `seqmix::<name>_backward`, with their fakes and their gradient."""
+
+    def __init__(
+        self, name: str, problem: Any, package: str, names: tuple[str, ...], *, results: int, keeps_results: bool
+    ) -> None:
+        self.problem, self.package, self.backends = problem, package, names
+        self.results, self.first_kept = results, 0 if keeps_results else results
+        types = [_SCHEMA_TYPES[get_type_hints(problem)[field]] for field in problem._fields]
+        self.tensors = sum(kind.startswith("Tensor") for kind in types)
+        fields = ", ".join(f"{kind} {field}" for kind, field in zip(types, problem._fields))
+        self.op = self._define(name, fields, self._forward, self._fake_forward)
+        self.backward_op = self._define(
+            f"{name}_backward", f"Tensor[] kept, Tensor?[] grads, {fields}", self._backward, self._fake_backward
+        )
+        torch.library.register_autograd(self.op, self._gradients, setup_context=self._keep, lib=_LIBRARY)
+        self.function = self._classic_function(name)
+
+    def __call__(self, problem: Any) -> Sequence[Tensor]:
+        """Run the operator. The results come first."""
+        # The gradient that torch.library attaches costs the host three times as much as a classic Function, which
+        # in turn does not compile when one tensor is passed twice.
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return self.op(*problem)
+        return self.function.apply(*problem)
+
+    def _define(self, name: str, arguments: str, run: Any, fake: Any) -> Any:
+        _LIBRARY.define(f"{name}({arguments}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"seqmix::{name}", fake, lib=_LIBRARY)
+        return getattr(torch.ops.seqmix, name).default
+
+    def _classic_function(self, name: str) -> Any:
+        def forward(ctx: Any, *fields: Any) -> tuple[Tensor, ...]:
+            outputs = self.op(*fields)
+            self._keep(ctx, fields, outputs)
+            return tuple(outputs)
+
+        def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+            return self._gradients(ctx, grads)
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        return type(f"seqmix_{name}", (torch.autograd.Function,), methods)
+
+    def _forward(self, *fields: Any) -> list[Tensor]:
+        problem = self.problem(*fields)
+        problem.check_values()
+        return backends.choose(self.package, self.backends, problem).forward(problem)
+
+    def _fake_forward(self, *fields: Any) -> list[Tensor]:
+        problem = self.problem(*fields)
+        backend = backends.choose(self.package, self.backends, problem)
+        return problem.new_results() + (backend.new_saved(problem) if hasattr(backend, "new_saved") else [])
+
+    def _backward(self, kept: list[Tensor], grads: list[Tensor | None], *fields: Any) -> list[Tensor]:
+        problem = self.problem(*fields)
+        if grads[0] is None:
+            grads = [problem.new_results()[0].zero_(), *grads[1:]]
+        found = backends.choose(self.package, self.backends, problem).backward(problem, kept, grads)
+        return [found[name].to(x.dtype) for name, x in _differentiable(problem).items()]
+
+    def _fake_backward(self, kept: list[Tensor], grads: list[Tensor | None], *fields: Any) -> list[Tensor]:
+        problem = self.problem(*fields)
+        return [problem.new_gradient(name) for name in _differentiable(problem)]
+
+    def _keep(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        ctx.save_for_backward(*inputs[: self.tensors], *output[self.first_kept :])
+        ctx.options = inputs[self.tensors :]
+        ctx.mark_non_differentiable(*output[self.results :])
+        ctx.set_materialize_grads(False)
+
+    def _gradients(self, ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("seqmix has no second derivatives: call backward without create_graph=True")
+        saved = ctx.saved_tensors
+        problem = self.problem(*saved[: self.tensors], *ctx.options)
+        values = self.backward_op(saved[self.tensors :], grads[: self.results], *problem)
+        found = dict(zip(_differentiable(problem), values))
+        return tuple(found.get(field) for field in problem._fields)
+
+
+def _differentiable(problem: Any) -> dict[str, Tensor]:
+    return {name: x for name in problem.DIFFERENTIABLE if (x := getattr(problem, name)) is not None}

@@ -1,0 +1,26 @@
+"""The precision of states, gates and sums."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def wide(x: Tensor) -> torch.dtype:
+    """The dtype in which arithmetic on `x` is done."""
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def without_autocast(function: Callable[..., T]) -> Callable[..., T]:
+    """Keep the caller's autocast from narrowing the products inside a back end's `forward` or `backward`."""
+
+    @functools.wraps(function)
+    def wrapper(problem: Any, *args: Any) -> T:
+        with torch.autocast(problem[0].device.type, enabled=False):
+            return function(problem, *args)
+
+    return wrapper

@@ -1,0 +1,1 @@
+"""What all Triton back ends share. Importing a module from here loads Triton."""

@@ -1,0 +1,122 @@
+"""Seeded random inputs for each operator."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import seqmix
+
+
+@dataclass(frozen=True)
+class Case:
+    """A call of `seqmix.<operator>`."""
+
+    operator: str
+    arguments: dict[str, Any]
+
+    def with_(self, **changes: Any) -> "Case":
+        return replace(self, arguments={**self.arguments, **changes})
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments[name]
+
+    def __call__(self, **changes: Any) -> Any:
+        return getattr(seqmix, self.operator)(**{**self.arguments, **changes})
+
+    @property
+    def floats(self) -> dict[str, Tensor]:
+        """The arguments that have gradients. The first has the dtype of the output."""
+        return {name: x for name, x in self.arguments.items() if isinstance(x, Tensor) and x.is_floating_point()}
+
+
+class Maker:
+    """Makes cases of one dtype on one device."""
+
+    def __init__(self, dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu", seed: int = 0) -> None:
+        self.dtype, self.device = dtype, torch.device(device)
+        self.wide = torch.promote_types(dtype, torch.float32)
+        self.generator = torch.Generator(self.device).manual_seed(seed)
+
+    def normal(self, *shape: int, wide: bool = False) -> Tensor:
+        x = torch.randn(shape, generator=self.generator, device=self.device, dtype=self.wide)
+        return x if wide else x.to(self.dtype)
+
+    def boundaries(self, bounds: Sequence[int] | None) -> Tensor | None:
+        return None if bounds is None else torch.tensor(bounds, dtype=torch.int32, device=self.device)
+
+    def scan(
+        self, shape: Sequence[int] = (2, 37, 5), *, dim: int = 1, state: bool = False,
+        bounds: Sequence[int] | None = None, log_gates: bool = False, **options: Any,
+    ) -> Case:  # fmt: skip
+        logs = F.logsigmoid(self.normal(*shape, wide=True) + 2)
+        arguments = {"inputs": self.normal(*shape), "gates": (logs if log_gates else logs.exp()).to(self.dtype)}
+        if state:
+            sizes = [size for i, size in enumerate(shape) if i != dim % len(shape)]
+            sizes = sizes if bounds is None else [len(bounds) - 1, *sizes[1:]]
+            options = {"initial_state": self.normal(*sizes, wide=True), "return_state": True, **options}
+        options = {"dim": dim, "log_gates": log_gates, "cu_seqlens": self.boundaries(bounds), **options}
+        return Case("scan", arguments | options)
+
+    def beta_sigmoid(self, shape: Sequence[int] = (3, 50, 7), scale: float = 1.0) -> Case:
+        return Case("beta_sigmoid", {"x": 3 * self.normal(*shape), "scale": scale})
+
+    def delta_rule(
+        self, batch: int = 1, length: int = 70, heads: tuple[int, int] = (1, 1), sizes: tuple[int, int] = (64, 64), *,
+        gate: str | None = "head", formula: str | None = None, state: bool = False,
+        bounds: Sequence[int] | None = None, normalize_qk: bool = True, beta_logits: bool = False, **options: Any,
+    ) -> Case:  # fmt: skip
+        """`gate` is None, "head" or "channel". `formula` is None for log decays, "softplus" or "bounded"."""
+        (key_heads, value_heads), (key_size, value_size) = heads, sizes
+        q, k = (self.normal(batch, length, key_heads, key_size) for _ in "qk")
+        if not normalize_qk:
+            q, k = (F.normalize(x.to(self.wide), dim=-1).to(self.dtype) for x in (q, k))
+        beta = self.normal(batch, length, value_heads)
+        arguments: dict[str, Any] = {"q": q, "k": k, "v": self.normal(batch, length, value_heads, value_size)}
+        arguments |= {"beta": beta if beta_logits else beta.sigmoid(), "beta_logits": beta_logits}
+        if gate is not None:
+            channels = (key_size,) if gate == "channel" else ()
+            raw = self.normal(batch, length, value_heads, *channels, wide=True)
+            # Heads range from almost no decay to a decay of about 1/2 per token.
+            rate = torch.logspace(-3 if value_heads > 2 else -1, 0, value_heads, device=self.device, dtype=self.wide)
+            if formula is None:
+                rate[3::4] = 0
+                arguments["log_decay"] = -F.softplus(raw) * (rate[:, None] if channels else rate)
+            else:
+                bias = self.normal(value_heads, *channels, wide=True) - (2 if formula == "bounded" else 0)
+                arguments |= {"log_decay": raw.to(self.dtype), "dt_bias": bias}
+                arguments |= {"A_log": rate.log() / 8, "lower_bound": -2.0} if formula == "bounded" else {"A_log": rate.log()}
+        if state:
+            count = batch if bounds is None else len(bounds) - 1
+            initial = self.normal(count, value_heads, key_size, value_size, wide=True) * key_size**-0.5
+            arguments |= {"initial_state": initial, "return_state": True}
+        arguments |= {"normalize_qk": normalize_qk, "cu_seqlens": self.boundaries(bounds)}
+        return Case("delta_rule", arguments | options)
+
+    def attention(
+        self, batch: int = 1, lengths: tuple[int, int] = (70, 70), heads: tuple[int, int] = (2, 2),
+        sizes: tuple[int, int] = (64, 64), *, bounds: Sequence[int] | None = None,
+        bounds_k: Sequence[int] | None = None, alibi: bool = False, sinks: bool = False,
+        blocks: tuple[int, int] | None = None, mask_planes: Sequence[int] = (), density: float = 0.6, **options: Any,
+    ) -> Case:  # fmt: skip
+        """`blocks` is the block shape of a random mask whose leading sizes are `mask_planes`."""
+        (queries, keys), (query_heads, key_heads), (key_size, value_size) = lengths, heads, sizes
+        arguments: dict[str, Any] = {
+            "q": self.normal(batch, queries, query_heads, key_size),
+            "k": self.normal(batch, keys, key_heads, key_size),
+            "v": self.normal(batch, keys, key_heads, value_size),
+            "cu_seqlens": self.boundaries(bounds),
+            "cu_seqlens_k": self.boundaries(bounds_k),
+        }
+        if alibi:
+            arguments["alibi_slopes"] = self.normal(query_heads, wide=True).sigmoid() / 8
+        if sinks:
+            arguments["sinks"] = self.normal(query_heads, wide=True) + 2
+        if blocks is not None:
+            shape = (*mask_planes, -(-queries // blocks[0]), -(-keys // blocks[1]))
+            chosen = torch.rand(shape, generator=self.generator, device=self.device) < density
+            arguments["block_mask"] = seqmix.BlockMask(chosen, blocks)
+        return Case("attention", arguments | options)

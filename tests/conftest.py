@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support.targets import GPU, TRITON
+
+if TRITON and not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+    from tests.support import interpreter
+
+    interpreter.repair()
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def poisoned_memory(monkeypatch):
+    """Fill fresh memory with NaN, so that reading or returning what no kernel wrote fails a test."""
+
+    def poisoning(allocate):
+        def wrapper(*args, **kwargs):
+            x = allocate(*args, **kwargs)
+            return x.fill_(torch.nan) if type(x) is torch.Tensor and x.is_floating_point() else x
+
+        return wrapper
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
+    monkeypatch.setattr(torch, "empty_like", poisoning(torch.empty_like))

@@ -1,0 +1,142 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import seqmix
+from seqmix.verify import compare
+from tests.support.targets import ALL, BF16, FP16, HALVES, MAIN, ON_GPU, over, target
+
+PACKED = dict(lengths=(300, 290), bounds=[1, 1, 150, 150, 160, 295], bounds_k=[0, 9, 200, 200, 200, 290])
+CORE = {
+    "causal": dict(batch=2, lengths=(300, 300), heads=(4, 2), sizes=(128, 128), causal=True),
+    "everything": dict(
+        **PACKED, heads=(4, 2), sizes=(40, 24), causal=True, window=100, softcap=3.0, alibi=True, sinks=True,
+        dropout=0.25, blocks=(16, 32), mask_planes=(5, 4), return_lse=True,
+    ),
+}  # fmt: skip
+FEATURES = {
+    "full": dict(lengths=(130, 400), return_lse=True),
+    "more-queries": dict(lengths=(300, 70), causal=True, return_lse=True),
+    "more-keys": dict(lengths=(70, 441), causal=True),
+    "window": dict(lengths=(520, 520), causal=True, window=300),
+    "two-sided-window": dict(lengths=(200, 260), window=(17, 140)),
+    "own-key-only": dict(window=(0, 0), sinks=True),
+    "negative-scale": dict(lengths=(70, 300), scale=-0.2),
+    "softcap": dict(lengths=(70, 300), softcap=1.5),
+    "alibi": dict(batch=2, lengths=(140, 300), alibi=True),
+    "dropout": dict(batch=2, lengths=(200, 200), dropout=0.1, causal=True),
+    "packed": dict(**PACKED, heads=(3, 1), return_lse=True),
+    "blocks": dict(batch=2, lengths=(500, 600), blocks=(128, 128), causal=True),
+    "blocks-16x256": dict(lengths=(150, 600), heads=(4, 2), blocks=(16, 256), mask_planes=(4,)),
+    "blocks-48x80": dict(batch=2, lengths=(200, 300), blocks=(48, 80), mask_planes=(2, 1), density=0.3),
+}
+
+
+@over(ALL)
+@pytest.mark.parametrize("name", CORE)
+def test_matches_the_definition(target, name):
+    target.check(target.make.attention(**CORE[name]))
+
+
+@over(HALVES)
+@pytest.mark.parametrize("name", FEATURES)
+def test_features(target, name):
+    target.check(target.make.attention(**FEATURES[name]))
+
+
+@over(MAIN)
+@pytest.mark.parametrize("sizes", [(8, 8), (100, 100), (128, 64), (64, 128), (192, 128), (256, 256)], ids=str)
+def test_head_sizes(target, sizes):
+    target.check(target.make.attention(lengths=(65, 200), heads=(2, 1), sizes=sizes, causal=True))
+
+
+@over(MAIN)
+@settings(max_examples=12)
+@given(st.lists(st.tuples(st.integers(0, 200), st.integers(0, 200)), min_size=2, max_size=4), st.integers(-1, 150), st.integers(-1, 150))
+def test_random_boundaries_and_windows(target, bounds, left, right):
+    queries, keys = (sorted(side) for side in zip(*bounds))
+    case = target.make.attention(lengths=(200, 200), heads=(1, 1), bounds=queries, bounds_k=keys, window=(left, right))
+    target.check(case, floor=0.1)
+
+
+@over([target("triton", "cpu", BF16), *ON_GPU, target("triton", "cuda", FP16)])
+@pytest.mark.parametrize("name", ["causal", "full", "dropout", "blocks"])
+def test_errors_are_near_those_of_plain_pytorch(target, name):
+    case = target.make.attention(**(CORE | FEATURES)[name])
+    got, want, plain = target.evaluate(case), compare.expected(case), compare.expected(case, None)
+    for result in want:
+        factor = 3 if result.startswith("d_") else 2
+        assert compare.error(got[result], want[result]).largest <= factor * compare.error(plain[result], want[result]).largest
+
+
+@over(MAIN)
+def test_a_slope_per_sequence(target):
+    case = target.make.attention(**PACKED)
+    target.check(case.with_(alibi_slopes=target.make.normal(5, 2, wide=True).sigmoid() / 8))
+
+
+@over(MAIN)
+def test_no_keys(target):
+    found = target.evaluate(target.make.attention(lengths=(4, 0), return_lse=True))
+    assert (found["out"] == 0).all()
+    assert (found["d_q"] == 0).all()
+    assert (found["extra"] == -torch.inf).all()
+
+
+@over(MAIN)
+def test_empty_blocks_are_never_read(target):
+    """The first 128 keys are masked for all, and the first 128 queries see nothing."""
+    blocks = torch.ones(4, 4, dtype=torch.bool, device=target.device)
+    blocks[0], blocks[:, 0] = False, False
+    case = target.make.attention(lengths=(441, 441), block_mask=seqmix.BlockMask(blocks))
+    want = compare.expected(case)
+    case["k"][:, :128], case["v"][:, :128] = torch.nan, torch.nan
+    got = target.evaluate(case)
+    for name in want:
+        target.close(got[name], want[name])
+    assert (got["out"][:, :128] == 0).all()
+    assert (got["d_q"][:, :128] == 0).all()
+
+
+@over(MAIN)
+def test_causal_masks_align_at_the_end(target):
+    case = target.make.attention(lengths=(2, 5), causal=True, backend=target.backend)
+    out = case(q=case["q"] * 0, v=target.tensor(range(5))[None, :, None, None].expand_as(case["v"]))
+    assert out[0, :, 0, 0].tolist() == [1.5, 2]
+
+
+@over(MAIN)
+def test_very_low_scores_are_not_masked_ones(target):
+    case = target.make.attention(lengths=(8, 8), backend=target.backend)
+    out = case(q=torch.full_like(case["q"], 64), k=torch.full_like(case["k"], -64))
+    target.close(out, case["v"].double().mean(1, keepdim=True))
+
+
+@over([target("eager", "cpu", FP16), target("triton", "cpu", FP16), target("triton", "cuda", FP16)])
+def test_padded_keys_in_the_backward(target):
+    case = target.make.attention(lengths=(1, 1))
+    found = target.evaluate(case.with_(q=torch.full_like(case["q"], 4), k=torch.full_like(case["k"], -4)))
+    assert torch.equal(found["out"], case["v"])
+    assert found["d_q"].abs().max() < 1e-5
+    assert found["d_k"].abs().max() < 1e-5
+
+
+@over(MAIN)
+def test_a_loss_on_the_log_sum_exp_alone(target):
+    case = target.make.attention(lengths=(3, 8), return_lse=True, backend=target.backend)
+    q = torch.zeros_like(case["q"], requires_grad=True)
+    lse = case(q=q)[1]
+    lse.sum().backward()
+    target.close(lse, math.log(8))
+    target.close(q.grad, case["k"].double().mean(1, keepdim=True) / 8)
+
+
+@over(MAIN)
+def test_returned_probabilities_explain_the_output(target):
+    case = target.make.attention(batch=2, causal=True, dropout=0.3, return_probs=True, backend=target.backend)
+    out, weights, kept = case()
+    target.close(weights.sum(-1), 1.0)
+    target.close(out, torch.einsum("bhij,bjhd->bihd", weights * kept / 0.7, case["v"].float()))

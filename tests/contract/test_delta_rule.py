@@ -1,0 +1,161 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import seqmix
+from seqmix.verify import compare
+from tests.support.targets import ALL, BF16, FP16, HALVES, MAIN, ON_GPU, over, target
+
+GATES = [None, "head", "channel"]
+over_gates = pytest.mark.parametrize("gate", GATES)
+IN_BF16 = [target("triton", "cpu", BF16), target("eager", "cpu", BF16), *ON_GPU]
+SMALL = dict(heads=(1, 1), sizes=(64, 64))
+
+
+@over(ALL)
+@over_gates
+def test_matches_the_definition(target, gate):
+    target.check(target.make.delta_rule(2, 130, (1, 2), (128, 128), gate=gate, state=True))
+
+
+@over(HALVES)
+@pytest.mark.parametrize("gate", GATES[1:])
+@pytest.mark.parametrize("formula", ["softplus", "bounded"])
+def test_fused_inputs_in_a_packed_batch(target, gate, formula):
+    options = dict(gate=gate, formula=formula, beta_logits=True, beta_scale=2, state=True, scale=0.3)
+    target.check(target.make.delta_rule(1, 140, (2, 4), (32, 48), bounds=[2, 2, 72, 72, 73, 135, 135], **options))
+
+
+@over(MAIN)
+@pytest.mark.parametrize("gate", GATES[1:])
+@pytest.mark.parametrize("sizes", [(8, 8), (100, 100), (128, 64), (64, 128), (96, 192), (256, 256)], ids=str)
+def test_head_sizes(target, gate, sizes):
+    target.check(target.make.delta_rule(1, 65, (1, 1), sizes, gate=gate, state=True, normalize_qk=False))
+
+
+@over(MAIN)
+@over_gates
+def test_recomputing_gives_the_same_gradients(target, gate):
+    case = target.make.delta_rule(**SMALL, gate=gate)
+    saved, recomputed = target.evaluate(case), target.evaluate(case.with_(recompute=True))
+    assert all(torch.equal(saved[name], recomputed[name]) for name in saved)
+
+
+@over(HALVES)
+@pytest.mark.parametrize(("gate", "bounds"), [(None, None), ("head", [0, 0, 4200, 4200]), ("channel", None)])
+def test_a_long_sequence_is_split_exactly(target, gate, bounds):
+    length = (2100 if target.dtype == BF16 else 1100) * (3 if bounds else 1)
+    bounds = bounds and [0, 0, length - 70, length - 3]
+    case = target.make.delta_rule(1, length, (1, 1), (16, 16), gate=gate, state=True, bounds=bounds)
+    # Writes and decay so weak that the first token still counts at the end.
+    case = case.with_(beta=case["beta"] / 64, **({"log_decay": case["log_decay"] / 256} if gate else {}))
+    target.check(case)
+
+
+@over(MAIN)
+@settings(max_examples=6)
+@given(st.lists(st.integers(0, 140), min_size=2, max_size=5), st.sampled_from(GATES))
+def test_random_boundaries(target, bounds, gate):
+    target.check(target.make.delta_rule(1, 140, (1, 2), (16, 16), gate=gate, state=True, bounds=sorted(bounds)))
+
+
+@over(IN_BF16)
+@pytest.mark.parametrize(("gate", "factor"), [(None, 1), ("head", 1), ("head", 60), ("channel", 1), ("channel", 60)])
+def test_error_bounds_in_bfloat16(target, gate, factor):
+    case = target.make.delta_rule(1, 256, (4, 4) if gate != "head" else (2, 4), (128, 128), gate=gate)
+    case = case.with_(backend=target.backend, **({"log_decay": case["log_decay"] * factor} if gate else {}))
+    found = {name: error.whole for name, error in compare.errors(case).items()}
+    assert found.pop("out") <= (0.005 if gate == "channel" else 0.004)
+    assert max(found.values()) <= 0.0055, found
+
+
+@over([target("eager", "cpu", BF16), *ON_GPU])
+@pytest.mark.parametrize("gate", GATES[1:])
+@pytest.mark.parametrize(("beta", "bounds"), [(0.99, (0.032, 0.060)), (1.98, (0.12, 0.23))])
+def test_error_bounds_with_nearly_equal_keys(target, gate, beta, bounds):
+    """The bounds are the worst that other libraries reach on the benchmark's 32 heads, with their range of decays."""
+    case = target.make.delta_rule(1, 256, (16, 32) if gate == "head" else (32, 32), (128, 128), gate=gate)
+    k = case["k"][:, :1] + 0.05 * case["k"]
+    case = case.with_(backend=target.backend, k=k, beta=torch.full_like(case["beta"], beta))
+    found = {name: error.whole for name, error in compare.errors(case).items()}
+    assert found.pop("out") <= bounds[0]
+    assert max(found.values()) <= bounds[1], found
+
+
+@over(HALVES)
+@pytest.mark.parametrize("gate", GATES[1:])
+@pytest.mark.parametrize("g", [-30.0, -100.0])
+def test_strong_decay(target, gate, g):
+    case = target.make.delta_rule(length=75, **SMALL, gate=gate, state=True, normalize_qk=False)
+    case = case.with_(log_decay=torch.full_like(case["log_decay"], g))
+    target.check(case, floor=1e-6)
+    own = (case["q"].double() * case["k"]).sum(-1, keepdim=True) * case["beta"][..., None] * case["v"] / 8
+    target.close(case(backend=target.backend)[0], own)
+
+
+@over(HALVES)
+@pytest.mark.parametrize("gate", GATES[1:])
+@pytest.mark.parametrize("reset", [-1e6, -torch.inf])
+def test_resets_beside_weak_decay(target, gate, reset):
+    case = target.make.delta_rule(length=150, **SMALL, gate=gate, state=True, normalize_qk=False)
+    g = torch.full_like(case["log_decay"], -0.01)
+    g[:, 5], g[:, 64:84] = reset, reset
+    target.check(case.with_(log_decay=g))
+
+
+@over(HALVES)
+@over_gates
+def test_beta_at_and_near_zero(target, gate):
+    case = target.make.delta_rule(length=72, **SMALL, gate=gate, state=True, normalize_qk=False)
+    target.check(case.with_(beta=target.tensor([0, 1e-6, 0.06, 0.07, 1, 2]).repeat(12).view(1, 72, 1)))
+
+
+@over(HALVES)
+@pytest.mark.parametrize("beta", [0.99, 1.0, 1.99])
+def test_repeated_keys(target, beta):
+    case = target.make.delta_rule(length=128, **SMALL, gate=None, normalize_qk=False, scale=1, backend=target.backend)
+    key = torch.zeros_like(case["k"])
+    key[..., 0] = 1
+    case = case.with_(q=key, k=key, beta=torch.full_like(case["beta"], beta))
+    # Near beta = 2 the recurrence barely forgets, so each token's rounding lasts for the whole sequence.
+    bound = target.tolerance * (128**0.5 if beta > 1 else 2)
+    assert compare.error(case(), case["v"] if beta == 1 else compare.expected(case)["out"]).whole <= bound
+
+
+@over([target("eager", "cpu", FP16), target("triton", "cpu", FP16), target("triton", "cuda", FP16)])
+def test_a_state_beyond_the_range_of_float16(target):
+    case = target.make.delta_rule(**SMALL, gate=None, state=True, normalize_qk=False, scale=2**-7)
+    q, state = torch.zeros_like(case["q"]), torch.full_like(case["initial_state"], 2**17)
+    q[..., 0] = 1
+    out, final = case(q=q, beta=torch.zeros_like(case["beta"]), initial_state=state, backend=target.backend)
+    assert (out == 1024).all()
+    assert torch.equal(final, state)
+
+
+@over(MAIN)
+@over_gates
+def test_a_loss_on_the_final_state_alone(target, gate):
+    case = target.make.delta_rule(sizes=(64, 128), gate=gate, state=True, normalize_qk=False)
+    got = compare.evaluate(case, lambda **arguments: seqmix.delta_rule(**arguments, backend=target.backend)[1])
+    want = compare.evaluate(case, lambda **arguments: compare.oracle.delta_rule(**arguments)[1], torch.float64)
+    for name in want:
+        target.close(got[name], want[name])
+
+
+@over(MAIN)
+def test_a_sequence_does_not_depend_on_its_batch_when_deterministic(target):
+    case = target.make.delta_rule(1, 2200, (1, 1), (16, 16), deterministic=True, backend=target.backend)
+    doubled = {name: torch.cat([x.flip(1), x]) for name, x in case.floats.items()}
+    assert torch.equal(case(**doubled)[1:], case())
+
+
+@over(ON_GPU)
+def test_scratch_offsets_beyond_32_bits(target):
+    case = target.make.delta_rule(1, 4100, (32, 32), (128, 128), bounds=range(4101), backend=target.backend)
+    q, v = case["q"].requires_grad_(), case["v"].requires_grad_()
+    out = case()
+    together = out, *torch.autograd.grad(out.square().sum(), (q, v))
+    solo = case(**{name: x[:, -1:] for name, x in case.floats.items()}, cu_seqlens=None)
+    for got, want in zip(together, (solo, *torch.autograd.grad(solo.square().sum(), (q, v)))):
+        target.close(got[:, -1], want[:, -1], floor=1e-6)

@@ -1,0 +1,100 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import seqmix
+from tests.support.targets import ALL, MAIN, ON_GPU, over
+
+CASES = {
+    "middle": dict(shape=(2, 37, 5)),
+    "middle-wide": dict(shape=(2, 70, 96), state=True, log_gates=True),
+    "middle-chained": dict(shape=(1, 1100, 3), state=True, reverse=True),
+    "last": dict(shape=(2, 3, 200), dim=-1, state=True),
+    "last-reversed": dict(shape=(5, 48), dim=-1, state=True, reverse=True, log_gates=True),
+    "last-chained": dict(shape=(1, 1, 4500), dim=2, state=True),
+    "first": dict(shape=(19, 2, 3), dim=0, state=True),
+    "one-axis": dict(shape=(33,), dim=0, state=True),
+    "four-axes": dict(shape=(2, 3, 21, 4), dim=2, state=True),
+    "packed": dict(shape=(1, 100, 2, 3), state=True, bounds=[0, 0, 70, 70, 99, 99]),
+    "packed-chained": dict(shape=(1, 300, 4), state=True, bounds=[3, 3, 170, 171, 171, 290], reverse=True),
+    "packed-last": dict(shape=(1, 3, 130), dim=2, state=True, bounds=[0, 1, 128], log_gates=True),
+}
+
+
+@over(ALL)
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_definition(target, name):
+    target.check(target.make.scan(**CASES[name]))
+
+
+@over(MAIN)
+@settings(max_examples=12)
+@given(st.data())
+def test_random_shapes_and_strides(target, data):
+    shape = data.draw(st.lists(st.integers(1, 9), min_size=1, max_size=4))
+    dim, order = data.draw(st.integers(0, len(shape) - 1)), data.draw(st.permutations(range(len(shape))))
+    case = target.make.scan(shape, dim=dim, state=True, reverse=data.draw(st.booleans()))
+    shuffled = case["inputs"].permute(order).contiguous().permute([order.index(i) for i in range(len(shape))])
+    target.check(case.with_(inputs=shuffled), floor=0.5)
+
+
+@over(MAIN)
+def test_gates_broadcast_and_keep_their_dtype(target):
+    case = target.make.scan((2, 40, 6))
+    target.check(case.with_(gates=case["gates"][0, :, :1].float()))
+
+
+@over(MAIN)
+def test_a_transposed_view_keeps_its_layout(target):
+    case = target.make.scan((2, 40, 6))
+    out = seqmix.scan(case["gates"].mT, case["inputs"].mT, dim=2, backend=target.backend)
+    assert out.mT.is_contiguous()
+    assert torch.equal(out.mT, case(backend=target.backend))
+
+
+@over(MAIN)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_carry_between_tiles(target, dim):
+    ones = torch.ones(4099, 2, device=target.device).movedim(0, dim).contiguous()
+    inputs = ones.clone().requires_grad_()
+    h = seqmix.scan(ones, inputs, dim=dim, backend=target.backend)
+    h.sum().backward()
+    assert torch.equal(h, ones.cumsum(dim))
+    assert torch.equal(inputs.grad, ones.cumsum(dim).flip(dim))
+
+
+@over(MAIN)
+def test_reversed(target):
+    h = seqmix.scan(target.tensor([2, 3, 5, 7]), target.tensor([1] * 4), dim=0, reverse=True, backend=target.backend)
+    assert h.tolist() == [39, 19, 6, 1]
+
+
+@over(MAIN)
+def test_zero_and_negative_gates(target):
+    case = target.make.scan((2, 150, 4), state=True)
+    choice = torch.randint(3, (2, 150, 4), generator=torch.Generator().manual_seed(0))
+    target.check(case.with_(gates=target.tensor([0, -1, 0.999])[choice]))
+
+
+@over(MAIN)
+def test_log_gates_of_minus_infinity_reset(target):
+    case = target.make.scan((2, 50, 4), state=True, log_gates=True)
+    case["gates"][:, ::7] = -torch.inf
+    target.check(case)
+
+
+@over(ON_GPU)
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [((1, 65536, 64), 2), ((1, 64, 65536 * 8), 1), ((2, 3, 1_500_001), 2), ((1, 70001, 130), 1), ((8, 300, 2560), 1), ((2048, 9000), 1)],
+)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_large_shapes_match_eager_and_repeat(target, shape, dim, reverse):
+    case = target.make.scan(shape, dim=dim, state=True, reverse=reverse, log_gates=True)
+    case = case.with_(gates=case["gates"] / 1024)  # a memory longer than many tiles
+    got, want = target.evaluate(case), type(target)("eager", "cuda", target.dtype).evaluate(case)
+    again = target.evaluate(case)
+    for name in want:
+        target.close(got[name], want[name])
+        assert torch.equal(got[name], again[name])

@@ -1,0 +1,60 @@
+"""Repairs to Triton's interpreter, so that the CPU can stand in for a GPU in every dtype.
+
+The interpreter keeps bfloat16 as raw 16-bit integers and computes on those. The kernels only convert, select and
+multiply bfloat16, so those few operations are redone here through float32.
+"""
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ScanOps, TensorHandle
+
+
+def _widened(x):
+    if x.dtype.scalar != tl.bfloat16:
+        return x
+    return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _to_bfloat16(data):
+    data = data.astype(np.float32)
+    bits = data.view(np.uint32)
+    rounded = np.where(np.isnan(data), 0x7FFF, bits + 0x7FFF + (bits >> 16 & 1) >> 16)
+    return TensorHandle(rounded.astype(np.uint16), tl.bfloat16)
+
+
+def _scan_slices(self, inputs):
+    """The generic scan, a slice at a time where the original takes an element at a time."""
+    running, results = None, []
+    for parts in zip(*(np.moveaxis(x.handle.data, self.axis, 0) for x in inputs)):
+        current = [self.to_tensor(np.atleast_1d(part), x.dtype) for part, x in zip(parts, inputs)]
+        running = current if running is None else self.combine_fn.fn(*running, *current)
+        results.append([x.handle.data for x in running])
+    return [self.to_tensor(np.stack(data, self.axis), x.dtype) for data, x in zip(zip(*results), inputs)]
+
+
+def repair():
+    cast, dot, patch_tensor = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot, interpreter._patch_lang_tensor
+
+    def cast_impl(self, x, dtype, *rounding):
+        return _to_bfloat16(_widened(x).data) if dtype.scalar == tl.bfloat16 else cast(self, _widened(x), dtype)
+
+    def patch_lang_tensor(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))  # Triton 3.6 with NumPy 2.4
+
+    call, patched = InterpretedFunction.__call__, set()
+
+    def call_helper(self, *args, **kwargs):
+        """The original patches the language again at every call of a helper, which takes half of the time."""
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call_helper
+    InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast_impl
+    InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
+    InterpreterBuilder.get_bf16 = lambda self, value: _to_bfloat16(np.array([value]))
+    interpreter._patch_lang_tensor = patch_lang_tensor
+    ScanOps.generic_scan = _scan_slices

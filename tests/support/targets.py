@@ -1,0 +1,70 @@
+"""A target is a back end, a device and a dtype. The contract suite runs over all that this machine has."""
+
+import importlib.util
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from seqmix.verify import compare
+from seqmix.verify.cases import Maker
+
+GPU = torch.cuda.is_available()
+TRITON = importlib.util.find_spec("triton") is not None
+BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    device: str
+    dtype: torch.dtype
+
+    @property
+    def make(self):
+        return Maker(self.dtype, self.device)
+
+    @property
+    def tolerance(self):
+        return compare.TOLERANCES[self.dtype]
+
+    def tensor(self, values):
+        return torch.as_tensor(values).to(self.device, self.dtype)
+
+    def evaluate(self, case):
+        return compare.evaluate(case.with_(backend=self.backend))
+
+    def check(self, case, floor=0.0):
+        """Every result and gradient matches the float64 definition."""
+        assert not compare.misses(compare.errors(case.with_(backend=self.backend), floor), self.dtype)
+
+    def close(self, got, want, floor=0.0):
+        want = torch.as_tensor(want, device=got.device).expand_as(got)
+        assert not compare.misses({"result": compare.error(got, want, floor)}, self.dtype)
+
+
+def target(backend, device, dtype):
+    marks = [needs_gpu, pytest.mark.gpu] if device == "cuda" else []
+    if backend == "triton" and device == "cpu":
+        marks = [pytest.mark.skipif(GPU or not TRITON, reason="the interpreter stands in where Triton has no GPU")]
+    name = f"{backend}-{device}-{str(dtype).removeprefix('torch.')}"
+    return pytest.param(Target(backend, device, dtype), id=name, marks=marks)
+
+
+# Every back end once, in the dtype that tells most about it.
+MAIN = [target("eager", "cpu", FP32), target("triton", "cpu", FP32), target("triton", "cuda", BF16)]
+HALVES = [*MAIN, target("triton", "cpu", BF16), target("triton", "cuda", FP16)]
+ALL = [
+    *HALVES,
+    target("eager", "cpu", FP64),
+    target("eager", "cpu", BF16),
+    target("eager", "cuda", FP16),
+    target("triton", "cpu", FP16),
+    target("triton", "cuda", FP32),
+]
+ON_GPU = [target("triton", "cuda", BF16)]
+
+
+def over(targets):
+    return pytest.mark.parametrize("target", targets)
