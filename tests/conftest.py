@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ if TRITON and not GPU:
     from tests.support import interpreter
 
     interpreter.repair()
+
+# Subprocesses import the checkout too, installed or not.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent.parent / "src"), os.getenv("PYTHONPATH")]))
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

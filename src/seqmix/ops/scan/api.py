@@ -51,7 +51,7 @@ def scan(
         gates = gates.expand_as(inputs)
     if cu_seqlens is not None:
         if dim == 0:
-            raise ValueError("dim must not be 0 with cu_seqlens, since dimension 0 of a packed batch has size 1")
+            raise ValueError("dim must come after the batch dimension when cu_seqlens is given, got 0")
         checks.check_cu_seqlens("cu_seqlens", cu_seqlens, device, inputs.shape[0])
     if initial_state is not None:
         shape = state_shape(inputs, dim, cu_seqlens)

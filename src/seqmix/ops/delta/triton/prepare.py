@@ -20,23 +20,24 @@ EPSILON = tl.constexpr(NORM_EPSILON)
 
 
 @triton.jit
+def _operand(x: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    return x.to(tl.float16) if cfg.dtype == tl.bfloat16 else narrow(x, cfg)
+
+
+@triton.jit
 def _merge(inverse: tl.tensor, negated: tl.tensor, differing: tl.tensor, level: tl.constexpr, cfg: tl.constexpr) -> tl.tensor:
     """From the inverses of the diagonal blocks of size 2^level, those of twice the size: T - T L_corner T."""
     corners = tl.where(differing >> level == 1, negated, 0.0)
-    if cfg.dtype == tl.bfloat16:
-        half = inverse.to(tl.float16)
-        inverse = tl.dot(tl.dot(half, corners).to(tl.float16), half, inverse)
-    else:
-        operand = narrow(inverse, cfg)
-        inverse = product(narrow(product(operand, corners, cfg), cfg), operand, cfg, inverse)
-    return inverse
+    operand = _operand(inverse, cfg)
+    left = _operand(tl.dot(operand, corners, input_precision=cfg.precision), cfg)
+    return tl.dot(left, operand, inverse, input_precision=cfg.precision)
 
 
 @triton.jit
 def _invert(negated: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """(I + L)^-1 from -L."""
     differing = tl.arange(0, cfg.chunk)[:, None] ^ tl.arange(0, cfg.chunk)[None, :]
-    operand = negated.to(tl.float16) if cfg.dtype == tl.bfloat16 else narrow(negated, cfg)
+    operand = _operand(negated, cfg)
     if cfg.chunk == 64:
         # Each warp inverts one diagonal block of 16 by itself, at a quarter of the work.
         diagonal = tl.arange(0, 4)[:, None, None, None] == tl.arange(0, 4)[None, None, :, None]
@@ -172,7 +173,7 @@ def prepare(
         scores = tl.where(row >= column, qk * weights * q_norm[:, None], 0.0)
         tl.store(tiles.square_at(squares, entry, tiles.SCORES, cfg), narrow(scores, cfg))
         inverse = _invert(tl.where(row > column, kk * weights * -k_norm[:, None], 0.0), cfg)
-        tl.store(tiles.square_at(squares, entry, tiles.INVERSE, cfg), narrow(inverse, cfg))
+        tl.store(tiles.square_at(squares, entry, tiles.INVERSE, cfg), _operand(inverse, cfg))
         if states is not None and cu_seqlens is not None:
             if count <= 0:
                 _clear(states, errors, entry, cfg)

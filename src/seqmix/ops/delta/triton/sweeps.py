@@ -136,12 +136,12 @@ def sweep(
         at, mask = _columns_at(corner(v, v_strides, batch, start + offset, head), v_strides[1], count, values, cfg)
         rounded = narrow(state, cfg)
         recalled = product(rounded, tl.trans(k_in), cfg) * tl.load(column_at(columns, entry, tiles.KEY_IN, cfg))[None, :]
-        residual = narrow(tl.load(at, mask, other=0.0).to(tl.float32) - recalled, cfg)
+        residual = tl.load(at, mask, other=0.0).to(tl.float32) - recalled
         if out is not None:
             o = product(rounded, tl.trans(q_in), cfg) * tl.load(column_at(columns, entry, tiles.QUERY_IN, cfg))[None, :]
         if states is not None:
             tl.store(tiles.state_at(states, entry, values, tl.arange(0, cfg.keys), cfg), rounded)
-        error = product(residual, tl.trans(tl.load(square_at(squares, entry, tiles.INVERSE, cfg))), cfg)
+        error = tiles.solve(residual, tl.trans(tl.load(square_at(squares, entry, tiles.INVERSE, cfg))), cfg)
         if out is not None:
             o = product(narrow(error, cfg), tl.trans(tl.load(square_at(squares, entry, tiles.SCORES, cfg))), cfg, o)
         written = narrow(error * tl.load(column_at(columns, entry, tiles.KEY_OUT, cfg))[None, :], cfg)
@@ -184,7 +184,7 @@ def reverse_sweep(
         if d_states is not None:
             tl.store(tiles.state_at(d_states, entry, values, tl.arange(0, cfg.keys), cfg), rounded)
         d_error = product(d_o, tl.load(square_at(squares, entry, tiles.SCORES, cfg)), cfg, d_error)
-        d_value = product(narrow(d_error, cfg), tl.load(square_at(squares, entry, tiles.INVERSE, cfg)), cfg)
+        d_value = tiles.solve(d_error, tl.load(square_at(squares, entry, tiles.INVERSE, cfg)), cfg)
         read = narrow(d_o * tl.load(column_at(columns, entry, tiles.QUERY_IN, cfg))[None, :], cfg)
         d_state = product(read, q_in, cfg, _decayed(d_state, columns, entry, cfg))
         recalled = narrow(d_value * -tl.load(column_at(columns, entry, tiles.KEY_IN, cfg))[None, :], cfg)

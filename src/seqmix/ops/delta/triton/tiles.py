@@ -2,7 +2,7 @@
 
 Scratch memory has one entry per chunk slot and value head, padded with zeros to whole tiles:
 
-    squares     [2, C, C]       the inverse T = (I + L)^-1, and the scores P
+    squares     [2, C, C]       the inverse T = (I + L)^-1 (in float16 beside bfloat16), and the scores P
     columns     [5 C + K]       per token, the five float32 factors named below; then the chunk's decay e^(G_C)
     operands    [3, C, K]       with a gate per channel only: q e^G, k e^G and k e^(G_C - G)
     states      [V, K]          the state that enters the chunk, transposed
@@ -73,8 +73,22 @@ def store_rows(
 
 @triton.jit
 def square_at(squares: tl.tensor, entry: tl.tensor, which: tl.constexpr, cfg: tl.constexpr) -> tl.tensor:
+    if which == INVERSE and cfg.dtype == tl.bfloat16:
+        squares = squares.to(tl.pointer_type(tl.float16))
     i = tl.arange(0, cfg.chunk)
     return squares + (entry * 2 + which) * (cfg.chunk * cfg.chunk) + (i[:, None] * cfg.chunk + i[None, :])
+
+
+@triton.jit
+def solve(x: tl.tensor, inverse: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """x times the inverse. When keys repeat, an inverse rounded to bfloat16 would cause most of the error, so it is
+    float16, and each row of x is scaled into that range."""
+    if cfg.dtype == tl.bfloat16:
+        unit = tl.maximum(tl.max(tl.abs(x), 1), 1e-30)[:, None] * 2**-14
+        solved = tl.dot((x * (1 / unit)).to(tl.float16), inverse) * unit
+    else:
+        solved = product(narrow(x, cfg), inverse, cfg)
+    return solved
 
 
 @triton.jit

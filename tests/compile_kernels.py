@@ -1,0 +1,61 @@
+"""Compile the shipped Triton configurations with no GPU, and fail on shared memory over a chip's limit.
+
+    python -m tests.compile_kernels [--all] [chip ...]
+
+By default each chip gets the configurations that use the most shared memory. `--all` adds the other head sizes.
+"""
+
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+import triton
+
+from seqmix.verify.cases import Maker
+from tests.support import offline
+
+
+def cases(everything):
+    half, full = Maker(torch.bfloat16), Maker(torch.float32)
+    packed = dict(bounds=[0, 1, 64])
+    fused = dict(formula="softplus", beta_logits=True, state=True, **packed)
+    options = dict(blocks=(16, 256), alibi=True, sinks=True, softcap=2.0, dropout=0.1, **packed)
+    yield "scan, time in the middle", half.scan((64, 64, 1024), log_gates=True, state=True)
+    yield "scan, chained", full.scan((1, 1, 2**16), dim=2, bounds=[0, 1, 2**16])
+    yield "beta_sigmoid", half.beta_sigmoid()
+    yield "attention, every option", half.attention(1, (64, 64), (2, 1), (32, 32), **options)
+    yield "gated delta rule, split", half.delta_rule(1, 4096, (1, 2), (128, 128))
+    yield "KDA 128", half.delta_rule(1, 64, (1, 1), (128, 128), gate="channel", **fused)
+    for size in (16, 32, 64, 128, 256) if everything else (128, 256):
+        yield f"attention {size}", half.attention(1, (64, 64), (2, 2), (size, size))
+    if everything:
+        for make in (half, Maker(torch.float16), full):
+            for size in (16, 32, 64, 128, 256):
+                yield f"attention {size} {make.dtype}", make.attention(1, (64, 64), (2, 2), (size, size), **options)
+                for gate in (None, "head", "channel"):
+                    yield f"delta rule {gate} {size} {make.dtype}", make.delta_rule(1, 64, (1, 2), (size, size), gate=gate)
+
+
+def compile_case(job):
+    chip, name, case = job
+    with offline.compiling_for(chip) as binaries:
+        offline.forward_and_backward(case)
+    shared, limit = max(binary.metadata.shared for binary in binaries), offline.CHIPS[chip][1].shared_bytes
+    print(f"{chip:7} {name:36} {len(binaries):2} kernels, {shared:6} of {limit} bytes{'' if shared <= limit else ' TOO MANY'}", flush=True)
+    return shared <= limit
+
+
+def main(arguments):
+    chips = [name for name in arguments if name != "--all"] or offline.CHIPS
+    print(f"Triton {triton.__version__}")
+    torch.set_num_threads(1)
+    jobs = [(chip, *named) for chip in chips for named in cases("--all" in arguments)]
+    with ProcessPoolExecutor(os.cpu_count()) as pool:
+        passed = sum(pool.map(compile_case, jobs))
+    print(f"{passed} passed, {len(jobs) - passed} failed")
+    return int(passed < len(jobs))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,128 @@
+"""Layouts, sizes, streams and threads."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from seqmix.verify import compare
+from tests.support.samples import over_operators, per_token, sample
+from tests.support.targets import MAIN, ON_GPU, over
+
+LAYOUTS = {
+    "transposed": lambda x: x.mT.contiguous().mT,
+    "heads-first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "sliced": lambda x: torch.cat([x * torch.nan, x, x * torch.nan], 2)[:, :, x.shape[2] : 2 * x.shape[2]],
+    "odd-offset": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x),
+}
+
+
+def assert_alike(target, got, want):
+    for name in want:
+        target.close(got[name], want[name])
+
+
+@over(MAIN)
+@over_operators
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_strided_inputs(target, operator, layout):
+    case = sample(operator, target, 40, 2)
+    strided = case.with_(**{name: LAYOUTS[layout](x) for name, x in case.floats.items()})
+    assert_alike(target, compare.evaluate(strided), compare.evaluate(case))
+
+
+@over(MAIN)
+@over_operators
+def test_output_gradients_with_stride_zero(target, operator):
+    case = sample(operator, target)
+    leaves = [x.requires_grad_() for x in case.floats.values()]
+    results = case()
+    got = torch.autograd.grad(results[0].sum() + results[1].sum(), leaves, retain_graph=True)
+    want = torch.autograd.grad(results, leaves, [torch.ones_like(x) for x in results])
+    assert_alike(target, dict(enumerate(got)), dict(enumerate(want)))
+
+
+@over(MAIN)
+@over_operators
+def test_inputs_are_left_unchanged(target, operator):
+    case = sample(operator, target)
+    before = {name: x.clone() for name, x in case.floats.items()}
+    compare.evaluate(case)
+    assert all(torch.equal(x, case[name]) for name, x in before.items())
+
+
+@over(MAIN)
+@pytest.mark.parametrize("operator", ["attention", "gated-delta"])
+def test_an_integer_scale(target, operator):
+    case = sample(operator, target)
+    assert torch.equal(case(scale=1)[0], case(scale=1.0)[0])
+
+
+@over(ON_GPU)
+@over_operators
+def test_offsets_beyond_32_bits(target, operator):
+    case = sample(operator, target, 65536)
+    projection, views, used = target.tensor(0).new_zeros(1, 65536, 36864), {}, 0
+    for name, x in per_token(case).items():
+        if x.dtype == target.dtype:
+            views[name] = projection[..., used : used + x[0, 0].numel()].view_as(x).copy_(x)
+            used += 256
+    assert_alike(target, compare.evaluate(case.with_(**views)), compare.evaluate(case))
+
+
+@over(ON_GPU)
+@pytest.mark.parametrize("operator", ["attention", "delta_rule"])
+def test_more_programs_than_a_grid_axis_holds(target, operator):
+    lengths = (3, 3) if operator == "attention" else 3
+    target.check(getattr(target.make, operator)(2049, lengths, (32, 32), (16, 16)), floor=0.1)
+
+
+@over(ON_GPU)
+@over_operators
+def test_new_lengths_compile_nothing(target, operator, monkeypatch):
+    import triton
+
+    for length in (1, 2, 16, 17, 144, 145):
+        compare.evaluate(sample(operator, target, length, 2))
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"]))
+    monkeypatch.setattr("triton.runtime.jit.serialize_specialization_data", lambda *args: "")
+    for length in range(20, 320, 3):
+        compare.evaluate(sample(operator, target, length, 2 + length % 3))
+    assert compiled == []
+
+
+@over(ON_GPU)
+@over_operators
+def test_side_streams_in_two_threads(target, operator):
+    case = sample(operator, target, 200)
+    want = case()[0]
+    torch.cuda.synchronize()
+
+    def run(_):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            copies = {name: torch.zeros_like(x) for name, x in case.floats.items()}
+            torch.cuda._sleep(10**7)  # a kernel on the wrong stream would see the zeros
+            results = [case(**{name: x.copy_(case[name]) for name, x in copies.items()})[0] for _ in range(20)]
+            torch.cuda.current_stream().synchronize()
+        return results
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(torch.equal(got, want) for results in pool.map(run, range(2)) for got in results)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@over(ON_GPU)
+@over_operators
+def test_a_gpu_that_is_not_current(target, operator):
+    case = sample(operator, target)
+    assert torch.equal(case(**{name: x.to("cuda:1") for name, x in case.floats.items()})[0].cpu(), case()[0].cpu())
+
+
+@over(ON_GPU)
+@over_operators
+def test_results_repeat_bit_for_bit(target, operator):
+    case = sample(operator, target, 1000, 40, **({} if operator == "scan" else {"sizes": (128, 128), "deterministic": True}))
+    want = compare.evaluate(case)
+    for _ in range(200):
+        assert all(torch.equal(got, want[name]) for name, got in compare.evaluate(case).items())

@@ -1,0 +1,130 @@
+"""The operators as citizens of PyTorch: registration, autocast, checkpointing and compilation."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import seqmix
+from seqmix.runtime.operator import Operator
+from seqmix.verify import compare
+from seqmix.verify.cases import Maker
+from tests.support.samples import over_operators, sample
+from tests.support.targets import BF16, FP64, MAIN, ON_GPU, over
+
+
+@pytest.fixture
+def poisoned_memory():
+    """Dynamo would trace the patched allocators."""
+
+
+def with_every_option(make, operator, length=20):
+    bounds = [0, 7, 7, length - 1]
+    if operator == "attention":
+        options = dict(window=9, softcap=5.0, alibi=True, sinks=True, blocks=(16, 16), return_lse=True, scale=0.5)
+        return make.attention(1, (length, length), (2, 1), (4, 3), bounds=bounds, causal=True, **options)
+    if operator == "scan":
+        return make.scan((1, length, 3), state=True, bounds=bounds, log_gates=True, reverse=True)
+    if operator == "beta":
+        return make.beta_sigmoid((length, 3), 2.0)
+    options = dict(formula="softplus", beta_logits=True, beta_scale=2.0, state=True, bounds=bounds)
+    return make.delta_rule(1, length, (1, 2), (4, 3), gate="channel" if operator == "kda" else "head", **options)
+
+
+over_all = pytest.mark.parametrize("operator", ["attention", "gated-delta", "kda", "scan", "beta"])
+
+
+def opcheck(case):
+    with mock.patch.object(Operator, "__call__", autospec=True, side_effect=Operator.__call__) as spy:
+        case(**{name: x.requires_grad_() for name, x in case.floats.items()})
+    registered, problem = spy.call_args.args
+    assert set(torch.library.opcheck(registered.op, tuple(problem)).values()) == {"SUCCESS"}
+    with torch.no_grad():
+        problem = [x.detach() if isinstance(x, torch.Tensor) else x for x in problem]
+        outputs = registered.op(*problem)
+        grads = [torch.ones_like(x) for x in outputs[: registered.results]]
+        arguments = (outputs[registered.first_kept :], grads, *problem)
+        torch.library.opcheck(registered.backward_op, arguments, test_utils=("test_schema", "test_faketensor"))
+
+
+@over(MAIN)
+@over_all
+def test_opcheck(target, operator):
+    opcheck(with_every_option(target.make, operator).with_(backend=target.backend))
+
+
+@over(MAIN[:1])
+@pytest.mark.parametrize("operator", ["attention", "scan"])
+def test_opcheck_on_dense_transposed_inputs(target, operator):
+    case = sample("attention", target) if operator == "attention" else target.make.scan(state=True)
+    opcheck(case.with_(**{name: x.transpose(0, -1).contiguous().transpose(0, -1) for name, x in case.floats.items()}))
+
+
+@over_all
+def test_gradcheck(operator):
+    case = with_every_option(Maker(FP64), operator, 9)
+    leaves = [x.requires_grad_() for x in case.floats.values()]
+    assert torch.autograd.gradcheck(lambda *xs: case(**dict(zip(case.floats, xs))), leaves, fast_mode=True)
+
+
+@over(MAIN)
+@over_all
+def test_compiles_whole_and_once(target, operator):
+    torch.compiler.reset()
+    function = getattr(seqmix, with_every_option(target.make, operator).operator)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for length, stance in ((100, "default"), (130, "fail_on_recompile")):
+        case = with_every_option(target.make, operator, length).with_(backend=target.backend)
+        with torch.compiler.set_stance(stance):
+            got = compare.evaluate(case, compiled)
+        for name, want in compare.evaluate(case).items():
+            target.close(got[name], want)
+
+
+@over([MAIN[0], *ON_GPU])
+def test_inductor_with_one_tensor_in_several_roles(target):
+    def model(x):
+        y = seqmix.attention(x, x, x, causal=True) + seqmix.scan(x.sigmoid(), x)
+        return seqmix.delta_rule(y, y, y, seqmix.beta_sigmoid(x[..., 0]), -x[..., 1].abs(), normalize_qk=True)
+
+    torch.compiler.reset()
+    case = type(target.make.beta_sigmoid())("", {"x": target.make.normal(2, 70, 2, 64)})
+    got, want = compare.evaluate(case, torch.compile(model, fullgraph=True, dynamic=True)), compare.evaluate(case, model)
+    for name in want:
+        assert compare.error(got[name], want[name]).whole < 2 * target.tolerance
+
+
+@over(MAIN)
+@over_operators
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(target, operator, reentrant):
+    case, grads = sample(operator, target, 40), []
+    for wrap in (lambda f, *xs: f(*xs), lambda f, *xs: checkpoint(f, *xs, use_reentrant=reentrant)):
+        leaves = [x.clone().requires_grad_() for x in case.floats.values()]
+        wrap(lambda *xs: case(**dict(zip(case.floats, xs)))[0], *leaves).square().sum().backward()
+        grads.append([x.grad for x in leaves])
+    for got, want in zip(*grads):
+        target.close(got, want)
+
+
+@over([MAIN[0], *ON_GPU])
+@pytest.mark.parametrize("operator", ["attention", "gated-delta"])
+def test_autocast_narrows_q_k_and_v_alone(target, operator):
+    case = sample(operator, target, bounds=[0, 70])
+    narrow = case.with_(**{name: case[name].to(BF16) for name in "qkv"})
+    want = compare.evaluate(narrow)
+    with torch.autocast(target.device, BF16):
+        got = compare.evaluate(narrow.with_(q=narrow["q"].float(), k=narrow["k"].float()))
+    assert (got["out"].dtype, got["extra"].dtype, got["d_q"].dtype) == (BF16, torch.float32, torch.float32)
+    assert torch.equal(got["out"], want["out"])
+    assert torch.equal(got["d_v"], want["d_v"])
+
+
+@over(MAIN[:1])
+@over_operators
+def test_second_derivatives_are_refused(target, operator):
+    case = sample(operator, target)
+    x = next(iter(case.floats.values())).requires_grad_()
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        torch.autograd.grad(case()[0].sum(), x, create_graph=True)

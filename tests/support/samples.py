@@ -1,0 +1,25 @@
+"""One small call of each operator, for the tests that apply to all alike."""
+
+import pytest
+
+SAMPLES = {
+    "attention": lambda make, batch, n, **more: make.attention(batch, (n, n), causal=True, return_lse=True, **more),
+    "gated-delta": lambda make, batch, n, **more: make.delta_rule(batch, n, state=True, normalize_qk=False, **more),
+    "kda": lambda make, batch, n, **more: make.delta_rule(batch, n, gate="channel", state=True, normalize_qk=False, **more),
+    "scan": lambda make, batch, n, **more: make.scan((batch, n, 2, 16), state=True, **more),
+}
+over_operators = pytest.mark.parametrize("operator", SAMPLES)
+
+
+def sample(operator, target, length=70, batch=1, **more):
+    return SAMPLES[operator](target.make, batch, length, **more).with_(backend=target.backend)
+
+
+def per_token(case):
+    """The arguments [batch, time, ...]."""
+    return {name: x for name, x in case.floats.items() if name != "initial_state"}
+
+
+def tokens_of(results, span):
+    """The output and the per-token gradients, for a span of tokens."""
+    return {name: x[:, span] for name, x in results.items() if name not in ("extra", "d_initial_state")}

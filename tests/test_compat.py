@@ -1,0 +1,84 @@
+import pytest
+import torch
+
+import seqmix
+from seqmix.compat import accelerated_scan, fla, flash_attn
+from seqmix.verify import oracle
+from seqmix.verify.cases import Maker
+
+assert_close = torch.testing.assert_close
+
+
+@pytest.fixture
+def make():
+    return Maker(torch.float64)
+
+
+def test_accelerated_scan(make):
+    case = make.scan((2, 3, 50), dim=2)
+    for function in (accelerated_scan.scan, accelerated_scan.parallel_scan):
+        assert_close(function(case["gates"], case["inputs"]), oracle.scan(**case.arguments))
+
+
+def test_fla_delta_rule(make):
+    case = make.delta_rule(gate=None, state=True, bounds=[0, 9, 70], scale=0.5)
+    got = fla.chunk_delta_rule(*[case[n] for n in ("q", "k", "v", "beta")], 0.5, case["initial_state"], True, True, case["cu_seqlens"])
+    assert_close(got, oracle.delta_rule(**case.arguments))
+
+
+@pytest.mark.parametrize(("gate", "formula"), [("head", "softplus"), ("channel", "softplus"), ("channel", "bounded")])
+def test_fla_gated_rules_with_everything_fused(make, gate, formula):
+    case = make.delta_rule(1, 40, (1, 2), (8, 12), gate=gate, formula=formula, state=True, beta_logits=True, beta_scale=2)
+    function = fla.chunk_kda if gate == "channel" else fla.chunk_gated_delta_rule
+    out, state = function(
+        *[case[name] for name in ("q", "k", "v", "log_decay", "beta")], None, case["initial_state"].mT, True, True,
+        use_beta_sigmoid_in_kernel=True, allow_neg_eigval=True, state_v_first=True, use_gate_in_kernel=True,
+        A_log=case["A_log"], dt_bias=case["dt_bias"].flatten(), chunk_size=32, cu_seqlens_cpu=None,
+        **({"lower_bound": -2.0} if formula == "bounded" else {}),
+    )  # fmt: skip
+    assert_close((out, state.mT), oracle.delta_rule(**case.arguments))
+
+
+def test_fla_defaults_and_refusals(make):
+    case = make.delta_rule(normalize_qk=False)
+    tensors = [case[name] for name in ("q", "k", "v", "log_decay", "beta")]
+    out, state = fla.chunk_gated_delta_rule(*tensors, head_first=False)
+    assert state is None
+    assert_close(out, oracle.delta_rule(**case.arguments))
+    for name in ("head_first", "allow_neg_eigval", "use_gate_in_kernel", "unheard_of"):
+        with pytest.raises((TypeError, ValueError), match=name):
+            fla.chunk_gated_delta_rule(*tensors, **{name: True})
+    with pytest.raises(ValueError, match="g must"):
+        fla.chunk_kda(*tensors)
+    assert_close(fla.fused_beta_sigmoid(case["v"], 2), 2 * case["v"].sigmoid())
+
+
+def test_flash_attn_dense_variants(make):
+    case = make.attention(2, alibi=True, scale=0.3, causal=True, window=(20, -1), softcap=4.0)
+    q, k, v, rest = case["q"], case["k"], case["v"], (0.0, 0.3, True, (20, -1), 4.0, case["alibi_slopes"])
+    want = oracle.attention(**case.arguments)
+    assert_close(flash_attn.flash_attn_func(q, k, v, *rest), want)
+    assert_close(flash_attn.flash_attn_qkvpacked_func(torch.stack([q, k, v], 2), *rest), want)
+    assert_close(flash_attn.flash_attn_kvpacked_func(q, torch.stack([k, v], 2), *rest), want)
+    with pytest.raises(ValueError, match="qkv"):
+        flash_attn.flash_attn_qkvpacked_func(q)
+
+
+def test_flash_attn_packed_variants(make):
+    case = make.attention(bounds=[0, 30, 70], causal=True)
+    q, k, v, bounds = case["q"][0], case["k"][0], case["v"][0], case["cu_seqlens"]
+    want, both = oracle.attention(**case.arguments)[0], (bounds, bounds, 40, 40)
+    assert_close(flash_attn.flash_attn_varlen_func(q, k, v, *both, causal=True), want)
+    assert_close(flash_attn.flash_attn_varlen_kvpacked_func(q, torch.stack([k, v], 1), *both, causal=True), want)
+    assert_close(flash_attn.flash_attn_varlen_qkvpacked_func(torch.stack([q, k, v], 1), bounds, 40, 0.0, None, True), want)
+
+
+def test_flash_attn_block_sparse_with_probabilities(make):
+    case = make.attention(lengths=(330, 330), bounds=[0, 30, 330], blocks=(16, 256), dropout=0.2, return_lse=True)
+    qkv, blocks = torch.stack([case[name][0] for name in "qkv"], 1), case["block_mask"].blocks
+    out, lse, signed = flash_attn.flash_blocksparse_attn_func(qkv, case["cu_seqlens"], blocks.int(), 0.2, 300, return_attn_probs=True)
+    assert signed.shape == (2, 2, 300, 300)
+    assert (signed < 0).sum() / (signed != 0).sum() == pytest.approx(0.2, abs=0.01)
+    want, want_lse = oracle.attention(**case.arguments, kept=signed >= 0)
+    assert_close((out, lse), (want[0], want_lse[0].nan_to_num(neginf=torch.inf)))
+    assert isinstance(case["block_mask"].to("cpu"), seqmix.BlockMask)

@@ -1,0 +1,24 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def train(*arguments):
+    command = [sys.executable, ROOT / "examples" / "train_hybrid.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_the_held_out_loss_falls():
+    result = train("--steps", "30", "--batch", "8", "--length", "64")
+    losses = [float(value) for value in re.findall(r"held-out (\S+)", result.stdout)]
+    assert losses[-1] < 0.65 * losses[0], result.stderr
+
+
+def test_a_short_text_is_refused(tmp_path):
+    (tmp_path / "short.txt").write_text("too short")
+    result = train(tmp_path / "short.txt")
+    assert result.returncode == 2
+    assert "TEXT" in result.stderr
