@@ -100,7 +100,9 @@ def main(
     device, length = torch.device("cuda" if on_gpu else "cpu"), length or (2048 if on_gpu else 64)
     content = read_bytes(text)
     if len(content) < 20 * (length + 1):
-        raise typer.BadParameter(f"needs {20 * (length + 1)} bytes at --length {length}, got {len(content)}", param_hint="TEXT")
+        raise typer.BadParameter(
+            f"needs {20 * (length + 1)} bytes at --length {length}, got {len(content)}", param_hint="TEXT"
+        )
     data = torch.frombuffer(bytearray(content), dtype=torch.uint8).to(device)
     training, held_out = data[: -(len(data) // 20)], data[-(len(data) // 20) :]
     held_out_starts = torch.linspace(0, len(held_out) - length - 1, 32, dtype=torch.float64).long()
@@ -110,7 +112,9 @@ def main(
     starts = torch.randint(len(training) - length, (steps, batch)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, betas=(0.9, 0.95), weight_decay=0.0, fused=on_gpu)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1 - step / (steps + 1)))
-    print(f"{sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters, {len(data) / 1e6:.1f} MB of text, on {device}")
+    print(
+        f"{sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters, {len(data) / 1e6:.1f} MB of text, on {device}"
+    )
 
     begun, tokens = time.perf_counter(), 0
     for step in range(1, steps + 1):
@@ -126,7 +130,10 @@ def main(
             speed = tokens / (time.perf_counter() - begun)
             with torch.no_grad():
                 held_out_loss = loss_on(model, held_out, held_out_starts, length).item()
-            print(f"step {step:5}  training {value:.4f}  held-out {held_out_loss:.4f}  {speed:11,.0f} tokens/s", flush=True)
+            print(
+                f"step {step:5}  training {value:.4f}  held-out {held_out_loss:.4f}  {speed:11,.0f} tokens/s",
+                flush=True,
+            )
             begun, tokens = time.perf_counter(), 0
 
 

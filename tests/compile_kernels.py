@@ -34,7 +34,10 @@ def cases(everything):
             for size in (16, 32, 64, 128, 256):
                 yield f"attention {size} {make.dtype}", make.attention(1, (64, 64), (2, 2), (size, size), **options)
                 for gate in (None, "head", "channel"):
-                    yield f"delta rule {gate} {size} {make.dtype}", make.delta_rule(1, 64, (1, 2), (size, size), gate=gate)
+                    yield (
+                        f"delta rule {gate} {size} {make.dtype}",
+                        make.delta_rule(1, 64, (1, 2), (size, size), gate=gate),
+                    )
 
 
 def compile_case(job):
@@ -42,7 +45,10 @@ def compile_case(job):
     with offline.compiling_for(chip) as binaries:
         offline.forward_and_backward(case)
     shared, limit = max(binary.metadata.shared for binary in binaries), offline.CHIPS[chip][1].shared_bytes
-    print(f"{chip:7} {name:36} {len(binaries):2} kernels, {shared:6} of {limit} bytes{'' if shared <= limit else ' TOO MANY'}", flush=True)
+    print(
+        f"{chip:7} {name:36} {len(binaries):2} kernels, {shared:6} of {limit} bytes{'' if shared <= limit else ' TOO MANY'}",
+        flush=True,
+    )
     return shared <= limit
 
 

@@ -72,7 +72,8 @@ def test_the_error_names_the_argument(operator, name, changes):
 
 
 @pytest.mark.parametrize(
-    ("name", "blocks", "size"), [("blocks", Z(2, 2), 16), ("blocks", Z(2).bool(), 16), ("block_size", Z(2, 2).bool(), (16, 24))]
+    ("name", "blocks", "size"),
+    [("blocks", Z(2, 2), 16), ("blocks", Z(2).bool(), 16), ("block_size", Z(2, 2).bool(), (16, 24))],
 )
 def test_a_bad_block_mask(name, blocks, size):
     with pytest.raises((ValueError, TypeError), match=rf"^{name} .*, got "):

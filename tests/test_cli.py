@@ -51,7 +51,9 @@ def test_bench_filters_and_writes_json(tmp_path):
         assert record["forward"]["wall_ms"] > 0
 
 
-@pytest.mark.parametrize("arguments", [("--filter", "nothing"), ("--json", "/no/such/folder/x.json"), ("--backend", "triton")])
+@pytest.mark.parametrize(
+    "arguments", [("--filter", "nothing"), ("--json", "/no/such/folder/x.json"), ("--backend", "triton")]
+)
 def test_bench_names_a_bad_option(arguments):
     result = run("bench", *arguments)
     assert result.exit_code == 2

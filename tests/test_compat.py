@@ -22,13 +22,17 @@ def test_accelerated_scan(make):
 
 def test_fla_delta_rule(make):
     case = make.delta_rule(gate=None, state=True, bounds=[0, 9, 70], scale=0.5)
-    got = fla.chunk_delta_rule(*[case[n] for n in ("q", "k", "v", "beta")], 0.5, case["initial_state"], True, True, case["cu_seqlens"])
+    got = fla.chunk_delta_rule(
+        *[case[n] for n in ("q", "k", "v", "beta")], 0.5, case["initial_state"], True, True, case["cu_seqlens"]
+    )
     assert_close(got, oracle.delta_rule(**case.arguments))
 
 
 @pytest.mark.parametrize(("gate", "formula"), [("head", "softplus"), ("channel", "softplus"), ("channel", "bounded")])
 def test_fla_gated_rules_with_everything_fused(make, gate, formula):
-    case = make.delta_rule(1, 40, (1, 2), (8, 12), gate=gate, formula=formula, state=True, beta_logits=True, beta_scale=2)
+    case = make.delta_rule(
+        1, 40, (1, 2), (8, 12), gate=gate, formula=formula, state=True, beta_logits=True, beta_scale=2
+    )
     function = fla.chunk_kda if gate == "channel" else fla.chunk_gated_delta_rule
     out, state = function(
         *[case[name] for name in ("q", "k", "v", "log_decay", "beta")], None, case["initial_state"].mT, True, True,
@@ -70,13 +74,17 @@ def test_flash_attn_packed_variants(make):
     want, both = oracle.attention(**case.arguments)[0], (bounds, bounds, 40, 40)
     assert_close(flash_attn.flash_attn_varlen_func(q, k, v, *both, causal=True), want)
     assert_close(flash_attn.flash_attn_varlen_kvpacked_func(q, torch.stack([k, v], 1), *both, causal=True), want)
-    assert_close(flash_attn.flash_attn_varlen_qkvpacked_func(torch.stack([q, k, v], 1), bounds, 40, 0.0, None, True), want)
+    assert_close(
+        flash_attn.flash_attn_varlen_qkvpacked_func(torch.stack([q, k, v], 1), bounds, 40, 0.0, None, True), want
+    )
 
 
 def test_flash_attn_block_sparse_with_probabilities(make):
     case = make.attention(lengths=(330, 330), bounds=[0, 30, 330], blocks=(16, 256), dropout=0.2, return_lse=True)
     qkv, blocks = torch.stack([case[name][0] for name in "qkv"], 1), case["block_mask"].blocks
-    out, lse, signed = flash_attn.flash_blocksparse_attn_func(qkv, case["cu_seqlens"], blocks.int(), 0.2, 300, return_attn_probs=True)
+    out, lse, signed = flash_attn.flash_blocksparse_attn_func(
+        qkv, case["cu_seqlens"], blocks.int(), 0.2, 300, return_attn_probs=True
+    )
     assert signed.shape == (2, 2, 300, 300)
     assert (signed < 0).sum() / (signed != 0).sum() == pytest.approx(0.2, abs=0.01)
     want, want_lse = oracle.attention(**case.arguments, kept=signed >= 0)

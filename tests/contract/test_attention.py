@@ -55,7 +55,11 @@ def test_head_sizes(target, sizes):
 
 @over(MAIN)
 @settings(max_examples=12)
-@given(st.lists(st.tuples(st.integers(0, 200), st.integers(0, 200)), min_size=2, max_size=4), st.integers(-1, 150), st.integers(-1, 150))
+@given(
+    st.lists(st.tuples(st.integers(0, 200), st.integers(0, 200)), min_size=2, max_size=4),
+    st.integers(-1, 150),
+    st.integers(-1, 150),
+)
 def test_random_boundaries_and_windows(target, bounds, left, right):
     queries, keys = (sorted(side) for side in zip(*bounds))
     case = target.make.attention(lengths=(200, 200), heads=(1, 1), bounds=queries, bounds_k=keys, window=(left, right))
@@ -69,7 +73,10 @@ def test_errors_are_near_those_of_plain_pytorch(target, name):
     got, want, plain = target.evaluate(case), compare.expected(case), compare.expected(case, None)
     for result in want:
         factor = 3 if result.startswith("d_") else 2
-        assert compare.error(got[result], want[result]).largest <= factor * compare.error(plain[result], want[result]).largest
+        assert (
+            compare.error(got[result], want[result]).largest
+            <= factor * compare.error(plain[result], want[result]).largest
+        )
 
 
 @over(MAIN)

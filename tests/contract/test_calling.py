@@ -85,7 +85,9 @@ def test_new_lengths_compile_nothing(target, operator, monkeypatch):
     for length in (1, 2, 16, 17, 144, 145):
         compare.evaluate(sample(operator, target, length, 2))
     compiled = []
-    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"]))
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda **details: compiled.append(details["repr"])
+    )
     monkeypatch.setattr("triton.runtime.jit.serialize_specialization_data", lambda *args: "")
     for length in range(20, 320, 3):
         compare.evaluate(sample(operator, target, length, 2 + length % 3))
@@ -122,7 +124,9 @@ def test_a_gpu_that_is_not_current(target, operator):
 @over(ON_GPU)
 @over_operators
 def test_results_repeat_bit_for_bit(target, operator):
-    case = sample(operator, target, 1000, 40, **({} if operator == "scan" else {"sizes": (128, 128), "deterministic": True}))
+    case = sample(
+        operator, target, 1000, 40, **({} if operator == "scan" else {"sizes": (128, 128), "deterministic": True})
+    )
     want = compare.evaluate(case)
     for _ in range(200):
         assert all(torch.equal(got, want[name]) for name, got in compare.evaluate(case).items())

@@ -40,7 +40,9 @@ def test_a_neighbours_nan_stays_there(target, operator, clean, spoiled):
 
 @over(MAIN)
 @over_operators
-@pytest.mark.parametrize(("bounds", "outside"), [([0, 128], slice(128, 130)), ([70, 130], slice(0, 70)), ([0], slice(130))])
+@pytest.mark.parametrize(
+    ("bounds", "outside"), [([0, 128], slice(128, 130)), ([70, 130], slice(0, 70)), ([0], slice(130))]
+)
 def test_tokens_outside_every_sequence_give_zero(target, operator, bounds, outside):
     case = sample(operator, target, 130, bounds=bounds)
     for x in per_token(case).values():

@@ -90,7 +90,10 @@ def test_inductor_with_one_tensor_in_several_roles(target):
 
     torch.compiler.reset()
     case = type(target.make.beta_sigmoid())("", {"x": target.make.normal(2, 70, 2, 64)})
-    got, want = compare.evaluate(case, torch.compile(model, fullgraph=True, dynamic=True)), compare.evaluate(case, model)
+    got, want = (
+        compare.evaluate(case, torch.compile(model, fullgraph=True, dynamic=True)),
+        compare.evaluate(case, model),
+    )
     for name in want:
         assert compare.error(got[name], want[name]).whole < 2 * target.tolerance
 

@@ -87,7 +87,14 @@ def test_log_gates_of_minus_infinity_reset(target):
 @over(ON_GPU)
 @pytest.mark.parametrize(
     ("shape", "dim"),
-    [((1, 65536, 64), 2), ((1, 64, 65536 * 8), 1), ((2, 3, 1_500_001), 2), ((1, 70001, 130), 1), ((8, 300, 2560), 1), ((2048, 9000), 1)],
+    [
+        ((1, 65536, 64), 2),
+        ((1, 64, 65536 * 8), 1),
+        ((2, 3, 1_500_001), 2),
+        ((1, 70001, 130), 1),
+        ((8, 300, 2560), 1),
+        ((2048, 9000), 1),
+    ],
 )
 @pytest.mark.parametrize("reverse", [False, True])
 def test_large_shapes_match_eager_and_repeat(target, shape, dim, reverse):

@@ -34,7 +34,11 @@ def _scan_slices(self, inputs):
 
 
 def repair():
-    cast, dot, patch_tensor = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot, interpreter._patch_lang_tensor
+    cast, dot, patch_tensor = (
+        InterpreterBuilder.cast_impl,
+        InterpreterBuilder.create_dot,
+        interpreter._patch_lang_tensor,
+    )
 
     def cast_impl(self, x, dtype, *rounding):
         return _to_bfloat16(_widened(x).data) if dtype.scalar == tl.bfloat16 else cast(self, _widened(x), dtype)

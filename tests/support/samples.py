@@ -5,7 +5,9 @@ import pytest
 SAMPLES = {
     "attention": lambda make, batch, n, **more: make.attention(batch, (n, n), causal=True, return_lse=True, **more),
     "gated-delta": lambda make, batch, n, **more: make.delta_rule(batch, n, state=True, normalize_qk=False, **more),
-    "kda": lambda make, batch, n, **more: make.delta_rule(batch, n, gate="channel", state=True, normalize_qk=False, **more),
+    "kda": lambda make, batch, n, **more: make.delta_rule(
+        batch, n, gate="channel", state=True, normalize_qk=False, **more
+    ),
     "scan": lambda make, batch, n, **more: make.scan((batch, n, 2, 16), state=True, **more),
 }
 over_operators = pytest.mark.parametrize("operator", SAMPLES)

@@ -37,11 +37,13 @@ class Target:
 
     def check(self, case, floor=0.0):
         """Every result and gradient matches the float64 definition."""
-        assert not compare.misses(compare.errors(case.with_(backend=self.backend), floor), self.dtype)
+        missed = compare.misses(compare.errors(case.with_(backend=self.backend), floor), self.dtype)
+        assert not missed, missed
 
     def close(self, got, want, floor=0.0):
         want = torch.as_tensor(want, device=got.device).expand_as(got)
-        assert not compare.misses({"result": compare.error(got, want, floor)}, self.dtype)
+        missed = compare.misses({"result": compare.error(got, want, floor)}, self.dtype)
+        assert not missed, missed
 
 
 def target(backend, device, dtype):

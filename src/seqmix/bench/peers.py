@@ -44,7 +44,9 @@ def _flash_attn(case: Case) -> Function | None:
     if bounds is None:
         return lambda q, k, v: module.flash_attn_func(q, k, v, **shared)
     longest = int(bounds.diff().max())
-    return lambda q, k, v: module.flash_attn_varlen_func(q[0], k[0], v[0], bounds, bounds, longest, longest, **shared)[None]
+    return lambda q, k, v: module.flash_attn_varlen_func(q[0], k[0], v[0], bounds, bounds, longest, longest, **shared)[
+        None
+    ]
 
 
 def _delta_function(functions: dict[int, Any], **options: Any) -> Function:

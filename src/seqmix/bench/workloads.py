@@ -33,7 +33,9 @@ def _delta(name: str, batch: int, length: int | None, heads: tuple[int, int], ga
     def build(make: Maker, shrink: int) -> Case:
         size, tokens, bounds = _batch(batch, length, shrink)
         fewer = min(heads[0], shrink // 4 or 1)
-        return make.delta_rule(size, tokens, (heads[0] // fewer, heads[1] // fewer), (128, 128), gate=gate, bounds=bounds)
+        return make.delta_rule(
+            size, tokens, (heads[0] // fewer, heads[1] // fewer), (128, 128), gate=gate, bounds=bounds
+        )
 
     return Workload(name, torch.bfloat16, build)
 
@@ -89,7 +91,9 @@ WORKLOADS = (
 CPU_WORKLOADS = (
     Workload("gdn-cpu", torch.float32, lambda make, _: make.delta_rule(1, 2048, (16, 16), (128, 128))),
     Workload("kda-cpu", torch.float32, lambda make, _: make.delta_rule(1, 2048, (16, 16), (128, 128), gate="channel")),
-    Workload("attn-cpu", torch.float32, lambda make, _: make.attention(1, (2048, 2048), (16, 16), (128, 128), causal=True)),
+    Workload(
+        "attn-cpu", torch.float32, lambda make, _: make.attention(1, (2048, 2048), (16, 16), (128, 128), causal=True)
+    ),
 )
 
 
@@ -104,7 +108,9 @@ def least_flops(case: Case) -> tuple[float, float]:
     if case.operator != "attention":
         return 0, 0
     (batch, length, heads, size), options = case["q"].shape, case.arguments
-    lengths = [length] * batch if case["cu_seqlens"] is None else [b - a for a, b in pairwise(case["cu_seqlens"].tolist())]
+    lengths = (
+        [length] * batch if case["cu_seqlens"] is None else [b - a for a, b in pairwise(case["cu_seqlens"].tolist())]
+    )
     if (mask := options.get("block_mask")) is not None:
         pairs = batch * mask.blocks.sum().item() * mask.block_shape[0] * mask.block_shape[1]
     elif options["causal"]:

@@ -18,7 +18,9 @@ def bench(
     only: Annotated[
         list[str] | None, typer.Option("--filter", "-k", help="Run the workloads whose name contains this. Repeatable.")
     ] = None,
-    output: Annotated[Path | None, typer.Option("--json", dir_okay=False, help="Write the results to this file.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--json", dir_okay=False, help="Write the results to this file.")
+    ] = None,
     backend: Annotated[str | None, typer.Option(help="Force a back end.")] = None,
     peers: Annotated[bool, typer.Option(help="Also time the peers that are installed.")] = True,
 ) -> None:
@@ -34,7 +36,10 @@ def bench(
 
     console, ceilings = Console(), timing.ceilings(device)
     console.print(machine.summary(device), highlight=False)
-    console.print(f"copies {ceilings.bytes_per_second / 1e9:.0f} GB/s, multiplies at {ceilings.flops / 1e12:.3g} TFLOP/s", highlight=False)
+    console.print(
+        f"copies {ceilings.bytes_per_second / 1e9:.0f} GB/s, multiplies at {ceilings.flops / 1e12:.3g} TFLOP/s",
+        highlight=False,
+    )
     records: list[dict[str, Any]] = []
     with Progress(console=console, transient=True) as progress:
         task = progress.add_task("", total=len(chosen))

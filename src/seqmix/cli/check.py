@@ -41,14 +41,19 @@ def check() -> None:
     """Compare every operator and back end with its float64 definition, forward and backward."""
     console = Console()
     console.print(machine.summary(machine.default_device()), highlight=False)
-    table = Table("operator", "back end", "dtype", "output", "gradient", "bound", "", box=None, caption="relative L2 errors")
+    table = Table(
+        "operator", "back end", "dtype", "output", "gradient", "bound", "", box=None, caption="relative L2 errors"
+    )
     jobs = [(target, *named) for target in _targets() for named in _cases(Maker(target[2], target[1]))]
     failures = 0
     for (backend, device, dtype), name, case in track(jobs, "checking", console=console, transient=True):
         try:
             errors = compare.errors(case.with_(backend=backend))
             gradient = max(error.whole for result, error in errors.items() if result.startswith("d_"))
-            figures, problem = (f"{errors['out'].whole:.1e}", f"{gradient:.1e}"), ", ".join(compare.misses(errors, dtype))
+            figures, problem = (
+                (f"{errors['out'].whole:.1e}", f"{gradient:.1e}"),
+                ", ".join(compare.misses(errors, dtype)),
+            )
         except Exception as error:  # report it, and still check the rest
             figures, problem = ("", ""), f"{type(error).__name__}: {error}"
         failures += bool(problem)

@@ -91,7 +91,9 @@ def chunk_kda(
     _check_hints(hints)
     _check_gate(g, 4, "[batch, time, value heads, K]")
     options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens}
-    options |= _beta(use_beta_sigmoid_in_kernel, allow_neg_eigval) | _gate(use_gate_in_kernel, A_log, dt_bias, lower_bound)
+    options |= _beta(use_beta_sigmoid_in_kernel, allow_neg_eigval) | _gate(
+        use_gate_in_kernel, A_log, dt_bias, lower_bound
+    )
     return _run((q, k, v, beta, g), initial_state, output_final_state, state_v_first, options)
 
 

@@ -38,7 +38,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """q, k and v are [batch, time, heads, dim]."""
-    return _attend(q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
+    return _attend(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    )
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:

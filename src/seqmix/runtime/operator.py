@@ -2,7 +2,7 @@
 
 An operator is described by its problem: a NamedTuple of checked arguments, tensors first, with a `backend` field and
 
-    DIFFERENTIABLE    the names of the fields that have gradients
+    differentiable    the names of the tensors given that have gradients
     new_results()     the results, allocated and not filled
     new_gradient(n)   likewise the gradient of field n, with the strides that every back end gives it
     check_values()    the checks that read tensors' values, and so cannot be traced
@@ -97,11 +97,11 @@ class Operator:
         if grads[0] is None:
             grads = [problem.new_results()[0].zero_(), *grads[1:]]
         found = backends.choose(self.package, self.backends, problem).backward(problem, kept, grads)
-        return [found[name].to(x.dtype) for name, x in _differentiable(problem).items()]
+        return [found[name].to(getattr(problem, name).dtype) for name in problem.differentiable]
 
     def _fake_backward(self, kept: list[Tensor], grads: list[Tensor | None], *fields: Any) -> list[Tensor]:
         problem = self.problem(*fields)
-        return [problem.new_gradient(name) for name in _differentiable(problem)]
+        return [problem.new_gradient(name) for name in problem.differentiable]
 
     def _keep(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         ctx.save_for_backward(*inputs[: self.tensors], *output[self.first_kept :])
@@ -115,9 +115,9 @@ class Operator:
         saved = ctx.saved_tensors
         problem = self.problem(*saved[: self.tensors], *ctx.options)
         values = self.backward_op(saved[self.tensors :], grads[: self.results], *problem)
-        found = dict(zip(_differentiable(problem), values))
+        found = dict(zip(problem.differentiable, values))
         return tuple(found.get(field) for field in problem._fields)
 
 
-def _differentiable(problem: Any) -> dict[str, Tensor]:
-    return {name: x for name in problem.DIFFERENTIABLE if (x := getattr(problem, name)) is not None}
+def present(problem: Any, *names: str) -> list[str]:
+    return [name for name in names if getattr(problem, name) is not None]

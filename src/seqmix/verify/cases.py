@@ -88,7 +88,9 @@ class Maker:
             else:
                 bias = self.normal(value_heads, *channels, wide=True) - (2 if formula == "bounded" else 0)
                 arguments |= {"log_decay": raw.to(self.dtype), "dt_bias": bias}
-                arguments |= {"A_log": rate.log() / 8, "lower_bound": -2.0} if formula == "bounded" else {"A_log": rate.log()}
+                arguments |= (
+                    {"A_log": rate.log() / 8, "lower_bound": -2.0} if formula == "bounded" else {"A_log": rate.log()}
+                )
         if state:
             count = batch if bounds is None else len(bounds) - 1
             initial = self.normal(count, value_heads, key_size, value_size, wide=True) * key_size**-0.5

@@ -27,7 +27,9 @@ class Error(NamedTuple):
     largest: float  # max |got - want|
 
 
-def evaluate(case: Case, function: Callable[..., Any] | None = None, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+def evaluate(
+    case: Case, function: Callable[..., Any] | None = None, dtype: torch.dtype | None = None
+) -> dict[str, Tensor]:
     """The results `out` and `extra`, and the gradients `d_<argument>` of a fixed random loss of them.
 
     `function` stands in for the operator, and `dtype` replaces that of every floating-point argument.
@@ -80,4 +82,6 @@ def errors(case: Case, floor: float = 0.0) -> dict[str, Error]:
 def misses(found: dict[str, Error], dtype: torch.dtype) -> dict[str, Error]:
     """The errors that exceed the tolerance for inputs of `dtype`."""
     bounds = {name: TOLERANCES[dtype] * (SUMMED_FACTOR if name in SUMMED else 1) for name in found}
-    return {name: e for name, e in found.items() if not (e.whole <= bounds[name] and e.row <= ROW_FACTOR * bounds[name])}
+    return {
+        name: e for name, e in found.items() if not (e.whole <= bounds[name] and e.row <= ROW_FACTOR * bounds[name])
+    }

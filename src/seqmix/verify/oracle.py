@@ -21,7 +21,9 @@ def _spans(cu_seqlens: Tensor) -> list[slice]:
 def _joined(parts: list[Tensor], spans: list[slice], total: int, dim: int) -> Tensor:
     """The sequences' results side by side, with zeros for the tokens outside them."""
     shape = parts[0].shape
-    before, after = (parts[0].new_zeros(*shape[:dim], n, *shape[dim + 1 :]) for n in (spans[0].start, total - spans[-1].stop))
+    before, after = (
+        parts[0].new_zeros(*shape[:dim], n, *shape[dim + 1 :]) for n in (spans[0].start, total - spans[-1].stop)
+    )
     return torch.cat([before, *parts, after], dim)
 
 
@@ -34,7 +36,9 @@ def _recurrence(
     spans, results = _spans(cu_seqlens), []
     for i, span in enumerate(spans):
         own = [None if x is None else x.narrow(time, span.start, span.stop - span.start) for x in tensors]
-        results.append(definition(*own, initial_state=None if initial_state is None else initial_state[i : i + 1], **options))
+        results.append(
+            definition(*own, initial_state=None if initial_state is None else initial_state[i : i + 1], **options)
+        )
     outputs, states = zip(*results)
     return _joined(list(outputs), spans, tensors[0].shape[time], time), torch.cat(states)
 

@@ -70,7 +70,9 @@ def attention(
         raise ValueError(f"q must have a multiple of the {key_heads} heads of k and v, got {heads}")
     cu_seqlens_k = _checked_packing(q, k, cu_seqlens, cu_seqlens_k)
     count = sequences.count(batch, cu_seqlens)
-    checks.check_optional("alibi_slopes", alibi_slopes, device, "[heads] or [sequences, heads]", (heads,), (count, heads))
+    checks.check_optional(
+        "alibi_slopes", alibi_slopes, device, "[heads] or [sequences, heads]", (heads,), (count, heads)
+    )
     checks.check_optional("sinks", sinks, device, "[heads]", (heads,))
     if not 0 <= checks.check_number("dropout", dropout) < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from seqmix.runtime import sequences
+from seqmix.runtime.operator import present
 from seqmix.runtime.precision import wide
 
 # A side of the window that no sequence reaches. Sums of it with two lengths still fit in 32 bits.
@@ -31,7 +32,9 @@ class Problem(NamedTuple):
     deterministic: bool
     backend: str
 
-    DIFFERENTIABLE = ("q", "k", "v", "alibi_slopes", "sinks")  # type: ignore[misc]
+    @property
+    def differentiable(self) -> list[str]:
+        return present(self, "q", "k", "v", "alibi_slopes", "sinks")
 
     @property
     def score_scale(self) -> float:
@@ -41,7 +44,10 @@ class Problem(NamedTuple):
         """The output, and the log-sum-exp."""
         q = self.q
         batch, queries, heads, _ = q.shape
-        return [q.new_empty((batch, queries, heads, self.v.shape[3])), q.new_empty((batch, heads, queries), dtype=wide(q))]
+        return [
+            q.new_empty((batch, queries, heads, self.v.shape[3])),
+            q.new_empty((batch, heads, queries), dtype=wide(q)),
+        ]
 
     def new_gradient(self, name: str) -> Tensor:
         x = getattr(self, name)
@@ -56,4 +62,6 @@ class Problem(NamedTuple):
             longest = [max(bounds.diff().tolist(), default=0) for bounds in (self.cu_seqlens, self.cu_seqlens_k)]
             covered = [self.blocks.shape[2] * self.block_queries, self.blocks.shape[3] * self.block_keys]
             if longest[0] > covered[0] or longest[1] > covered[1]:
-                raise ValueError(f"block_mask must cover the longest sequence's {longest} queries and keys, got {covered}")
+                raise ValueError(
+                    f"block_mask must cover the longest sequence's {longest} queries and keys, got {covered}"
+                )

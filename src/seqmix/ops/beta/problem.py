@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from seqmix.runtime.operator import present
 from seqmix.runtime.precision import wide
 
 
@@ -12,7 +13,9 @@ class Problem(NamedTuple):
     scale: float
     backend: str
 
-    DIFFERENTIABLE = ("x",)  # type: ignore[misc]
+    @property
+    def differentiable(self) -> list[str]:
+        return present(self, "x")
 
     def new_results(self) -> list[Tensor]:
         return [self.x.new_empty(self.x.shape, dtype=wide(self.x))]

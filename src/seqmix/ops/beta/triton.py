@@ -16,7 +16,9 @@ class _Config(NamedTuple):
 
 
 @kernel()
-def _sigmoid(x: tl.tensor, d_y: tl.tensor, out: tl.tensor, size: tl.tensor, scale: tl.tensor, cfg: tl.constexpr) -> None:
+def _sigmoid(
+    x: tl.tensor, d_y: tl.tensor, out: tl.tensor, size: tl.tensor, scale: tl.tensor, cfg: tl.constexpr
+) -> None:
     """Write y, or dx when given dy."""
     at = tl.program_id(0).to(tl.int64) * cfg.block + tl.arange(0, cfg.block)
     logits = tl.load(x + at, at < size).to(tl.float32)

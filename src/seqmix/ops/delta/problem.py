@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from seqmix.runtime import sequences
+from seqmix.runtime.operator import present
 from seqmix.runtime.precision import wide
 
 NORM_EPSILON = 1e-6
@@ -29,7 +30,9 @@ class Problem(NamedTuple):
     deterministic: bool
     backend: str
 
-    DIFFERENTIABLE = ("q", "k", "v", "beta", "log_decay", "initial_state", "A_log", "dt_bias")  # type: ignore[misc]
+    @property
+    def differentiable(self) -> list[str]:
+        return present(self, "q", "k", "v", "beta", "log_decay", "initial_state", "A_log", "dt_bias")
 
     @property
     def query_scale(self) -> float:

@@ -28,7 +28,7 @@ def forward(p: Problem) -> list[Tensor]:
 
 
 def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tensor]:
-    found = {name: p.new_gradient(name).zero_() for name in p.DIFFERENTIABLE if getattr(p, name) is not None}
+    found = {name: p.new_gradient(name).zero_() for name in p.differentiable}
     for batch in _batches(p):
         gates, d_out = batch.gates(), batch.read(grads[0])
         # The gradient of the states, the initial one included, is the same scan run backwards.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from seqmix.runtime import sequences
+from seqmix.runtime.operator import present
 from seqmix.runtime.precision import wide
 
 
@@ -27,7 +28,9 @@ class Problem(NamedTuple):
     return_state: bool
     backend: str
 
-    DIFFERENTIABLE = ("gates", "inputs", "initial_state")  # type: ignore[misc]
+    @property
+    def differentiable(self) -> list[str]:
+        return present(self, "gates", "inputs", "initial_state")
 
     def new_results(self) -> list[Tensor]:
         """Every state, and the last one (empty unless asked for)."""

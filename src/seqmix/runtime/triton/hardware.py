@@ -1,7 +1,7 @@
 """The facts about a GPU from which tile sizes are chosen."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,7 +33,7 @@ def describe(device: torch.device) -> Gpu:
 def _describe(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return H100  # the interpreter walks the same tiles as the chip that they were tuned on
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip is not None:
         return Gpu("hip", 0, gpu.multi_processor_count, gpu.shared_memory_per_block)
     return Gpu("cuda", gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)

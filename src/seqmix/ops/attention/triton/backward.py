@@ -47,7 +47,9 @@ def _walk_keys(
         v = tiles.load_tile(values, token, cfg.inner, cfg.value_size, cfg.values, edge)
         products = tl.dot(q, tl.trans(k), input_precision=cfg.precision)
         d_weights = tl.dot(d_o, tl.trans(v), input_precision=cfg.precision)
-        _, d_scores, derivative = _score_gradients(products, d_weights, lse[:, None], delta[:, None], context, token, edge, cfg)
+        _, d_scores, derivative = _score_gradients(
+            products, d_weights, lse[:, None], delta[:, None], context, token, edge, cfg
+        )
         if cfg.alibi:
             d_slope -= tl.sum(d_scores * scores.distances(context[1], context[2], token, cfg), 1)
         d_q = tl.dot((d_scores * derivative).to(k.dtype), k, d_q, input_precision=cfg.precision)
@@ -98,7 +100,10 @@ def query_gradients(
     if first < queries[2]:
         keys = tiles.matrix(k, k_strides, layout_k, sequence, head // group)
         values = tiles.matrix(v, v_strides, layout_k, sequence, head // group)
-        outs, d_outs = tiles.matrix(out, out_strides, layout, sequence, head), tiles.matrix(d_out, d_out_strides, layout, sequence, head)
+        outs, d_outs = (
+            tiles.matrix(out, out_strides, layout, sequence, head),
+            tiles.matrix(d_out, d_out_strides, layout, sequence, head),
+        )
         lengths = queries[2], keys[2]
         row = first + tl.arange(0, cfg.outer)
         at, inside = tiles.row_start(layout, sequence, heads, head) + row, row < queries[2]
@@ -151,12 +156,19 @@ def key_gradients(
             head = key_head * group + member
             queries = tiles.matrix(q, q_strides, layout, sequence, head)
             d_outs = tiles.matrix(d_out, d_out_strides, layout, sequence, head)
-            lengths, rows = (queries[2], keys[2]), tiles.statistics_start(statistics, layout, sequence, head, slots, cfg)
+            lengths, rows = (
+                (queries[2], keys[2]),
+                tiles.statistics_start(statistics, layout, sequence, head, slots, cfg),
+            )
             walk = masks.plan_walk(first, lengths, (left, right), sparse, sequence, head, cfg)
             rule = scores.make_rule(options, lengths, sequence, heads, head, cfg)
             context = walk, rule, first, keep_scale
             sums = _walk_queries(sums, own, queries, d_outs, rows, context, True, cfg)
             if not cfg.fine_mask:
                 sums = _walk_queries(sums, own, queries, d_outs, rows, context, False, cfg)
-        tiles.store_tile(tiles.matrix(d_k, d_k_strides, layout_k, sequence, key_head), first, sums[0] * scale, cfg.key_size)
-        tiles.store_tile(tiles.matrix(d_v, d_v_strides, layout_k, sequence, key_head), first, sums[1] * keep_scale, cfg.value_size)
+        tiles.store_tile(
+            tiles.matrix(d_k, d_k_strides, layout_k, sequence, key_head), first, sums[0] * scale, cfg.key_size
+        )
+        tiles.store_tile(
+            tiles.matrix(d_v, d_v_strides, layout_k, sequence, key_head), first, sums[1] * keep_scale, cfg.value_size
+        )

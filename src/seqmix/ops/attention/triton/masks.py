@@ -60,7 +60,7 @@ def plan_walk(
             clear_end = tl.load(lists + tl.minimum(clear_end, inner_tiles), covered, other=0)
         listed = lists + inner_tiles + 1, blocks, rows, columns
     else:
-        listed = 0
+        listed = 0, 0, 0, 0
     return (begin, clear_begin, clear_end, end), (first, low, high, inner_length), listed
 
 

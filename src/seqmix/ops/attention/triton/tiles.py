@@ -67,4 +67,6 @@ def load_tile(
 def store_tile(target: tl.tuple, first: tl.tensor, tile: tl.tensor, size: tl.constexpr) -> None:
     x, stride, length = target
     row, channel = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
-    tl.store(x + first.to(tl.int64) * stride + (row * stride + channel), tile, (row < length - first) & (channel < size))
+    tl.store(
+        x + first.to(tl.int64) * stride + (row * stride + channel), tile, (row < length - first) & (channel < size)
+    )

@@ -1,76 +1,112 @@
-"""The delta rule in PyTorch, a chunk at a time. It keeps nothing for the backward, which recomputes the states."""
+"""The delta rule in PyTorch, a run of chunks at a time. A packed batch always recomputes its states."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from seqmix.ops.delta.eager.chunk import Chunk
+from seqmix.ops.delta.eager.chunks import Chunks
 from seqmix.ops.delta.eager.inputs import Inputs
 from seqmix.ops.delta.problem import Problem
 from seqmix.runtime import sequences
 from seqmix.runtime.precision import wide, without_autocast
 
 
+class _Batch(NamedTuple):
+    """Sequences of one length."""
+
+    numbers: Any
+    count: int
+    chunk: int
+    runs: list[tuple[tuple[Any, Any], slice]]  # each run's [batch, time] index, and its chunks
+
+
 def unsupported(p: Problem) -> str | None:
     return None
 
 
+def new_saved(p: Problem) -> list[Tensor]:
+    (batch, length), chunk = p.v.shape[:2], _chunk(p)
+    return _new_history(p, (length + chunk - 1) // chunk, batch, chunk) if p.save and p.cu_seqlens is None else []
+
+
 @without_autocast
 def forward(p: Problem) -> list[Tensor]:
-    out, final = p.new_results()
+    (out, final), saved = p.new_results(), new_saved(p)
     if p.cu_seqlens is not None:
         out.zero_()
-    for numbers, chunks in _batches(p):
-        state = _state(p, p.initial_state, numbers)
-        for where in chunks:
-            x, chunk = _load(p, where)
-            errors = chunk.errors(x.v, state)
-            x.write(out, chunk.output(errors, state))
-            state = chunk.next_state(errors, state)
+    for batch in _batches(p):
+        state = _walk(p, batch, saved, out)
         if p.return_state:
-            final[numbers] = state
-    return [out, final]
+            final[batch.numbers] = state
+    return [out, final, *saved]
 
 
 @without_autocast
 def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tensor]:
-    found = {
-        name: x.new_zeros(x.shape, dtype=wide(p.q) if name in ("A_log", "dt_bias", "initial_state") else x.dtype)
-        for name in p.DIFFERENTIABLE
-        if (x := getattr(p, name)) is not None
-    }
-    for numbers, chunks in _batches(p):
-        states = [_state(p, p.initial_state, numbers)]
-        for where in chunks[:-1]:
-            x, chunk = _load(p, where)
-            states.append(chunk.next_state(chunk.errors(x.v, states[-1]), states[-1]))
-        d_state = _state(p, grads[1] if p.return_state else None, numbers)
-        for where in reversed(chunks):
-            x, chunk = _load(p, where)
-            *d_inputs, d_state = chunk.backward(x.v, states.pop(), x.read(grads[0]), d_state)
+    found = {name: p.new_gradient(name) for name in p.differentiable}
+    for name, x in found.items():
+        if name in ("A_log", "dt_bias") or p.cu_seqlens is not None:
+            found[name] = x.zero_().to(wide(p.q) if name in ("A_log", "dt_bias") else x.dtype)
+    for batch in _batches(p):
+        states, errors = kept or _new_history(p, batch.runs[-1][1].stop if batch.runs else 0, batch.count, batch.chunk)
+        if not kept:
+            _walk(p, batch, [states, errors], None)
+        d_state = _state(p, grads[1] if p.return_state else None, batch.numbers)
+        for where, own in reversed(batch.runs):
+            x = Inputs(p, where, batch.chunk)
+            *d_inputs, d_state = Chunks(x.q, x.k, x.beta, x.g).backward(
+                states[own], errors[own], x.read(grads[0]), d_state
+            )
             x.backward(found, *d_inputs)
         if p.initial_state is not None:
-            found["initial_state"][numbers] = d_state
+            found["initial_state"][batch.numbers] = d_state.to(p.initial_state.dtype)
     return found
 
 
-def _load(p: Problem, where: tuple[Any, Any]) -> tuple[Inputs, Chunk]:
-    x = Inputs(p, where)
-    return x, Chunk(x.q, x.k, x.beta, x.g)
+def _walk(p: Problem, batch: _Batch, history: list[Tensor], out: Tensor | None) -> Tensor:
+    """Fill in `history` and `out`, where given, and return the final state."""
+    state = _state(p, p.initial_state, batch.numbers)
+    reused = _new_history(p, batch.runs[0][1].stop, batch.count, batch.chunk) if batch.runs and not history else []
+    for where, own in batch.runs:
+        x = Inputs(p, where, batch.chunk)
+        chunks = Chunks(x.q, x.k, x.beta, x.g)
+        states, errors = [part[own] for part in history] or [part[: len(x.q)] for part in reused]
+        state = chunks.walk(x.read(p.v), state, states, errors)
+        if out is not None:
+            x.write(out, chunks.output(states, errors))
+    return state
+
+
+def _chunk(p: Problem) -> int:
+    """On a CPU the work inside a chunk costs most, and elsewhere the number of launches."""
+    return 32 if p.q.is_cpu else 64
+
+
+def _new_history(p: Problem, chunks: int, count: int, chunk: int) -> list[Tensor]:
+    """Room for each chunk's entering state and errors."""
+    _, heads, key_size, value_size = p.state_shape
+    return [p.v.new_empty((chunks, count, heads, rows, value_size), dtype=wide(p.v)) for rows in (key_size, chunk)]
 
 
 def _state(p: Problem, given: Tensor | None, numbers: Any) -> Tensor:
-    states = p.v.new_zeros((), dtype=wide(p.v)).expand(p.state_shape) if given is None else given
-    return states[numbers].to(wide(p.v))
+    states = p.v.new_zeros(()).expand(p.state_shape) if given is None else given
+    return states[numbers].to(wide(p.v)).contiguous()
 
 
-def _batches(p: Problem) -> Iterator[tuple[Any, list[tuple[Any, Any]]]]:
-    """Groups of sequences of one length: their numbers, and the [batch, time] index of each of their chunks."""
-    # On a CPU the work inside a chunk dominates, and elsewhere the number of launches.
-    size, length = 32 if p.q.is_cpu else 64, p.q.shape[1]
+def _batches(p: Problem) -> Iterator[_Batch]:
+    def batch(numbers: Any, count: int, length: int, chunk: int, tokens: Tensor | None) -> _Batch:
+        # A run's tensors should stay in a CPU's cache, or keep an accelerator busy.
+        per_chunk = max(count * p.v.shape[2] * chunk * max(p.q.shape[3], p.v.shape[3]), 1)
+        step, runs = chunk * max(2 ** (18 if p.q.is_cpu else 24) // per_chunk, 1), []
+        for first in range(0, length if count else 0, step):
+            time = slice(first, min(first + step, length))
+            where = (slice(None), time) if tokens is None else (0, tokens[:, time])
+            runs.append((where, slice(first // chunk, -(-time.stop // chunk))))
+        return _Batch(numbers, count, chunk, runs)
+
     if p.cu_seqlens is None:
-        yield ..., [(slice(None), slice(t, t + size)) for t in range(0, length, size)]
+        yield batch(..., p.q.shape[0], p.q.shape[1], _chunk(p), None)
     else:
-        for numbers, (tokens,) in sequences.by_length((p.cu_seqlens, length)):
-            yield numbers, [(0, tokens[:, t : t + size]) for t in range(0, tokens.shape[1], size)]
+        for numbers, (tokens,) in sequences.by_length((p.cu_seqlens, p.q.shape[1])):
+            yield batch(numbers, len(numbers), tokens.shape[1], max(min(_chunk(p), tokens.shape[1]), 1), tokens)

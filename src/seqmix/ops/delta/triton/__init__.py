@@ -81,7 +81,16 @@ class _Call:
         q, k = readable(p.q), readable(p.k)
         g = readable(p.log_decay) if p.log_decay is not None and p.log_decay.dim() == 4 else p.log_decay
         self.qk = q, q.stride(), k, k.stride()
-        self.gates = p.beta, p.beta.stride(), g, strides(g), dense(p.A_log), dense(p.dt_bias), p.beta_scale, p.lower_bound
+        self.gates = (
+            p.beta,
+            p.beta.stride(),
+            g,
+            strides(g),
+            dense(p.A_log),
+            dense(p.dt_bias),
+            p.beta_scale,
+            p.lower_bound,
+        )
         self.layout = dense(p.cu_seqlens), self.count, self.length, self.heads, self.group
 
     def forward(self, out: Tensor | None, final: Tensor | None, for_backward: bool) -> _Scratch:
@@ -98,7 +107,7 @@ class _Call:
 
     def backward(self, scratch: _Scratch, d_out: Tensor, d_final: Tensor | None) -> dict[str, Tensor]:
         p, plan, cfg = self.p, self.plan, self.plan.gradients
-        found = {name: p.new_gradient(name) for name in p.DIFFERENTIABLE[:6] if getattr(p, name) is not None}
+        found = {name: p.new_gradient(name) for name in p.differentiable if name not in ("A_log", "dt_bias")}
         squares, columns, states, errors, _ = scratch
         d_v, d_states = found["v"], squares.new_empty(len(squares), cfg.values, cfg.keys)
         outputs = d_v, d_v.stride(), d_states

@@ -121,7 +121,9 @@ def level_factors(gates: tl.tensor, level: tl.tensor, cfg: tl.constexpr) -> tl.t
     """
     row, column = tl.arange(0, cfg.chunk)[:, None], tl.arange(0, cfg.chunk)[None, :]
     middle = (row >> level | 1) << level
-    return tl.exp2(span_sums((column >= tl.minimum(middle, row + 1)) & (column < tl.maximum(middle, row + 1)), gates, cfg))
+    return tl.exp2(
+        span_sums((column >= tl.minimum(middle, row + 1)) & (column < tl.maximum(middle, row + 1)), gates, cfg)
+    )
 
 
 @triton.jit

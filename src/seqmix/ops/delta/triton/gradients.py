@@ -67,7 +67,9 @@ def _state_gradients(value_side: tl.tuple, keys: tl.tensor, cfg: tl.constexpr) -
 
 
 @triton.jit
-def _store_gate_sums(sums: tl.tensor, entry: tl.tensor, at: tl.tensor, d_rate: tl.tensor, d_raw: tl.tensor, width: tl.constexpr) -> None:
+def _store_gate_sums(
+    sums: tl.tensor, entry: tl.tensor, at: tl.tensor, d_rate: tl.tensor, d_raw: tl.tensor, width: tl.constexpr
+) -> None:
     """A chunk's shares of the gradients of A_log and dt_bias."""
     if sums is not None:
         tl.store(sums + entry * (2 * width) + at, tl.sum(d_rate, 0))
@@ -201,7 +203,9 @@ def _with_channel_gate(
         store_rows(d_k_at, out_stride, count, keys, cfg.key_size, d_k + d_w * writing, cfg)
         d_beta += tl.sum(d_w * k_tile, 1)
         d_decay *= tl.load(tiles.column_start(columns, entry, tiles.DECAY, cfg) + keys)
-        d_g = gates.suffix_sums(d_running, product(tl.where(column < row, 1.0, 0.0), carried, cfg) + d_decay[None, :], cfg)
+        d_g = gates.suffix_sums(
+            d_running, product(tl.where(column < row, 1.0, 0.0), carried, cfg) + d_decay[None, :], cfg
+        )
         store_rows(d_g_at, d_g_stride, count, keys, cfg.key_size, d_g * by_raw, cfg)
         _store_gate_sums(gate_sums, entry, keys, d_g * by_rate, d_g * by_raw, cfg.keys)
     return _beta_gradient(beta, d_log_beta, d_beta * k_norm)
@@ -223,7 +227,9 @@ def gradients(
     batch, token, count = tiles.find_chunk((cu_seqlens, sequences, total), slot, cfg)
     if count > 0:
         entry, position = slot.to(tl.int64) * heads + head, (batch * total + token) * heads + head
-        strength, slope = gates.load_beta(corner(beta, beta_strides, batch, token, head), beta_strides[1], count, beta_scale, cfg)
+        strength, slope = gates.load_beta(
+            corner(beta, beta_strides, batch, token, head), beta_strides[1], count, beta_scale, cfg
+        )
         value_side = (
             corner(d_out, d_out_strides, batch, token, head), d_out_strides[1],
             d_v + position * cfg.value_size, heads * cfg.value_size, errors, states, d_states, entry, count,

@@ -25,7 +25,9 @@ def _operand(x: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _merge(inverse: tl.tensor, negated: tl.tensor, differing: tl.tensor, level: tl.constexpr, cfg: tl.constexpr) -> tl.tensor:
+def _merge(
+    inverse: tl.tensor, negated: tl.tensor, differing: tl.tensor, level: tl.constexpr, cfg: tl.constexpr
+) -> tl.tensor:
     """From the inverses of the diagonal blocks of size 2^level, those of twice the size: T - T L_corner T."""
     corners = tl.where(differing >> level == 1, negated, 0.0)
     operand = _operand(inverse, cfg)
@@ -146,7 +148,9 @@ def prepare(
     for member in tl.range(group, disable_licm=True):
         head = key_head * group + member
         entry = slot.to(tl.int64) * heads + head
-        strength, _ = gates.load_beta(corner(beta, beta_strides, batch, token, head), beta_strides[1], count, beta_scale, cfg)
+        strength, _ = gates.load_beta(
+            corner(beta, beta_strides, batch, token, head), beta_strides[1], count, beta_scale, cfg
+        )
         if cfg.gate != "none":
             first = corner(log_decay, log_decay_strides, batch, token, head)
             gate = first, log_decay_strides[1], A_log, dt_bias, lower_bound, head

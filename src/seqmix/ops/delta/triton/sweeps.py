@@ -64,7 +64,9 @@ def _assign(layout: tl.tuple, segment: tl.tensor, heads: tl.tensor, maps: tl.ten
 
 
 @triton.jit
-def _load_operands(source: tl.tuple, entry: tl.tensor, offset: tl.tensor, count: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+def _load_operands(
+    source: tl.tuple, entry: tl.tensor, offset: tl.tensor, count: tl.tensor, cfg: tl.constexpr
+) -> tl.tuple:
     """The tiles [C, K] that the factors QUERY_IN, KEY_IN and KEY_OUT complete."""
     q, q_stride, k, k_stride, operands = source
     keys = tl.arange(0, cfg.keys)
@@ -91,7 +93,9 @@ def _decayed(state: tl.tensor, columns: tl.tensor, entry: tl.tensor, cfg: tl.con
 
 
 @triton.jit
-def _columns_at(first: tl.tensor, stride: tl.tensor, count: tl.tensor, values: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+def _columns_at(
+    first: tl.tensor, stride: tl.tensor, count: tl.tensor, values: tl.tensor, cfg: tl.constexpr
+) -> tl.tuple:
     """The addresses and mask of a transposed tile [values, C] of a tensor shaped like v."""
     token = tl.arange(0, cfg.chunk)[None, :]
     return first + (token * stride + values[:, None]), (token < count) & (values[:, None] < cfg.value_size)
@@ -135,7 +139,9 @@ def sweep(
         q_in, k_in, k_out = _load_operands(source, entry, offset, count, cfg)
         at, mask = _columns_at(corner(v, v_strides, batch, start + offset, head), v_strides[1], count, values, cfg)
         rounded = narrow(state, cfg)
-        recalled = product(rounded, tl.trans(k_in), cfg) * tl.load(column_at(columns, entry, tiles.KEY_IN, cfg))[None, :]
+        recalled = (
+            product(rounded, tl.trans(k_in), cfg) * tl.load(column_at(columns, entry, tiles.KEY_IN, cfg))[None, :]
+        )
         residual = tl.load(at, mask, other=0.0).to(tl.float32) - recalled
         if out is not None:
             o = product(rounded, tl.trans(q_in), cfg) * tl.load(column_at(columns, entry, tiles.QUERY_IN, cfg))[None, :]
@@ -149,7 +155,9 @@ def sweep(
         if errors is not None:
             tl.store(tiles.errors_at(errors, entry, values, cfg), narrow(error, cfg))
         if out is not None:
-            at, _ = _columns_at(corner(out, out_strides, batch, start + offset, head), out_strides[1], count, values, cfg)
+            at, _ = _columns_at(
+                corner(out, out_strides, batch, start + offset, head), out_strides[1], count, values, cfg
+            )
             tl.store(at, o, mask)
     _store_last(state, last, maps, unit * heads + head, sequence.to(tl.int64) * heads + head, values, ends_here, cfg)
 
@@ -177,10 +185,14 @@ def reverse_sweep(
         entry, count = (slot + number) * heads + head, length - number * cfg.chunk
         offset = tl.cast(number, tl.int64) * cfg.chunk
         q_in, k_in, k_out = _load_operands(source, entry, offset, count, cfg)
-        at, mask = _columns_at(corner(d_out, d_out_strides, batch, start + offset, head), d_out_strides[1], count, values, cfg)
+        at, mask = _columns_at(
+            corner(d_out, d_out_strides, batch, start + offset, head), d_out_strides[1], count, values, cfg
+        )
         d_o = tl.load(at, mask, other=0.0)
         rounded = narrow(d_state, cfg)
-        d_error = product(rounded, tl.trans(k_out), cfg) * tl.load(column_at(columns, entry, tiles.KEY_OUT, cfg))[None, :]
+        d_error = (
+            product(rounded, tl.trans(k_out), cfg) * tl.load(column_at(columns, entry, tiles.KEY_OUT, cfg))[None, :]
+        )
         if d_states is not None:
             tl.store(tiles.state_at(d_states, entry, values, tl.arange(0, cfg.keys), cfg), rounded)
         d_error = product(d_o, tl.load(square_at(squares, entry, tiles.SCORES, cfg)), cfg, d_error)
@@ -190,7 +202,9 @@ def reverse_sweep(
         recalled = narrow(d_value * -tl.load(column_at(columns, entry, tiles.KEY_IN, cfg))[None, :], cfg)
         d_state = product(recalled, k_in, cfg, d_state)
         if d_v is not None:
-            at, _ = _columns_at(corner(d_v, d_v_strides, batch, start + offset, head), d_v_strides[1], count, values, cfg)
+            at, _ = _columns_at(
+                corner(d_v, d_v_strides, batch, start + offset, head), d_v_strides[1], count, values, cfg
+            )
             tl.store(at, d_value, mask)
     _store_last(d_state, last, maps, unit * heads + head, sequence.to(tl.int64) * heads + head, values, begin == 0, cfg)
 

@@ -30,7 +30,7 @@ def forward(p: Problem) -> list[Tensor]:
 
 
 def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tensor]:
-    found = {name: p.new_gradient(name) for name in p.DIFFERENTIABLE if getattr(p, name) is not None}
+    found = {name: p.new_gradient(name) for name in p.differentiable}
     out = kept[0] if kept[0].stride() == found["inputs"].stride() else p.new_results()[0].copy_(kept[0])
     gates, d_out, h, d_gates, d_inputs = (
         _planes(p, x) for x in (p.gates, grads[0], out, found["gates"], found["inputs"])

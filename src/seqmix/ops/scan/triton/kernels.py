@@ -9,7 +9,16 @@ With `reverse`, t+1 and t-1 change places. The backward reads h as the forward s
 
 import triton.language as tl
 
-from seqmix.ops.scan.triton.tiles import address, assign, ends_walk, load_gates, load_state, positions, release, scan_tile
+from seqmix.ops.scan.triton.tiles import (
+    address,
+    assign,
+    ends_walk,
+    load_gates,
+    load_state,
+    positions,
+    release,
+    scan_tile,
+)
 from seqmix.runtime.triton.launch import kernel
 
 

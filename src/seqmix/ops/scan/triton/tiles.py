@@ -67,7 +67,12 @@ def positions(number: tl.tensor, length: tl.tensor, cfg: tl.constexpr) -> tl.tup
 def address(x: tl.tensor, strides: tl.tuple, place: tl.tuple, shift: tl.constexpr = 0) -> tl.tensor:
     """`place` is (plane, first token, token offsets, channels)."""
     plane, token, offsets, channel = place
-    return x + (plane * strides[0] + (token + shift) * strides[1]) + channel * strides[2] + offsets.to(tl.int64) * strides[1]
+    return (
+        x
+        + (plane * strides[0] + (token + shift) * strides[1])
+        + channel * strides[2]
+        + offsets.to(tl.int64) * strides[1]
+    )
 
 
 @triton.jit
