@@ -112,9 +112,8 @@ def main(
     starts = torch.randint(len(training) - length, (steps, batch)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, betas=(0.9, 0.95), weight_decay=0.0, fused=on_gpu)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1 - step / (steps + 1)))
-    print(
-        f"{sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters, {len(data) / 1e6:.1f} MB of text, on {device}"
-    )
+    size = sum(p.numel() for p in model.parameters())
+    print(f"{size / 1e6:.1f}M parameters, {len(data) / 1e6:.1f} MB of text, on {device}")
 
     begun, tokens = time.perf_counter(), 0
     for step in range(1, steps + 1):

@@ -45,10 +45,8 @@ def compile_case(job):
     with offline.compiling_for(chip) as binaries:
         offline.forward_and_backward(case)
     shared, limit = max(binary.metadata.shared for binary in binaries), offline.CHIPS[chip][1].shared_bytes
-    print(
-        f"{chip:7} {name:36} {len(binaries):2} kernels, {shared:6} of {limit} bytes{'' if shared <= limit else ' TOO MANY'}",
-        flush=True,
-    )
+    verdict = "" if shared <= limit else " TOO MANY"
+    print(f"{chip:7} {name:36} {len(binaries):2} kernels, {shared:6} of {limit} bytes{verdict}", flush=True)
     return shared <= limit
 
 

@@ -102,6 +102,7 @@ def test_falling_to_eager_on_a_gpu_warns_once():
 def test_importing_loads_neither_triton_nor_cuda():
     code = (
         "import sys, torch; before = set(sys.modules); import seqmix, seqmix.compat.fla; "
-        "sys.exit(torch.cuda.is_initialized() or any(m.startswith(('triton', 'cuda')) for m in set(sys.modules) - before))"
+        "loaded = [name for name in set(sys.modules) - before if name.startswith(('triton', 'cuda'))]; "
+        "sys.exit(torch.cuda.is_initialized() or bool(loaded))"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

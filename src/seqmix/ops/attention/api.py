@@ -63,7 +63,7 @@ def attention(
         The output [batch, queries, H, DV]; or a tuple of it and whichever of lse, weights and kept were asked for.
     """
     q, k, v = checks.checked_qkv(q, k, v)
-    device, (batch, queries, heads, size), (keys, key_heads) = q.device, q.shape, k.shape[1:3]
+    device, (batch, _, heads, size), (keys, key_heads) = q.device, q.shape, k.shape[1:3]
     checks.check_shape("k", k, "[batch, keys, key heads, D]", (batch, keys, key_heads, size))
     checks.check_shape("v", v, "[batch, keys, key heads, DV]", (batch, keys, key_heads, v.shape[3]))
     if heads % key_heads != 0:

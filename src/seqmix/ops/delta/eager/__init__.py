@@ -16,7 +16,7 @@ class _Batch(NamedTuple):
     """Sequences of one length."""
 
     numbers: Any
-    count: int
+    size: int
     chunk: int
     runs: list[tuple[tuple[Any, Any], slice]]  # each run's [batch, time] index, and its chunks
 
@@ -45,11 +45,11 @@ def forward(p: Problem) -> list[Tensor]:
 @without_autocast
 def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tensor]:
     found = {name: p.new_gradient(name) for name in p.differentiable}
-    for name, x in found.items():
+    for name, gradient in found.items():
         if name in ("A_log", "dt_bias") or p.cu_seqlens is not None:
-            found[name] = x.zero_().to(wide(p.q) if name in ("A_log", "dt_bias") else x.dtype)
+            found[name] = gradient.zero_().to(wide(p.q) if name in ("A_log", "dt_bias") else gradient.dtype)
     for batch in _batches(p):
-        states, errors = kept or _new_history(p, batch.runs[-1][1].stop if batch.runs else 0, batch.count, batch.chunk)
+        states, errors = kept or _new_history(p, batch.runs[-1][1].stop if batch.runs else 0, batch.size, batch.chunk)
         if not kept:
             _walk(p, batch, [states, errors], None)
         d_state = _state(p, grads[1] if p.return_state else None, batch.numbers)
@@ -67,7 +67,7 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
 def _walk(p: Problem, batch: _Batch, history: list[Tensor], out: Tensor | None) -> Tensor:
     """Fill in `history` and `out`, where given, and return the final state."""
     state = _state(p, p.initial_state, batch.numbers)
-    reused = _new_history(p, batch.runs[0][1].stop, batch.count, batch.chunk) if batch.runs and not history else []
+    reused = _new_history(p, batch.runs[0][1].stop, batch.size, batch.chunk) if batch.runs and not history else []
     for where, own in batch.runs:
         x = Inputs(p, where, batch.chunk)
         chunks = Chunks(x.q, x.k, x.beta, x.g)
