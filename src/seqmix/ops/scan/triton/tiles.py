@@ -95,7 +95,7 @@ def _publish(at: tl.tensor, gate: tl.tensor, value: tl.tensor) -> None:
     """Publish a map as one 64-bit word, so that no reader sees half of it and no fence is needed."""
     word = gate.to(tl.uint32, bitcast=True).to(tl.int64) << 32 | value.to(tl.uint32, bitcast=True).to(tl.int64)
     word = tl.where(word == UNPUBLISHED, UNPUBLISHED - 1, word)  # both are pairs of NaNs
-    tl.atomic_xchg(at, word, sem="relaxed")
+    tl.store(at, word, cache_modifier=".wt")
 
 
 @triton.jit
