@@ -24,15 +24,17 @@ def choose(
     gpu: Gpu, time_last: bool, rows: int, length: int, channels: int, itemsize: int, backwards: bool, log_gates: bool
 ) -> Config:
     """`rows` counts the independent [length, channels] planes. `length` bounds the longest."""
+    # Looking back relies on the order in which programs start, which has been tried only on NVIDIA GPUs.
+    may_chain = gpu.vendor == "cuda"
     if time_last:
         tokens = 64 if length <= 64 else 256 if length <= 256 else 2048
         width, warps = (2048 // tokens if channels > 1 else 1), 4
         programs = rows * ceil_div(channels, width)
-        window = warps * gpu.lanes if length > tokens and programs < 8 * gpu.processors else 0
+        window = warps * gpu.lanes if may_chain and length > tokens and programs < 8 * gpu.processors else 0
         return Config(1, tokens, width, window, warps, 1, backwards, log_gates)
     # One warp across the channels and none across time, so that each thread scans in its own registers.
     width = min(gpu.lanes * max(1, 4 // itemsize), power_of_two(channels, 16))
     programs = rows * ceil_div(channels, width)
-    if length > 128 and programs < 2 * gpu.processors:
+    if may_chain and length > 128 and programs < 2 * gpu.processors:
         return Config(0, 32, width, 16, 1, 1, backwards, log_gates)
     return Config(0, 16, width, 0, 1, 4, backwards, log_gates)

@@ -12,6 +12,7 @@ import triton.language as tl
 from seqmix.runtime.triton.sequences import locate, span
 
 UNPUBLISHED = tl.constexpr(-1)
+IDENTITY = tl.constexpr(0x3F800000 << 32)  # the word of gate 1 and value 0
 
 
 @triton.jit
@@ -99,6 +100,13 @@ def _publish(at: tl.tensor, gate: tl.tensor, value: tl.tensor) -> None:
 
 
 @triton.jit
+def _poll(at: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """The words, and whether any is still missing. A window gives each thread its own words, so all warps agree."""
+    words = tl.load(at, mask, other=IDENTITY, volatile=True)
+    return words, tl.max((words == UNPUBLISHED).to(tl.int32)) > 0
+
+
+@triton.jit
 def _look_back(
     board: tl.tensor, stride: tl.tensor, number: tl.tensor, gate: tl.tensor, value: tl.tensor, state: tl.tensor,
     cfg: tl.constexpr,
@@ -115,13 +123,13 @@ def _look_back(
         entry = tl.expand_dims(tl.arange(0, cfg.window), 1 - cfg.axis)
         count = (number - 1) % cfg.window + 1
         theirs = mine + (entry - count).to(tl.int64) * stride * cfg.channels
-        words = tl.load(theirs, entry < count, other=0, volatile=True)
-        while tl.max((words == UNPUBLISHED).to(tl.int32)) > 0:
-            words = tl.load(theirs, entry < count, other=0, volatile=True)
+        words, missing = _poll(theirs, entry < count)
+        while missing:
+            words, missing = _poll(theirs, entry < count)
         gates = (words >> 32).to(tl.int32).to(tl.float32, bitcast=True)
         values = words.to(tl.int32).to(tl.float32, bitcast=True)
         _, states = tl.associative_scan((gates, values), cfg.axis, _compose)
-        state = pick(states, entry == count - 1, cfg.axis)
+        state = pick(states, entry == cfg.window - 1, cfg.axis)
     if number % cfg.window == 0:
         _publish(mine, tl.zeros_like(gate), gate * state + value)
     return state
