@@ -5,13 +5,14 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support.targets import GPU, TRITON
+from tests.support.targets import GPU, TRITON, hopper_serves
 
 if TRITON and not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-    from tests.support import interpreter
+    from tests.support import emulator, interpreter
 
     interpreter.repair()
+    emulator.install()
 
 # Subprocesses import the checkout too, installed or not.
 os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -25,6 +26,13 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    def on_hopper(test):
+        return getattr(getattr(test, "callspec", None) and test.callspec.params.get("target"), "backend", "") == "hopper"
+
+    items[:] = [test for test in items if not on_hopper(test) or hopper_serves(test)]
 
 
 @pytest.fixture(autouse=True)

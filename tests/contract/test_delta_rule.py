@@ -9,7 +9,7 @@ from tests.support.targets import ALL, BF16, FP16, HALVES, MAIN, ON_GPU, over, t
 
 GATES = [None, "head", "channel"]
 over_gates = pytest.mark.parametrize("gate", GATES)
-IN_BF16 = [target("triton", "cpu", BF16), target("eager", "cpu", BF16), *ON_GPU]
+IN_BF16 = [target("triton", "cpu", BF16), target("hopper", "cpu", BF16), target("eager", "cpu", BF16), *ON_GPU]
 SMALL = dict(heads=(1, 1), sizes=(64, 64))
 
 
@@ -35,6 +35,22 @@ def test_head_sizes(target, gate, sizes):
 
 
 @over(MAIN)
+@pytest.mark.parametrize("heads", [(2, 2), (1, 3), (1, 4)], ids=str)
+def test_grouped_heads(target, heads):
+    target.check(target.make.delta_rule(1, 100, heads, bounds=[0, 30, 100]))
+
+
+@over(ON_GPU)
+@pytest.mark.parametrize("gate", GATES)
+@pytest.mark.parametrize("bounds", [None, [0, 9000, 9037, 9037, 9548, 11000]], ids=["dense", "packed"])
+def test_a_full_gpu_matches_eager(target, gate, bounds):
+    case = target.make.delta_rule(*((1, 11000) if bounds else (10, 1000)), (8, 16), (128, 128), gate=gate, state=True, bounds=bounds)
+    got, want = target.evaluate(case), compare.evaluate(case.with_(backend="eager"), dtype=torch.float32)
+    for name in want:
+        target.close(got[name], want[name])
+
+
+@over(MAIN)
 @over_gates
 def test_recomputing_gives_the_same_gradients(target, gate):
     case = target.make.delta_rule(**SMALL, gate=gate)
@@ -54,9 +70,10 @@ def test_a_long_sequence_is_split_exactly(target, gate, bounds):
 
 
 @over(MAIN)
-@settings(max_examples=6)
-@given(st.lists(st.integers(0, 140), min_size=2, max_size=5), st.sampled_from(GATES))
-def test_random_boundaries(target, bounds, gate):
+@over_gates
+@settings(max_examples=4)
+@given(st.lists(st.integers(0, 140), min_size=2, max_size=5))
+def test_random_boundaries(target, gate, bounds):
     target.check(target.make.delta_rule(1, 140, (1, 2), (16, 16), gate=gate, state=True, bounds=sorted(bounds)))
 
 
@@ -87,10 +104,12 @@ def test_error_bounds_with_nearly_equal_keys(target, gate, beta, bounds):
 @pytest.mark.parametrize("gate", GATES[1:])
 @pytest.mark.parametrize("g", [-30.0, -100.0])
 def test_strong_decay(target, gate, g):
-    case = target.make.delta_rule(length=75, **SMALL, gate=gate, state=True, normalize_qk=False)
+    # The final state sees only each sequence's last token, so it takes several to make the errors typical ones.
+    case = target.make.delta_rule(6, 75, **SMALL, gate=gate, state=True, normalize_qk=False)
     case = case.with_(log_decay=torch.full_like(case["log_decay"], g))
     target.check(case, floor=1e-6)
-    own = (case["q"].double() * case["k"]).sum(-1, keepdim=True) * case["beta"][..., None] * case["v"] / 8
+    own = (case["q"].double() * case["k"]).sum(-1, keepdim=True) * case["beta"][..., None] * case["v"]
+    own /= case["q"].shape[3] ** 0.5
     target.close(case(backend=target.backend)[0], own)
 
 

@@ -1,6 +1,7 @@
 """A target is a back end, a device and a dtype. The contract suite runs over all that this machine has."""
 
 import importlib.util
+import shutil
 from dataclasses import dataclass
 
 import pytest
@@ -15,6 +16,21 @@ BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.flo
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
 
+class HopperMaker(Maker):
+    """Every case gets the one head size that the hopper back end serves."""
+
+    def delta_rule(self, batch=1, length=70, heads=(1, 1), sizes=None, **options):
+        return super().delta_rule(batch, length, heads, (128, 128), **options)
+
+
+def hopper_serves(test):
+    """Whether a collected test is about what the hopper back end has: DeltaNet and Gated DeltaNet."""
+    given = test.callspec.params
+    if "operator" in given:
+        return given["operator"] in ("gated-delta", "delta_rule")
+    return test.path.name == "test_delta_rule.py" and given.get("gate") != "channel" and "sizes" not in given
+
+
 @dataclass(frozen=True)
 class Target:
     backend: str
@@ -23,7 +39,7 @@ class Target:
 
     @property
     def make(self):
-        return Maker(self.dtype, self.device)
+        return (HopperMaker if self.backend == "hopper" else Maker)(self.dtype, self.device)
 
     @property
     def tolerance(self):
@@ -48,14 +64,19 @@ class Target:
 
 def target(backend, device, dtype):
     marks = [needs_gpu, pytest.mark.gpu] if device == "cuda" else []
-    if backend == "triton" and device == "cpu":
+    if backend != "eager" and device == "cpu":
         marks = [pytest.mark.skipif(GPU or not TRITON, reason="the interpreter stands in where Triton has no GPU")]
+    if backend == "hopper" and device == "cpu":
+        marks.append(pytest.mark.skipif(not shutil.which("g++"), reason="emulating Hopper needs g++"))
+    if backend == "hopper" and device == "cuda" and GPU:
+        marks.append(pytest.mark.skipif(torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"))
     name = f"{backend}-{device}-{str(dtype).removeprefix('torch.')}"
     return pytest.param(Target(backend, device, dtype), id=name, marks=marks)
 
 
 # Every back end once, in the dtype that tells most about it.
-MAIN = [target("eager", "cpu", FP32), target("triton", "cpu", FP32), target("triton", "cuda", BF16)]
+ON_GPU = [target("triton", "cuda", BF16), target("hopper", "cuda", BF16)]
+MAIN = [target("eager", "cpu", FP32), target("triton", "cpu", FP32), target("hopper", "cpu", BF16), *ON_GPU]
 HALVES = [*MAIN, target("triton", "cpu", BF16), target("triton", "cuda", FP16)]
 ALL = [
     *HALVES,
@@ -65,7 +86,6 @@ ALL = [
     target("triton", "cpu", FP16),
     target("triton", "cuda", FP32),
 ]
-ON_GPU = [target("triton", "cuda", BF16)]
 
 
 def over(targets):

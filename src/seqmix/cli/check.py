@@ -14,6 +14,8 @@ from seqmix.runtime import backends
 from seqmix.verify import compare
 from seqmix.verify.cases import Case, Maker
 
+_ON_HOPPER = ("DeltaNet", "Gated DeltaNet")
+
 
 def _cases(make: Maker) -> Iterator[tuple[str, Case]]:
     bounds = [0, 70, 70, 133]
@@ -30,7 +32,7 @@ def _targets() -> Iterator[tuple[str, torch.device, torch.dtype]]:
     if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
         devices.append(accelerator)
     for device in devices:
-        for backend in ("triton", "eager"):
+        for backend in backends.NAMES:
             if backends.unavailable(backend, device) is None:
                 # Triton's interpreter has no working bfloat16.
                 interpreted = backend == "triton" and device.type == "cpu"
@@ -44,7 +46,12 @@ def check() -> None:
     table = Table(
         "operator", "back end", "dtype", "output", "gradient", "bound", "", box=None, caption="relative L2 errors"
     )
-    jobs = [(target, *named) for target in _targets() for named in _cases(Maker(target[2], target[1]))]
+    jobs = [
+        ((backend, device, dtype), name, case)
+        for backend, device, dtype in _targets()
+        for name, case in _cases(Maker(dtype, device))
+        if backend != "hopper" or name in _ON_HOPPER
+    ]
     failures = 0
     for (backend, device, dtype), name, case in track(jobs, "checking", console=console, transient=True):
         try:

@@ -57,7 +57,7 @@ def delta_rule(
         recompute: keep only the inputs for the backward, which then computes the chunk states again.
         deterministic: make a sequence's results independent of the rest of its batch, bit for bit, by never
             splitting time across the GPU. Results repeat from run to run either way.
-        backend: "triton" or "eager", to force one.
+        backend: "hopper", "triton" or "eager", to force one.
 
     Returns:
         The output, with the shape and dtype of `v`; or (output, final state) with `return_state`.

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from seqmix.ops.delta.problem import Problem
 from seqmix.ops.delta.triton import config, tiles
+from seqmix.ops.delta.triton.call import Call, plan_for
 from seqmix.ops.delta.triton.gradients import finish, gradients
 from seqmix.ops.delta.triton.prepare import prepare
-from seqmix.ops.delta.triton.sweeps import reverse_sweep, stitch, sweep
+from seqmix.ops.delta.triton.sweeps import reverse_sweep, sweep
 from seqmix.runtime import sequences
 from seqmix.runtime.triton import hardware
 from seqmix.runtime.triton.launch import Kernel, ceil_div, dense, readable, strides, unsupported_dtype
@@ -31,7 +32,7 @@ def unsupported(p: Problem) -> str | None:
 
 
 def new_saved(p: Problem) -> list[Tensor]:
-    return [x for x in _new_scratch(p, _plan(p).sweep, True) if x is not None] if p.save else []
+    return [x for x in _new_scratch(p, plan_for(p).sweep, True) if x is not None] if p.save else []
 
 
 def forward(p: Problem) -> list[Tensor]:
@@ -49,14 +50,6 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
     return found
 
 
-def _plan(p: Problem) -> config.Plan:
-    gpu, dtype = hardware.describe(p.q.device), p.q.dtype
-    precision = hardware.fp32_products(gpu) if dtype == torch.float32 or gpu.vendor != "cuda" else "tf32"
-    gate = "none" if p.log_decay is None else "head" if p.log_decay.dim() == 3 else "channel"
-    formula = "given" if p.A_log is None else "softplus" if p.lower_bound is None else "bounded"
-    return config.choose(gpu, dtype, precision, int(p.q.shape[3]), int(p.v.shape[3]), gate, formula, p.normalize_qk)
-
-
 def _new_scratch(p: Problem, cfg: config.Config, for_backward: bool) -> _Scratch:
     batch, length, heads, _ = p.v.shape
     entries, dtype = sequences.slots(batch, length, p.cu_seqlens, cfg.chunk) * heads, config.operand_dtype(p.v.dtype)
@@ -70,36 +63,19 @@ def _new_scratch(p: Problem, cfg: config.Config, for_backward: bool) -> _Scratch
     )
 
 
-class _Call:
-    """The launches for one problem, and the arguments that they share."""
-
+class _Call(Call):
     def __init__(self, p: Problem) -> None:
-        self.p, self.plan = p, _plan(p)
-        self.batch, self.length, self.heads, _ = p.v.shape
-        self.count, self.group = sequences.count(self.batch, p.cu_seqlens), self.heads // p.q.shape[2]
-        self.slots = self._slots(self.plan.sweep.chunk)
+        super().__init__(p)
         q, k = readable(p.q), readable(p.k)
-        g = readable(p.log_decay) if p.log_decay is not None and p.log_decay.dim() == 4 else p.log_decay
         self.qk = q, q.stride(), k, k.stride()
-        self.gates = (
-            p.beta,
-            p.beta.stride(),
-            g,
-            strides(g),
-            dense(p.A_log),
-            dense(p.dt_bias),
-            p.beta_scale,
-            p.lower_bound,
-        )
-        self.layout = dense(p.cu_seqlens), self.count, self.length, self.heads, self.group
 
     def forward(self, out: Tensor | None, final: Tensor | None, for_backward: bool) -> _Scratch:
         p, plan = self.p, self.plan
         scratch = _new_scratch(p, plan.sweep, for_backward)
         squares, columns, states, errors, operands = scratch
         prepare.launch(
-            self.slots * p.q.shape[2], plan.prepare, *self.qk, *self.gates, p.query_scale,
-            squares, columns, operands, states, errors, *self.layout,
+            self.chunks * p.q.shape[2], plan.prepare, *self.qk, *self.gates, p.query_scale,
+            squares, columns, operands, states, errors, *self.layout, self.group,
         )  # fmt: skip
         outputs = out, strides(out), states, errors
         self._walk(sweep, plan.sweep, readable(p.v), scratch, dense(p.initial_state), final, outputs)
@@ -115,12 +91,11 @@ class _Call:
 
         shape = (self.batch, self.length, self.heads, cfg.key_size)
         shares = {name: found[name] if self.group == 1 else squares.new_empty(shape) for name in "qk"}
-        width = cfg.keys if cfg.gate == "channel" else 1
-        gate_sums = None if p.A_log is None else columns.new_zeros(self.slots, self.heads, 2, width)
+        gate_sums = self.new_gate_sums()
         gradients.launch(
-            self.slots * self.heads, cfg, *self.qk, *self.gates, d_out, d_out.stride(), d_v,
+            self.chunks * self.heads, cfg, *self.qk, *self.gates, d_out, d_out.stride(), d_v,
             squares, columns, states, errors, d_states,
-            shares["q"], shares["k"], found["beta"], found.get("log_decay"), gate_sums, *self.layout,
+            shares["q"], shares["k"], found["beta"], found.get("log_decay"), gate_sums, *self.layout, self.group,
         )  # fmt: skip
         if self.group > 1 or p.normalize_qk:
             key_heads = p.q.shape[2]
@@ -130,15 +105,7 @@ class _Call:
                     ceil_div(rows, plan.finish.chunk), plan.finish, *source, shares[name], found[name],
                     self.length, rows, key_heads, self.group,
                 )  # fmt: skip
-        if gate_sums is not None:
-            d_rate, d_raw = gate_sums.sum(0)[..., : cfg.key_size].unbind(1)
-            found["A_log"] = d_rate.sum(1)
-            if p.dt_bias is not None:
-                found["dt_bias"] = p.new_gradient("dt_bias").copy_(d_raw.reshape(p.dt_bias.shape))
-        return found
-
-    def _slots(self, tile: int) -> int:
-        return sequences.slots(self.batch, self.length, self.p.cu_seqlens, tile)
+        return found | self.formula_gradients(gate_sums)
 
     def _walk(
         self, kernel: Kernel, cfg: config.Config, values: Tensor, scratch: _Scratch, first: Tensor | None,
@@ -148,15 +115,10 @@ class _Call:
         inputs = *self.qk, values, values.stride(), scratch.squares, scratch.columns, scratch.operands
         gpu, heads, units = hardware.describe(values.device), self.heads, self.count
         segment = 0 if self.p.deterministic else config.segment_length(gpu, cfg, units, self.batch * self.length, heads)
+        rest = segment or None, *self.layout, self.group
         if segment:
-            units, rows = self._slots(segment), cfg.values + cfg.keys
-            maps = scratch.columns.new_empty((units, heads, rows, cfg.keys))
-            starts = scratch.columns.new_empty((units, heads, cfg.key_size, cfg.value_size))
-            programs = units * heads * ceil_div(rows, cfg.value_block)
-            kernel.launch(programs, cfg, *inputs, None, None, maps, *[None] * len(outputs), segment, *self.layout)
-            programs = self.count * heads * (cfg.values // self.plan.stitch.value_block)
-            backwards = int(kernel is reverse_sweep)
-            stitch.launch(programs, self.plan.stitch, maps, first, starts, segment, backwards, *self.layout[:4])
-            first = starts
-        programs = units * heads * (cfg.values // cfg.value_block)
-        kernel.launch(programs, cfg, *inputs, first, last, None, *outputs, segment or None, *self.layout)
+            maps = self.new_maps(segment)
+            units, blocks = maps.shape[0], ceil_div(maps.shape[2], cfg.value_block)
+            kernel.launch(units * heads * blocks, cfg, *inputs, None, None, maps, *[None] * len(outputs), *rest)
+            first = self.stitch(maps, first, segment, kernel is reverse_sweep)
+        kernel.launch(units * heads * (cfg.values // cfg.value_block), cfg, *inputs, first, last, None, *outputs, *rest)

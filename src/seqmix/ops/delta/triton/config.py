@@ -35,6 +35,7 @@ class Plan(NamedTuple):
     stitch: Config
     gradients: Config
     finish: Config
+    edges: Config  # the Hopper back end's small kernels
 
 
 def operand_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -65,6 +66,7 @@ def choose(
         stitch=base._replace(value_block=16, precision="tf32x3" if gpu.vendor == "cuda" else "ieee"),
         gradients=base._replace(key_block=min(keys, 32) if channel else base.key_block, stages=stages),
         finish=base._replace(chunk=2048 // keys),
+        edges=base._replace(warps=1),
     )
 
 

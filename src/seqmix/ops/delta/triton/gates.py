@@ -70,6 +70,16 @@ def load_gates(gate: tl.tuple, count: tl.tensor, keys: tl.tensor, cfg: tl.conste
 
 
 @triton.jit
+def store_sums(
+    sums: tl.tensor, entry: tl.tensor, at: tl.tensor, d_rate: tl.tensor, d_raw: tl.tensor, width: tl.constexpr
+) -> None:
+    """A chunk's shares of the gradients of A_log and dt_bias."""
+    if sums is not None:
+        tl.store(sums + entry * (2 * width) + at, tl.sum(d_rate, 0))
+        tl.store(sums + entry * (2 * width) + width + at, tl.sum(d_raw, 0))
+
+
+@triton.jit
 def head_sums(g: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     """For one gate per head, G as a sum of two parts, and likewise G_C.
 

@@ -67,16 +67,6 @@ def _state_gradients(value_side: tl.tuple, keys: tl.tensor, cfg: tl.constexpr) -
 
 
 @triton.jit
-def _store_gate_sums(
-    sums: tl.tensor, entry: tl.tensor, at: tl.tensor, d_rate: tl.tensor, d_raw: tl.tensor, width: tl.constexpr
-) -> None:
-    """A chunk's shares of the gradients of A_log and dt_bias."""
-    if sums is not None:
-        tl.store(sums + entry * (2 * width) + at, tl.sum(d_rate, 0))
-        tl.store(sums + entry * (2 * width) + width + at, tl.sum(d_raw, 0))
-
-
-@triton.jit
 def _beta_gradient(beta: tl.tensor, d_log_beta: tl.tensor, by_keys: tl.tensor) -> tl.tensor:
     """rowsum(dV E) / beta equals rowsum(K dW). It does not cancel when keys repeat, but needs a beta clear of zero."""
     return tl.where(beta > 1 / 16, d_log_beta / beta, by_keys)
@@ -137,7 +127,7 @@ def _with_head_gate(
         d_g = tl.sum(tl.where(column >= row, d_running[None, :], (carried * writing)[None, :]), 1) + decay * d_decay
         i = tl.arange(0, cfg.chunk)
         tl.store(d_g_at + i * d_g_stride, d_g * by_raw, i < count)
-        _store_gate_sums(gate_sums, entry, 0, d_g * by_rate, d_g * by_raw, 1)
+        gates.store_sums(gate_sums, entry, 0, d_g * by_rate, d_g * by_raw, 1)
     return _beta_gradient(beta, d_log_beta, d_beta * k_norm)
 
 
@@ -207,7 +197,7 @@ def _with_channel_gate(
             d_running, product(tl.where(column < row, 1.0, 0.0), carried, cfg) + d_decay[None, :], cfg
         )
         store_rows(d_g_at, d_g_stride, count, keys, cfg.key_size, d_g * by_raw, cfg)
-        _store_gate_sums(gate_sums, entry, keys, d_g * by_rate, d_g * by_raw, cfg.keys)
+        gates.store_sums(gate_sums, entry, keys, d_g * by_rate, d_g * by_raw, cfg.keys)
     return _beta_gradient(beta, d_log_beta, d_beta * k_norm)
 
 

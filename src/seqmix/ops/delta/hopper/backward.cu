@@ -1,0 +1,338 @@
+// The gated delta rule's backward pass in one kernel, from the states S and inverses T that the forward kept. Per
+// chunk, last to first, with D the gradient of the leaving state and decays as in docs/delta-rule.md:
+//
+//   each warpgroup for its 64 value channels    E = T (V - K S)      dV = T^T (P^T dO + W D)
+//                                               D <- y D + Q^T dO - K^T dV
+//   one warpgroup each                          dP = lower(dO E^T)   dL = -strict_lower(dV E^T)
+//   each for its 64 key channels                dQ = dO S^T + dP W
+//                                               dK = -dV S^T + dL W + beta (E D^T + dP^T Q + dL^T K)
+//
+// The norms' gradients are applied here. Those of beta and the gates leave as sums per token, for `gate_gradients`.
+// Shared memory has room for two chunks of q and k only, so the rest is prefetched to L2 and loaded as room comes free.
+#include "chunk.cuh"
+
+struct TokenGradients {
+  float running[CHUNK];  // of G, where it scales what the token reads and its pairs
+  float carried[CHUNK];  // of G_C - G, where it scales what the token writes to the leaving state
+  float beta[CHUNK];
+};
+
+struct Arguments {
+  Tensor q, k, v, d_out, d_q, d_k, d_v;
+  TokenGradients* tokens;
+  Walk walk;
+  int sharing;  // value heads that add to one head of d_q and d_k: 1, or 2, whose sum is the same in either order
+};
+
+// Partial sums per token, by warpgroup.
+struct Sums {
+  float pair_rows[2][CHUNK], pair_columns[2][4][CHUNK];  // of dP P or dL L, off the diagonal; the columns without beta
+  float own[2][CHUNK];                                   // dP P without beta, or dV . E, on the diagonal
+  float reading[2][CHUNK], writing[2][CHUNK];            // q . dQ + k . dK through S, and k . (E D^T)
+  float q_radial[2][CHUNK], k_radial[2][CHUNK];          // q . dQ and k . dK
+  float decay[2][4];                                     // of D S
+};
+
+struct Shared {
+  Box keys[2][2][2];    // [stage][q, k][half]. dQ and dK take their place on the way out.
+  Box gradients[2][2];  // [dO, dV][half]
+  Box values[2];        // V, then E
+  SavedState state, d_state;
+  Box inverse, scores, d_pairs[2];  // dP and dL
+  Factors factors[2];
+  Sums sums;
+  Events<2> keys_loaded;
+  Events<1> inverse_loaded, values_loaded, d_out_loaded;
+};
+
+struct Walker {
+  const Arguments& args;
+  const Piece piece;
+  Shared& shared;
+  const int half;  // this warpgroup
+  State d_state;
+
+  // Steps count from the last chunk.
+  DEVICE int chunk_at(int step) const { return piece.chunks - 1 - step; }
+  DEVICE static void sync_block() { sync_threads(0, 2 * WARPGROUP); }
+  DEVICE static void publish() { fence_shared_writes(), sync_block(); }
+
+  // ---- Loads, each by one thread. Different warps take them, so that none falls far behind.
+
+  DEVICE static bool leads_warp(u32 number) { return thread_index() == 32 * number; }
+  DEVICE void load_keys(int step) {
+    const int chunk = chunk_at(step);
+    if (chunk < 0) return;
+    const u32 event = shared.keys_loaded.expect(step, 4 * BOX_BYTES + sizeof(Factors));
+    args.q.load<2>(shared.keys[step & 1][0], piece.keys(chunk), event);
+    args.k.load<2>(shared.keys[step & 1][1], piece.keys(chunk), event);
+    bulk_load(address_of(&shared.factors[step & 1]), args.walk.factors + piece.entry(chunk), sizeof(Factors), event);
+  }
+  DEVICE void prefetch(int step) {
+    const int chunk = chunk_at(step);
+    if (chunk < 0) return;
+    bulk_prefetch(args.walk.inverses + piece.entry(chunk), BOX_BYTES);
+    args.d_out.prefetch<2>(piece.values(chunk));
+    if (MAPS) return;
+    args.v.prefetch<2>(piece.values(chunk));
+    bulk_prefetch(args.walk.states + piece.entry(chunk), sizeof(SavedState));
+  }
+  DEVICE void load_inverse(int step) {
+    if (chunk_at(step) < 0) return;
+    const u32 event = shared.inverse_loaded.expect(step, BOX_BYTES);
+    bulk_load(address_of(&shared.inverse), args.walk.inverses + piece.entry(chunk_at(step)), BOX_BYTES, event);
+  }
+  DEVICE void load_values(int step) {
+    const int chunk = chunk_at(step);
+    if (chunk < 0) return;
+    if (!MAPS) {
+      const u32 event = shared.values_loaded.expect(step, sizeof(SavedState) + 2 * BOX_BYTES);
+      bulk_load(address_of(&shared.state), args.walk.states + piece.entry(chunk), sizeof(SavedState), event);
+      args.v.load<2>(shared.values, piece.values(chunk), event);
+    }
+    args.d_out.load<2>(shared.gradients[0], piece.values(chunk), shared.d_out_loaded.expect(step, 2 * BOX_BYTES));
+  }
+
+  // Only a piece's last chunk, the first step, can be short.
+  DEVICE void clear_tails() {
+    const int rows = piece.rows(chunk_at(0));
+    if (rows == CHUNK) return;
+    shared.keys_loaded.wait(0), shared.d_out_loaded.wait(0);
+    clear_tail(shared.keys[0][0][half], rows), clear_tail(shared.keys[0][1][half], rows);
+    clear_tail(shared.gradients[0][half], rows);
+    if (!MAPS) shared.values_loaded.wait(0), clear_tail(shared.values[half], rows);
+    sync_block();
+  }
+
+  // ---- By value channels: E, dV and the next D, all transposed
+
+  DEVICE void step_state(int step) {
+    const Box *q = shared.keys[step & 1][0], *k = shared.keys[step & 1][1];
+    const Factors& factors = shared.factors[step & 1];
+    auto leaving = rounded<BF16>(d_state);
+    shared.keys_loaded.wait(step);
+    Accumulator<CHUNK / 2> scores;  // half of the columns
+    Accumulator<CHUNK> d_values, errors;
+    multiply<SIZE>(scores, OVERWRITE, along(q), along(k, 32 * half));
+    multiply(d_values, OVERWRITE, leaving, along(k));
+    finish<1>(scores);
+    store(&shared.scores, fragments<BF16, CHUNK / 2>([&](int own) {
+      const int pair = 8 * half + own, row = own_row(own % 2);
+      const Pair weight = factors.pair_decay(factors.log_decay[row], pair) * at_columns(factors.writing, pair);
+      return up_to(row, pair, scores[own] * weight * factors.q_norm[row]);
+    }), 32 * half);
+    finish<0>(d_values);
+    if constexpr (!MAPS) store(shared.d_state.boxes[half], leaving);
+    if (leads_warpgroup()) await_stores<0>();
+    publish();
+    if (leads_warp(1)) load_keys(step + 1);
+    if (leads_warp(6)) prefetch(step + 1);
+
+    if constexpr (!MAPS) {
+      shared.values_loaded.wait(step);
+      multiply<SIZE>(errors, OVERWRITE, along(shared.state.boxes[half]), along(k));
+      sum_decay_gradient();
+    }
+    const float decay = factors.decay();
+    d_state.fill([&](int pair) { return d_state[pair] * decay; });
+    d_values.fill([&](int pair) { return d_values[pair] * at_columns(factors.k_out, pair); });
+    shared.d_out_loaded.wait(step), shared.inverse_loaded.wait(step);
+    Fragments<BF16, CHUNK> d_out = {};
+    if (!piece.from_identity) d_out = load<true>(shared.gradients[0][half]);
+    auto read = fragments<BF16, CHUNK>([&](int pair) { return d_out[pair] * at_columns(factors.q_in, pair); });
+    multiply(d_values, ADD, d_out, down(&shared.scores));
+    multiply(d_state, ADD, read, down(q));
+
+    Solve solve_errors, solve_values;
+    if constexpr (!MAPS) {
+      finish<2>(errors);
+      const auto v = load<true>(shared.values[half]);
+      errors.fill([&](int pair) { return v[pair] - errors[pair] * at_columns(factors.k_in, pair); });
+      solve_errors.start(errors, along(&shared.inverse));
+    }
+    finish<MAPS ? 0 : 1>(d_values, d_state);
+    solve_values.start(d_values, down(&shared.inverse));
+    if constexpr (!MAPS) {
+      finish<1>(errors);
+      solve_errors.result(errors);
+      store<true>(&shared.values[half], rounded<BF16>(errors));
+    }
+    finish<0>(d_values);
+    solve_values.result(d_values);
+    auto recalled = fragments<BF16, CHUNK>([&](int pair) { return d_values[pair] * at_columns(factors.k_in, pair) * -1; });
+    multiply(d_state, ADD, recalled, down(k));
+    if constexpr (!MAPS) store<true>(&shared.gradients[1][half], rounded<BF16>(d_values));
+    publish();
+    finish<0>(d_state);
+    if (leads_warp(3)) load_inverse(step + 1);
+  }
+
+  DEVICE void sum_decay_gradient() {
+    float sums[2] = {};
+    UNROLL for (int box = 0; box < 2; ++box) {
+      const auto state = load(shared.state.boxes[half][box]);
+      UNROLL for (int pair = 0; pair < 16; ++pair) add_dot(sums[pair % 2], state[pair], d_state[16 * box + pair]);
+    }
+    float sum = sums[0] + sums[1];
+    UNROLL for (int lanes = 1; lanes < 32; lanes *= 2) sum += shuffle_xor(sum, lanes);
+    if (lane() == 0) shared.sums.decay[half][warp()] = sum;
+  }
+
+  // ---- dP by warpgroup 0 and dL by warpgroup 1, with decay, norms and beta folded in
+
+  DEVICE void finish_pairs(const Factors& factors, Accumulator<CHUNK>& d_pairs, Accumulator<CHUNK>& products) {
+    const float* row_norms = half ? factors.k_norm : factors.q_norm;
+    float rows[2] = {}, columns[16] = {};
+    if (holds_diagonal()) UNROLL for (int i = 0; i < 2; ++i) {
+      const int row = own_row(i);
+      const float own_score = diagonal(products, i) * factors.q_norm[row] * factors.k_norm[row];
+      shared.sums.own[half][row] = diagonal(d_pairs, i) * (half ? 1 : own_score);
+    }
+    UNROLL for (int pair = 0; pair < CHUNK / 4; ++pair) {
+      const int row = own_row(pair % 2);
+      const Pair decay = factors.pair_decay(factors.log_decay[row], pair), beta = at_columns(factors.beta, pair);
+      const Pair weighted = d_pairs[pair] * decay * at_columns(factors.k_norm, pair) * (half ? -row_norms[row] : row_norms[row]);
+      const Pair by_beta = up_to(row - 1, pair, weighted * products[pair]);
+      d_pairs.set(pair, up_to(row - half, pair, weighted * beta));
+      add_dot(rows[pair % 2], by_beta, beta);
+      columns[pair / 2 * 2] += by_beta.x, columns[pair / 2 * 2 + 1] += by_beta.y;
+    }
+    store(&shared.d_pairs[half], rounded<BF16>(d_pairs));
+    store_row_sums(shared.sums.pair_rows[half], rows);
+    store_column_sums(shared.sums.pair_columns[half][warp()], columns);
+  }
+
+  DEVICE static void store_row_sums(float* sums, const float (&rows)[2]) {
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const float sum = row_sum(rows[i]);
+      if (lane() % 4 == 0) sums[own_row(i)] = sum;
+    }
+  }
+
+  // ---- By key channels: dQ and dK
+
+  DEVICE void step_keys(int step) {
+    Box *q = shared.keys[step & 1][0], *k = shared.keys[step & 1][1];
+    const Factors& factors = shared.factors[step & 1];
+    const int chunk = chunk_at(step), rows = piece.rows(chunk);
+    args.d_v.store(piece.values(chunk, half), shared.gradients[1][half], rows);
+
+    Accumulator<CHUNK> d_pairs, products, d_q, d_k, d_w;
+    multiply<SIZE>(d_pairs, OVERWRITE, along(shared.gradients[half]), along(shared.values));
+    multiply<SIZE>(products, OVERWRITE, along(shared.keys[step & 1][half]), along(k));
+    multiply<SIZE>(d_q, OVERWRITE, along(shared.gradients[0]), down<2>(&shared.state.boxes[0][half]));
+    finish<1>(d_pairs, products);
+    finish_pairs(factors, d_pairs, products);
+    multiply<SIZE>(d_k, OVERWRITE, along(shared.gradients[1]), down<2>(&shared.state.boxes[0][half]));
+    multiply<SIZE>(d_w, OVERWRITE, along(shared.values), down<2>(&shared.d_state.boxes[0][half]));
+
+    float reading[2] = {}, writing[2] = {};
+    const auto own_q = load(q[half]);
+    finish<2>(d_q);
+    UNROLL for (int pair = 0; pair < 16; ++pair) {
+      d_q.set(pair, d_q[pair] * factors.q_in[own_row(pair % 2)]);
+      add_dot(reading[pair % 2], d_q[pair], own_q[pair]);
+    }
+    finish<0>(d_k, d_w);
+    publish();
+    if (leads_warp(5)) load_values(step + 1);
+
+    multiply<CHUNK>(d_q, ADD, along(&shared.d_pairs[0]), down(&k[half]));
+    const auto own_k = load(k[half]);
+    UNROLL for (int pair = 0; pair < 16; ++pair) {
+      const Pair recalled = d_k[pair] * -factors.k_in[own_row(pair % 2)];
+      add_dot(reading[pair % 2], recalled, own_k[pair]);
+      add_dot(writing[pair % 2], d_w[pair], own_k[pair]);
+      d_k.set(pair, recalled + d_w[pair] * factors.k_out[own_row(pair % 2)]);
+    }
+    d_k.pin_all();
+    begin_products();
+    append<CHUNK>(d_k, ADD, down(&shared.d_pairs[0]), down(&q[half]));
+    append<CHUNK>(d_k, ADD, along(&shared.d_pairs[1]), down(&k[half]));
+    append<CHUNK>(d_k, ADD, down(&shared.d_pairs[1]), down(&k[half]));
+    commit_products();
+    store_row_sums(shared.sums.reading[half], reading);
+    store_row_sums(shared.sums.writing[half], writing);
+    finish<1>(d_q);
+    sum_radial(shared.sums.q_radial[half], d_q, own_q);
+    finish<0>(d_k);
+    sum_radial(shared.sums.k_radial[half], d_k, own_k);
+    sync_block();
+
+    stage_gradient(q[half], d_q, own_q, shared.sums.q_radial, factors.q_norm, args.walk.scale, rows);
+    stage_gradient(k[half], d_k, own_k, shared.sums.k_radial, factors.k_norm, 1, rows);
+    fence_shared_writes();
+    sync_warpgroup();
+    store_gradient(args.d_q, q[half], chunk), store_gradient(args.d_k, k[half], chunk);
+    if (leads_warpgroup()) commit_stores();
+    if (warp_uniform(thread_index() / CHUNK) == 3) store_token_gradients(factors, args.tokens[piece.entry(chunk)]);
+  }
+
+  DEVICE static void sum_radial(float* sums, const Accumulator<64>& gradient, const Fragments<BF16, 64>& x) {
+    float rows[2] = {};
+    UNROLL for (int pair = 0; pair < 16; ++pair) add_dot(rows[pair % 2], gradient[pair], x[pair]);
+    store_row_sums(sums, rows);
+  }
+
+  // Removes the part of a gradient that would only change the row's norm, and zeroes the rows past the end.
+  DEVICE void stage_gradient(Box& box, const Accumulator<64>& gradient, const Fragments<BF16, 64>& x,
+                             const float (&radial)[2][CHUNK], const float* norms, float scale, int rows) const {
+    float along_x[2];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const float norm = scale == 0 || !args.walk.normalize ? 0 : norms[own_row(i)] * reciprocal(scale);
+      along_x[i] = (radial[0][own_row(i)] + radial[1][own_row(i)]) * norm * norm;
+    }
+    auto result = fragments<BF16, 64>([&](int pair) { return gradient[pair] - x[pair] * along_x[pair % 2]; });
+    UNROLL for (int pair = 0; pair < 16; ++pair) result.x[pair] = own_row(pair % 2) < rows ? result.x[pair] : 0;
+    store(&box, result);
+  }
+
+  DEVICE void store_gradient(const Tensor& target, Box& box, int chunk) const {
+    Position at = piece.values(chunk, half);
+    if (args.sharing == 1) return target.store(at, box, piece.rows(chunk));
+    at.head /= 2;
+    if (leads_warpgroup()) tensor_add(target.map, at, address_of(&box));
+  }
+
+  DEVICE void store_token_gradients(const Factors& factors, TokenGradients& tokens) const {
+    const Sums& sums = shared.sums;
+    const int token = thread_index() % CHUNK;
+    const auto both = [&](const float (&halves)[2][CHUNK]) { return halves[0][token] + halves[1][token]; };
+    float columns = 0, by_decay = 0;
+    UNROLL for (int i = 0; i < 8; ++i) columns += sums.pair_columns[i / 4][i % 4][token], by_decay += sums.decay[i / 4][i % 4];
+    const float beta = factors.beta[token], until_end = power_of_2(factors.log_decay[CHUNK - 1] - factors.log_decay[token]);
+    const float carried = both(sums.writing) * factors.k_norm[token] * until_end;
+    // The whole chunk's decay is 2^G of its last token.
+    const float running = both(sums.reading) + both(sums.pair_rows) - beta * columns;
+    tokens.running[token] = token == CHUNK - 1 ? running + by_decay * factors.decay() : running;
+    tokens.carried[token] = beta * carried;
+    // The two forms are equal. The first does not cancel when keys repeat, but needs a beta clear of zero.
+    tokens.beta[token] = beta > 1.f / 16 ? sums.own[1][token] * reciprocal(beta) : columns + sums.own[0][token] + carried;
+  }
+
+  DEVICE void run() {
+    if (thread_index() == 0) load_keys(0), load_inverse(0), load_values(0);
+    d_state = first_state(args.walk, piece, half);
+    if (piece.chunks > 0) clear_tails();
+    for (int step = 0; step < piece.chunks; ++step) {
+      step_state(step);
+      if constexpr (!MAPS) step_keys(step);
+      else if (leads_warp(5)) load_values(step + 1);
+    }
+    const Piece reread(args.walk);  // which frees the loop's registers of the fields that only this needs
+    if (args.walk.last && (MAPS || reread.opens)) store_last_state(args.walk, reread, half, d_state);
+    if (leads_warpgroup()) await_stores<0>();
+  }
+};
+
+KERNEL(delta_backward, 2 * WARPGROUP, Shared, Arguments) {
+  Shared& shared = shared_memory<Shared>();
+  const Piece piece(args.walk);
+  if (MAPS && (piece.opens || piece.chunks == 0)) return;  // no piece comes before that would need the map
+  if (thread_index() == 0) {
+    shared.keys_loaded.init(1), shared.inverse_loaded.init(1), shared.values_loaded.init(1), shared.d_out_loaded.init(1);
+    fence_shared_writes();
+  }
+  Walker::sync_block();
+  Walker{args, piece, shared, warpgroup()}.run();
+}

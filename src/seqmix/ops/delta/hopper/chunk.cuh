@@ -1,0 +1,106 @@
+// What the delta rule's Hopper kernels share, for K = V = 128 and chunks of 64 tokens.
+//
+// A block walks one piece of one sequence for one value head. The state is held transposed, [V, K], in float32, and
+// each of two warpgroups owns 64 of its value channels. Raw q and k are the products' operands, in bfloat16. Norms,
+// scale, beta and decay multiply the results. The inverse T is float16: see `Solve`.
+//
+// With MAPS, a kernel finds a piece's affine map instead of its results. Even blocks start from a zero state, and odd
+// ones from the identity with zero values.
+#pragma once
+#include "pipeline.cuh"
+
+constexpr int CHUNK = 64, SIZE = 128;
+constexpr float NORM_EPSILON = 1e-6f;
+
+// A piece of a sequence, as `plan_work` writes it. `unit` numbers the pieces, and `slot` their chunks.
+struct Work { int batch, start, length, slot, unit, sequence, opens, closes; };
+
+// Per token of a chunk. `sum_gates` writes the first two, and the forward the rest.
+struct alignas(16) Factors {
+  float log_decay[CHUNK];  // G: the running sum, in base 2
+  float beta[CHUNK];
+  float q_norm[CHUNK];     // times the scale
+  float k_norm[CHUNK];
+  float writing[CHUNK];    // beta k_norm: from k to W, the key that writes
+  float q_in[CHUNK];       // q_norm 2^G: a query that reads the entering state
+  float k_in[CHUNK];       // k_norm 2^G
+  float k_out[CHUNK];      // writing 2^(G_C - G): a key that writes to the leaving state
+
+  DEVICE float decay() const { return power_of_2(log_decay[CHUNK - 1]); }
+  // From a pair's two columns to `row`. Meaningless above the diagonal.
+  DEVICE Pair pair_decay(float row_log_decay, int pair) const {
+    const Pair columns = at_columns(log_decay, pair);
+    return {power_of_2(row_log_decay - columns.x), power_of_2(row_log_decay - columns.y)};
+  }
+};
+constexpr u32 GATE_BYTES = 2 * CHUNK * sizeof(float);
+
+// A transposed state in bfloat16, [half of the values][half of the keys].
+struct SavedState { Box boxes[2][2]; };
+
+// The arguments that both directions have.
+struct Walk {
+  const Work* work;
+  Factors* factors;    // these three per chunk slot and head
+  Box* inverses;
+  SavedState* states;  // null if the forward keeps nothing
+  const float* first;  // [unit, head, K, V], or null for zeros
+  float* last;         // [sequence, head, K, V], or null. With MAPS, [unit, head, V + K, K].
+  int heads, group, normalize;
+  float scale;
+};
+
+struct Piece : Work {
+  int head, key_head, heads, chunks;
+  bool from_identity;
+
+  DEVICE explicit Piece(const Walk& walk) : Work(walk.work[block_index() / (MAPS ? 2 : 1) / walk.heads]) {
+    heads = walk.heads, head = block_index() / (MAPS ? 2 : 1) % heads, key_head = head / walk.group;
+    chunks = (length + CHUNK - 1) / CHUNK, from_identity = MAPS && block_index() % 2;
+  }
+  DEVICE int rows(int chunk) const { return length - chunk * CHUNK; }
+  DEVICE i64 entry(int chunk) const { return i64(slot + chunk) * heads + head; }
+  DEVICE Position keys(int chunk) const { return {batch, start + chunk * CHUNK, key_head, 0}; }
+  DEVICE Position values(int chunk, int half = 0) const { return {batch, start + chunk * CHUNK, head, 64 * half}; }
+};
+
+using State = Accumulator<SIZE>;
+
+DEVICE State first_state(const Walk& walk, const Piece& piece, int half) {
+  State state;
+  state.fill([&](int pair) -> Pair {
+    const int value = 64 * half + own_row(pair % 2), key = own_column(pair);
+    if (MAPS) return {float(piece.from_identity && key == value), float(piece.from_identity && key + 1 == value)};
+    if (!walk.first) return {0, 0};
+    const float* given = walk.first + (i64(piece.unit) * piece.heads + piece.head) * SIZE * SIZE;
+    return {given[key * SIZE + value], given[(key + 1) * SIZE + value]};
+  });
+  return state;
+}
+
+DEVICE void store_last_state(const Walk& walk, const Piece& piece, int half, const State& state) {
+  const i64 index = i64(MAPS ? piece.unit : piece.sequence) * piece.heads + piece.head;
+  float* last = walk.last + (MAPS ? 2 * index + piece.from_identity : index) * SIZE * SIZE;
+  UNROLL for (int pair = 0; pair < State::PAIRS; ++pair) {
+    const int value = 64 * half + own_row(pair % 2), key = own_column(pair);
+    if (MAPS) *reinterpret_cast<Pair*>(last + value * SIZE + key) = state[pair];
+    else last[key * SIZE + value] = state[pair].x, last[(key + 1) * SIZE + value] = state[pair].y;
+  }
+}
+
+// A product with the inverse. When keys repeat, an inverse rounded to bfloat16 would cause most of the error, so it is
+// float16, and each row of the other operand is scaled into that range.
+struct Solve {
+  Fragments<FP16, CHUNK> operand;
+  float unit[2];
+
+  // Starts x = x T or x T^T. Once that is finished, `result` gives x its scale back.
+  template <class Inverse> DEVICE void start(Accumulator<CHUNK>& x, Inverse inverse) {
+    float top[2] = {1e-30f, 1e-30f}, up[2];
+    UNROLL for (int i = 0; i < CHUNK / 2; ++i) top[i / 2 % 2] = fmaxf(top[i / 2 % 2], fabsf(x.x[i]));
+    UNROLL for (int half = 0; half < 2; ++half) unit[half] = row_max(top[half]) / 16384, up[half] = reciprocal(unit[half]);
+    operand = fragments<FP16, CHUNK>([&](int pair) { return x[pair] * up[pair % 2]; });
+    multiply(x, OVERWRITE, operand, inverse);
+  }
+  DEVICE void result(Accumulator<CHUNK>& x) const { x.fill([&](int pair) { return x[pair] * unit[pair % 2]; }); }
+};

@@ -1,0 +1,185 @@
+// The gated delta rule's forward pass in one kernel. Per chunk, with W = beta K and decays as in docs/delta-rule.md:
+//
+//   the preparing warpgroup, a chunk ahead      P = lower<Q, W>      T = (I + strict_lower<K, W>)^-1
+//   the two state warpgroups                    E = T (V - K S)      O = Q S + P E      S' = y S + W^T E
+//
+// P and T never leave the chip, unless T and S are kept for the backward.
+#include "chunk.cuh"
+#include "inverse.cuh"
+
+struct Arguments {
+  Tensor q, k, v, out;  // out may be absent
+  Walk walk;
+};
+
+constexpr u32 KEY_STAGES = 3, STAGES = 2;
+
+struct Shared {
+  Box q[KEY_STAGES][2], k[KEY_STAGES][2];
+  Box v[2][STAGES];  // per state warpgroup. O takes the place of V on its way out.
+  Box scores[STAGES], inverse[STAGES], scratch[2];
+  SavedState state;
+  Factors factors[KEY_STAGES];
+  Events<KEY_STAGES> keys_loaded;
+  Events<STAGES> values_loaded[2], prepared, consumed;
+};
+
+DEVICE void load_keys(const Arguments& args, const Piece& piece, Shared& shared, int chunk) {
+  if (chunk >= piece.chunks) return;
+  const int stage = chunk % KEY_STAGES;
+  const u32 event = shared.keys_loaded.expect(chunk, (MAPS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
+  args.k.load<2>(shared.k[stage], piece.keys(chunk), event);
+  if (!MAPS) args.q.load<2>(shared.q[stage], piece.keys(chunk), event);
+  bulk_load(address_of(&shared.factors[stage]), args.walk.factors + piece.entry(chunk), GATE_BYTES, event);
+}
+
+DEVICE void load_values(const Arguments& args, const Piece& piece, Shared& shared, int half, int chunk) {
+  if (chunk >= piece.chunks || piece.from_identity) return;
+  const u32 event = shared.values_loaded[half].expect(chunk, BOX_BYTES);
+  args.v.load<1>(&shared.v[half][chunk % STAGES], piece.values(chunk, half), event);
+}
+
+// The squared norms are the diagonals of Q Q^T and K K^T.
+DEVICE void write_factors(const Walk& walk, Factors& factors, const Accumulator<CHUNK>& qq, const Accumulator<CHUNK>& kk) {
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int token = own_row(half);
+    const float q_norm = walk.scale * (walk.normalize && !MAPS ? reciprocal_root(diagonal(qq, half) + NORM_EPSILON) : 1);
+    const float k_norm = walk.normalize ? reciprocal_root(diagonal(kk, half) + NORM_EPSILON) : 1;
+    const float running = factors.log_decay[token], writing = factors.beta[token] * k_norm;
+    const float since_start = power_of_2(running), until_end = power_of_2(factors.log_decay[CHUNK - 1] - running);
+    if (holds_diagonal()) {
+      factors.q_norm[token] = q_norm, factors.k_norm[token] = k_norm, factors.writing[token] = writing;
+      factors.q_in[token] = q_norm * since_start, factors.k_in[token] = k_norm * since_start;
+      factors.k_out[token] = writing * until_end;
+    }
+  }
+}
+
+DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& shared) {
+  if (leads_warpgroup()) load_keys(args, piece, shared, 0);
+  for (int chunk = 0; chunk < piece.chunks; ++chunk) {
+    Box *q = shared.q[chunk % KEY_STAGES], *k = shared.k[chunk % KEY_STAGES];
+    Factors& factors = shared.factors[chunk % KEY_STAGES];
+    if (chunk >= STAGES) shared.consumed.wait(chunk - STAGES);
+    if (leads_warpgroup()) {
+      await_stores<1>();
+      load_keys(args, piece, shared, chunk + 1);
+    }
+    shared.keys_loaded.wait(chunk);
+    if (piece.rows(chunk) < CHUNK) {
+      for (int half = 0; half < 2; ++half) clear_tail(q[half], piece.rows(chunk)), clear_tail(k[half], piece.rows(chunk));
+      sync_warpgroup();
+    }
+
+    Accumulator<CHUNK> with_q, with_k;
+    multiply<SIZE>(with_k, OVERWRITE, along(k), along(k));
+    if constexpr (MAPS) with_q = {};
+    else multiply<SIZE>(with_q, OVERWRITE, along(q), along(q));
+    finish<0>(with_q, with_k);
+    write_factors(args.walk, factors, with_q, with_k);
+    if constexpr (!MAPS) multiply<SIZE>(with_q, OVERWRITE, along(q), along(k));
+    sync_warpgroup();
+    finish<0>(with_q);
+
+    UNROLL for (int pair = 0; pair < CHUNK / 4; ++pair) {
+      const int row = own_row(pair % 2);
+      const Pair weight = factors.pair_decay(factors.log_decay[row], pair) * at_columns(factors.writing, pair);
+      with_q.set(pair, up_to(row, pair, with_q[pair] * weight * factors.q_norm[row]));
+      with_k.set(pair, up_to(row - 1, pair, with_k[pair] * weight * -factors.k_norm[row]));
+    }
+    if constexpr (!MAPS) store(&shared.scores[chunk % STAGES], rounded<BF16>(with_q));
+    invert(with_k, shared.inverse[chunk % STAGES], shared.scratch);
+    sync_warpgroup();
+    if (leads_warpgroup()) {
+      shared.prepared.arrive(chunk);
+      if (!MAPS && args.walk.states) {
+        bulk_store(args.walk.inverses + piece.entry(chunk), address_of(&shared.inverse[chunk % STAGES]), BOX_BYTES);
+        bulk_store(args.walk.factors[piece.entry(chunk)].q_norm, address_of(factors.q_norm), sizeof(Factors) - GATE_BYTES);
+        commit_stores();
+      }
+    }
+  }
+}
+
+DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& shared, int half) {
+  const bool keeps_states = !MAPS && args.walk.states;
+  if (leads_warpgroup()) load_values(args, piece, shared, half, 0);
+  State state = first_state(args.walk, piece, half);
+  for (int chunk = 0; chunk < piece.chunks; ++chunk) {
+    const Box *q = shared.q[chunk % KEY_STAGES], *k = shared.k[chunk % KEY_STAGES];
+    const Factors& factors = shared.factors[chunk % KEY_STAGES];
+    Box& values = shared.v[half][chunk % STAGES];
+    auto entering = rounded<BF16>(state);
+    shared.keys_loaded.wait(chunk);
+    const float decay = factors.decay();
+    state.fill([&](int pair) { return state[pair] * decay; });
+    state.pin_all();
+    shared.prepared.wait(chunk);
+
+    Accumulator<CHUNK> errors, out;  // both transposed, like the state
+    multiply(errors, OVERWRITE, entering, along(k));
+    if constexpr (!MAPS) multiply(out, OVERWRITE, entering, along(q));
+    if (leads_warpgroup()) await_stores<0>();
+    if (!piece.from_identity) {
+      shared.values_loaded[half].wait(chunk);
+      if (piece.rows(chunk) < CHUNK) clear_tail(values, piece.rows(chunk));
+    }
+    sync_warpgroup();  // the last chunk's output and state have left
+    if (leads_warpgroup()) load_values(args, piece, shared, half, chunk + 1);
+    if constexpr (MAPS) finish<0>(errors);
+    else finish<0>(errors, out);
+    if (keeps_states) store(shared.state.boxes[half], entering);
+
+    Fragments<BF16, CHUNK> v = {};
+    if (!piece.from_identity) v = load<true>(values);
+    errors.fill([&](int pair) { return v[pair] - errors[pair] * at_columns(factors.k_in, pair); });
+    Solve solve;
+    solve.start(errors, along(&shared.inverse[chunk % STAGES]));
+    if constexpr (!MAPS) out.fill([&](int pair) { return out[pair] * at_columns(factors.q_in, pair); });
+    finish<0>(errors);
+    solve.result(errors);
+
+    auto read = rounded<BF16>(errors);
+    if constexpr (!MAPS) multiply(out, ADD, read, along(&shared.scores[chunk % STAGES]));
+    auto written = fragments<BF16, CHUNK>([&](int pair) { return errors[pair] * at_columns(factors.k_out, pair); });
+    multiply(state, ADD, written, down(k));
+    if constexpr (!MAPS) {
+      finish<1>(out);
+      store<true>(&values, rounded<BF16>(out));
+      fence_shared_writes();
+      sync_warpgroup();
+    }
+    finish<0>(state);
+    if (lane() == 0) shared.consumed.arrive(chunk);
+    if constexpr (!MAPS) {
+      if (args.out.data) args.out.store(piece.values(chunk, half), values, piece.rows(chunk));
+      if (leads_warpgroup()) {
+        Box* kept = args.walk.states[piece.entry(chunk)].boxes[half];
+        if (keeps_states) bulk_store(kept, address_of(shared.state.boxes[half]), 2 * BOX_BYTES);
+        commit_stores();
+      }
+    }
+  }
+  if (args.walk.last && (MAPS || piece.closes)) store_last_state(args.walk, piece, half, state);
+}
+
+KERNEL(delta_forward, 3 * WARPGROUP, Shared, Arguments) {
+  Shared& shared = shared_memory<Shared>();
+  const Piece piece(args.walk);
+  if (MAPS && (piece.closes || piece.chunks == 0)) return;  // no piece follows that would need the map
+  if (thread_index() == 0) {
+    shared.keys_loaded.init(1), shared.values_loaded[0].init(1), shared.values_loaded[1].init(1);
+    shared.prepared.init(1), shared.consumed.init(8);
+    fence_shared_writes();
+  }
+  sync_threads(0, 3 * WARPGROUP);
+  if (warpgroup() == 2) {
+    shrink_registers<120>();
+    prepare_chunks(args, piece, shared);
+    if (leads_warpgroup()) await_stores<0>();
+  } else {
+    grow_registers<192>();
+    carry_state(args, piece, shared, warpgroup());
+    if (leads_warpgroup()) await_stores<0>();
+  }
+}

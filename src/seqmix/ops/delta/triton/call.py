@@ -1,0 +1,67 @@
+"""What the delta rule's GPU back ends do alike on the host."""
+
+import torch
+from torch import Tensor
+
+from seqmix.ops.delta.problem import Problem
+from seqmix.ops.delta.triton import config
+from seqmix.ops.delta.triton.sweeps import stitch
+from seqmix.runtime import sequences
+from seqmix.runtime.triton import hardware
+from seqmix.runtime.triton.launch import dense, readable, strides
+
+
+def plan_for(p: Problem) -> config.Plan:
+    gpu, dtype = hardware.describe(p.q.device), p.q.dtype
+    precision = hardware.fp32_products(gpu) if dtype == torch.float32 or gpu.vendor != "cuda" else "tf32"
+    gate = "none" if p.log_decay is None else "head" if p.log_decay.dim() == 3 else "channel"
+    formula = "given" if p.A_log is None else "softplus" if p.lower_bound is None else "bounded"
+    return config.choose(gpu, dtype, precision, int(p.q.shape[3]), int(p.v.shape[3]), gate, formula, p.normalize_qk)
+
+
+class Call:
+    """A problem's sizes, and the groups of arguments that its kernels share."""
+
+    def __init__(self, p: Problem) -> None:
+        self.p, self.plan = p, plan_for(p)
+        self.batch, self.length, self.heads, _ = p.v.shape
+        self.count, self.group = sequences.count(self.batch, p.cu_seqlens), self.heads // p.q.shape[2]
+        self.chunks = self.slots(self.plan.sweep.chunk)
+        g = readable(p.log_decay) if p.log_decay is not None and p.log_decay.dim() == 4 else p.log_decay
+        formula = dense(p.A_log), dense(p.dt_bias), p.beta_scale, p.lower_bound
+        self.gates = p.beta, p.beta.stride(), g, strides(g), *formula
+        self.bounds = dense(p.cu_seqlens)
+        self.layout = self.bounds, self.count, self.length, self.heads
+
+    def slots(self, tile: int) -> int:
+        return sequences.slots(self.batch, self.length, self.p.cu_seqlens, tile)
+
+    def new_floats(self, *shape: int) -> Tensor:
+        return self.p.v.new_empty(shape, dtype=torch.float32)
+
+    def new_maps(self, segment: int) -> Tensor:
+        cfg = self.plan.stitch
+        return self.new_floats(self.slots(segment), self.heads, cfg.values + cfg.keys, cfg.keys)
+
+    def stitch(self, maps: Tensor, first: Tensor | None, segment: int, backwards: bool) -> Tensor:
+        """From the segments' maps and the state that opens each sequence, the state that opens each segment."""
+        cfg = self.plan.stitch
+        starts = self.new_floats(maps.shape[0], self.heads, cfg.key_size, cfg.value_size)
+        programs = self.count * self.heads * (cfg.values // cfg.value_block)
+        stitch.launch(programs, cfg, maps, first, starts, segment, int(backwards), *self.layout)
+        return starts
+
+    def new_gate_sums(self) -> Tensor | None:
+        """Room for each chunk's shares of the gradients of A_log and dt_bias."""
+        cfg = self.plan.gradients
+        width = cfg.keys if cfg.gate == "channel" else 1
+        return None if self.p.A_log is None else self.new_floats(self.chunks, self.heads, 2, width).zero_()
+
+    def formula_gradients(self, gate_sums: Tensor | None) -> dict[str, Tensor]:
+        if gate_sums is None:
+            return {}
+        d_rate, d_raw = gate_sums.sum(0)[..., : self.plan.gradients.key_size].unbind(1)
+        found = {"A_log": d_rate.sum(1)}
+        if self.p.dt_bias is not None:
+            found["dt_bias"] = self.p.new_gradient("dt_bias").copy_(d_raw.reshape(self.p.dt_bias.shape))
+        return found

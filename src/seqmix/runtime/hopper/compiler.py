@@ -1,0 +1,87 @@
+"""Compiling CUDA C++ for sm_90a with NVRTC, through a cache on disk. It needs no GPU, nvcc or toolkit header."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+INCLUDE = Path(__file__).parent / "include"
+_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v")
+_DIGEST_BYTES = 32
+
+
+class CompileError(RuntimeError):
+    """NVRTC is missing, or refused the source."""
+
+
+class Source(NamedTuple):
+    """A .cu file, which may include the headers beside it and those in INCLUDE, and its macros as "NAME=value"."""
+
+    path: Path
+    macros: tuple[str, ...] = ()
+
+    def headers(self) -> dict[str, bytes]:
+        return {
+            path.name: path.read_bytes()
+            for folder in (INCLUDE, self.path.parent)
+            for path in sorted(folder.glob("*.cuh"))
+        }
+
+
+def cache_folder() -> Path:
+    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("SEQMIX_CACHE_DIR") or Path(root) / "seqmix")
+
+
+def cubin(source: Source) -> bytes:
+    """The machine code, from the cache if it is there and whole. A cache that cannot be used only costs time."""
+    inputs = source.path.read_bytes(), source.headers(), source.macros, _OPTIONS, _call("nvrtcVersion")
+    path = cache_folder() / f"{source.path.stem}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}.bin"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            return stored[_DIGEST_BYTES:]
+    code, _ = compile_source(source)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # so that no other process sees half a file
+            draft = Path(folder) / path.name
+            draft.write_bytes(hashlib.sha256(code).digest() + code)
+            draft.replace(path)
+    return code
+
+
+def compile_source(source: Source) -> tuple[bytes, str]:
+    """The machine code, and the assembler's report of registers, spills and serialised products."""
+    headers = source.headers()
+    names, options = [name.encode() for name in headers], [*_OPTIONS, *(f"-D{macro}" for macro in source.macros)]
+    text, name = source.path.read_bytes(), source.path.name.encode()
+    (program,) = _call("nvrtcCreateProgram", text, name, len(headers), list(headers.values()), names)
+    try:
+        try:
+            _call("nvrtcCompileProgram", program, len(options), [option.encode() for option in options])
+        except CompileError as error:
+            raise CompileError(f"{error}\n{_read(program, 'ProgramLog').decode(errors='replace')}") from None
+        return _read(program, "CUBIN"), _read(program, "ProgramLog").decode(errors="replace").rstrip("\0")
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+
+def _read(program: Any, what: str) -> bytes:
+    content = bytearray(*_call(f"nvrtcGet{what}Size", program))
+    _call(f"nvrtcGet{what}", program, content)
+    return bytes(content)
+
+
+def _call(function: str, *arguments: Any) -> list[Any]:
+    try:
+        from cuda.bindings import nvrtc
+
+        status, *results = getattr(nvrtc, function)(*arguments)
+    except (ImportError, OSError, RuntimeError) as error:
+        raise CompileError(f"NVRTC cannot be loaded: {error}") from error
+    if status:
+        raise CompileError(f"{function} failed with {status.name}")
+    return results

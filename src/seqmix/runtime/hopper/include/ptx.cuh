@@ -1,0 +1,165 @@
+// Hopper's instructions, one function each. All inline assembly lives here, so that the tests can swap this file for
+// an emulation and run the kernels on a CPU. Shared memory is addressed by 32-bit offsets.
+#pragma once
+#include "types.cuh"
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define KERNEL(name, threads, Shared, Arguments)                                                    \
+  extern "C" { __device__ Needs needs = {"seqmix needs", sizeof(Shared), threads, sizeof(Arguments)}; } \
+  static_assert(sizeof(Shared) <= 227 * 1024);                                                      \
+  extern "C" __global__ __launch_bounds__(threads, 1) void name(const __grid_constant__ Arguments args)
+
+// ---- Threads
+
+DEVICE u32 thread_index() { return threadIdx.x; }
+DEVICE int block_index() { return blockIdx.x; }
+// The shuffle tells the compiler that a warp's threads agree, which moves what depends on it to uniform registers.
+DEVICE int warp_uniform(int x) { return __shfl_sync(~0u, x, 0); }
+DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+template <int N> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)); }
+template <int N> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N)); }
+
+extern __shared__ __align__(1024) char dynamic_shared[];
+template <class Layout> DEVICE Layout& shared_memory() { return *reinterpret_cast<Layout*>(dynamic_shared); }
+DEVICE u32 address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
+
+// ---- Numbers
+
+DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
+DEVICE float power_of_2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float reciprocal_root(float x) { asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+template <Format F> DEVICE u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (F == BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// ---- Barriers in shared memory
+
+DEVICE void barrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+DEVICE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+DEVICE void barrier_expect(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+DEVICE void barrier_wait(u32 barrier, u32 parity) {
+  asm volatile("{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra RETRY;}"
+               ::"r"(barrier), "r"(parity) : "memory");
+}
+// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+DEVICE void fence_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- The copy engine (TMA)
+
+#define COORDINATES "l"(&map), "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.batch)
+DEVICE void tensor_load(u32 to, const TensorMap& map, Position at, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%5], [%0, {%1, %2, %3, %4}], [%6];" ::COORDINATES, "r"(to), "r"(barrier) : "memory");
+}
+DEVICE void tensor_prefetch(const TensorMap& map, Position at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::COORDINATES : "memory");
+}
+DEVICE void tensor_store(const TensorMap& map, Position at, u32 from) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               ::COORDINATES, "r"(from) : "memory");
+}
+DEVICE void tensor_add(const TensorMap& map, Position at, u32 from) {
+  asm volatile("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               ::COORDINATES, "r"(from) : "memory");
+}
+#undef COORDINATES
+DEVICE void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+DEVICE void bulk_prefetch(const void* from, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+DEVICE void bulk_store(void* to, u32 from, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes) : "memory");
+}
+DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+// Waits until all but this thread's last PENDING groups of stores have read their shared memory.
+template <int PENDING> DEVICE void await_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+// ---- A warp's 8 x 8 matrices
+
+template <bool TRANSPOSED> DEVICE void load_matrices(u32* x, u32 row) {
+#define LOAD(mode) asm volatile("ldmatrix.sync.aligned.x4" mode ".m8n8.shared.b16 {%0, %1, %2, %3}, [%4];" \
+                                : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(row) : "memory")
+  if constexpr (TRANSPOSED) LOAD(".trans");
+  else LOAD("");
+#undef LOAD
+}
+template <bool TRANSPOSED> DEVICE void store_matrices(u32 row, const u32* x) {
+#define STORE(mode) asm volatile("stmatrix.sync.aligned.x4" mode ".m8n8.shared.b16 [%4], {%0, %1, %2, %3};" \
+                                 ::"r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(row) : "memory")
+  if constexpr (TRANSPOSED) STORE(".trans");
+  else STORE("");
+#undef STORE
+}
+DEVICE u32 transpose_matrix(u32 x) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(x));
+  return x;
+}
+// d [16, 8] += a [16, 16] b [16, 8], in float16.
+DEVICE void warp_product(float* d, const u32* a, const u32* b) {
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+               "{%0, %1, %2, %3};" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+// ---- A warpgroup's asynchronous products (wgmma)
+
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+// Keeps the compiler from moving a use of a register across the instructions above.
+DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+
+#define BIND4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define BIND16(i) BIND4(i), BIND4(i + 4), BIND4(i + 8), BIND4(i + 12)
+#define BIND_32 BIND16(0)
+#define BIND_64 BIND16(0), BIND16(16)
+#define BIND_128 BIND_64, BIND16(32), BIND16(48)
+#define NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_64 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_128 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+                           "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+// A descriptor's upper word says: the 128-byte swizzle, and 1024 bytes from one group of 8 rows to the next.
+#define DESCRIBE(name, low) ".reg .b64 " name "; mov.b64 " name ", {" low ", 0x40000040}; "
+#define WGMMA(n, type, add, setup, operands, ...)                                                      \
+  asm volatile("{.reg .pred add; setp.ne.b32 add, " add ", 0; " setup "wgmma.mma_async.sync.aligned.m64n" \
+               #n "k16.f32." type "." type " {" NAMES_##n "}, " operands ";}" : BIND_##n : __VA_ARGS__)
+#define WGMMA_IF(n, add, setup, operands, ...)                                            \
+  if constexpr (N == n && F == BF16) WGMMA(n, "bf16", add, setup, operands, __VA_ARGS__); \
+  if constexpr (N == n && F == FP16) WGMMA(n, "f16", add, setup, operands, __VA_ARGS__)
+
+// d [64, N] = a [64, 16] b [16, N], plus d if `add`. An operand in shared memory is given by its descriptor's lower
+// word, and is DOWN if the sum runs down its columns instead of along its rows.
+template <Format F, int N, bool B_DOWN> DEVICE void wgmma(float* d, const u32* a, u32 b, bool add) {
+#define INPUTS "r"(int(add)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(int(B_DOWN))
+  static_assert(N == 64 || N == 128);
+  WGMMA_IF(64, "%32", DESCRIBE("b", "%37"), "{%33, %34, %35, %36}, b, add, 1, 1, %38", INPUTS);
+  WGMMA_IF(128, "%64", DESCRIBE("b", "%69"), "{%65, %66, %67, %68}, b, add, 1, 1, %70", INPUTS);
+#undef INPUTS
+}
+template <Format F, int N, bool A_DOWN, bool B_DOWN> DEVICE void wgmma(float* d, u32 a, u32 b, bool add) {
+#define INPUTS "r"(int(add)), "r"(a), "r"(b), "n"(int(A_DOWN)), "n"(int(B_DOWN))
+  static_assert(N == 32 || N == 64);
+  WGMMA_IF(32, "%16", DESCRIBE("a", "%17") DESCRIBE("b", "%18"), "a, b, add, 1, 1, %19, %20", INPUTS);
+  WGMMA_IF(64, "%32", DESCRIBE("a", "%33") DESCRIBE("b", "%34"), "a, b, add, 1, 1, %35, %36", INPUTS);
+#undef INPUTS
+}

@@ -1,0 +1,66 @@
+"""NVRTC and its cache. None of this needs a GPU."""
+
+import re
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+
+pytest.importorskip("triton")
+pytest.importorskip("cuda.bindings")
+
+from seqmix.ops.delta.hopper import BACKWARD, FORWARD
+from seqmix.runtime.hopper import compiler, launch
+
+SOURCE = """
+#include "ptx.cuh"
+struct Arguments { int* x; };
+KERNEL(fill, 128, char[4096], Arguments) { args.x[thread_index()] = VALUE; }
+"""
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEQMIX_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "fill.cu").write_text(SOURCE)
+    return compiler.Source(tmp_path / "fill.cu", ("VALUE=1",))
+
+
+@pytest.mark.parametrize("kernel", [*FORWARD, *BACKWARD], ids=lambda kernel: f"{kernel.name}-{kernel.source.macros[0]}")
+def test_kernels_neither_spill_nor_serialise_products(kernel):
+    _, report = compiler.compile_source(kernel.source)
+    assert re.findall(r"(\d+) bytes spill stores", report) == ["0"]
+    assert not re.search(r"C75\d\d", report), report
+
+
+def test_the_machine_code_says_what_a_launch_needs(source):
+    assert launch.needs(compiler.cubin(source)) == (4096, 128, 8)
+
+
+def test_the_cache_serves_a_repeat_and_notices_changes(source):
+    with ThreadPoolExecutor(4) as pool:
+        (first,) = set(pool.map(compiler.cubin, [source] * 4))
+    with mock.patch.object(compiler, "compile_source", side_effect=AssertionError):
+        assert compiler.cubin(source) == first
+    assert compiler.cubin(source._replace(macros=("VALUE=2",))) != first
+    source.path.write_text(SOURCE.replace("VALUE", "3"))
+    assert compiler.cubin(source) != first
+
+
+def test_a_damaged_or_unwritable_cache_only_costs_time(source, monkeypatch):
+    code = compiler.cubin(source)
+    (entry,) = compiler.cache_folder().iterdir()
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert compiler.cubin(source) == code
+    monkeypatch.setenv("SEQMIX_CACHE_DIR", str(entry / "below-a-file"))
+    assert compiler.cubin(source) == code
+
+
+def test_a_failed_compile_warns_once_and_gives_its_reason(source):
+    kernel = launch.Kernel("fill", source._replace(macros=("VALUE=undeclared",)))
+    with pytest.warns(UserWarning, match="using Triton"):
+        assert "undeclared" in launch.uncompilable(kernel)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert launch.uncompilable(kernel)
