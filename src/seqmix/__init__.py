@@ -1,10 +1,23 @@
 """Fast kernels for hybrid language models: exact attention, the delta rule and the gated linear scan."""
 
-from seqmix.ops.attention.api import attention
+from seqmix.ops.attention.api import attention, attention_step
 from seqmix.ops.attention.block_mask import BlockMask
 from seqmix.ops.beta.api import beta_sigmoid
-from seqmix.ops.delta.api import delta_rule
+from seqmix.ops.conv.api import causal_conv, causal_conv_step
+from seqmix.ops.delta.api import delta_rule, delta_rule_step
+from seqmix.ops.norm.api import gated_rms_norm
 from seqmix.ops.scan.api import scan
 
 __version__ = "0.1.0.dev0"
-__all__ = ["BlockMask", "attention", "beta_sigmoid", "delta_rule", "scan"]
+__all__ = [
+    "BlockMask",
+    "attention",
+    "attention_step",
+    "beta_sigmoid",
+    "causal_conv",
+    "causal_conv_step",
+    "delta_rule",
+    "delta_rule_step",
+    "gated_rms_norm",
+    "scan",
+]

@@ -26,13 +26,17 @@ def with_every_option(make, operator, length=20):
         return make.attention(1, (length, length), (2, 1), (4, 3), bounds=bounds, causal=True, **options)
     if operator == "scan":
         return make.scan((1, length, 3), state=True, bounds=bounds, log_gates=True, reverse=True)
+    if operator == "conv":
+        return make.causal_conv((1, length, 5), state=True, bounds=bounds)
+    if operator == "norm":
+        return make.gated_rms_norm((1, length, 2, 5))
     if operator == "beta":
         return make.beta_sigmoid((length, 3), 2.0)
     options = dict(formula="softplus", beta_logits=True, beta_scale=2.0, state=True, bounds=bounds)
     return make.delta_rule(1, length, (1, 2), (4, 3), gate="channel" if operator == "kda" else "head", **options)
 
 
-over_all = pytest.mark.parametrize("operator", ["attention", "gated-delta", "kda", "scan", "beta"])
+over_all = pytest.mark.parametrize("operator", ["attention", "gated-delta", "kda", "scan", "beta", "conv", "norm"])
 
 
 def opcheck(case):

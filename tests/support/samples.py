@@ -9,6 +9,7 @@ SAMPLES = {
         batch, n, gate="channel", state=True, normalize_qk=False, **more
     ),
     "scan": lambda make, batch, n, **more: make.scan((batch, n, 2, 16), state=True, **more),
+    "conv": lambda make, batch, n, **more: make.causal_conv((batch, n, 32), state=True, **more),
 }
 over_operators = pytest.mark.parametrize("operator", SAMPLES)
 
@@ -19,9 +20,9 @@ def sample(operator, target, length=70, batch=1, **more):
 
 def per_token(case):
     """The arguments [batch, time, ...]."""
-    return {name: x for name, x in case.floats.items() if name != "initial_state"}
+    return {name: x for name, x in case.floats.items() if name not in ("initial_state", "weight", "bias")}
 
 
 def tokens_of(results, span):
     """The output and the per-token gradients, for a span of tokens."""
-    return {name: x[:, span] for name, x in results.items() if name not in ("extra", "d_initial_state")}
+    return {name: x[:, span] for name, x in results.items() if name not in ("extra", "d_initial_state", "d_weight", "d_bias")}

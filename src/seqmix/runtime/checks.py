@@ -39,6 +39,24 @@ def check_optional(name: str, x: Tensor | None, device: torch.device, meaning: s
         check_shape(name, x, meaning, *allowed)
 
 
+def check_integers(name: str, x: Tensor | None, device: torch.device, meaning: str, shape: Sequence[int]) -> None:
+    """Check a tensor of indices that may be absent."""
+    if x is not None:
+        check_tensor(name, x, device)
+        if x.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} must be int32 or int64, got {x.dtype}")
+        check_shape(name, x, meaning, shape)
+
+
+def check_writable(name: str, x: Tensor) -> None:
+    """Check a tensor that is updated in place."""
+    if x.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} is updated in place and must not require a gradient, got one that does")
+    for size, stride in zip(x.shape, x.stride()):
+        if stride == 0 and size > 1:
+            raise ValueError(f"{name} is updated in place and must not be expanded, got strides {x.stride()}")
+
+
 def check_number(name: str, x: float) -> float:
     if isinstance(x, bool) or not isinstance(x, (float, int, Real)):
         raise TypeError(f"{name} must be a number, got {type(x).__name__}")

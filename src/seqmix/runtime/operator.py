@@ -38,6 +38,21 @@ _SCHEMA_TYPES = {
 }
 
 
+def _schema(problem: Any, mutates: tuple[str, ...] = ()) -> str:
+    hints = get_type_hints(problem)
+    return ", ".join(
+        f"Tensor(a{i}!) {field}" if field in mutates else f"{_SCHEMA_TYPES[hints[field]]} {field}"
+        for i, field in enumerate(problem._fields)
+    )
+
+
+def _define(name: str, schema: str, run: Any, fake: Any) -> Any:
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"seqmix::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.seqmix, name).default
+
+
 class Operator:
     """The ops `seqmix::<name>` and `seqmix::<name>_backward`, with their fakes and their gradient."""
 
@@ -46,13 +61,11 @@ class Operator:
     ) -> None:
         self.problem, self.package, self.backends = problem, package, names
         self.results, self.first_kept = results, 0 if keeps_results else results
-        types = [_SCHEMA_TYPES[get_type_hints(problem)[field]] for field in problem._fields]
-        self.tensors = sum(kind.startswith("Tensor") for kind in types)
-        fields = ", ".join(f"{kind} {field}" for kind, field in zip(types, problem._fields))
-        self.op = self._define(name, fields, self._forward, self._fake_forward)
-        self.backward_op = self._define(
-            f"{name}_backward", f"Tensor[] kept, Tensor?[] grads, {fields}", self._backward, self._fake_backward
-        )
+        fields = _schema(problem)
+        self.tensors = fields.count("Tensor")
+        self.op = _define(name, f"({fields}) -> Tensor[]", self._forward, self._fake_forward)
+        schema = f"(Tensor[] kept, Tensor?[] grads, {fields}) -> Tensor[]"
+        self.backward_op = _define(f"{name}_backward", schema, self._backward, self._fake_backward)
         torch.library.register_autograd(self.op, self._gradients, setup_context=self._keep, lib=_LIBRARY)
         self.function = self._classic_function(name)
 
@@ -63,12 +76,6 @@ class Operator:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return self.op(*problem)
         return self.function.apply(*problem)
-
-    def _define(self, name: str, arguments: str, run: Any, fake: Any) -> Any:
-        _LIBRARY.define(f"{name}({arguments}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
-        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"seqmix::{name}", fake, lib=_LIBRARY)
-        return getattr(torch.ops.seqmix, name).default
 
     def _classic_function(self, name: str) -> Any:
         def forward(ctx: Any, *fields: Any) -> tuple[Tensor, ...]:
@@ -117,6 +124,26 @@ class Operator:
         values = self.backward_op(saved[self.tensors :], grads[: self.results], *problem)
         found = dict(zip(problem.differentiable, values))
         return tuple(found.get(field) for field in problem._fields)
+
+
+class InPlaceOperator:
+    """The op `seqmix::<name>` for decoding, which updates some arguments and has no gradient.
+
+    Its problem has `new_result()` and `check_values()`, and its back ends have `step(problem)`.
+    """
+
+    def __init__(self, name: str, problem: Any, package: str, *, mutates: tuple[str, ...], returns: str = "Tensor") -> None:
+        def run(*fields: Any) -> Any:
+            call = problem(*fields)
+            call.check_values()
+            return backends.choose(package, ("triton", "eager"), call).step(call)
+
+        schema = f"({_schema(problem, mutates)}) -> {returns}"
+        self.op = _define(name, schema, run, lambda *fields: problem(*fields).new_result())
+
+    def __call__(self, problem: Any) -> Any:
+        with torch.no_grad():
+            return self.op(*problem)
 
 
 def present(problem: Any, *names: str) -> list[str]:

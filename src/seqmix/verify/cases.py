@@ -64,6 +64,23 @@ class Maker:
     def beta_sigmoid(self, shape: Sequence[int] = (3, 50, 7), scale: float = 1.0) -> Case:
         return Case("beta_sigmoid", {"x": 3 * self.normal(*shape), "scale": scale})
 
+    def causal_conv(
+        self, shape: tuple[int, int, int] = (2, 37, 24), width: int = 4, *, bias: bool = True, state: bool = False,
+        bounds: Sequence[int] | None = None, activation: str | None = "silu",
+    ) -> Case:  # fmt: skip
+        (batch, _, channels), options = shape, {"activation": activation, "cu_seqlens": self.boundaries(bounds)}
+        arguments: dict[str, Any] = {"x": self.normal(*shape), "weight": self.normal(channels, width) / 2}
+        if bias:
+            arguments["bias"] = self.normal(channels, wide=True)
+        if state:
+            count = batch if bounds is None else len(bounds) - 1
+            arguments |= {"initial_state": self.normal(count, width - 1, channels), "return_state": True}
+        return Case("causal_conv", arguments | options)
+
+    def gated_rms_norm(self, shape: Sequence[int] = (2, 19, 3, 128), **options: Any) -> Case:
+        tensors = {"x": self.normal(*shape), "gate": self.normal(*shape), "weight": self.normal(shape[-1], wide=True)}
+        return Case("gated_rms_norm", tensors | options)
+
     def delta_rule(
         self, batch: int = 1, length: int = 70, heads: tuple[int, int] = (1, 1), sizes: tuple[int, int] = (64, 64), *,
         gate: str | None = "head", formula: str | None = None, state: bool = False,

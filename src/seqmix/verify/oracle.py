@@ -8,10 +8,13 @@ from torch import Tensor
 
 from seqmix.ops.attention import reference as attention_reference
 from seqmix.ops.beta import reference as beta_reference
+from seqmix.ops.conv import reference as conv_reference
 from seqmix.ops.delta import reference as delta_reference
+from seqmix.ops.norm import reference as norm_reference
 from seqmix.ops.scan import reference as scan_reference
 
 beta_sigmoid = beta_reference.beta_sigmoid
+gated_rms_norm = norm_reference.gated_rms_norm
 
 
 def _spans(cu_seqlens: Tensor) -> list[slice]:
@@ -49,6 +52,14 @@ def scan(
 ) -> Any:  # fmt: skip
     tensors, options = [gates.expand_as(inputs), inputs], {"dim": dim, **options}
     results = _recurrence(scan_reference.scan, tensors, dim % inputs.dim(), initial_state, cu_seqlens, options)
+    return results if return_state else results[0]
+
+
+def causal_conv(
+    x: Tensor, *, initial_state: Tensor | None = None, return_state: bool = False, cu_seqlens: Tensor | None = None,
+    **options: Any,
+) -> Any:  # fmt: skip
+    results = _recurrence(conv_reference.causal_conv, [x], 1, initial_state, cu_seqlens, options)
     return results if return_state else results[0]
 
 

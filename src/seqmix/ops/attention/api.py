@@ -1,4 +1,4 @@
-"""`seqmix.attention`."""
+"""`seqmix.attention` and `seqmix.attention_step`."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from torch import Tensor
 
 from seqmix.ops.attention.block_mask import BlockMask
 from seqmix.ops.attention.eager import probabilities
-from seqmix.ops.attention.ops import OPERATOR
-from seqmix.ops.attention.problem import UNLIMITED, Problem
+from seqmix.ops.attention.ops import OPERATOR, STEP
+from seqmix.ops.attention.problem import UNLIMITED, Problem, Step
 from seqmix.runtime import backends, checks, sequences
 
 Window = int | tuple[int | None, int | None] | None
@@ -63,44 +63,136 @@ def attention(
         The output [batch, queries, H, DV]; or a tuple of it and whichever of lse, weights and kept were asked for.
     """
     q, k, v = checks.checked_qkv(q, k, v)
-    device, (batch, _, heads, size), (keys, key_heads) = q.device, q.shape, k.shape[1:3]
-    checks.check_shape("k", k, "[batch, keys, key heads, D]", (batch, keys, key_heads, size))
-    checks.check_shape("v", v, "[batch, keys, key heads, DV]", (batch, keys, key_heads, v.shape[3]))
-    if heads % key_heads != 0:
-        raise ValueError(f"q must have a multiple of the {key_heads} heads of k and v, got {heads}")
+    _check_keys(q, k, v)
     cu_seqlens_k = _checked_packing(q, k, cu_seqlens, cu_seqlens_k)
-    count = sequences.count(batch, cu_seqlens)
-    checks.check_optional(
-        "alibi_slopes", alibi_slopes, device, "[heads] or [sequences, heads]", (heads,), (count, heads)
-    )
-    checks.check_optional("sinks", sinks, device, "[heads]", (heads,))
+    count = sequences.count(q.shape[0], cu_seqlens)
+    alibi_slopes, scale, softcap = _checked_scores(q, count, alibi_slopes, sinks, scale, softcap)
     if not 0 <= checks.check_number("dropout", dropout) < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
-    if softcap is not None and checks.check_number("softcap", softcap) < 0:
-        raise ValueError(f"softcap must be positive, or 0 or None for no cap, got {softcap}")
-    scale = None if scale is None else checks.check_number("scale", scale)
     left, right = _checked_window(window)
-    blocks = None if block_mask is None else _checked_blocks(block_mask, q, keys, count, cu_seqlens is not None)
+    blocks = None if block_mask is None else _checked_blocks(block_mask, q, k.shape[1], count, cu_seqlens is not None)
     backend = backends.requested(backend)
 
     problem = Problem(
         q, k, v,
-        None if alibi_slopes is None else alibi_slopes.reshape(-1, heads),
+        alibi_slopes,
         sinks,
         blocks,
-        torch.randint(2**32, (2,), device=device) if dropout > 0 else None,
+        torch.randint(2**32, (2,), device=q.device) if dropout > 0 else None,
         cu_seqlens, cu_seqlens_k,
         scale,
         left, 0 if causal else right,
         *((0, 0) if block_mask is None else block_mask.block_shape),
         float(dropout),
-        float(softcap) if softcap else None,
+        softcap,
         bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
         backend,
     )  # fmt: skip
     out, lse = OPERATOR(problem)
     extras = ((lse,) if return_lse else ()) + (probabilities(problem) if return_probs else ())
     return (out, *extras) if extras else out
+
+
+def attention_step(
+    q: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    *,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    lengths: Tensor,
+    starts: Tensor | None = None,
+    slots: Tensor | None = None,
+    pages: Tensor | None = None,
+    causal: bool = True,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """`attention` for decoding: append `k` and `v` to a cache in place, then attend to it. It has no gradient.
+
+    If the new keys do not fit, nothing is stored: the CPU raises, and a GPU gives NaN for that sequence.
+
+    Args:
+        q: [batch, queries, H, D].
+        k, v: [batch, new keys, HK, dim], or both None.
+        k_cache, v_cache: [slots, capacity, HK, dim], or with `pages` [pages, page size, HK, dim].
+        lengths: [batch] integers: where each sequence's cached keys end. The caller advances it.
+        starts: [batch] integers: where they begin, for left padding. Zero by default.
+        slots: [batch] integers: each sequence's slot, by default its own number. Below 0 marks padding.
+        pages: [batch, most pages] integers: each sequence's pages, in order.
+
+    The other arguments are those of `attention`, but `causal` is on by default.
+    """
+    if (k is None) != (v is None):
+        raise ValueError(f"k and v must be given together, got only {'v' if k is None else 'k'}")
+    checks.check_float("k_cache", k_cache)
+    checks.check_float("v_cache", v_cache)
+    if k is None or v is None:
+        q, _, _ = checks.checked_qkv(q, q, q)
+    else:
+        q, k, v = checks.checked_qkv(q, k, v)
+        _check_keys(q, k, v)
+    _check_caches(q, v, k_cache, v_cache)
+    batch, device = q.shape[0], q.device
+    checks.check_tensor("lengths", lengths, device)
+    for name, indices in (("lengths", lengths), ("starts", starts), ("slots", slots)):
+        checks.check_integers(name, indices, device, "[batch]", (batch,))
+    if pages is not None:
+        checks.check_tensor("pages", pages, device)
+        checks.check_integers("pages", pages, device, "[batch, most pages]", (batch, *pages.shape[-1:]))
+        if slots is not None:
+            raise ValueError("slots must be None for a paged cache, got both slots and pages")
+    elif slots is not None:
+        pages = slots[:, None]
+    elif k_cache.shape[0] < batch:
+        raise ValueError(f"k_cache must have a slot for each of {batch} sequences, got {k_cache.shape[0]}")
+    alibi_slopes, scale, softcap = _checked_scores(q, batch, alibi_slopes, sinks, scale, softcap)
+    left, right = _checked_window(window)
+    tensors = q, k, v, k_cache, v_cache, lengths, starts, pages, alibi_slopes, sinks
+    out, lse = STEP(Step(*tensors, scale, left, 0 if causal else right, softcap, backends.requested(backend)))
+    return (out, lse) if return_lse else out
+
+
+def _check_keys(q: Tensor, k: Tensor, v: Tensor) -> None:
+    (batch, _, heads, size), (_, keys, key_heads, _) = q.shape, k.shape
+    checks.check_shape("k", k, "[batch, keys, key heads, D]", (batch, keys, key_heads, size))
+    checks.check_shape("v", v, "[batch, keys, key heads, DV]", (batch, keys, key_heads, v.shape[3]))
+    if heads % key_heads != 0:
+        raise ValueError(f"q must have a multiple of the {key_heads} heads of k and v, got {heads}")
+
+
+def _check_caches(q: Tensor, v: Tensor | None, k_cache: Tensor, v_cache: Tensor) -> None:
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        checks.check_tensor(name, cache, q.device)
+        if cache.dtype != q.dtype:
+            raise TypeError(f"{name} must have the dtype of q, {q.dtype}, got {cache.dtype}")
+        if cache.dim() != 4 or min(cache.shape[1:]) == 0 or cache.shape[3] > checks.MAX_HEAD_SIZE:
+            raise ValueError(f"{name} must have shape [slots, capacity, heads, dim <= 256], got {list(cache.shape)}")
+        if v is not None:
+            checks.check_writable(name, cache)
+    heads, size = (v_cache if v is None else v).shape[2:]
+    checks.check_shape("k_cache", k_cache, "[slots, capacity, key heads, D]", (*k_cache.shape[:2], heads, q.shape[3]))
+    checks.check_shape("v_cache", v_cache, "[slots, capacity, key heads, DV]", (*k_cache.shape[:2], heads, size))
+    if q.shape[2] % heads != 0:
+        raise ValueError(f"q must have a multiple of the cache's {heads} heads, got {q.shape[2]}")
+
+
+def _checked_scores(
+    q: Tensor, count: int, slopes: Tensor | None, sinks: Tensor | None, scale: float | None, softcap: float | None
+) -> tuple[Tensor | None, float | None, float | None]:
+    """The slopes with two axes, the scale and the softcap."""
+    device, heads = q.device, q.shape[2]
+    checks.check_optional("alibi_slopes", slopes, device, "[heads] or [sequences, heads]", (heads,), (count, heads))
+    checks.check_optional("sinks", sinks, device, "[heads]", (heads,))
+    if softcap is not None and checks.check_number("softcap", softcap) < 0:
+        raise ValueError(f"softcap must be positive, or 0 or None for no cap, got {softcap}")
+    scale = None if scale is None else checks.check_number("scale", scale)
+    return None if slopes is None else slopes.reshape(-1, heads), scale, float(softcap) if softcap else None
 
 
 def _checked_packing(q: Tensor, k: Tensor, cu_seqlens: Tensor | None, cu_seqlens_k: Tensor | None) -> Tensor | None:

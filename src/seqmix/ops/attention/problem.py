@@ -1,10 +1,11 @@
-"""A checked call of attention."""
+"""Checked calls of attention."""
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from seqmix.runtime import sequences
+from seqmix.runtime import sequences, slots
 from seqmix.runtime.operator import present
 from seqmix.runtime.precision import wide
 
@@ -65,3 +66,50 @@ class Problem(NamedTuple):
                 raise ValueError(
                     f"block_mask must cover the longest sequence's {longest} queries and keys, got {covered}"
                 )
+
+
+class Step(NamedTuple):
+    """A decoding step. A contiguous cache is a paged one with one page for each sequence."""
+
+    q: Tensor
+    k: Tensor | None  # the new keys and values, if any
+    v: Tensor | None
+    k_cache: Tensor  # [pages, page size, key heads, dim]
+    v_cache: Tensor
+    lengths: Tensor  # where each sequence's cached keys end
+    starts: Tensor | None  # and where they begin
+    pages: Tensor | None  # [batch, pages], or None for each sequence's own number
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
+    scale: float | None
+    left: int
+    right: int
+    softcap: float | None
+    backend: str
+
+    @property
+    def capacity(self) -> int:
+        return self.k_cache.shape[1] * (1 if self.pages is None else self.pages.shape[1])
+
+    @property
+    def appended(self) -> int:
+        return 0 if self.k is None else self.k.shape[1]
+
+    def dense(self, q: Tensor, k: Tensor, v: Tensor, alibi_slopes: Tensor | None) -> Problem:
+        """Attention with this step's options."""
+        options = self.scale, self.left, self.right, 0, 0, 0.0, self.softcap, False, self.backend
+        return Problem(q, k, v, alibi_slopes, self.sinks, None, None, None, None, *options)
+
+    def new_result(self) -> tuple[Tensor, ...]:
+        return tuple(self.dense(self.q, self.k_cache, self.v_cache, None).new_results())
+
+    def check_values(self) -> None:
+        if not self.q.is_cpu or not len(self.lengths):
+            return
+        most = self.capacity - self.appended
+        if not 0 <= self.lengths.min() <= self.lengths.max() <= most:
+            limits = f"from 0 to {most}, for {self.appended} more keys in a cache of {self.capacity}"
+            raise ValueError(f"lengths must be {limits}, got {self.lengths.tolist()}")
+        if self.pages is not None:
+            used = torch.arange(self.pages.shape[1]) * self.k_cache.shape[1] < self.lengths[:, None] + self.appended
+            slots.check_values(self.k_cache.shape[0], **{"pages or slots": self.pages[used]})

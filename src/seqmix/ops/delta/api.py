@@ -1,13 +1,14 @@
-"""`seqmix.delta_rule`."""
+"""`seqmix.delta_rule` and `seqmix.delta_rule_step`."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from seqmix.ops.delta.ops import OPERATOR
-from seqmix.ops.delta.problem import Problem
+from seqmix.ops.delta.ops import OPERATOR, STEP
+from seqmix.ops.delta.problem import Problem, Step
 from seqmix.runtime import backends, checks, sequences
+from seqmix.runtime.slots import check_slots
 
 
 def delta_rule(
@@ -63,7 +64,64 @@ def delta_rule(
         The output, with the shape and dtype of `v`; or (output, final state) with `return_state`.
     """
     q, k, v = checks.checked_qkv(q, k, v)
-    device, (batch, length, key_heads, key_size), (heads, value_size) = q.device, q.shape, v.shape[2:]
+    _check_tokens(q, k, v, beta, log_decay)
+    if cu_seqlens is not None:
+        checks.check_cu_seqlens("cu_seqlens", cu_seqlens, q.device, q.shape[0])
+    options = _checked_options(scale, normalize_qk, beta_logits, beta_scale)
+    lower_bound = _checked_raw_gate(log_decay, A_log, dt_bias, lower_bound)
+    if initial_state is not None:
+        shape = (sequences.count(q.shape[0], cu_seqlens), v.shape[2], q.shape[3], v.shape[3])
+        checks.check_optional("initial_state", initial_state, q.device, "[sequences, value heads, K, V]", shape)
+
+    tensors = q, k, v, beta, log_decay, initial_state, A_log, dt_bias
+    needs_grad = torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])  # noqa: C419
+    flags = bool(return_state), needs_grad and not recompute, bool(deterministic)
+    results = OPERATOR(Problem(*tensors, cu_seqlens, *options, lower_bound, *flags, backends.requested(backend)))
+    return (results[0], results[1]) if return_state else results[0]
+
+
+def delta_rule_step(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor,
+    log_decay: Tensor | None = None,
+    *,
+    state: Tensor,
+    slots: Tensor | None = None,
+    token_slots: Tensor | None = None,
+    scale: float | None = None,
+    normalize_qk: bool = False,
+    beta_logits: bool = False,
+    beta_scale: float = 1.0,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`delta_rule` for decoding one token or a few: go on from `state`, and update it in place. It has no gradient.
+
+    Args:
+        state: [slots, HV, K, V], in any floating-point dtype and with any strides. Pass `pool.mT` for a pool laid out
+            as [slots, HV, V, K].
+        slots: [batch] integers: each sequence's slot, by default its own number. Below 0 marks padding.
+        token_slots: [batch, time] integers: store the state after each token there, instead of the last in `slots`.
+
+    The other arguments are those of `delta_rule`.
+    """
+    q, k, v = checks.checked_qkv(q, k, v)
+    _check_tokens(q, k, v, beta, log_decay)
+    checks.check_float("state", state, q.device)
+    checks.check_shape("state", state, "[slots, value heads, K, V]", (*state.shape[:1], v.shape[2], q.shape[3], v.shape[3]))
+    check_slots(state, q, slots, token_slots)
+    options = _checked_options(scale, normalize_qk, beta_logits, beta_scale)
+    lower_bound = _checked_raw_gate(log_decay, A_log, dt_bias, lower_bound)
+    tensors = q, k, v, beta, log_decay, state, A_log, dt_bias, slots, token_slots
+    return STEP(Step(*tensors, *options, lower_bound, backends.requested(backend)))
+
+
+def _check_tokens(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor | None) -> None:
+    device, (batch, length, key_heads, key_size), (_, _, heads, value_size) = q.device, q.shape, v.shape
     checks.check_shape("k", k, "like q", q.shape)
     checks.check_shape("v", v, "[batch, time, value heads, V]", (batch, length, heads, value_size))
     if heads % key_heads != 0:
@@ -73,31 +131,15 @@ def delta_rule(
     checks.check_shape("beta", beta, "[batch, time, value heads]", per_token)
     meaning = "[batch, time, value heads] or [batch, time, value heads, K]"
     checks.check_optional("log_decay", log_decay, device, meaning, per_token, (*per_token, key_size))
-    if cu_seqlens is not None:
-        checks.check_cu_seqlens("cu_seqlens", cu_seqlens, device, batch)
-    state_shape = (sequences.count(batch, cu_seqlens), heads, key_size, value_size)
-    checks.check_optional("initial_state", initial_state, device, "[sequences, value heads, K, V]", state_shape)
-    lower_bound = _checked_raw_gate(log_decay, A_log, dt_bias, lower_bound)
+
+
+def _checked_options(
+    scale: float | None, normalize_qk: bool, beta_logits: bool, beta_scale: float
+) -> tuple[float | None, bool, float | None]:
     if not beta_logits and beta_scale != 1:
         raise ValueError(f"beta_scale applies to logits and needs beta_logits=True, got beta_scale={beta_scale}")
-
-    tensors = q, k, v, beta, log_decay, initial_state, A_log, dt_bias
-    needs_grad = torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])  # noqa: C419
-    results = OPERATOR(
-        Problem(
-            *tensors,
-            cu_seqlens,
-            None if scale is None else checks.check_number("scale", scale),
-            bool(normalize_qk),
-            checks.check_number("beta_scale", beta_scale) if beta_logits else None,
-            lower_bound,
-            bool(return_state),
-            needs_grad and not recompute,
-            bool(deterministic),
-            backends.requested(backend),
-        )
-    )
-    return (results[0], results[1]) if return_state else results[0]
+    scale = None if scale is None else checks.check_number("scale", scale)
+    return scale, bool(normalize_qk), checks.check_number("beta_scale", beta_scale) if beta_logits else None
 
 
 def _checked_raw_gate(

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from seqmix.runtime import sequences
+from seqmix.runtime import sequences, slots
 from seqmix.runtime.operator import present
 from seqmix.runtime.precision import wide
 
@@ -54,3 +54,33 @@ class Problem(NamedTuple):
 
     def check_values(self) -> None:
         sequences.check_boundaries("cu_seqlens", self.cu_seqlens, self.q.shape[1])
+
+
+class Step(NamedTuple):
+    """A decoding step. The fields that `Problem` has too mean the same."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    beta: Tensor
+    log_decay: Tensor | None
+    state: Tensor  # [slots, HV, K, V], with any strides
+    A_log: Tensor | None
+    dt_bias: Tensor | None
+    slots: Tensor | None
+    token_slots: Tensor | None
+    scale: float | None
+    normalize_qk: bool
+    beta_scale: float | None
+    lower_bound: float | None
+    backend: str
+
+    @property
+    def query_scale(self) -> float:
+        return self.q.shape[3] ** -0.5 if self.scale is None else self.scale
+
+    def new_result(self) -> Tensor:
+        return self.v.new_empty(self.v.shape)
+
+    def check_values(self) -> None:
+        slots.check_values(self.state.shape[0], slots=self.slots, token_slots=self.token_slots)

@@ -95,9 +95,9 @@ def unsupported_dtype(*tensors: Tensor | None) -> str | None:
 
 
 def readable(x: Tensor) -> Tensor:
-    """`x` [batch, time, heads, dim] itself if kernels can read its rows in place, and otherwise a copy."""
+    """`x` [batch, time, ...] itself if kernels can read its rows in place, and otherwise a copy."""
     strides = x.stride()
-    if strides[3] == 1 and strides[1] < _MAX_ROW_STRIDE:
+    if strides[-1] == 1 and strides[1] < _MAX_ROW_STRIDE:
         return x
     return x.new_empty(x.shape).copy_(x)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from seqmix.ops.attention import sinks
 from seqmix.ops.attention.eager import fused
 from seqmix.ops.attention.eager.scores import batches
-from seqmix.ops.attention.problem import Problem
+from seqmix.ops.attention.problem import Problem, Step
 from seqmix.runtime import sequences
 from seqmix.runtime.precision import wide, without_autocast
 
@@ -70,6 +70,28 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
     if p.sinks is not None:
         found["sinks"] = sinks.gradient(p.sinks, lse, row_sums)
     return found
+
+
+def step(p: Step) -> tuple[Tensor, Tensor]:
+    """A sequence at a time, with its lengths and pages read on the host."""
+    (out, lse), (count, page_size) = p.new_result(), p.k_cache.shape[:2]
+    starts = [0] * len(p.lengths) if p.starts is None else p.starts.tolist()
+    for i, (start, length) in enumerate(zip(starts, p.lengths.tolist())):
+        if not 0 <= length <= p.capacity - p.appended:
+            out[i], lse[i] = torch.nan, torch.nan
+            continue
+        position = torch.arange(length + p.appended, device=p.q.device)
+        page = torch.full_like(position, i) if p.pages is None else p.pages[i, position // page_size].long()
+        exists = (page >= 0) & (page < count)
+        if p.k is not None and p.v is not None:
+            new = exists & (position >= length)
+            for cache, x in ((p.k_cache, p.k), (p.v_cache, p.v)):
+                cache[page[new], position[new] % page_size] = x[i, new[length:]]
+        seen = exists & (position >= start)
+        k, v = (cache[page[seen], position[seen] % page_size][None] for cache in (p.k_cache, p.v_cache))
+        slopes = None if p.alibi_slopes is None else p.alibi_slopes[i % len(p.alibi_slopes), None]
+        out[i : i + 1], lse[i : i + 1] = forward(p.dense(p.q[i : i + 1], k, v, slopes))
+    return out, lse
 
 
 @torch.no_grad()

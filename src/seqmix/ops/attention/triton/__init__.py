@@ -11,6 +11,7 @@ from seqmix.ops.attention.triton import config
 from seqmix.ops.attention.triton.backward import key_gradients, query_gradients
 from seqmix.ops.attention.triton.forward import attend
 from seqmix.ops.attention.triton.masks import list_tiles
+from seqmix.ops.attention.triton.step import step as step
 from seqmix.runtime import sequences
 from seqmix.runtime.triton import hardware
 from seqmix.runtime.triton.launch import Kernel, ceil_div, dense, readable, unsupported_dtype

@@ -44,7 +44,7 @@ def _positions(first: tl.tensor, token: tl.tensor, cfg: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
+def tanh(x: tl.tensor) -> tl.tensor:
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     return tl.where(square < 0.09, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))  # that cancels near zero
@@ -61,7 +61,7 @@ def score(products: tl.tensor, rule: tl.tuple, first: tl.tensor, token: tl.tenso
     """The scores, and the softcap's derivative."""
     scale, cap, slope = rule[0], rule[1], rule[2]
     if cfg.softcap:
-        capped = _tanh(products * (scale / cap))
+        capped = tanh(products * (scale / cap))
         scores, derivative = capped * cap, 1.0 - capped * capped
     else:
         scores, derivative = products * scale, 1.0

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from seqmix.ops.delta.eager.chunks import Chunks
 from seqmix.ops.delta.eager.inputs import Inputs
-from seqmix.ops.delta.problem import Problem
+from seqmix.ops.delta.problem import Problem, Step
 from seqmix.runtime import sequences
 from seqmix.runtime.precision import wide, without_autocast
+from seqmix.runtime.slots import Pool
 
 
 class _Batch(NamedTuple):
@@ -62,6 +63,21 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
         if p.initial_state is not None:
             found["initial_state"][batch.numbers] = d_state.to(p.initial_state.dtype)
     return found
+
+
+@without_autocast
+def step(p: Step) -> Tensor:
+    """Each stretch of tokens up to a store is taken in chunks."""
+    out, pool, first = p.new_result(), Pool(p.state, p.q.shape[0], p.slots), 0
+    state = pool.read().to(wide(p.q))
+    for token, slots in pool.stores(p.q.shape[1], p.token_slots):
+        x = Inputs(p, (slice(None), slice(first, token + 1)), min(token + 1 - first, 32))
+        chunks, v = Chunks(x.q, x.k, x.beta, x.g), x.read(p.v)
+        states, errors = state.new_empty((len(v), *state.shape)), v.new_empty(v.shape)
+        state, first = chunks.walk(v, state, states, errors), token + 1
+        x.write(out, chunks.output(states, errors))
+        pool.write(slots, state)
+    return pool.masked(out)
 
 
 def _walk(p: Problem, batch: _Batch, history: list[Tensor], out: Tensor | None) -> Tensor:

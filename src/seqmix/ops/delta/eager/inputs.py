@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqmix.ops.delta.problem import NORM_EPSILON, Problem
+from seqmix.ops.delta.problem import NORM_EPSILON, Problem, Step
 from seqmix.runtime.precision import wide
 
 
@@ -16,7 +16,7 @@ class Inputs:
     Zeros pad the last chunk: such a token leaves the state as it is.
     """
 
-    def __init__(self, p: Problem, where: tuple[Any, Any], chunk: int) -> None:
+    def __init__(self, p: Problem | Step, where: tuple[Any, Any], chunk: int) -> None:
         self.p, self.where, self.chunk, self.group = p, where, chunk, p.v.shape[2] // p.q.shape[2]
         self.length = p.beta[where].shape[1]
         self.padding = -self.length % chunk

@@ -10,6 +10,7 @@ from seqmix.ops.delta.triton import config, tiles
 from seqmix.ops.delta.triton.call import Call, plan_for
 from seqmix.ops.delta.triton.gradients import finish, gradients
 from seqmix.ops.delta.triton.prepare import prepare
+from seqmix.ops.delta.triton.step import step as step
 from seqmix.ops.delta.triton.sweeps import reverse_sweep, sweep
 from seqmix.runtime import sequences
 from seqmix.runtime.triton import hardware

@@ -1,9 +1,11 @@
 """What the delta rule's GPU back ends do alike on the host."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from seqmix.ops.delta.problem import Problem
+from seqmix.ops.delta.problem import Problem, Step
 from seqmix.ops.delta.triton import config
 from seqmix.ops.delta.triton.sweeps import stitch
 from seqmix.runtime import sequences
@@ -11,12 +13,21 @@ from seqmix.runtime.triton import hardware
 from seqmix.runtime.triton.launch import dense, readable, strides
 
 
+def gate_kinds(p: Problem | Step) -> tuple[str, str]:
+    """A configuration's `gate` and `formula`."""
+    gate = "none" if p.log_decay is None else "head" if p.log_decay.dim() == 3 else "channel"
+    return gate, "given" if p.A_log is None else "softplus" if p.lower_bound is None else "bounded"
+
+
+def gate_arguments(p: Problem | Step) -> tuple[Any, ...]:
+    g = readable(p.log_decay) if p.log_decay is not None and p.log_decay.dim() == 4 else p.log_decay
+    return p.beta, p.beta.stride(), g, strides(g), dense(p.A_log), dense(p.dt_bias), p.beta_scale, p.lower_bound
+
+
 def plan_for(p: Problem) -> config.Plan:
     gpu, dtype = hardware.describe(p.q.device), p.q.dtype
     precision = hardware.fp32_products(gpu) if dtype == torch.float32 or gpu.vendor != "cuda" else "tf32"
-    gate = "none" if p.log_decay is None else "head" if p.log_decay.dim() == 3 else "channel"
-    formula = "given" if p.A_log is None else "softplus" if p.lower_bound is None else "bounded"
-    return config.choose(gpu, dtype, precision, int(p.q.shape[3]), int(p.v.shape[3]), gate, formula, p.normalize_qk)
+    return config.choose(gpu, dtype, precision, int(p.q.shape[3]), int(p.v.shape[3]), *gate_kinds(p), p.normalize_qk)
 
 
 class Call:
@@ -27,9 +38,7 @@ class Call:
         self.batch, self.length, self.heads, _ = p.v.shape
         self.count, self.group = sequences.count(self.batch, p.cu_seqlens), self.heads // p.q.shape[2]
         self.chunks = self.slots(self.plan.sweep.chunk)
-        g = readable(p.log_decay) if p.log_decay is not None and p.log_decay.dim() == 4 else p.log_decay
-        formula = dense(p.A_log), dense(p.dt_bias), p.beta_scale, p.lower_bound
-        self.gates = p.beta, p.beta.stride(), g, strides(g), *formula
+        self.gates = gate_arguments(p)
         self.bounds = dense(p.cu_seqlens)
         self.layout = self.bounds, self.count, self.length, self.heads
 

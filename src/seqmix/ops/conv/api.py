@@ -1,0 +1,89 @@
+"""`seqmix.causal_conv` and `seqmix.causal_conv_step`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from seqmix.ops.conv.ops import OPERATOR, STEP
+from seqmix.ops.conv.problem import Problem, Step
+from seqmix.runtime import backends, checks
+from seqmix.runtime.slots import check_slots
+
+
+def causal_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    initial_state: Tensor | None = None,
+    return_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+    backend: str | None = None,
+) -> Any:
+    """A depthwise convolution over each token and the few before it, summed in float32.
+
+    Args:
+        x: [batch, time, channels].
+        weight: [channels, width], with a width from 2 to 4. The last column weighs the current token.
+        bias: [channels].
+        activation: None or "silu".
+        initial_state: [sequences, width - 1, channels]: the tokens before the first, oldest first. Zero by default.
+        return_state: also return the last width - 1 tokens, in the dtype of `x`.
+        cu_seqlens: the boundaries [sequences + 1] of a packed batch, whose batch size is 1.
+        backend: "triton" or "eager", to force one.
+
+    Returns:
+        The output, with the shape and dtype of `x`; or (output, final state) with `return_state`.
+    """
+    silu = _checked(x, weight, bias, activation)
+    if cu_seqlens is not None:
+        checks.check_cu_seqlens("cu_seqlens", cu_seqlens, x.device, x.shape[0])
+    problem = Problem(x, weight, bias, initial_state, cu_seqlens, silu, bool(return_state), backends.requested(backend))
+    meaning = "[sequences, width - 1, channels]"
+    checks.check_optional("initial_state", initial_state, x.device, meaning, problem.state_shape)
+    results = OPERATOR(problem)
+    return (results[0], results[1]) if return_state else results[0]
+
+
+def causal_conv_step(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    state: Tensor,
+    activation: str | None = None,
+    slots: Tensor | None = None,
+    token_slots: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`causal_conv` for decoding: go on from `state`, and update it in place. It has no gradient.
+
+    Args:
+        x, weight, bias, activation: as in `causal_conv`, for one token or a few.
+        state: [slots, kept, channels] with any strides: each slot's last `kept` >= width - 1 tokens, oldest first.
+        slots: [batch] integers: each sequence's slot, by default its own number. Below 0 marks padding.
+        token_slots: [batch, time] integers: store the state after each token there, instead of the last in `slots`.
+        backend: "triton" or "eager", to force one.
+    """
+    silu = _checked(x, weight, bias, activation)
+    checks.check_float("state", state, x.device)
+    least = weight.shape[1] - 1
+    if state.dim() != 3 or state.shape[1] < least or state.shape[2] != x.shape[2]:
+        raise ValueError(f"state must have shape [slots, {least} or more, {x.shape[2]}], got {list(state.shape)}")
+    check_slots(state, x, slots, token_slots)
+    return STEP(Step(x, weight, bias, state, slots, token_slots, silu, backends.requested(backend)))
+
+
+def _checked(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> bool:
+    """Whether to apply SiLU."""
+    checks.check_float("x", x)
+    checks.check_float("weight", weight, x.device)
+    if x.dim() != 3:
+        raise ValueError(f"x must have shape [batch, time, channels], got {list(x.shape)}")
+    channels = x.shape[2]
+    checks.check_shape("weight", weight, "[channels, width]", (channels, 4), (channels, 3), (channels, 2))
+    checks.check_optional("bias", bias, x.device, "[channels]", (channels,))
+    if activation not in (None, "silu"):
+        raise ValueError(f"activation must be None or 'silu', got {activation!r}")
+    return activation == "silu"

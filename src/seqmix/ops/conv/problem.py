@@ -1,0 +1,55 @@
+"""Checked calls of the causal convolution."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from seqmix.runtime import sequences, slots
+from seqmix.runtime.operator import present
+
+
+class Problem(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    initial_state: Tensor | None
+    cu_seqlens: Tensor | None
+    silu: bool
+    return_state: bool
+    backend: str
+
+    @property
+    def differentiable(self) -> list[str]:
+        return present(self, "x", "weight", "bias", "initial_state")
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return sequences.count(self.x.shape[0], self.cu_seqlens), self.weight.shape[1] - 1, self.x.shape[2]
+
+    def new_results(self) -> list[Tensor]:
+        """The output, and the final state (empty unless asked for)."""
+        return [self.x.new_empty(self.x.shape), self.x.new_empty(self.state_shape if self.return_state else 0)]
+
+    def new_gradient(self, name: str) -> Tensor:
+        x = getattr(self, name)
+        return x.new_empty(x.shape)
+
+    def check_values(self) -> None:
+        sequences.check_boundaries("cu_seqlens", self.cu_seqlens, self.x.shape[1])
+
+
+class Step(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    state: Tensor  # [slots, at least width - 1, channels]
+    slots: Tensor | None
+    token_slots: Tensor | None
+    silu: bool
+    backend: str
+
+    def new_result(self) -> Tensor:
+        return self.x.new_empty(self.x.shape)
+
+    def check_values(self) -> None:
+        slots.check_values(self.state.shape[0], slots=self.slots, token_slots=self.token_slots)

@@ -1,0 +1,178 @@
+"""The causal convolution's kernels, on [batch, time, channels] with channels contiguous. With W the width:
+
+    z[t] = bias + sum_i w[i] x[t - (W - 1) + i]        y = silu(z)        dx[t] = sum_i w[i] dz[t + (W - 1) - i]
+
+A thread owns a few channels and walks a tile of tokens, with the last W rows of x, and of dz, in its registers. So
+each row is loaded once, and the weights' gradients need no exchange between threads. Arithmetic is in float32.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from seqmix.runtime.triton.launch import kernel
+from seqmix.runtime.triton.sequences import locate, span
+from seqmix.runtime.triton.slots import slot_at, store_slot
+
+
+class Config(NamedTuple):
+    width: int
+    silu: bool
+    channels: int
+    tokens: int = 128
+    warps: int = 4
+    stages: int = 6
+    kept: int = 0  # for decoding, the tokens in a state
+
+
+@triton.jit
+def _load(at: tl.tensor, inside: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    return tl.load(at, tl.where(wanted, inside, False), other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _parameters(weight: tl.tensor, bias: tl.tensor, channel: tl.tensor, inside: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    weights = ()
+    for i in tl.static_range(cfg.width):
+        weights += (_load(weight + channel * cfg.width + i, inside, True),)
+    return weights, tl.zeros([cfg.channels], tl.float32) if bias is None else _load(bias + channel, inside, True)
+
+
+@triton.jit
+def _weighted(start: tl.tensor, weights: tl.tuple, rows: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
+    for i in tl.static_range(cfg.width):
+        start += weights[i] * rows[i]
+    return start
+
+
+@triton.jit
+def _activated(z: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    return z * tl.sigmoid(z) if cfg.silu else z
+
+
+@triton.jit
+def _assign(layout: tl.tuple, channels: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """This program's slot, sequence, channels, and its sequence's batch index, start and length, and its tokens."""
+    blocks = tl.cdiv(channels, cfg.channels)
+    slot, channel = tl.program_id(0) // blocks, tl.program_id(0) % blocks * cfg.channels + tl.arange(0, cfg.channels)
+    sequence, number = locate(layout, slot, cfg.tokens)
+    batch, start, length = span(layout, sequence)
+    begin = number * cfg.tokens
+    return slot.to(tl.int64), sequence.to(tl.int64), channel, batch, start, length, begin, tl.minimum(begin + cfg.tokens, length)
+
+
+@triton.jit
+def _rows_before(
+    x: tl.tensor, stride: tl.tensor, initial: tl.tensor, state_at: tl.tensor, channels: tl.tensor, inside: tl.tensor,
+    begin: tl.tensor, cfg: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The W - 1 rows before a tile, which for the first come from the initial state."""
+    rows = ()
+    for i in tl.static_range(cfg.width - 1):
+        row = _load(x + (begin - (cfg.width - 1) + i).to(tl.int64) * stride, inside, begin > 0)
+        if initial is not None:
+            row += _load(initial + state_at + i * channels, inside, begin == 0)
+        rows += (row,)
+    return rows
+
+
+@kernel("sequences", "total")
+def convolve(
+    x: tl.tensor, strides: tl.tuple, weight: tl.tensor, bias: tl.tensor, initial: tl.tensor, out: tl.tensor,
+    final: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, channels: tl.tensor,
+    cfg: tl.constexpr,
+) -> None:  # fmt: skip
+    _, sequence, channel, batch, start, length, begin, end = _assign((cu_seqlens, sequences, total), channels, cfg)
+    if (begin < end) | (begin == 0):
+        inside, state_at = channel < channels, sequence * (cfg.width - 1) * channels + channel
+        x += batch * strides[0] + start * strides[1] + channel
+        out += (batch * total + start) * channels + channel
+        weights, offset = _parameters(weight, bias, channel, inside, cfg)
+        rows = _rows_before(x, strides[1], initial, state_at, channels, inside, begin, cfg)
+        for token in tl.range(begin.to(tl.int64), end, num_stages=cfg.stages):
+            window = rows + (tl.load(x + token * strides[1], inside).to(tl.float32),)  # noqa: RUF005
+            tl.store(out + token * channels, _activated(_weighted(offset, weights, window, cfg), cfg), inside)
+            rows = window[1:]
+        if final is not None:
+            if end == length:
+                for i in tl.static_range(cfg.width - 1):
+                    tl.store(final + state_at + i * channels, rows[i], inside)
+
+
+@triton.jit
+def _score_gradient(d_y: tl.tensor, offset: tl.tensor, weights: tl.tuple, window: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
+    if cfg.silu:
+        z = _weighted(offset, weights, window, cfg)
+        gate = tl.sigmoid(z)
+        d_y *= gate * (1.0 + z * (1.0 - gate))
+    return d_y
+
+
+@kernel("sequences", "total")
+def convolve_backward(
+    x: tl.tensor, strides: tl.tuple, weight: tl.tensor, bias: tl.tensor, initial: tl.tensor, d_out: tl.tensor,
+    d_out_strides: tl.tuple, d_final: tl.tensor, d_x: tl.tensor, d_initial: tl.tensor, shares: tl.tensor,
+    cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, channels: tl.tensor, cfg: tl.constexpr,
+) -> None:  # fmt: skip
+    """`shares` [slots, W + 1, channels] gets each tile's share of the gradients of the weights and the bias.
+
+    Step s finishes dx[s - (W - 1)], so a tile walks W - 1 steps past its end.
+    """
+    slot, sequence, channel, batch, start, length, begin, end = _assign((cu_seqlens, sequences, total), channels, cfg)
+    inside, zeros = channel < channels, tl.zeros([cfg.channels], tl.float32)
+    d_weights, d_bias = (zeros,) * cfg.width, zeros
+    if (begin < end) | (begin == 0):
+        lag: tl.constexpr = cfg.width - 1
+        state_at = sequence * lag * channels + channel
+        x += batch * strides[0] + start * strides[1] + channel
+        d_out += batch * d_out_strides[0] + start * d_out_strides[1] + channel
+        d_x += (batch * total + start - lag) * channels + channel
+        weights, offset = _parameters(weight, bias, channel, inside, cfg)
+        rows, later = _rows_before(x, strides[1], initial, state_at, channels, inside, begin, cfg), (zeros,) * lag
+        for step in tl.range(begin.to(tl.int64), end + lag, num_stages=cfg.stages):
+            window = rows + (_load(x + step * strides[1], inside, step < length),)  # noqa: RUF005
+            d_z = _score_gradient(_load(d_out + step * d_out_strides[1], inside, step < length), offset, weights, window, cfg)
+            if step < end:
+                sums = ()
+                for i in tl.static_range(cfg.width):
+                    sums += (d_weights[i] + d_z * window[i],)
+                d_weights, d_bias = sums, d_bias + d_z
+            recent = (d_z,) + later  # noqa: RUF005
+            gradient = _weighted(zeros, weights, recent, cfg)
+            if d_final is not None:
+                gradient += _load(d_final + state_at + (step - length) * channels, inside, step >= length)
+            tl.store(d_x + step * channels, gradient, tl.where(step - lag >= begin, inside, False))
+            if d_initial is not None:
+                tl.store(d_initial + state_at + step * channels, gradient, tl.where(step < lag, inside, False))
+            rows, later = window[1:], recent[:lag]
+    shares += slot * (cfg.width + 1) * channels + channel
+    for i in tl.static_range(cfg.width):
+        tl.store(shares + i * channels, d_weights[i], inside)
+    tl.store(shares + cfg.width * channels, d_bias, inside)
+
+
+@kernel("length", "pool_size")
+def convolve_step(
+    x: tl.tensor, strides: tl.tuple, weight: tl.tensor, bias: tl.tensor, state: tl.tensor, state_strides: tl.tuple,
+    out: tl.tensor, slots: tl.tensor, token_slots: tl.tensor, pool_size: tl.tensor, length: tl.tensor,
+    channels: tl.tensor, cfg: tl.constexpr,
+) -> None:  # fmt: skip
+    blocks = tl.cdiv(channels, cfg.channels)
+    batch = (tl.program_id(0) // blocks).to(tl.int64)
+    channel = (tl.program_id(0) % blocks * cfg.channels + tl.arange(0, cfg.channels)).to(tl.int64)
+    inside, slot = channel < channels, slot_at(slots, batch, pool_size)
+    weights, offset = _parameters(weight, bias, channel, inside, cfg)
+    state += channel * state_strides[2]
+    rows = ()
+    for i in tl.static_range(cfg.kept):
+        rows += (_load(state + slot * state_strides[0] + i * state_strides[1], inside, slot >= 0),)
+    tl.debug_barrier()  # every thread has read the state before any overwrites it
+    for token in range(length):
+        history = rows + (_load(x + batch * strides[0] + token * strides[1] + channel, inside, True),)  # noqa: RUF005
+        y = _activated(_weighted(offset, weights, history[cfg.kept + 1 - cfg.width :], cfg), cfg)
+        tl.store(out + (batch * length + token) * channels + channel, tl.where(slot >= 0, y, 0.0), inside)
+        rows, target = history[1:], store_slot(token_slots, slot, batch, token, length, pool_size)
+        if target >= 0:
+            for i in tl.static_range(cfg.kept):
+                tl.store(state + target * state_strides[0] + i * state_strides[1], rows[i], inside)

@@ -1,0 +1,83 @@
+"""The delta rule for decoding: the definition itself, a token at a time, on a block of a state held in registers.
+
+It is bound by reading and writing the state once. All arithmetic is in float32, with no tensor cores.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from seqmix.ops.delta.problem import NORM_EPSILON, Step
+from seqmix.ops.delta.triton import gates
+from seqmix.ops.delta.triton.call import gate_arguments, gate_kinds
+from seqmix.ops.delta.triton.tiles import corner
+from seqmix.runtime.triton.launch import ceil_div, dense, kernel, power_of_two, readable
+from seqmix.runtime.triton.slots import slot_at, store_slot
+
+EPSILON = tl.constexpr(NORM_EPSILON)
+
+
+class _Config(NamedTuple):
+    key_size: int
+    value_size: int
+    keys: int
+    value_block: int
+    gate: str
+    formula: str
+    normalize: bool
+    chunk: int = 1
+    warps: int = 4
+    stages: int = 1
+
+
+@triton.jit
+def _load_key(at: tl.tensor, keys: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    x = tl.load(at + keys, keys < cfg.key_size, other=0.0).to(tl.float32)
+    return x * tl.rsqrt(tl.sum(x * x) + EPSILON) if cfg.normalize else x
+
+
+@kernel("pool_size", "length", "heads", "group")
+def _advance(
+    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
+    beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, A_log: tl.tensor,
+    dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, scale: tl.tensor,
+    pool: tl.tensor, pool_strides: tl.tuple, out: tl.tensor, slots: tl.tensor, token_slots: tl.tensor,
+    pool_size: tl.tensor, length: tl.tensor, heads: tl.tensor, group: tl.tensor, cfg: tl.constexpr,
+) -> None:  # fmt: skip
+    blocks, program = tl.cdiv(cfg.value_size, cfg.value_block), tl.program_id(0)
+    batch, head = (program // blocks // heads).to(tl.int64), program // blocks % heads
+    keys, values = tl.arange(0, cfg.keys), program % blocks * cfg.value_block + tl.arange(0, cfg.value_block)
+    slot, inside = slot_at(slots, batch, pool_size), (keys[:, None] < cfg.key_size) & (values[None, :] < cfg.value_size)
+    pool += head.to(tl.int64) * pool_strides[1]
+    pool += keys[:, None].to(tl.int64) * pool_strides[2] + values[None, :].to(tl.int64) * pool_strides[3]
+    state = tl.load(pool + slot * pool_strides[0], tl.where(slot >= 0, inside, False), other=0.0).to(tl.float32)
+    for token in range(length.to(tl.int64)):
+        query = _load_key(corner(q, q_strides, batch, token, head // group), keys, cfg)[:, None]
+        key = _load_key(corner(k, k_strides, batch, token, head // group), keys, cfg)[:, None]
+        value = tl.load(corner(v, v_strides, batch, token, head) + values, values < cfg.value_size, other=0.0)
+        strength, _ = gates.load_beta(corner(beta, beta_strides, batch, token, head), 0, 1, beta_scale, cfg)
+        if cfg.gate != "none":
+            gate = corner(log_decay, log_decay_strides, batch, token, head), 0, A_log, dt_bias, lower_bound, head
+            g, _, _ = gates.load_gates(gate, 1, keys, cfg)
+            state *= tl.exp2(tl.reshape(g, g.numel))[:, None]
+        state += key * (strength * (value - tl.sum(state * key, 0)))[None, :]
+        o = tl.where(slot >= 0, tl.sum(state * query, 0) * scale, 0.0)
+        tl.store(out + ((batch * length + token) * heads + head) * cfg.value_size + values, o, values < cfg.value_size)
+        target = store_slot(token_slots, slot, batch, token, length, pool_size)
+        if target >= 0:
+            tl.store(pool + target * pool_strides[0], state, inside)
+
+
+def step(p: Step) -> Tensor:
+    out, (batch, length, heads, value_size), (key_heads, key_size) = p.new_result(), p.v.shape, p.q.shape[2:]
+    keys = power_of_two(key_size, 16)
+    block = min(4096 // keys, power_of_two(value_size, 16))
+    cfg = _Config(key_size, value_size, keys, block, *gate_kinds(p), p.normalize_qk)
+    qkv = [part for x in map(readable, (p.q, p.k, p.v)) for part in (x, x.stride())]
+    _advance.launch(
+        batch * heads * ceil_div(value_size, block), cfg, *qkv, *gate_arguments(p), p.query_scale, p.state,
+        p.state.stride(), out, dense(p.slots), dense(p.token_slots), p.state.shape[0], length, heads, heads // key_heads,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,28 @@
+"""A checked call of the gated RMS norm."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Problem(NamedTuple):
+    x: Tensor
+    gate: Tensor
+    weight: Tensor
+    silu: bool  # else the sigmoid
+    eps: float
+    backend: str
+
+    @property
+    def differentiable(self) -> list[str]:
+        return ["x", "gate", "weight"]
+
+    def new_results(self) -> list[Tensor]:
+        return [self.new_gradient("x")]
+
+    def new_gradient(self, name: str) -> Tensor:
+        x = getattr(self, name)
+        return x.new_empty(x.shape)
+
+    def check_values(self) -> None:
+        """Every value is allowed."""
