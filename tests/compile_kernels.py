@@ -1,4 +1,4 @@
-"""Compile the shipped Triton configurations with no GPU, and fail on shared memory over a chip's limit.
+"""Compile the shipped Triton configurations with no GPU, and fail on too much shared memory or a known miscompile.
 
     python -m tests.compile_kernels [--all] [chip ...]
 
@@ -24,6 +24,8 @@ def cases(everything):
     yield "scan, time in the middle", half.scan((64, 64, 1024), log_gates=True, state=True)
     yield "scan, chained", full.scan((1, 1, 2**16), dim=2, bounds=[0, 1, 2**16])
     yield "beta_sigmoid", half.beta_sigmoid()
+    yield "causal_conv", half.causal_conv((1, 64, 512), state=True, **packed)
+    yield "gated_rms_norm", half.gated_rms_norm()
     yield "attention, every option", half.attention(1, (64, 64), (2, 1), (32, 32), **options)
     yield "gated delta rule, split", half.delta_rule(1, 4096, (1, 2), (128, 128))
     yield "KDA 128", half.delta_rule(1, 64, (1, 1), (128, 128), gate="channel", **fused)
@@ -45,9 +47,11 @@ def compile_case(job):
     with offline.compiling_for(chip) as binaries:
         offline.forward_and_backward(case)
     shared, limit = max(binary.metadata.shared for binary in binaries), offline.CHIPS[chip][1].shared_bytes
-    verdict = "" if shared <= limit else " TOO MANY"
-    print(f"{chip:7} {name:36} {len(binaries):2} kernels, {shared:6} of {limit} bytes{verdict}", flush=True)
-    return shared <= limit
+    faults = ["TOO MANY"] * (shared > limit)
+    if chip == "sm_90":
+        faults += [f"MISCOMPILED {b.name}" for b in binaries if offline.reads_unwritten_registers(b.asm["cubin"])]
+    print(f"{chip:7} {name:36} {len(binaries):2} kernels, {shared:6} of {limit} bytes", *faults, flush=True)
+    return not faults
 
 
 def main(arguments):

@@ -1,9 +1,10 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from tests.support.targets import GPU, TRITON, hopper_serves
 
@@ -23,7 +24,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded", derandomize=True, phases=[Phase.generate], deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
@@ -33,6 +34,15 @@ def pytest_collection_modifyitems(items):
         return getattr(getattr(test, "callspec", None) and test.callspec.params.get("target"), "backend", "") == "hopper"
 
     items[:] = [test for test in items if not on_hopper(test) or hopper_serves(test)]
+
+
+@pytest.fixture(autouse=True)
+def shared_gpu():
+    """Test processes share one GPU, so none may keep the memory that a large case took."""
+    yield
+    if GPU and torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import torch
 
 from seqmix.verify import compare
 from tests.support.samples import over_operators, per_token, sample
-from tests.support.targets import MAIN, ON_GPU, over
+from tests.support.targets import MAIN, ON_GPU, large, over
 
 LAYOUTS = {
     "transposed": lambda x: x.mT.contiguous().mT,
@@ -60,6 +60,7 @@ def test_an_integer_scale(target, operator):
 
 @over(ON_GPU)
 @over_operators
+@large
 def test_offsets_beyond_32_bits(target, operator):
     case = sample(operator, target, 65536)
     projection, views, used = target.tensor(0).new_zeros(1, 65536, 36864), {}, 0

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import seqmix
 from seqmix.verify import compare
-from tests.support.targets import ALL, BF16, FP16, HALVES, MAIN, ON_GPU, over, target
+from tests.support.targets import ALL, BF16, FP16, HALVES, MAIN, ON_GPU, large, over, target
 
 GATES = [None, "head", "channel"]
 over_gates = pytest.mark.parametrize("gate", GATES)
@@ -170,6 +170,7 @@ def test_a_sequence_does_not_depend_on_its_batch_when_deterministic(target):
 
 
 @over(ON_GPU)
+@large
 def test_scratch_offsets_beyond_32_bits(target):
     case = target.make.delta_rule(1, 4100, (32, 32), (128, 128), bounds=range(4101), backend=target.backend)
     q, v = case["q"].requires_grad_(), case["v"].requires_grad_()

@@ -78,5 +78,26 @@ def cuobjdump(cubin, *flags):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def reads_unwritten_registers(cubin):
+    """Whether an instruction reads a uniform register that nothing before it wrote.
+
+    The assembler that Triton 3.6 brings sometimes loses part of a Hopper product's descriptor in this way, which gives
+    wrong sums or a crash.
+    """
+    written = set()
+    for operation, rest in re.findall(r"\*/\s+(?:@!?U?P\d\s+)?([A-Z]\S*) ([^;]*);", cuobjdump(cubin, "-sass")):
+        first, *sources = (operand.strip() for operand in rest.split(","))
+        if operation.startswith("R2UR") and not first.startswith("UR"):
+            first, *sources = sources
+        read = {int(number) for number in re.findall(r"UR(\d+)", ",".join(sources))}
+        if descriptors := re.search(r"gdesc\[UR(\d+)", rest):  # four registers, or two beside a left operand in registers
+            read = set(range(int(descriptors[1]) + (0 if sources[0].startswith("gdesc") else 2), int(descriptors[1]) + 4))
+        if not read <= written:
+            return True
+        if target := re.match(r"UR(\d+)", first):
+            written |= {int(target[1]), int(target[1]) + (".64" in operation or "WIDE" in operation)}
+    return False
+
+
 def registers_and_stack(cubin):
     return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", cuobjdump(cubin, "-res-usage")).groups()))

@@ -13,6 +13,7 @@ from seqmix.verify.cases import Maker
 GPU = torch.cuda.is_available()
 TRITON = importlib.util.find_spec("triton") is not None
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+large = pytest.mark.xdist_group("large")  # gigabytes each, so one at a time
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
 

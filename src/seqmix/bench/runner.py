@@ -47,7 +47,7 @@ def run(
 
 def _shortened(case: Case) -> Case:
     """A dense case cut to a length at which the token-by-token reference is quick."""
-    if case.operator == "scan" or case["cu_seqlens"] is not None:
+    if case.operator not in ("attention", "delta_rule") or case["cu_seqlens"] is not None:
         return case
     return case.with_(**{name: x[:, :256] for name, x in case.floats.items()})
 

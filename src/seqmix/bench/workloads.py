@@ -85,6 +85,12 @@ WORKLOADS = (
     _scan("scan-long", torch.float32, (1, 64, 1048576), 2),
     _scan("scan-short", torch.float32, (2048, 128, 256), 2),
     _scan("scan-channels-last", torch.bfloat16, (8, 4096, 2560), 1, log_gates=True),
+    Workload("conv-train", torch.bfloat16, lambda make, shrink: make.causal_conv((1, 32768 // shrink, 8192 // shrink))),
+    Workload(
+        "norm-train",
+        torch.bfloat16,
+        lambda make, shrink: make.gated_rms_norm((1, 32768 // shrink, 64 // min(shrink, 32), 128)),
+    ),
 )
 
 # On a CPU the small versions above are joined by the shapes on which PyTorch code is usually compared.

@@ -58,7 +58,7 @@ def choose(package: str, names: tuple[str, ...], problem: Any) -> ModuleType:
     if forced and forced not in names:
         raise ValueError(f"backend must be one of {names} for this operator, got {forced!r}")
     reason = None
-    for name in (forced,) if forced else names if device.type == "cuda" else ("eager",):
+    for name in (forced,) if forced else names if problem[0].is_cuda else ("eager",):
         refusal = unavailable(name, device) or _load(package, name).unsupported(problem)
         if refusal is None:
             if name == "eager" and reason is not None:

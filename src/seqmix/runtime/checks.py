@@ -71,8 +71,9 @@ def checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor
     device = q.device
     check_float("k", k, device)
     check_float("v", v, device)
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        dtype = torch.get_autocast_dtype(device.type)
+    kind = "cuda" if q.is_cuda else device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
         q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.dtype != q.dtype:

@@ -53,6 +53,16 @@ def _define(name: str, schema: str, run: Any, fake: Any) -> Any:
     return getattr(torch.ops.seqmix, name).default
 
 
+def _is_watched(tensors: Sequence[Any]) -> bool:
+    """Whether anything would notice a call that skips PyTorch's dispatcher, which costs the host 40 us or more."""
+    for x in tensors:
+        if x is not None and (type(x) not in (Tensor, torch.nn.Parameter) or x.is_meta):
+            return True
+    return bool(
+        torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    )
+
+
 class Operator:
     """The ops `seqmix::<name>` and `seqmix::<name>_backward`, with their fakes and their gradient."""
 
@@ -71,28 +81,31 @@ class Operator:
 
     def __call__(self, problem: Any) -> Sequence[Tensor]:
         """Run the operator. The results come first."""
-        # The gradient that torch.library attaches costs the host three times as much as a classic Function, which
-        # in turn does not compile when one tensor is passed twice.
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        tensors = problem[: self.tensors]
+        if torch.compiler.is_compiling() or _is_watched(tensors):
             return self.op(*problem)
-        return self.function.apply(*problem)
+        if torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors]):  # noqa: C419
+            return self.function.apply(problem, *tensors)
+        return self._run(problem)
 
     def _classic_function(self, name: str) -> Any:
-        def forward(ctx: Any, *fields: Any) -> tuple[Tensor, ...]:
-            outputs = self.op(*fields)
-            self._keep(ctx, fields, outputs)
-            return tuple(outputs)
+        def forward(ctx: Any, problem: Any, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+            outputs = self._run(problem)
+            self._save(ctx, problem, outputs)
+            return tuple(outputs[: self.results])
 
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-            return self._gradients(ctx, grads)
+            return None, *self._gradients(ctx, grads)[: self.tensors]
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         return type(f"seqmix_{name}", (torch.autograd.Function,), methods)
 
-    def _forward(self, *fields: Any) -> list[Tensor]:
-        problem = self.problem(*fields)
+    def _run(self, problem: Any) -> list[Tensor]:
         problem.check_values()
         return backends.choose(self.package, self.backends, problem).forward(problem)
+
+    def _forward(self, *fields: Any) -> list[Tensor]:
+        return self._run(self.problem(*fields))
 
     def _fake_forward(self, *fields: Any) -> list[Tensor]:
         problem = self.problem(*fields)
@@ -110,11 +123,14 @@ class Operator:
         problem = self.problem(*fields)
         return [problem.new_gradient(name) for name in problem.differentiable]
 
-    def _keep(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         ctx.save_for_backward(*inputs[: self.tensors], *output[self.first_kept :])
         ctx.options = inputs[self.tensors :]
-        ctx.mark_non_differentiable(*output[self.results :])
         ctx.set_materialize_grads(False)
+
+    def _keep(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        self._save(ctx, inputs, output)
+        ctx.mark_non_differentiable(*output[self.results :])
 
     def _gradients(self, ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
@@ -132,7 +148,9 @@ class InPlaceOperator:
     Its problem has `new_result()` and `check_values()`, and its back ends have `step(problem)`.
     """
 
-    def __init__(self, name: str, problem: Any, package: str, *, mutates: tuple[str, ...], returns: str = "Tensor") -> None:
+    def __init__(
+        self, name: str, problem: Any, package: str, *, mutates: tuple[str, ...], returns: str = "Tensor"
+    ) -> None:
         def run(*fields: Any) -> Any:
             call = problem(*fields)
             call.check_values()

@@ -4,4 +4,6 @@ from seqmix.ops.attention.problem import Problem, Step
 from seqmix.runtime.operator import InPlaceOperator, Operator
 
 OPERATOR = Operator("attention", Problem, "seqmix.ops.attention", ("triton", "eager"), results=2, keeps_results=True)
-STEP = InPlaceOperator("attention_step", Step, "seqmix.ops.attention", mutates=("k_cache", "v_cache"), returns="(Tensor, Tensor)")
+STEP = InPlaceOperator(
+    "attention_step", Step, "seqmix.ops.attention", mutates=("k_cache", "v_cache"), returns="(Tensor, Tensor)"
+)

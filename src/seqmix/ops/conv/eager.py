@@ -33,7 +33,11 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
     weight = p.weight.to(wide(p.x))
     d_weight, d_bias, before = weight.new_zeros(weight.shape), weight.new_zeros(len(weight)), weight.shape[1] - 1
     for numbers, where, history in _batches(p):
-        d_sums, d_history, length = grads[0][where].to(weight.dtype), torch.zeros_like(history), history.shape[1] - before
+        d_sums, d_history, length = (
+            grads[0][where].to(weight.dtype),
+            torch.zeros_like(history),
+            history.shape[1] - before,
+        )
         if p.silu:
             d_sums = torch.ops.aten.silu_backward(d_sums, _sums(p, history))
         if p.return_state and grads[1] is not None:

@@ -112,7 +112,9 @@ def delta_rule_step(
     q, k, v = checks.checked_qkv(q, k, v)
     _check_tokens(q, k, v, beta, log_decay)
     checks.check_float("state", state, q.device)
-    checks.check_shape("state", state, "[slots, value heads, K, V]", (*state.shape[:1], v.shape[2], q.shape[3], v.shape[3]))
+    checks.check_shape(
+        "state", state, "[slots, value heads, K, V]", (*state.shape[:1], v.shape[2], q.shape[3], v.shape[3])
+    )
     check_slots(state, q, slots, token_slots)
     options = _checked_options(scale, normalize_qk, beta_logits, beta_scale)
     lower_bound = _checked_raw_gate(log_decay, A_log, dt_bias, lower_bound)

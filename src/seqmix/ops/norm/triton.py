@@ -75,13 +75,21 @@ def _normalize_backward(
     weights, d_weight = _weights(weight, cfg), tl.zeros([cfg.rows, cfg.padded], tl.float32)
     for tile in range(tl.program_id(0), tl.cdiv(rows, cfg.rows), tl.num_programs(0)):
         place, at = _place(tile, rows, heads, cfg)
-        values, gates, d_y = _load(x, x_strides, place), _load(gate, gate_strides, place), _load(d_out, d_out_strides, place)
+        values, gates, d_y = (
+            _load(x, x_strides, place),
+            _load(gate, gate_strides, place),
+            _load(d_out, d_out_strides, place),
+        )
         inverse_rms, activated = _inverse_rms(values, eps, cfg), tl.sigmoid(gates)
         normed, slope = tl.where(place[3], values * inverse_rms, 0.0), activated * (1.0 - activated)
         if cfg.silu:
             activated, slope = gates * activated, activated + gates * slope
         d_normed = d_y * weights * activated
-        tl.store(d_x + at, (d_normed - normed * (tl.sum(d_normed * normed, 1, keep_dims=True) / cfg.size)) * inverse_rms, place[3])
+        tl.store(
+            d_x + at,
+            (d_normed - normed * (tl.sum(d_normed * normed, 1, keep_dims=True) / cfg.size)) * inverse_rms,
+            place[3],
+        )
         tl.store(d_gate + at, d_y * normed * weights * slope, place[3])
         d_weight += d_y * normed * activated
     channel = tl.arange(0, cfg.padded)
@@ -96,7 +104,9 @@ def unsupported(p: Problem) -> str | None:
 
 def forward(p: Problem) -> list[Tensor]:
     (out,), cfg, sizes = p.new_results(), _config(p, 2048), _sizes(p)
-    _normalize.launch(ceil_div(sizes[0], cfg.rows), cfg, *_strided(p.x, p.gate), p.weight.contiguous(), out, p.eps, *sizes)
+    _normalize.launch(
+        ceil_div(sizes[0], cfg.rows), cfg, *_strided(p.x, p.gate), p.weight.contiguous(), out, p.eps, *sizes
+    )
     return [out]
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from seqmix.runtime.backends import interpreting
 
 _MAX_REMEMBERED = 4096
+_PLAIN = frozenset((int, float, tuple, type(None)))
 # A tile's rows are addressed in 32 bits from a 64-bit base.
 _MAX_ROW_STRIDE = 2**31 // 512
 
@@ -43,16 +44,16 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None], sizes: tuple[str, ...]) -> None:
         self.jit = triton.jit(function, do_not_specialize=sizes)
+        self._interpreted = interpreting()
         self._binaries: dict[tuple[Any, ...], Any] = {}
 
     def launch(self, programs: int, config: Any, *args: Any) -> None:
         """Run on the current stream of the device of the first argument."""
         if programs == 0:
             return
-        index = args[0].get_device()
-        if index < 0 or interpreting():
+        if self._interpreted:
             self.jit[(programs,)](*args, config)
-        elif index == torch.cuda.current_device():
+        elif (index := args[0].get_device()) == torch._C._cuda_getDevice():
             self._launch_here(index, programs, config, args)
         else:
             with torch.cuda.device(index):
@@ -67,9 +68,9 @@ class Kernel:
     def _launch_here(self, index: int, programs: int, config: Any, args: tuple[Any, ...]) -> None:
         values, traits = list(args), [index, config, *args]
         for i, x in enumerate(args):
-            if isinstance(x, Tensor):
+            if type(x) not in _PLAIN:
                 values[i] = address = x.data_ptr()
-                traits[i + 2] = (x.dtype, address % 16)
+                traits[i + 2] = (x.dtype, address & 15)
         key = tuple(traits)
         binary = self._binaries.get(key)
         if binary is None:
@@ -79,7 +80,9 @@ class Kernel:
             # On AMD a binary also depends on the size of each tensor's storage, which the key does not hold.
             if torch.version.hip is None:
                 self._binaries[key] = binary
-        binary[(programs, 1, 1)](*values, None, stream=torch._C._cuda_getCurrentRawStream(index))
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        # The three Nones are a launch's description and the profiler's hooks, and the last stands for the constants.
+        binary.run(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *values, None)
 
 
 def kernel(*sizes: str) -> Callable[[Callable[..., None]], Kernel]:

@@ -1,5 +1,6 @@
 """Attention's Triton back end."""
 
+import math
 from typing import Any
 
 import torch
@@ -64,7 +65,7 @@ def _strided(*tensors: Tensor) -> list[Any]:
 def _launch(kernel: Kernel, cfg: config.Config, p: Problem, *tensors: Any) -> None:
     (batch, queries, heads, _), (_, keys, key_heads, _) = p.q.shape, p.k.shape
     length, bounds, owners = (keys, p.cu_seqlens_k, key_heads) if cfg.by_key else (queries, p.cu_seqlens, heads)
-    section = next(n for n in range(8, 0, -1) if owners % n == 0)
+    section = max(math.gcd(owners, 8), math.gcd(owners, 6))
     slopes_stride = 0 if p.alibi_slopes is None or p.alibi_slopes.shape[0] == 1 else heads
     kernel.launch(
         sequences.slots(batch, length, bounds, cfg.outer) * owners, cfg, *tensors,

@@ -40,7 +40,7 @@ class Plan(NamedTuple):
 Tiles = tuple[int, int, int, int]  # outer, inner, warps, stages
 
 
-def _tiles(gpu: Gpu, itemsize: int, size: int) -> tuple[Tiles, Tiles, Tiles]:
+def _tiles(gpu: Gpu, itemsize: int, size: int, dropout: bool, sparse: bool) -> tuple[Tiles, Tiles, Tiles]:
     if itemsize == 4:
         tiles = (32, 32 if size <= 64 else 16, 4, 1) if size <= 128 else (16, 16, 4, 1)
         return tiles, tiles, tiles
@@ -50,9 +50,11 @@ def _tiles(gpu: Gpu, itemsize: int, size: int) -> tuple[Tiles, Tiles, Tiles]:
             return (64, 32, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1)
         return (128, 64 if size <= 64 else 32, 4, stages), (64, 32, 4, stages), (64, 32, 4, stages)
     if size <= 64:
-        return (64, 128, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)
+        return (64, 64 if dropout else 128, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)
     if size <= 128:
-        return (128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)
+        if sparse:  # fetching a tile's number takes half of the stages
+            return (128, 64, 8, 5), (128, 64, 8, 5), (64, 32, 4, 5)
+        return (128, 128, 8, 3), (128, 64, 8, 3), (64, 32, 4, 3)
     return (128, 64, 8, 2), (128, 32, 8, 2), (64, 32, 8, 2)
 
 
@@ -64,7 +66,9 @@ def choose(
     """`features` is (softcap, alibi, dropout, positive_scale)."""
     keys, values = power_of_two(key_size, 16), power_of_two(value_size, 16)
     configs = []
-    for by_key, (outer, inner, warps, stages) in zip((False, False, True), _tiles(gpu, itemsize, max(keys, values))):
+    for by_key, (outer, inner, warps, stages) in zip(
+        (False, False, True), _tiles(gpu, itemsize, max(keys, values), features[2], block_queries > 0)
+    ):
         blocks = (block_keys, block_queries) if by_key else (block_queries, block_keys)
         fine = False
         if block_queries:

@@ -55,7 +55,9 @@ def _find(table: tl.tuple, batch: tl.tensor, position: tl.tensor, end: tl.tensor
 
 
 @triton.jit
-def _at(x: tl.tensor, strides: tl.tuple, outer: tl.tensor, token: tl.tensor, head: tl.tensor, padded: tl.constexpr) -> tl.tensor:
+def _at(
+    x: tl.tensor, strides: tl.tuple, outer: tl.tensor, token: tl.tensor, head: tl.tensor, padded: tl.constexpr
+) -> tl.tensor:
     return x + outer * strides[0] + head * strides[2] + token * strides[1] + tl.arange(0, padded)[None, :] * strides[3]
 
 
@@ -68,9 +70,9 @@ def _append(
 ) -> None:  # fmt: skip
     program, tiles, table = tl.program_id(0).to(tl.int64), tl.cdiv(appended, 16), (pages, width, count, capacity)
     batch, head, token = program // key_heads // tiles, program % key_heads, program // key_heads % tiles * 16
+    token += tl.arange(0, 16)[:, None]
     length, fits = _extent(table, lengths, batch, appended)
     if fits:
-        token += tl.arange(0, 16)[:, None]
         page, within, exists = _find(table, batch, length + token, length + appended, cfg)
         mask = exists & (tl.arange(0, cfg.keys)[None, :] < cfg.key_size)
         rows = tl.load(_at(new, new_strides, batch, token, head, cfg.keys), mask)
@@ -80,7 +82,19 @@ def _append(
         tl.store(_at(v_cache, v_cache_strides, page, within, head, cfg.values), rows, mask)
 
 
-@kernel("width", "count", "capacity", "appended", "key_heads", "group", "queries", "splits", "left", "right", "slopes_stride")
+@kernel(
+    "width",
+    "count",
+    "capacity",
+    "appended",
+    "key_heads",
+    "group",
+    "queries",
+    "splits",
+    "left",
+    "right",
+    "slopes_stride",
+)
 def _attend_split(
     q: tl.tensor, q_strides: tl.tuple, k_cache: tl.tensor, k_strides: tl.tuple, v_cache: tl.tensor, v_strides: tl.tuple,
     shares: tl.tensor, share_lse: tl.tensor, starts: tl.tensor, slopes: tl.tensor, slopes_stride: tl.tensor,
@@ -103,7 +117,9 @@ def _attend_split(
 
     key_mask = tl.arange(0, cfg.keys)[None, :] < cfg.key_size
     value_mask = tl.arange(0, cfg.values)[None, :] < cfg.value_size
-    q_tile = tl.load(_at(q, q_strides, batch, query.to(tl.int64), head, cfg.keys), (query < queries) & key_mask, other=0.0)
+    q_tile = tl.load(
+        _at(q, q_strides, batch, query.to(tl.int64), head, cfg.keys), (query < queries) & key_mask, other=0.0
+    )
     top, sums = tl.full([cfg.rows], float("-inf"), tl.float32), tl.zeros([cfg.rows], tl.float32)
     out = tl.zeros([cfg.rows, cfg.values], tl.float32)
     for first in range(begin, end, cfg.inner):
@@ -145,7 +161,10 @@ def _combine(
     parts = tl.load(at, (split[:, None] < splits) & (channel[None, :] < cfg.value_size), other=0.0)
     mean = tl.sum(parts * weights[:, None], 0) / tl.where(total == 0, 1.0, total)
     tl.store(out + row * cfg.value_size + channel, mean, channel < cfg.value_size)
-    tl.store(lse + (row // heads // queries * heads + row % heads) * queries + row // heads % queries, (top + tl.log2(total)) / LOG2_E)
+    tl.store(
+        lse + (row // heads // queries * heads + row % heads) * queries + row // heads % queries,
+        (top + tl.log2(total)) / LOG2_E,
+    )
 
 
 def step(p: Step) -> tuple[Tensor, Tensor]:

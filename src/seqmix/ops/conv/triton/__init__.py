@@ -31,7 +31,11 @@ def forward(p: Problem) -> list[Tensor]:
 
 def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tensor]:
     found = {name: p.new_gradient(name) for name in ("x", "initial_state") if name in p.differentiable}
-    d_out, d_final, d_initial = readable(grads[0]), dense(grads[1]) if p.return_state else None, found.get("initial_state")
+    d_out, d_final, d_initial = (
+        readable(grads[0]),
+        dense(grads[1]) if p.return_state else None,
+        found.get("initial_state"),
+    )
     if d_initial is not None and p.x.shape[1] == 0:
         d_initial.zero_() if d_final is None else d_initial.copy_(d_final)
     (channels, width), tiles = p.weight.shape, _tiles(p, _config(p))
@@ -44,7 +48,7 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
 
 def step(p: Step) -> Tensor:
     x, out, (batch, length, channels) = readable(p.x), p.new_result(), p.x.shape
-    cfg = Config(p.weight.shape[1], p.silu, 256, stages=1, kept=p.state.shape[1])
+    cfg = Config(p.weight.shape[1], p.silu, 256, kept=p.state.shape[1])
     convolve_step.launch(
         batch * ceil_div(channels, cfg.channels), cfg, x, x.stride(), dense(p.weight), dense(p.bias), p.state,
         p.state.stride(), out, dense(p.slots), dense(p.token_slots), p.state.shape[0], length, channels,

@@ -22,7 +22,8 @@ class Config(NamedTuple):
     channels: int
     tokens: int = 128
     warps: int = 4
-    stages: int = 6
+    stages: int = 1
+    burst: int = 8  # rows loaded before the first is used, to keep the memory busy
     kept: int = 0  # for decoding, the tokens in a state
 
 
@@ -32,11 +33,23 @@ def _load(at: tl.tensor, inside: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _parameters(weight: tl.tensor, bias: tl.tensor, channel: tl.tensor, inside: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+def _load_burst(
+    x: tl.tensor, stride: tl.tensor, inside: tl.tensor, first: tl.tensor, end: tl.tensor, cfg: tl.constexpr
+) -> tl.tuple:
+    rows = ()
+    for i in tl.static_range(cfg.burst):
+        rows += (tl.load(x + (first + i) * stride, tl.where(first + i < end, inside, False), other=0.0),)
+    return rows
+
+
+@triton.jit
+def _parameters(
+    weight: tl.tensor, bias: tl.tensor, channel: tl.tensor, inside: tl.tensor, cfg: tl.constexpr
+) -> tl.tuple:
     weights = ()
     for i in tl.static_range(cfg.width):
         weights += (_load(weight + channel * cfg.width + i, inside, True),)
-    return weights, tl.zeros([cfg.channels], tl.float32) if bias is None else _load(bias + channel, inside, True)
+    return weights, tl.zeros(channel.shape, tl.float32) if bias is None else _load(bias + channel, inside, True)
 
 
 @triton.jit
@@ -59,7 +72,16 @@ def _assign(layout: tl.tuple, channels: tl.tensor, cfg: tl.constexpr) -> tl.tupl
     sequence, number = locate(layout, slot, cfg.tokens)
     batch, start, length = span(layout, sequence)
     begin = number * cfg.tokens
-    return slot.to(tl.int64), sequence.to(tl.int64), channel, batch, start, length, begin, tl.minimum(begin + cfg.tokens, length)
+    return (
+        slot.to(tl.int64),
+        sequence.to(tl.int64),
+        channel,
+        batch,
+        start,
+        length,
+        begin,
+        tl.minimum(begin + cfg.tokens, length),
+    )
 
 
 @triton.jit
@@ -67,12 +89,13 @@ def _rows_before(
     x: tl.tensor, stride: tl.tensor, initial: tl.tensor, state_at: tl.tensor, channels: tl.tensor, inside: tl.tensor,
     begin: tl.tensor, cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The W - 1 rows before a tile, which for the first come from the initial state."""
+    """The W - 1 rows before token `begin`. Those before the sequence come from the initial state."""
     rows = ()
     for i in tl.static_range(cfg.width - 1):
-        row = _load(x + (begin - (cfg.width - 1) + i).to(tl.int64) * stride, inside, begin > 0)
+        token = (begin - (cfg.width - 1) + i).to(tl.int64)
+        row = _load(x + token * stride, inside, token >= 0)
         if initial is not None:
-            row += _load(initial + state_at + i * channels, inside, begin == 0)
+            row += _load(initial + state_at + (token + cfg.width - 1) * channels, inside, token < 0)
         rows += (row,)
     return rows
 
@@ -84,24 +107,30 @@ def convolve(
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     _, sequence, channel, batch, start, length, begin, end = _assign((cu_seqlens, sequences, total), channels, cfg)
+    x += batch * strides[0] + start * strides[1] + channel
+    out += (batch * total + start) * channels + channel
     if (begin < end) | (begin == 0):
         inside, state_at = channel < channels, sequence * (cfg.width - 1) * channels + channel
-        x += batch * strides[0] + start * strides[1] + channel
-        out += (batch * total + start) * channels + channel
         weights, offset = _parameters(weight, bias, channel, inside, cfg)
         rows = _rows_before(x, strides[1], initial, state_at, channels, inside, begin, cfg)
-        for token in tl.range(begin.to(tl.int64), end, num_stages=cfg.stages):
-            window = rows + (tl.load(x + token * strides[1], inside).to(tl.float32),)  # noqa: RUF005
-            tl.store(out + token * channels, _activated(_weighted(offset, weights, window, cfg), cfg), inside)
-            rows = window[1:]
+        for first in range(begin.to(tl.int64), end, cfg.burst):
+            loaded = _load_burst(x, strides[1], inside, first, end, cfg)
+            for i in tl.static_range(cfg.burst):
+                window = rows + (loaded[i].to(tl.float32),)  # noqa: RUF005
+                y = _activated(_weighted(offset, weights, window, cfg), cfg)
+                tl.store(out + (first + i) * channels, y, tl.where(first + i < end, inside, False))
+                rows = window[1:]
         if final is not None:
             if end == length:
+                last = _rows_before(x, strides[1], initial, state_at, channels, inside, length, cfg)
                 for i in tl.static_range(cfg.width - 1):
-                    tl.store(final + state_at + i * channels, rows[i], inside)
+                    tl.store(final + state_at + i * channels, last[i], inside)
 
 
 @triton.jit
-def _score_gradient(d_y: tl.tensor, offset: tl.tensor, weights: tl.tuple, window: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
+def _score_gradient(
+    d_y: tl.tensor, offset: tl.tensor, weights: tl.tuple, window: tl.tuple, cfg: tl.constexpr
+) -> tl.tensor:
     if cfg.silu:
         z = _weighted(offset, weights, window, cfg)
         gate = tl.sigmoid(z)
@@ -120,32 +149,36 @@ def convolve_backward(
     Step s finishes dx[s - (W - 1)], so a tile walks W - 1 steps past its end.
     """
     slot, sequence, channel, batch, start, length, begin, end = _assign((cu_seqlens, sequences, total), channels, cfg)
-    inside, zeros = channel < channels, tl.zeros([cfg.channels], tl.float32)
+    inside, zeros = channel < channels, tl.zeros(channel.shape, tl.float32)
     d_weights, d_bias = (zeros,) * cfg.width, zeros
+    lag: tl.constexpr = cfg.width - 1
+    state_at = sequence * lag * channels + channel
+    x += batch * strides[0] + start * strides[1] + channel
+    d_out += batch * d_out_strides[0] + start * d_out_strides[1] + channel
+    d_x += (batch * total + start - lag) * channels + channel
     if (begin < end) | (begin == 0):
-        lag: tl.constexpr = cfg.width - 1
-        state_at = sequence * lag * channels + channel
-        x += batch * strides[0] + start * strides[1] + channel
-        d_out += batch * d_out_strides[0] + start * d_out_strides[1] + channel
-        d_x += (batch * total + start - lag) * channels + channel
         weights, offset = _parameters(weight, bias, channel, inside, cfg)
         rows, later = _rows_before(x, strides[1], initial, state_at, channels, inside, begin, cfg), (zeros,) * lag
-        for step in tl.range(begin.to(tl.int64), end + lag, num_stages=cfg.stages):
-            window = rows + (_load(x + step * strides[1], inside, step < length),)  # noqa: RUF005
-            d_z = _score_gradient(_load(d_out + step * d_out_strides[1], inside, step < length), offset, weights, window, cfg)
-            if step < end:
-                sums = ()
+        for first in range(begin.to(tl.int64), end + lag, cfg.burst):
+            reach = tl.minimum(end + lag, length)
+            loaded = _load_burst(x, strides[1], inside, first, reach, cfg)
+            d_ys = _load_burst(d_out, d_out_strides[1], inside, first, reach, cfg)
+            for j in tl.static_range(cfg.burst):
+                step, window = first + j, rows + (loaded[j].to(tl.float32),)  # noqa: RUF005
+                d_z = _score_gradient(d_ys[j].to(tl.float32), offset, weights, window, cfg)
+                own, sums = tl.where(step < end, d_z, 0.0), ()
                 for i in tl.static_range(cfg.width):
-                    sums += (d_weights[i] + d_z * window[i],)
-                d_weights, d_bias = sums, d_bias + d_z
-            recent = (d_z,) + later  # noqa: RUF005
-            gradient = _weighted(zeros, weights, recent, cfg)
-            if d_final is not None:
-                gradient += _load(d_final + state_at + (step - length) * channels, inside, step >= length)
-            tl.store(d_x + step * channels, gradient, tl.where(step - lag >= begin, inside, False))
-            if d_initial is not None:
-                tl.store(d_initial + state_at + step * channels, gradient, tl.where(step < lag, inside, False))
-            rows, later = window[1:], recent[:lag]
+                    sums += (d_weights[i] + own * window[i],)
+                d_weights, d_bias, recent = sums, d_bias + own, (d_z,) + later  # noqa: RUF005
+                gradient, finished = _weighted(zeros, weights, recent, cfg), step < end + lag
+                if d_final is not None:
+                    gradient += _load(
+                        d_final + state_at + (step - length) * channels, inside, finished & (step >= length)
+                    )
+                tl.store(d_x + step * channels, gradient, tl.where(finished & (step - lag >= begin), inside, False))
+                if d_initial is not None:
+                    tl.store(d_initial + state_at + step * channels, gradient, tl.where(step < lag, inside, False))
+                rows, later = window[1:], recent[:lag]
     shares += slot * (cfg.width + 1) * channels + channel
     for i in tl.static_range(cfg.width):
         tl.store(shares + i * channels, d_weights[i], inside)

@@ -91,11 +91,16 @@ class _Call(Call):
         tokens = self.batch * self.length
         self.segment = 0 if p.deterministic else segment_length(processors, self.count, tokens, self.heads, packed)
         self.units = self.slots(self.segment) if self.segment else self.count
-        self.work = p.v.new_empty((self.units, edges.WORK.value), dtype=torch.int32)
-        edges.plan_work.launch(self.units, self.plan.edges, self.work, self.segment or None, *self.layout[:3])
-        if packed and 1 < self.count and self.units <= _MOST_SORTED:
-            unordered, self.work = self.work, torch.empty_like(self.work)
-            edges.longest_first.launch(self.units, self.plan.edges, unordered, self.work, self.units)
+        self.work = self._plan_work() if packed or self.segment else None
+
+    def _plan_work(self) -> Tensor:
+        work = self.p.v.new_empty((self.units, edges.WORK.value), dtype=torch.int32)
+        edges.plan_work.launch(self.units, self.plan.edges, work, self.segment or None, *self.layout[:3])
+        if self.bounds is None or self.count < 2 or self.units > _MOST_SORTED:
+            return work
+        ordered = torch.empty_like(work)
+        edges.longest_first.launch(self.units, self.plan.edges, work, ordered, self.units)
+        return ordered
 
     def forward(self, out: Tensor | None, final: Tensor | None, for_backward: bool) -> list[Tensor]:
         scratch = _new_scratch(self.p, for_backward)
@@ -112,17 +117,16 @@ class _Call(Call):
         sharing = 2 - self.group % 2
         new = p.v.new_empty if sharing == 1 else p.v.new_zeros
         shares = [new((self.batch, self.length, self.heads // sharing, SIZE)) for _ in "qk"]
-        tokens, gate_sums = self.new_floats(self.chunks * self.heads, edges.TOKEN_GRADIENTS.value), self.new_gate_sums()
+        tokens, gate_sums = self.new_floats(self.chunks * self.heads, 1, 3, CHUNK), self.new_gate_sums()
         tensors = *self.qkv, copyable(d_out), *shares, found["v"]
         self._walk(BACKWARD, tensors, (tokens,), scratch, d_final, d_initial, (sharing,))
-        edges.gate_gradients.launch(
-            self.chunks * self.heads, self.plan.edges, *self.gates, tokens, found["beta"], found.get("log_decay"),
-            gate_sums, *self.layout,
-        )  # fmt: skip
+        formula = self.finish_gates(tokens, found, gate_sums)
         clear_padding(self.bounds, *found.values(), *(shares if sharing == 1 else ()))
-        for name, x in zip("qk", shares):
-            found[name] = x if self.group == sharing else x.unflatten(2, (p.q.shape[2], -1)).sum(3)
-        return found | self.formula_gradients(gate_sums) | ({} if d_initial is None else {"initial_state": d_initial})
+        for name, x, share in zip("qk", self.qkv, shares):
+            found[name] = share if self.group == sharing else p.new_gradient(name)
+            if self.group != sharing:
+                self.finish_keys(x, share, found[name], False)
+        return found | formula | ({} if d_initial is None else {"initial_state": d_initial})
 
     def _walk(
         self, direction: _Direction, tensors: tuple[Tensor | None, ...], pointers: tuple[Tensor, ...], scratch: Any,
@@ -131,7 +135,7 @@ class _Call(Call):
         """`pointers` and `numbers` are the kernel's arguments before and after its `Walk`."""
         first = None if first is None else first.float().contiguous()
         blocks, pointers = self.units * self.heads, (*pointers, self.work, *scratch)
-        sizes = self.heads, self.group, int(self.p.normalize_qk), float(self.p.query_scale), *numbers
+        sizes = self.length, self.heads, self.group, int(self.p.normalize_qk), float(self.p.query_scale), 0, *numbers
         if self.segment:
             maps = self.new_maps(self.segment)
             direction.maps.launch(2 * blocks, tensors, (*pointers, None, maps), *sizes)

@@ -7,7 +7,7 @@
 //   each for its 64 key channels                dQ = dO S^T + dP W
 //                                               dK = -dV S^T + dL W + beta (E D^T + dP^T Q + dL^T K)
 //
-// The norms' gradients are applied here. Those of beta and the gates leave as sums per token, for `gate_gradients`.
+// The norms' gradients are applied here. Those of beta and the gates leave as sums per token, for `finish_gates`.
 // Shared memory has room for two chunks of q and k only, so the rest is prefetched to L2 and loaded as room comes free.
 #include "chunk.cuh"
 

@@ -40,21 +40,26 @@ struct SavedState { Box boxes[2][2]; };
 
 // The arguments that both directions have.
 struct Walk {
-  const Work* work;
+  const Work* work;    // null if the pieces are the whole sequences of a dense batch
   Factors* factors;    // these three per chunk slot and head
   Box* inverses;
   SavedState* states;  // null if the forward keeps nothing
   const float* first;  // [unit, head, K, V], or null for zeros
   float* last;         // [sequence, head, K, V], or null. With MAPS, [unit, head, V + K, K].
-  int heads, group, normalize;
+  int length, heads, group, normalize;
   float scale;
+  int padding;
+
+  DEVICE Work piece(int unit) const {
+    return work ? work[unit] : Work{unit, 0, length, unit * ((length + CHUNK - 1) / CHUNK), unit, unit, true, true};
+  }
 };
 
 struct Piece : Work {
   int head, key_head, heads, chunks;
   bool from_identity;
 
-  DEVICE explicit Piece(const Walk& walk) : Work(walk.work[block_index() / (MAPS ? 2 : 1) / walk.heads]) {
+  DEVICE explicit Piece(const Walk& walk) : Work(walk.piece(block_index() / (MAPS ? 2 : 1) / walk.heads)) {
     heads = walk.heads, head = block_index() / (MAPS ? 2 : 1) % heads, key_head = head / walk.group;
     chunks = (length + CHUNK - 1) / CHUNK, from_identity = MAPS && block_index() % 2;
   }

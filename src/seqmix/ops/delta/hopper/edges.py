@@ -1,6 +1,6 @@
-"""The small Triton kernels around the Hopper ones: the list of work, and the gates on their way in and out.
+"""The small Triton kernels around the Hopper ones: the list of work, and the gates on their way in.
 
-They hold all that depends on the dtypes and formulas of beta and the gates, so the CUDA kernels have one form each.
+With `finishing`, they hold all that depends on the gates' dtypes and formulas, so each CUDA kernel has one form.
 """
 
 import triton
@@ -11,8 +11,8 @@ from seqmix.ops.delta.triton.tiles import corner
 from seqmix.runtime.triton.launch import kernel
 from seqmix.runtime.triton.sequences import first_slot, locate, span
 
-# The sizes, in elements, of `Work`, `Factors`, `TokenGradients`, `Box` and `SavedState` in the CUDA sources.
-WORK, FACTORS, TOKEN_GRADIENTS, BOX, STATE = (tl.constexpr(n) for n in (8, 8 * 64, 3 * 64, 64 * 64, 128 * 128))
+# The sizes, in elements, of `Work`, `Factors`, `Box` and `SavedState` in the CUDA sources.
+WORK, FACTORS, BOX, STATE = (tl.constexpr(n) for n in (8, 8 * 64, 64 * 64, 128 * 128))
 
 
 @kernel("segment", "sequences", "total")
@@ -81,30 +81,3 @@ def sum_gates(
         _clear(factors + entry * FACTORS, FACTORS)
         _clear(inverses + entry * BOX, BOX)
         _clear(states + entry * STATE, STATE)
-
-
-@kernel("sequences", "total", "heads")
-def gate_gradients(
-    beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, A_log: tl.tensor,
-    dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor,
-    tokens: tl.tensor, d_beta: tl.tensor, d_log_decay: tl.tensor, gate_sums: tl.tensor,
-    cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
-) -> None:  # fmt: skip
-    """From a chunk's `TokenGradients`, the gradients of what the caller gave for beta and the gates."""
-    entry, slot, head = tl.program_id(0).to(tl.int64), tl.program_id(0) // heads, tl.program_id(0) % heads
-    batch, token, count = tiles.find_chunk((cu_seqlens, sequences, total), slot, cfg)
-    if count > 0:
-        i = tl.arange(0, cfg.chunk)
-        at, position = tokens + entry * TOKEN_GRADIENTS + i, (batch * total + token + i) * heads + head
-        _, slope = gates.load_beta(
-            corner(beta, beta_strides, batch, token, head), beta_strides[1], count, beta_scale, cfg
-        )
-        tl.store(d_beta + position, tl.load(at + 2 * cfg.chunk) * slope, i < count)
-        if cfg.gate == "head":
-            first = corner(log_decay, log_decay_strides, batch, token, head)
-            gate = first, log_decay_strides[1], A_log, dt_bias, lower_bound, head
-            _, by_raw, by_rate = gates.load_gates(gate, count, None, cfg)
-            carried_before = tl.load(at + cfg.chunk - 1, i > 0, other=0.0)
-            d_g = tl.cumsum(tl.load(at), 0, reverse=True) + tl.cumsum(carried_before, 0)
-            tl.store(d_log_decay + position, d_g * by_raw, i < count)
-            gates.store_sums(gate_sums, entry, 0, d_g * by_rate, d_g * by_raw, 1)

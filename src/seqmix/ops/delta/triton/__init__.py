@@ -1,4 +1,4 @@
-"""The delta rule's Triton back end: `prepare` and `sweep`, then `reverse_sweep`, `gradients` and `finish`."""
+"""The delta rule's Triton back end: `prepare` and `sweep`, then `reverse_sweep`, `gradients` and `finishing`."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from seqmix.ops.delta.problem import Problem
 from seqmix.ops.delta.triton import config, tiles
 from seqmix.ops.delta.triton.call import Call, plan_for
-from seqmix.ops.delta.triton.gradients import finish, gradients
+from seqmix.ops.delta.triton.gradients import key_gradients, pair_gradients
 from seqmix.ops.delta.triton.prepare import prepare
 from seqmix.ops.delta.triton.step import step as step
 from seqmix.ops.delta.triton.sweeps import reverse_sweep, sweep
@@ -93,20 +93,27 @@ class _Call(Call):
         shape = (self.batch, self.length, self.heads, cfg.key_size)
         shares = {name: found[name] if self.group == 1 else squares.new_empty(shape) for name in "qk"}
         gate_sums = self.new_gate_sums()
-        gradients.launch(
-            self.chunks * self.heads, cfg, *self.qk, *self.gates, d_out, d_out.stride(), d_v,
-            squares, columns, states, errors, d_states,
-            shares["q"], shares["k"], found["beta"], found.get("log_decay"), gate_sums, *self.layout, self.group,
+        token_sums = self.new_floats(len(squares), cfg.parts, 3, cfg.chunk)
+        shared = (
+            *self.qk,
+            *self.gates,
+            d_out,
+            d_out.stride(),
+            d_v,
+            columns,
+            errors,
+            torch.empty_like(squares),
+            token_sums,
+        )
+        pair_gradients.launch(len(squares), plan.pairs, *shared, *self.layout, self.group)
+        key_gradients.launch(
+            len(squares) * (cfg.parts - 1), cfg, *shared, states, d_states, shares["q"], shares["k"],
+            found.get("log_decay"), gate_sums, *self.layout, self.group,
         )  # fmt: skip
         if self.group > 1 or p.normalize_qk:
-            key_heads = p.q.shape[2]
-            rows = self.batch * self.length * key_heads
-            for name, source in (("q", self.qk[:2]), ("k", self.qk[2:])):
-                finish.launch(
-                    ceil_div(rows, plan.finish.chunk), plan.finish, *source, shares[name], found[name],
-                    self.length, rows, key_heads, self.group,
-                )  # fmt: skip
-        return found | self.formula_gradients(gate_sums)
+            for name, x in zip("qk", self.qk[::2]):
+                self.finish_keys(x, shares[name], found[name], p.normalize_qk)
+        return found | self.finish_gates(token_sums, found, gate_sums)
 
     def _walk(
         self, kernel: Kernel, cfg: config.Config, values: Tensor, scratch: _Scratch, first: Tensor | None,

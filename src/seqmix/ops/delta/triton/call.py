@@ -7,10 +7,11 @@ from torch import Tensor
 
 from seqmix.ops.delta.problem import Problem, Step
 from seqmix.ops.delta.triton import config
+from seqmix.ops.delta.triton.finishing import finish_gates, finish_keys
 from seqmix.ops.delta.triton.sweeps import stitch
 from seqmix.runtime import sequences
 from seqmix.runtime.triton import hardware
-from seqmix.runtime.triton.launch import dense, readable, strides
+from seqmix.runtime.triton.launch import ceil_div, dense, readable, strides
 
 
 def gate_kinds(p: Problem | Step) -> tuple[str, str]:
@@ -66,11 +67,23 @@ class Call:
         width = cfg.keys if cfg.gate == "channel" else 1
         return None if self.p.A_log is None else self.new_floats(self.chunks, self.heads, 2, width).zero_()
 
-    def formula_gradients(self, gate_sums: Tensor | None) -> dict[str, Tensor]:
+    def finish_keys(self, x: Tensor, shares: Tensor, gradient: Tensor, normalize: bool) -> None:
+        """The gradient of q or k, from the value heads' shares of it."""
+        cfg, heads = self.plan.finish_keys._replace(normalize=normalize), x.shape[2]
+        rows, sharing = self.batch * self.length * heads, shares.shape[2] // heads
+        finish_keys.launch(
+            ceil_div(rows, cfg.chunk), cfg, x, x.stride(), shares, gradient, self.length, rows, heads, sharing
+        )
+
+    def finish_gates(self, token_sums: Tensor, found: dict[str, Tensor], gate_sums: Tensor | None) -> dict[str, Tensor]:
+        """Fill in the gradients of beta and of a gate per head, and return those of A_log and dt_bias."""
+        cfg = self.plan.edges._replace(parts=token_sums.shape[1])
+        gradients = found["beta"], found.get("log_decay"), gate_sums
+        finish_gates.launch(self.chunks * self.heads, cfg, *self.gates, token_sums, *gradients, *self.layout)
         if gate_sums is None:
             return {}
         d_rate, d_raw = gate_sums.sum(0)[..., : self.plan.gradients.key_size].unbind(1)
-        found = {"A_log": d_rate.sum(1)}
+        formula = {"A_log": d_rate.sum(1)}
         if self.p.dt_bias is not None:
-            found["dt_bias"] = self.p.new_gradient("dt_bias").copy_(d_raw.reshape(self.p.dt_bias.shape))
-        return found
+            formula["dt_bias"] = self.p.new_gradient("dt_bias").copy_(d_raw.reshape(self.p.dt_bias.shape))
+        return formula

@@ -26,6 +26,7 @@ class Config(NamedTuple):
     warps: int = 4
     stages: int = 1
     registers: int | None = None
+    parts: int = 1  # of the backward's sums per token
 
 
 class Plan(NamedTuple):
@@ -33,8 +34,9 @@ class Plan(NamedTuple):
     sweep: Config
     reverse_sweep: Config
     stitch: Config
+    pairs: Config
     gradients: Config
-    finish: Config
+    finish_keys: Config
     edges: Config  # the Hopper back end's small kernels
 
 
@@ -51,6 +53,8 @@ def choose(
     narrow = operand_dtype(dtype) == torch.bfloat16
     keys = power_of_two(key_size, 16)
     chunk = min(64, 8192 // keys) if narrow else min(32, 4096 // keys)  # a tile of keys is at most 16 KiB
+    if min(key_size, value_size) <= 32:
+        chunk = min(chunk, 32)  # which keeps narrow tiles off Hopper's wgmma, where Triton 3.6 miscompiles some
     value_block = min(chunk, power_of_two(value_size, 16))
     values = ceil_div(value_size, value_block) * value_block
     base = Config(
@@ -58,14 +62,22 @@ def choose(
         normalize, min(keys, 64 if narrow else 32), value_block,
     )  # fmt: skip
     stages = 2 if narrow and gpu.shared_bytes >= 160 * 1024 else 1
-    channel = gate == "channel"
+    channel, tuned = gate == "channel", narrow and gpu.hopper and keys == 128
+    sweep = base._replace(stages=stages)
+    if tuned and values % 128 == 0:
+        sweep = base._replace(value_block=128, warps=8, stages=2 if channel else 3)
+    gradients = base._replace(key_block=min(keys, 32) if channel else base.key_block, stages=stages)
+    parts = 1 + ceil_div(key_size, gradients.key_block)
     return Plan(
-        prepare=base._replace(key_block=base.key_block if channel or not narrow else min(keys, 128)),
-        sweep=base._replace(stages=stages),
-        reverse_sweep=base._replace(stages=stages),
-        stitch=base._replace(value_block=16, precision="tf32x3" if gpu.vendor == "cuda" else "ieee"),
-        gradients=base._replace(key_block=min(keys, 32) if channel else base.key_block, stages=stages),
-        finish=base._replace(chunk=2048 // keys),
+        prepare=base
+        if channel or not narrow
+        else base._replace(key_block=min(keys, 128), registers=168 if tuned else None),
+        sweep=sweep,
+        reverse_sweep=sweep,
+        stitch=base._replace(value_block=16, precision="tf32x3" if gpu.vendor == "cuda" else "ieee", warps=8),
+        pairs=base._replace(stages=stages, parts=parts),
+        gradients=gradients._replace(parts=parts),
+        finish_keys=base._replace(chunk=2048 // keys),
         edges=base._replace(warps=1),
     )
 
@@ -75,8 +87,8 @@ def segment_length(gpu: Gpu, cfg: Config, sequences: int, tokens: int, heads: in
 
     Finding the segments' maps costs more than the sweep itself, so a split must at least quadruple the programs.
     """
-    programs = sequences * heads * (cfg.values // cfg.value_block)
-    pieces = min(2 * gpu.processors // max(programs, 1), tokens // max(sequences, 1) // (8 * cfg.chunk))
+    warps = sequences * heads * (cfg.values // cfg.value_block) * cfg.warps  # of which a processor holds eight
+    pieces = min(8 * gpu.processors // max(warps, 1), tokens // max(sequences, 1) // (8 * cfg.chunk))
     if pieces < 4 or cfg.keys > 128 or gpu.shared_bytes < 160 * 1024:
         return 0
     return ceil_div(tokens, sequences * pieces * cfg.chunk) * cfg.chunk

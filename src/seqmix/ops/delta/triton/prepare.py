@@ -58,7 +58,7 @@ def _invert(negated: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _plain_products(rows: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
+def plain_products(rows: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
     """Q K^T, K K^T, and the squared norms of the rows of Q and K."""
     q, q_stride, k, k_stride, count = rows
     own = tl.arange(0, cfg.chunk)[:, None] == tl.arange(0, cfg.chunk)[None, :]
@@ -89,7 +89,7 @@ def _add_pairs(
 def _decayed_products(
     rows: tl.tuple, gate: tl.tuple, operands: tl.tensor, columns: tl.tensor, entry: tl.tensor, cfg: tl.constexpr
 ) -> tl.tuple:
-    """As `_plain_products`, with a decay per channel inside the sums. Also stores the operands and the decay."""
+    """As `plain_products`, with a decay per channel inside the sums. Also stores the operands and the decay."""
     q, q_stride, k, k_stride, count = rows
     row, column = tl.arange(0, cfg.chunk)[:, None], tl.arange(0, cfg.chunk)[None, :]
     qk = tl.zeros([cfg.chunk, cfg.chunk], tl.float32)
@@ -144,7 +144,7 @@ def prepare(
     rows = q, q_strides[1], k, k_strides[1], count
     row, column = tl.arange(0, cfg.chunk)[:, None], tl.arange(0, cfg.chunk)[None, :]
     if cfg.gate != "channel":
-        qk, kk, q_squares, k_squares = _plain_products(rows, cfg)
+        qk, kk, q_squares, k_squares = plain_products(rows, cfg)
     for member in tl.range(group, disable_licm=True):
         head = key_head * group + member
         entry = slot.to(tl.int64) * heads + head
@@ -172,6 +172,7 @@ def prepare(
         tl.store(column_at(columns, entry, tiles.QUERY_IN, cfg), q_norm * since_start)
         tl.store(column_at(columns, entry, tiles.KEY_IN, cfg), k_norm * since_start)
         tl.store(column_at(columns, entry, tiles.KEY_OUT, cfg), writing * until_end)
+        tl.store(column_at(columns, entry, tiles.KEY_OUT_PER_BETA, cfg), k_norm * until_end)
         tl.store(column_at(columns, entry, tiles.QUERY_NORM, cfg), q_norm)
         tl.store(column_at(columns, entry, tiles.KEY_NORM, cfg), k_norm)
         scores = tl.where(row >= column, qk * weights * q_norm[:, None], 0.0)

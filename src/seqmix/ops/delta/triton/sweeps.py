@@ -220,9 +220,12 @@ def stitch(
     _, _, length = span(layout, sequence)
     segments, slot = tl.maximum(tl.cdiv(length, segment), 1), first_slot(layout, sequence, segment).to(tl.int64)
     state = _first_state(first, unit * heads + head, values, cfg)
-    for step in range(segments):
-        index = (slot + tl.where(backwards != 0, segments - 1 - step, step)) * heads + head
-        at, mask = _edge_state(starts, index, values, cfg)
+    index, direction = (slot + backwards * (segments - 1)) * heads + head, (1 - 2 * backwards) * heads
+    for step in range(segments - 1):
+        at, mask = _edge_state(starts, index + step * direction, values, cfg)
         tl.store(at, state, mask)
-        carry = tl.load(_map_at(maps, index, cfg.values + tl.arange(0, cfg.keys), cfg))
-        state = tl.dot(state, carry, input_precision=cfg.precision) + tl.load(_map_at(maps, index, values, cfg))
+        carry = tl.load(_map_at(maps, index + step * direction, cfg.values + tl.arange(0, cfg.keys), cfg))
+        added = tl.load(_map_at(maps, index + step * direction, values, cfg))
+        state = tl.dot(state, carry, input_precision=cfg.precision) + added
+    at, mask = _edge_state(starts, index + (segments - 1) * direction, values, cfg)
+    tl.store(at, state, mask)

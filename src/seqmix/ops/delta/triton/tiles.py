@@ -3,7 +3,7 @@
 Scratch memory has one entry per chunk slot and value head, padded with zeros to whole tiles:
 
     squares     [2, C, C]       the inverse T = (I + L)^-1 (in float16 beside bfloat16), and the scores P
-    columns     [5 C + K]       per token, the five float32 factors named below; then the chunk's decay e^(G_C)
+    columns     [6 C + K]       per token, the six float32 factors named below; then the chunk's decay e^(G_C)
     operands    [3, C, K]       with a gate per channel only: q e^G, k e^G and k e^(G_C - G)
     states      [V, K]          the state that enters the chunk, transposed
     errors      [V, C]          E, transposed
@@ -19,7 +19,7 @@ from seqmix.runtime.triton.sequences import locate, span
 INVERSE, SCORES = tl.constexpr(0), tl.constexpr(1)
 # The factors of a query and a key that read the entering state, and of a key that writes to the leaving one.
 QUERY_IN, KEY_IN, KEY_OUT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-QUERY_NORM, KEY_NORM, DECAY = tl.constexpr(3), tl.constexpr(4), tl.constexpr(5)
+KEY_OUT_PER_BETA, QUERY_NORM, KEY_NORM, DECAY = (tl.constexpr(n) for n in range(3, 7))
 
 
 @triton.jit

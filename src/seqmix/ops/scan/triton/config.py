@@ -16,25 +16,26 @@ class Config(NamedTuple):
     stages: int
     backwards: bool  # the direction in which this kernel walks
     log_gates: bool
-    flip: bool = False
 
 
 @functools.lru_cache(maxsize=1024)
 def choose(
-    gpu: Gpu, time_last: bool, rows: int, length: int, channels: int, itemsize: int, backwards: bool, log_gates: bool
+    gpu: Gpu, time_last: bool, rows: int, length: int, channels: int, backwards: bool, log_gates: bool
 ) -> Config:
     """`rows` counts the independent [length, channels] planes. `length` bounds the longest."""
     # Looking back relies on the order in which programs start, which has been tried only on NVIDIA GPUs.
     may_chain = gpu.vendor == "cuda"
     if time_last:
-        tokens = 64 if length <= 64 else 256 if length <= 256 else 2048
-        width, warps = (2048 // tokens if channels > 1 else 1), 4
-        programs = rows * ceil_div(channels, width)
-        window = warps * gpu.lanes if may_chain and length > tokens and programs < 8 * gpu.processors else 0
-        return Config(1, tokens, width, window, warps, 1, backwards, log_gates)
+        tokens = 64 if length <= 64 else 256 if length <= 256 else 1024 if length <= 1024 else 4096
+        width = max(1024 // tokens, 1) if channels > 1 else 1
+        if may_chain and length > tokens and rows * channels < 8 * gpu.processors:
+            return Config(1, tokens, width, 128, 4, 1, backwards, log_gates)
+        return Config(1, tokens, width, 0, 8 if tokens == 4096 else 4, 1, backwards, log_gates)
     # One warp across the channels and none across time, so that each thread scans in its own registers.
-    width = min(gpu.lanes * max(1, 4 // itemsize), power_of_two(channels, 16))
-    programs = rows * ceil_div(channels, width)
-    if may_chain and length > 128 and programs < 2 * gpu.processors:
-        return Config(0, 32, width, 16, 1, 1, backwards, log_gates)
+    width = min(2 * gpu.lanes, power_of_two(channels, 16))
+    if may_chain and length > 128:
+        # A longer window costs more reads, and a shorter one more waits in a row.
+        return Config(
+            0, 32, width, 4 if rows * ceil_div(channels, width) >= gpu.processors else 16, 1, 1, backwards, log_gates
+        )
     return Config(0, 16, width, 0, 1, 4, backwards, log_gates)

@@ -42,7 +42,7 @@ def assign(layout: tl.tuple, planes: tl.tensor, channels: tl.tensor, cfg: tl.con
     if cfg.window > 0:
         end = tl.minimum(end, begin + 1)
     channel = block.to(tl.int64) * cfg.channels + tl.arange(0, cfg.channels)
-    if cfg.axis == 0 and cfg.channels >= 32:
+    if cfg.axis == 0 and cfg.channels >= 64:
         channel = tl.max_contiguous(channel, cfg.channels // 32)  # spread a row over the warp's lanes
     return sequence.to(tl.int64), plane.to(tl.int64), tl.expand_dims(channel, cfg.axis), start, length, begin, end
 
@@ -59,7 +59,7 @@ def positions(number: tl.tensor, length: tl.tensor, cfg: tl.constexpr) -> tl.tup
     offsets = tl.arange(0, cfg.tokens)
     if cfg.backwards:
         number = tl.cdiv(length, cfg.tokens) - 1 - number
-        if not cfg.flip:
+        if cfg.axis == 0:  # rows load in any order, which saves a reversed scan's shuffles
             offsets = cfg.tokens - 1 - offsets
     return number * cfg.tokens, tl.expand_dims(offsets, 1 - cfg.axis)
 
@@ -149,7 +149,7 @@ def scan_tile(
     cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The state after each token of a tile, and the last of them."""
-    reverse: tl.constexpr = cfg.backwards and cfg.flip
+    reverse: tl.constexpr = cfg.backwards and cfg.axis == 1
     order = tl.expand_dims(tl.arange(0, cfg.tokens), 1 - cfg.axis)
     first, last = order == (cfg.tokens - 1 if reverse else 0), order == (0 if reverse else cfg.tokens - 1)
     if cfg.window > 0:
