@@ -5,7 +5,7 @@
 TEXT is any file. By default it is the Python standard library's own sources. A twentieth is held out.
 """
 
-import math
+import os
 import sysconfig
 import time
 from pathlib import Path
@@ -16,64 +16,43 @@ import torch.nn.functional as F
 import typer
 from torch import Tensor, nn
 
-import seqmix
+from seqmix.nn import RGLRU, Attention, GatedDeltaNet
 
 
-class GatedDelta(nn.Module):
-    def __init__(self, width: int, heads: int, backend: str | None) -> None:
+class Block(nn.Module):
+    def __init__(self, mixer: nn.Module, width: int) -> None:
         super().__init__()
-        self.heads, self.backend = heads, backend
-        self.qkv, self.gates = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, 2 * heads)
-        self.previous = nn.Parameter(torch.full((width,), 0.5))
-        self.A_log = nn.Parameter(torch.linspace(0, math.log(16), heads))
-        self.dt_bias = nn.Parameter(torch.linspace(math.log(0.001), math.log(0.1), heads))
+        self.norm, self.mixer = nn.RMSNorm(width), mixer
+        self.mlp = nn.Sequential(nn.RMSNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.previous * F.pad(x, (0, 0, 1, -1))  # a key that sees the byte before can recall what followed it
-        q, k, v = F.silu(self.qkv(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        beta, raw_gate = self.gates(x).chunk(2, -1)
-        out = seqmix.delta_rule(
-            q, k, v, beta, raw_gate, normalize_qk=True, beta_logits=True, A_log=self.A_log, dt_bias=self.dt_bias,
-            backend=self.backend,
-        )  # fmt: skip
-        return F.rms_norm(out, out.shape[-1:], eps=1e-6).flatten(2)
+    def forward(self, x: Tensor, cache: dict[str, Tensor] | None) -> Tensor:
+        x = x + self.mixer(self.norm(x), cache=cache)
+        return x + self.mlp(x)
 
 
-class GatedScan(nn.Module):
-    def __init__(self, width: int, heads: int, backend: str | None) -> None:
+class Model(nn.Module):
+    def __init__(self, width: int, heads: int, rounds: int) -> None:
         super().__init__()
-        self.backend, self.project = backend, nn.Linear(width, 3 * width)
+        self.embedding, self.blocks = nn.Embedding(256, width), nn.ModuleList()
+        for _ in range(rounds):
+            mixers = GatedDeltaNet(width, heads, key_size=width // heads), RGLRU(width, heads), Attention(width, heads)
+            self.blocks.extend(Block(mixer, width) for mixer in mixers)
+        self.head = nn.Sequential(nn.RMSNorm(width), nn.Linear(width, 256))
 
-    def forward(self, x: Tensor) -> Tensor:
-        keep, value, gate = self.project(x).chunk(3, -1)
-        states = seqmix.scan(F.logsigmoid(keep), torch.sigmoid(-keep) * value, log_gates=True, backend=self.backend)
-        return states * F.silu(gate)
+    def forward(self, tokens: Tensor, caches: list[dict[str, Tensor]] | None = None) -> Tensor:
+        x = self.embedding(tokens)
+        for i, block in enumerate(self.blocks):
+            x = block(x, caches[i] if caches else None)
+        return self.head(x)
 
-
-class Attention(nn.Module):
-    """The recurrent layers below it already carry position."""
-
-    def __init__(self, width: int, heads: int, backend: str | None) -> None:
-        super().__init__()
-        self.heads, self.backend, self.qkv = heads, backend, nn.Linear(width, 3 * width, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        return seqmix.attention(q, k, v, causal=True, backend=self.backend).flatten(2)
-
-
-class Residual(nn.Sequential):
-    def forward(self, x: Tensor) -> Tensor:
-        return x + super().forward(x)
-
-
-def build_model(width: int, heads: int, layers: int, backend: str | None) -> nn.Module:
-    blocks = []
-    for i in range(layers):
-        mixer = (GatedDelta, GatedScan, Attention)[i % 3](width, heads, backend)
-        blocks.append(Residual(nn.RMSNorm(width), mixer, nn.Linear(width, width, bias=False)))
-        blocks.append(Residual(nn.RMSNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)))
-    return nn.Sequential(nn.Embedding(256, width), *blocks, nn.RMSNorm(width), nn.Linear(width, 256))
+    @torch.no_grad()
+    def generate(self, prompt: Tensor, count: int) -> list[int]:
+        caches = [block.mixer.new_cache(1, len(prompt) + count) for block in self.blocks]
+        tokens, written = prompt[None].long(), []
+        for _ in range(count):
+            tokens = torch.multinomial((self(tokens, caches)[:, -1] / 0.7).softmax(-1), 1)
+            written.append(tokens)
+        return [token.item() for token in written]
 
 
 def read_bytes(text: Path | None) -> bytes:
@@ -93,9 +72,12 @@ def main(
     batch: Annotated[int, typer.Option(min=1)] = 16,
     length: Annotated[int | None, typer.Option(min=1, help="Bytes per row: 2048 on a GPU, 64 on a CPU.")] = None,
     backend: Annotated[str | None, typer.Option(help="Force a back end.")] = None,
+    generate: Annotated[int, typer.Option(min=0, help="Bytes to write after training.")] = 200,
     seed: int = 0,
 ) -> None:
-    """Train, and print the loss in nats per byte."""
+    """Train, print the loss in nats per byte, and continue the start of the held-out text."""
+    if backend:
+        os.environ["SEQMIX_BACKEND"] = backend
     on_gpu = torch.cuda.is_available()
     device, length = torch.device("cuda" if on_gpu else "cpu"), length or (2048 if on_gpu else 64)
     content = read_bytes(text)
@@ -108,7 +90,7 @@ def main(
     held_out_starts = torch.linspace(0, len(held_out) - length - 1, 32, dtype=torch.float64).long()
 
     torch.manual_seed(seed)
-    model = (build_model(512, 4, 6, backend) if on_gpu else build_model(128, 2, 3, backend)).to(device)
+    model = (Model(512, 4, 2) if on_gpu else Model(128, 2, 1)).to(device)
     starts = torch.randint(len(training) - length, (steps, batch)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, betas=(0.9, 0.95), weight_decay=0.0, fused=on_gpu)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1 - step / (steps + 1)))
@@ -134,6 +116,9 @@ def main(
                 flush=True,
             )
             begun, tokens = time.perf_counter(), 0
+    if generate:
+        prompt = held_out[: min(length, 64)]
+        print(ascii(bytes(prompt.tolist()))[2:-1], "->", ascii(bytes(model.generate(prompt, generate)))[2:-1], sep="\n")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import seqmix
-from seqmix.compat import accelerated_scan, fla, flash_attn
+from seqmix.compat import accelerated_scan, causal_conv1d, fla, flash_attn
 from seqmix.verify import oracle
 from seqmix.verify.cases import Maker
 
@@ -90,3 +90,50 @@ def test_flash_attn_block_sparse_with_probabilities(make):
     want, want_lse = oracle.attention(**case.arguments, kept=signed >= 0)
     assert_close((out, lse), (want[0], want_lse[0].nan_to_num(neginf=torch.inf)))
     assert isinstance(case["block_mask"].to("cpu"), seqmix.BlockMask)
+
+
+@pytest.mark.parametrize("gate", [None, "head", "channel"])
+@pytest.mark.parametrize("length", [1, 5])
+@torch.no_grad()
+def test_fla_recurrent_rules(make, gate, length):
+    case = make.delta_rule(2, length, (1, 2), (8, 12), gate=gate, state=True)
+    want, before = oracle.delta_rule(**case.arguments), case["initial_state"].clone()
+    q, k, v, beta, g = (case.arguments.get(name) for name in ("q", "k", "v", "beta", "log_decay"))
+    rest, gates = (None, case["initial_state"], True, True), (None, g) if gate == "channel" else (g, None)
+    assert_close(fla.fused_recurrent_gated_delta_rule(q, k, v, *gates, None, beta, *rest), want)
+    if gate == "channel":
+        assert_close(fla.fused_recurrent_kda(q, k, v, g, beta, None, None, *rest), want)
+    if gate is None:
+        assert_close(fla.fused_recurrent_delta_rule(q, k, v, beta, *rest), want)
+    assert torch.equal(case["initial_state"], before)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_flash_attn_with_kvcache_and_rotary(make, interleaved):
+    case, angles = make.attention(2, (3, 10), (4, 2), (8, 8), causal=True), make.normal(16, 2)
+
+    def turned(x):
+        pairs = [0, 2, 1, 3] if interleaved else [0, 1, 2, 3]
+        z = torch.complex(x[..., pairs[:2]], x[..., pairs[2:]]) * (1j * angles[10 - x.shape[1] : 10, None]).exp()
+        return torch.cat([torch.cat([z.real, z.imag], -1)[..., pairs], x[..., 4:]], -1)
+
+    q, k, v = turned(case["q"]), turned(case["k"]), case["v"]
+    k_cache, v_cache = (torch.cat([x[:, :7], x[:, :7] * 0], 1).flip(0) for x in (k, v))
+    out = flash_attn.flash_attn_with_kvcache(
+        case["q"], k_cache, v_cache, case["k"][:, 7:], v[:, 7:], angles.cos(), angles.sin(), 7, torch.tensor([1, 0]),
+        causal=True, rotary_interleaved=interleaved,
+    )  # fmt: skip
+    assert_close(out, oracle.attention(q, k, v, causal=True))
+    assert_close(k_cache.flip(0)[:, :10], k)
+
+
+def test_causal_conv1d(make):
+    case = make.causal_conv(state=True)
+    x, state, parameters = case["x"].mT, case["initial_state"].mT.contiguous(), (case["weight"], case["bias"])
+    want = [y.mT for y in oracle.causal_conv(**case.arguments)]
+    assert_close(causal_conv1d.causal_conv1d_fn(x, *parameters, None, state, True, None, "swish"), want)
+    assert_close(causal_conv1d.causal_conv1d_update(x[..., 0], state, *parameters, "silu"), want[0][..., 0])
+    assert_close(causal_conv1d.causal_conv1d_update(x[..., 1:], state, *parameters, "silu"), want[0][..., 1:])
+    assert_close(state, want[1])
+    solo = torch.cat([causal_conv1d.causal_conv1d_fn(part, *parameters) for part in x.split(20, 2)], 2)
+    assert_close(causal_conv1d.causal_conv1d_fn(x, *parameters, (torch.arange(37) // 20).expand(2, 37)), solo)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from seqmix.bench import peers, timing
-from seqmix.bench.workloads import CPU_WORKLOADS, WORKLOADS, Workload, least_bytes, least_flops
-from seqmix.verify import compare
+from seqmix.bench.workloads import CPU_WORKLOADS, DECODING_WORKLOADS, WORKLOADS, Workload, least_bytes, least_flops
+from seqmix.verify import compare, steps
 from seqmix.verify.cases import Case, Maker
 
 FORMAT = 1
@@ -17,7 +17,7 @@ _CPU_SHRINK, _CHECK_SHRINK = 32, 128
 
 
 def workloads(device: torch.device) -> tuple[Workload, ...]:
-    return WORKLOADS if device.type == "cuda" else WORKLOADS + CPU_WORKLOADS
+    return WORKLOADS + DECODING_WORKLOADS + (() if device.type == "cuda" else CPU_WORKLOADS)
 
 
 def run(
@@ -28,13 +28,19 @@ def run(
     dtype = workload.dtype if on_gpu else torch.float32
     case = workload.build(Maker(dtype, device), 1 if on_gpu else _CPU_SHRINK).with_(backend=backend)
     small = _shortened(workload.build(Maker(dtype, device), _CHECK_SHRINK)).with_(backend=backend)
-    errors = compare.errors(small)
+    errors = (steps if workload.decoding else compare).errors(small)
     record = {"workload": workload.name, "library": "seqmix", "error": max(e.whole for e in errors.values())}
     if missed := compare.misses(errors, dtype):
         yield record | {"failure": f"wrong {', '.join(missed)}"}
         return
-    size, flops = least_bytes(case, case()), least_flops(case)
-    floors = [ceilings.floor_ms(*work) for work in zip(size, flops)]
+    if workload.decoding:
+        # A recurrent state is read and written, and a cache of keys only read.
+        size = sum(x.nbytes * (2 if name == "initial_state" else 1) for name, x in case.floats.items())
+        measured = timing.measure(steps.as_step(case), device)
+        yield record | {"forward": measured._asdict() | {"floor_ms": ceilings.floor_ms(size, 0)}}
+        return
+    sizes, flops = least_bytes(case, case()), least_flops(case)
+    floors = [ceilings.floor_ms(*work) for work in zip(sizes, flops)]
     yield record | _timings(case, case, floors, device)
     for name, adapt in peers.installed(case, device).items() if with_peers else ():
         record = {"workload": workload.name, "library": name}

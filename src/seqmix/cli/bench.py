@@ -68,10 +68,10 @@ def _table(records: list[dict[str, Any]], on_gpu: bool) -> Table:
         if "failure" in record:
             table.add_row(*cells, f"[red]{escape(record['failure'])}")
             continue
-        both = [record[name] for name in runner.PASSES]
+        both = [record[name] for name in runner.PASSES if name in record]
         for key in ["kernel_ms"] * on_gpu + ["wall_ms"]:
             cells.append(" / ".join(f"{t[key]:.3g}" if t[key] < 1000 else f"{t[key]:.0f}" for t in both))
         cells.append(" / ".join(f"{100 * t['floor_ms'] / (t['kernel_ms'] or t['wall_ms']):.0f}" for t in both))
-        cells += [f"{both[0]['host_us']:.0f}", f"{both[1]['peak_mib']:.0f}"] if on_gpu else []
+        cells += [f"{both[0]['host_us']:.0f}", f"{both[-1]['peak_mib']:.0f}"] if on_gpu else []
         table.add_row(*cells, f"{record['error']:.1e}" if "error" in record else "")
     return table

@@ -11,7 +11,7 @@ from rich.table import Table
 
 from seqmix.cli import machine
 from seqmix.runtime import backends
-from seqmix.verify import compare
+from seqmix.verify import compare, steps
 from seqmix.verify.cases import Case, Maker
 
 _ON_HOPPER = ("DeltaNet", "Gated DeltaNet")
@@ -25,6 +25,11 @@ def _cases(make: Maker) -> Iterator[tuple[str, Case]]:
         yield name, make.delta_rule(1, 133, (1, 2), (128, 128), gate=gate, state=True, bounds=bounds)
     yield "scan", make.scan((2, 100, 24), state=True, log_gates=True)
     yield "beta_sigmoid", make.beta_sigmoid(scale=2.0)
+    yield "causal_conv", make.causal_conv((1, 133, 24), state=True, bounds=bounds)
+    yield "gated_rms_norm", make.gated_rms_norm()
+    yield "attention_step", make.attention(2, (1, 600), (4, 2), causal=True)
+    yield "delta_rule_step", make.delta_rule(2, 2, (1, 2), state=True)
+    yield "causal_conv_step", make.causal_conv((2, 2, 24), state=True)
 
 
 def _targets() -> Iterator[tuple[str, torch.device, torch.dtype]]:
@@ -44,7 +49,7 @@ def check() -> None:
     console = Console()
     console.print(machine.summary(machine.default_device()), highlight=False)
     table = Table(
-        "operator", "back end", "dtype", "output", "gradient", "bound", "", box=None, caption="relative L2 errors"
+        "operator", "back end", "dtype", "output", "the rest", "bound", "", box=None, caption="relative L2 errors: the rest is the worst gradient or state"
     )
     jobs = [
         ((backend, device, dtype), name, case)
@@ -55,10 +60,10 @@ def check() -> None:
     failures = 0
     for (backend, device, dtype), name, case in track(jobs, "checking", console=console, transient=True):
         try:
-            errors = compare.errors(case.with_(backend=backend))
-            gradient = max(error.whole for result, error in errors.items() if result.startswith("d_"))
+            errors = (steps if name.endswith("_step") else compare).errors(case.with_(backend=backend))
+            rest = max(error.whole for result, error in errors.items() if result != "out")
             figures, problem = (
-                (f"{errors['out'].whole:.1e}", f"{gradient:.1e}"),
+                (f"{errors['out'].whole:.1e}", f"{rest:.1e}"),
                 ", ".join(compare.misses(errors, dtype)),
             )
         except Exception as error:  # report it, and still check the rest

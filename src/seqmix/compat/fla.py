@@ -6,13 +6,14 @@ Hints about how to compute are accepted and ignored. Any other unknown keyword i
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import seqmix
 
-__all__ = ["chunk_delta_rule", "chunk_gated_delta_rule", "chunk_kda", "fused_beta_sigmoid"]
+__all__ = ["chunk_delta_rule", "chunk_gated_delta_rule", "chunk_kda", "fused_beta_sigmoid", "fused_recurrent_delta_rule", "fused_recurrent_gated_delta_rule", "fused_recurrent_kda"]
 
-_HINTS = ("cu_seqlens_cpu", "chunk_size", "safe_gate", "disable_recompute")
+_HINTS = ("cu_seqlens_cpu", "chunk_size", "safe_gate", "disable_recompute", "max_seqlen", "max_num_seqs", "use_graph")
 # Features that seqmix lacks, which callers often pass switched off.
 _ONLY_OFF = ("head_first", "return_intermediate_states", "cp_context")
 Result = tuple[Tensor, Tensor | None]
@@ -97,6 +98,72 @@ def chunk_kda(
     return _run((q, k, v, beta, g), initial_state, output_final_state, state_v_first, options)
 
 
+def fused_recurrent_delta_rule(q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None = None, *args: Any, **kwargs: Any) -> Result:
+    """Takes the arguments of `chunk_delta_rule`. Beta is 1 by default."""
+    return chunk_delta_rule(q, k, v, v.new_ones(v.shape[:3]) if beta is None else beta, *args, **kwargs)
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    gv: None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **hints: Any,
+) -> Result:
+    _check_hints(hints)
+    _check_gate(g, 3, "[batch, time, value heads]")
+    if gv is not None:
+        raise ValueError("gv must be None, since seqmix has no decay per value channel, got a tensor")
+    if gk is not None and use_gate_in_kernel:
+        raise ValueError("gk must be None with use_gate_in_kernel, got a tensor")
+    gate = g if gk is None else gk if g is None else gk + g[..., None]
+    options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens}
+    options |= _beta(use_beta_sigmoid_in_kernel, allow_neg_eigval) | _gate(use_gate_in_kernel, A_log, dt_bias, None)
+    tensors = q, k, v, v.new_ones(v.shape[:3]) if beta is None else beta, gate
+    return _run(tensors, initial_state, output_final_state, state_v_first, options)
+
+
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **hints: Any,
+) -> Result:
+    return chunk_kda(
+        q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, use_gate_in_kernel,
+        use_beta_sigmoid_in_kernel, allow_neg_eigval, lower_bound=lower_bound, state_v_first=state_v_first,
+        cu_seqlens=cu_seqlens, A_log=A_log, dt_bias=dt_bias, **hints,
+    )  # fmt: skip
+
+
 def _check_hints(hints: dict[str, Any]) -> None:
     for name, value in hints.items():
         if name not in _HINTS and not (name in _ONLY_OFF and (value is None or value is False)):
@@ -122,10 +189,17 @@ def _gate(raw: bool, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: 
 
 
 def _run(
-    tensors: tuple[Tensor, ...], state: Tensor | None, return_state: bool, v_first: bool, options: dict[str, Any]
+    tensors: tuple[Any, ...], state: Tensor | None, return_state: bool, v_first: bool, options: dict[str, Any]
 ) -> Result:
     state = state.mT if v_first and state is not None else state
-    results = seqmix.delta_rule(*tensors, initial_state=state, return_state=return_state, **options)
+    q, decoding = tensors[0], state is not None and options["cu_seqlens"] is None and not torch.is_grad_enabled()
+    if state is not None and decoding and q.dim() == 4 and q.shape[1] == 1 and len(state) == len(q):
+        state = state.to(torch.promote_types(q.dtype, torch.float32), copy=True)
+        del options["cu_seqlens"]
+        out = seqmix.delta_rule_step(*tensors, state=state, **options)
+        results: Any = (out, state) if return_state else out
+    else:
+        results = seqmix.delta_rule(*tensors, initial_state=state, return_state=return_state, **options)
     if not return_state:
         return results, None
     return results[0], results[1].mT.contiguous() if v_first else results[1]

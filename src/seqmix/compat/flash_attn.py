@@ -1,4 +1,4 @@
-"""The training functions of flash-attn 2, and the block-sparse function of FlashAttention 1.
+"""The functions of flash-attn 2, and the block-sparse function of FlashAttention 1.
 
 With `return_attn_probs` each returns (output, log-sum-exp, probabilities). The probabilities are
 [sequences, heads, queries, keys], normalised, and negative where dropped. Maximum lengths are hints, and ignored.
@@ -20,6 +20,7 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
     "flash_blocksparse_attn_func",
 ]
 
@@ -109,6 +110,58 @@ def flash_blocksparse_attn_func(
     rest = dropout_p, softmax_scale, causal, (-1, -1), 0.0, None, False, return_attn_probs
     mask = seqmix.BlockMask(blockmask.to(qkv.device) != 0, (16, 256))
     return _attend_packed(q, k, v, *rest, cu_seqlens=cu_seqlens, block_mask=mask)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Append k and v to the caches in place, if given, and attend to them."""
+    if cache_seqlens is None:
+        if k is not None:
+            raise ValueError("cache_seqlens must say where to append k and v, got None")
+        cache_seqlens = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+    lengths = torch.full(q.shape[:1], cache_seqlens, device=q.device) if isinstance(cache_seqlens, int) else cache_seqlens
+    if rotary_cos is not None or rotary_sin is not None:
+        if rotary_cos is None or rotary_sin is None or k is None:
+            raise ValueError("rotary_cos needs rotary_sin and new keys k too, got only some of them")
+        # Without a causal mask or a window, every query stands at the first new position.
+        step = int(causal or tuple(window_size) != (-1, -1))
+        q, k = (_rotated(x, lengths, n, rotary_cos, rotary_sin, rotary_interleaved) for x, n in ((q, step), (k, 1)))
+    out, lse = seqmix.attention_step(
+        q, k, v, k_cache=k_cache, v_cache=v_cache, lengths=lengths, starts=cache_leftpad, slots=cache_batch_idx,
+        pages=block_table, causal=causal, scale=softmax_scale, window=window_size, softcap=softcap,
+        alibi_slopes=alibi_slopes, return_lse=True,
+    )  # fmt: skip
+    return (out, lse.masked_fill(lse == -torch.inf, torch.inf)) if return_softmax_lse else out
+
+
+def _rotated(x: Tensor, first: Tensor, step: int, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Turn the leading channels of token i by the angles of position `first + step * i`."""
+    positions = first[:, None].long() + step * torch.arange(x.shape[1], device=x.device)
+    size, dtype = 2 * cos.shape[1], torch.promote_types(x.dtype, torch.float32)
+    cos, sin = (table[positions][:, :, None].to(dtype) for table in (cos, sin))
+    left, right = (slice(0, size, 2), slice(1, size, 2)) if interleaved else (slice(size // 2), slice(size // 2, size))
+    out = x.clone()
+    out[..., left], out[..., right] = x[..., left] * cos - x[..., right] * sin, x[..., right] * cos + x[..., left] * sin
+    return out
 
 
 def _unpacked(name: str, x: Tensor, rank: int, parts: int) -> tuple[Tensor, ...]:

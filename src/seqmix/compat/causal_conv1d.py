@@ -1,0 +1,56 @@
+"""The functions of causal-conv1d, on [batch, channels, time]. They are fastest when channels are contiguous."""
+
+import torch
+from torch import Tensor
+
+import seqmix
+
+__all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
+
+
+def causal_conv1d_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
+    final_states_out: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """States are [batch, channels, width - 1]. A sequence ends wherever `seq_idx` [batch, time] changes."""
+    activation = "silu" if activation == "swish" else activation
+    if seq_idx is not None:
+        if initial_states is not None or return_final_states:
+            raise ValueError("seq_idx cannot go with initial_states or return_final_states, got both")
+        if seq_idx.shape != x.shape[::2]:
+            raise ValueError(f"seq_idx must have shape [batch, time] = {list(x.shape[::2])}, got {list(seq_idx.shape)}")
+        starts = torch.ones_like(seq_idx, dtype=torch.bool)
+        starts[:, 1:] = seq_idx.diff() != 0
+        bounds = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero()[:, 0]
+        out = seqmix.causal_conv(x.mT.flatten(0, 1)[None], weight, bias, activation=activation, cu_seqlens=bounds)
+        return out.view(x.mT.shape).mT
+    state = None if initial_states is None else initial_states.mT
+    results = seqmix.causal_conv(x.mT, weight, bias, activation=activation, initial_state=state, return_state=return_final_states)
+    if not return_final_states:
+        return results.mT
+    return results[0].mT, results[1].mT if final_states_out is None else final_states_out.copy_(results[1].mT)
+
+
+def causal_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    cache_seqlens: None = None,
+    conv_state_indices: Tensor | None = None,
+) -> Tensor:
+    """x is [batch, channels] or [batch, channels, time]. `conv_state` [slots, channels, kept] is updated in place."""
+    if cache_seqlens is not None:
+        raise ValueError("cache_seqlens must be None, since a state is never a circular buffer here, got a tensor")
+    out = seqmix.causal_conv_step(
+        x[:, None] if x.dim() == 2 else x.mT, weight, bias, state=conv_state.mT, slots=conv_state_indices,
+        activation="silu" if activation == "swish" else activation,
+    )  # fmt: skip
+    return out[:, 0] if x.dim() == 2 else out.mT

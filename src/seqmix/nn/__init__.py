@@ -1,0 +1,11 @@
+"""Mixing layers, each from [batch, time, width] to the same shape.
+
+All are called as `layer(x, cu_seqlens=None, cache=None)`. A cache comes from `layer.new_cache(sequences, capacity)`.
+A call goes on from it and updates it in place, for a prompt or a single token alike. No gradient passes through it.
+"""
+
+from seqmix.nn.attention import Attention
+from seqmix.nn.delta import DeltaNet, GatedDeltaNet, KimiDeltaAttention
+from seqmix.nn.rglru import RGLRU
+
+__all__ = ["RGLRU", "Attention", "DeltaNet", "GatedDeltaNet", "KimiDeltaAttention"]

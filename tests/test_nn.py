@@ -1,0 +1,67 @@
+from itertools import pairwise
+
+import pytest
+import torch
+
+from seqmix import nn
+from tests.support.targets import GPU
+
+LAYERS = {
+    "attention": lambda: nn.Attention(32, 4, key_heads=2, window=20),
+    "delta": lambda: nn.DeltaNet(32, 2, key_size=16, conv_width=2),
+    "gated-delta": lambda: nn.GatedDeltaNet(32, 1, key_size=16, value_heads=2, value_size=24, beta_scale=2),
+    "kda": lambda: nn.KimiDeltaAttention(32, 2, key_size=16),
+    "rglru": lambda: nn.RGLRU(32, 2, state_size=48),
+}
+DEVICE = "cuda" if GPU else "cpu"
+pytestmark = [pytest.mark.gpu] if GPU else []
+
+
+@pytest.fixture(params=LAYERS)
+def layer(request):
+    torch.manual_seed(0)
+    return LAYERS[request.param]().to(DEVICE)
+
+
+def assert_close(got, want):
+    torch.testing.assert_close(got, want, atol=2e-5, rtol=1e-4)
+
+
+def test_packed_equals_solo_with_gradients(layer):
+    x, bounds = torch.randn(1, 80, 32, device=DEVICE), [0, 2, 2, 47, 80]
+    packed = layer(x, cu_seqlens=torch.tensor(bounds, device=DEVICE))
+    solo = torch.cat([layer(x[:, start:end]) for start, end in pairwise(bounds)], 1)
+    assert_close(packed, solo)
+    for got, want in zip(*(torch.autograd.grad(y.square().sum(), layer.parameters()) for y in (packed, solo))):
+        assert want.norm() > 0
+        assert (got - want).norm() < 1e-3 * want.norm()
+
+
+@torch.no_grad()
+def test_a_prompt_and_then_steps_equal_one_pass(layer):
+    x, cache = torch.randn(2, 50, 32, device=DEVICE), layer.new_cache(2, 50)
+    assert_close(torch.cat([layer(part, cache=cache) for part in x.split([30, 1, 1, 3, 15], 1)], 1), layer(x))
+
+
+@torch.no_grad()
+def test_packed_prompts_fill_a_cache(layer):
+    x, cache = torch.randn(2, 31, 32, device=DEVICE), layer.new_cache(2, 31)
+    layer(torch.cat([x[:1, :30], x[1:, :7]], 1), cu_seqlens=torch.tensor([0, 30, 37], device=DEVICE), cache=cache)
+    assert_close(layer(x[[0, 1], [30, 7], None], cache=cache)[:, 0], layer(x)[[0, 1], [30, 7]])
+
+
+def test_a_bad_call_leaves_the_cache_unchanged(layer):
+    cache = layer.new_cache(2, 8)
+    for name, x in (("cache", torch.ones(3, 1, 32)), ("x", torch.ones(2, 1, 31))):
+        with pytest.raises(ValueError, match=f"^{name}"):
+            layer(x.to(DEVICE), cache=cache)
+    assert not any(part.any() for part in cache.values())
+
+
+def test_rotary_attention_matches_complex_rotation():
+    layer, x = nn.Attention(16, 2), torch.randn(1, 9, 16)
+    q, k, v = layer.qkv(x).view(1, 9, 3, 2, 8).permute(2, 0, 3, 1, 4)
+    turns = torch.polar(torch.ones(9, 4), torch.arange(9.0)[:, None] * 10000 ** -(torch.arange(4) / 4))
+    q, k = (torch.view_as_real(torch.complex(*y.chunk(2, -1)) * turns).flatten(-2) for y in (q, k))
+    want = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    assert_close(layer(x), layer.out(want.transpose(1, 2).flatten(2)))
