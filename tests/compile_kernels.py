@@ -12,6 +12,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 import triton
 
+from seqmix.verify import steps
 from seqmix.verify.cases import Maker
 from tests.support import offline
 
@@ -26,6 +27,9 @@ def cases(everything):
     yield "beta_sigmoid", half.beta_sigmoid()
     yield "causal_conv", half.causal_conv((1, 64, 512), state=True, **packed)
     yield "gated_rms_norm", half.gated_rms_norm()
+    yield "attention_step", steps.as_step(half.attention(2, (1, 600), (8, 2), (128, 128)))
+    yield "delta_rule_step", steps.as_step(half.delta_rule(2, 1, (1, 2), (128, 128), gate="channel", state=True))
+    yield "causal_conv_step", steps.as_step(half.causal_conv(state=True))
     yield "attention, every option", half.attention(1, (64, 64), (2, 1), (32, 32), **options)
     yield "gated delta rule, split", half.delta_rule(1, 4096, (1, 2), (128, 128))
     yield "KDA 128", half.delta_rule(1, 64, (1, 1), (128, 128), gate="channel", **fused)

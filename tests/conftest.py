@@ -24,14 +24,21 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 settings.register_profile(
-    "seeded", derandomize=True, phases=[Phase.generate], deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    phases=[Phase.generate],
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
     def on_hopper(test):
-        return getattr(getattr(test, "callspec", None) and test.callspec.params.get("target"), "backend", "") == "hopper"
+        return (
+            getattr(getattr(test, "callspec", None) and test.callspec.params.get("target"), "backend", "") == "hopper"
+        )
 
     items[:] = [test for test in items if not on_hopper(test) or hopper_serves(test)]
 

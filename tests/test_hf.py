@@ -30,7 +30,9 @@ CONFIGS = {
 def models(request):
     """A small random model as transformers has it, and an enabled copy."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(request.param, initializer_range=0.2, **SMALL | TOKENS | CONFIGS[request.param])
+    config = transformers.AutoConfig.for_model(
+        request.param, initializer_range=0.2, **SMALL | TOKENS | CONFIGS[request.param]
+    )
     stock = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     ours = copy.deepcopy(stock)
     report = hf.enable(ours)
@@ -66,7 +68,9 @@ def test_logits_and_gradients_match(models):
     batch, results = padded("right"), []
     for model in models:
         logits = model(**batch, use_cache=False).logits[batch["attention_mask"].bool()]
-        results.append([logits, *torch.autograd.grad(logits.square().sum(), model.parameters(), materialize_grads=True)])
+        results.append(
+            [logits, *torch.autograd.grad(logits.square().sum(), model.parameters(), materialize_grads=True)]
+        )
     for want, got in zip(*results):
         assert_close(got, want)
 
@@ -85,12 +89,17 @@ def test_generation_matches(models, rows):
 def test_packed_equals_solo(models, given):
     stock, ours = models
     parts = [torch.randint(3, 97, (1, n)) for n in (9, 6, 2, 13)]
-    inputs = {"input_ids": torch.cat(parts, 1), "position_ids": torch.cat([torch.arange(p.shape[1]) for p in parts])[None]}
+    inputs = {
+        "input_ids": torch.cat(parts, 1),
+        "position_ids": torch.cat([torch.arange(p.shape[1]) for p in parts])[None],
+    }
     if given == "cu_seq_lens_q":
         inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = torch.tensor([0, 9, 15, 17, 30], dtype=torch.int32)
     if given == "two rows":
         inputs = {name: x.view(2, 15) for name, x in inputs.items()}
-    assert_close(ours(**inputs).logits.flatten(0, 1), torch.cat([stock(part, use_cache=False).logits[0] for part in parts]))
+    assert_close(
+        ours(**inputs).logits.flatten(0, 1), torch.cat([stock(part, use_cache=False).logits[0] for part in parts])
+    )
 
 
 @torch.no_grad()
@@ -112,7 +121,9 @@ def test_windows_and_softcaps_with_either_cache(cache):
     options = dict(num_hidden_layers=2, head_dim=8, sliding_window=7, attn_logit_softcapping=0.5, initializer_range=0.2)
     config = transformers.AutoConfig.for_model("gemma2", **SMALL, **TOKENS, **options)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    options = dict(max_new_tokens=5, do_sample=False, return_dict_in_generate=True, output_logits=True, **padded("left"))
+    options = dict(
+        max_new_tokens=5, do_sample=False, return_dict_in_generate=True, output_logits=True, **padded("left")
+    )
     want = model.generate(**options)
     hf.enable(model)
     assert_close(torch.stack(model.generate(**options, cache_implementation=cache).logits), torch.stack(want.logits))
@@ -127,10 +138,14 @@ def test_real_weights(name):
     except OSError as error:
         pytest.skip(f"cannot download {name}: {error}")
     tokenizer.pad_token = tokenizer.eos_token
-    batch = tokenizer(["The capital of France is", "To sort a list of numbers in Python, you can"], padding=True, return_tensors="pt")
+    batch = tokenizer(
+        ["The capital of France is", "To sort a list of numbers in Python, you can"], padding=True, return_tensors="pt"
+    )
 
     def run():
-        return model(**batch).logits[batch["attention_mask"].bool()], model.generate(**batch, max_new_tokens=8, do_sample=False)
+        return model(**batch).logits[batch["attention_mask"].bool()], model.generate(
+            **batch, max_new_tokens=8, do_sample=False
+        )
 
     want_logits, want_text = run()
     assert hf.enable(model).replaced == ["attention"]

@@ -126,7 +126,11 @@ def test_a_gpu_that_is_not_current(target, operator):
 @over_operators
 def test_results_repeat_bit_for_bit(target, operator):
     case = sample(
-        operator, target, 1000, 40, **({} if operator in ("scan", "conv") else {"sizes": (128, 128), "deterministic": True})
+        operator,
+        target,
+        1000,
+        40,
+        **({} if operator in ("scan", "conv") else {"sizes": (128, 128), "deterministic": True}),
     )
     want = compare.evaluate(case)
     for _ in range(200):

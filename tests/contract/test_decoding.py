@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import seqmix
-from seqmix.verify import oracle
+from seqmix.verify import oracle, steps
 from tests.support.targets import HALVES, MAIN, ON_GPU, over
 
 TIME = ("x", "q", "k", "v", "beta", "log_decay")
@@ -30,7 +30,9 @@ def definition(case, length):
 
 
 def step(target, case, span, **options):
-    arguments = {n: x for n, x in tokens(case, span).items() if n not in ("initial_state", "return_state", "cu_seqlens")}
+    arguments = {
+        n: x for n, x in tokens(case, span).items() if n not in ("initial_state", "return_state", "cu_seqlens")
+    }
     return getattr(seqmix, f"{case.operator}_step")(**arguments, **options, backend=target.backend)
 
 
@@ -114,7 +116,9 @@ def test_attention_step(target, queries, page_size, start, options):
     case, arguments = cached(target, queries, page_size, lengths, **options)
     starts = torch.full_like(arguments["lengths"], start) if start else None
     out, lse = seqmix.attention_step(**arguments, starts=starts)
-    again = seqmix.attention_step(**arguments | {"k": None, "v": None, "lengths": arguments["lengths"] + queries}, starts=starts)
+    again = seqmix.attention_step(
+        **arguments | {"k": None, "v": None, "lengths": arguments["lengths"] + queries}, starts=starts
+    )
     target.close(again[0], out)
     for i, n in enumerate(lengths):
         own = {"q": case["q"][i, None], **{name: case[name][i, None, start : n + queries] for name in "kv"}}
@@ -162,3 +166,15 @@ def test_steps_replay_in_a_graph(target):
     for _ in range(3):
         graph.replay()
     assert all(map(torch.equal, got, want))
+
+
+@over(MAIN)
+@pytest.mark.parametrize("kind", ["conv", "gdn", "attention"])
+def test_steps_compile_and_still_update_in_place(target, kind, monkeypatch):
+    monkeypatch.undo()  # Dynamo would trace the allocators that fill memory with NaN
+    whole = RECURRENT.get(kind, lambda make: make.attention(2, (3, 40), causal=True))(target.make)
+    plain, compiled = (steps.as_step(whole.with_(backend=target.backend)) for _ in range(2))
+    function = torch.compile(getattr(seqmix, plain.operator), fullgraph=True, dynamic=True, backend="aot_eager")
+    assert torch.equal(function(**compiled.arguments), plain())
+    for name, x in plain.floats.items():
+        assert torch.equal(compiled[name], x)

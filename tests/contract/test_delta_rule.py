@@ -44,7 +44,9 @@ def test_grouped_heads(target, heads):
 @pytest.mark.parametrize("gate", GATES)
 @pytest.mark.parametrize("bounds", [None, [0, 9000, 9037, 9037, 9548, 11000]], ids=["dense", "packed"])
 def test_a_full_gpu_matches_eager(target, gate, bounds):
-    case = target.make.delta_rule(*((1, 11000) if bounds else (10, 1000)), (8, 16), (128, 128), gate=gate, state=True, bounds=bounds)
+    case = target.make.delta_rule(
+        *((1, 11000) if bounds else (10, 1000)), (8, 16), (128, 128), gate=gate, state=True, bounds=bounds
+    )
     got, want = target.evaluate(case), compare.evaluate(case.with_(backend="eager"), dtype=torch.float32)
     for name in want:
         target.close(got[name], want[name])

@@ -23,7 +23,9 @@ def test_nothing_to_do(target, operator, batch, length, bounds):
     assert found["out"].shape[:2] == (batch, length)
     if "initial_state" in case.arguments:
         assert torch.equal(found["extra"], case["initial_state"])
-        assert torch.equal(found["d_initial_state"], compare.expected(case)["d_initial_state"].to(case["initial_state"].dtype))
+        assert torch.equal(
+            found["d_initial_state"], compare.expected(case)["d_initial_state"].to(case["initial_state"].dtype)
+        )
 
 
 @over(MAIN)

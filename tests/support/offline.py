@@ -15,6 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from seqmix.runtime import backends
+from seqmix.runtime.operator import InPlaceOperator, Operator
 from seqmix.runtime.triton import hardware
 from seqmix.runtime.triton.hardware import Gpu
 from seqmix.runtime.triton.launch import Kernel
@@ -56,10 +57,14 @@ def compiling_for(chip):
 
 
 def forward_and_backward(case):
-    """Call a case's operator on meta copies of its tensors."""
+    """Call a case's operator on meta copies of its tensors. A decoding step has no backward."""
     moved = {name: x.to("meta") if hasattr(x, "to") else x for name, x in case.arguments.items()}
-    with mock.patch("seqmix.runtime.operator.Operator.__call__", _run_directly):
-        Case(case.operator, moved)(backend="triton", **{name: moved[name].requires_grad_() for name in case.floats})
+    if case.operator.endswith("_step"):
+        with mock.patch.object(InPlaceOperator, "__call__", InPlaceOperator._run):
+            Case(case.operator, moved)(backend="triton")
+    else:
+        with mock.patch.object(Operator, "__call__", _run_directly):
+            Case(case.operator, moved)(backend="triton", **{name: moved[name].requires_grad_() for name in case.floats})
 
 
 @torch.no_grad()
@@ -90,14 +95,14 @@ def reads_unwritten_registers(cubin):
         if operation.startswith("R2UR") and not first.startswith("UR"):
             first, *sources = sources
         read = {int(number) for number in re.findall(r"UR(\d+)", ",".join(sources))}
-        if descriptors := re.search(r"gdesc\[UR(\d+)", rest):  # four registers, or two beside a left operand in registers
-            read = set(range(int(descriptors[1]) + (0 if sources[0].startswith("gdesc") else 2), int(descriptors[1]) + 4))
+        if descriptors := re.search(
+            r"gdesc\[UR(\d+)", rest
+        ):  # four registers, or two beside a left operand in registers
+            read = set(
+                range(int(descriptors[1]) + (0 if sources[0].startswith("gdesc") else 2), int(descriptors[1]) + 4)
+            )
         if not read <= written:
             return True
         if target := re.match(r"UR(\d+)", first):
             written |= {int(target[1]), int(target[1]) + (".64" in operation or "WIDE" in operation)}
     return False
-
-
-def registers_and_stack(cubin):
-    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", cuobjdump(cubin, "-res-usage")).groups()))

@@ -25,4 +25,8 @@ def per_token(case):
 
 def tokens_of(results, span):
     """The output and the per-token gradients, for a span of tokens."""
-    return {name: x[:, span] for name, x in results.items() if name not in ("extra", "d_initial_state", "d_weight", "d_bias")}
+    return {
+        name: x[:, span]
+        for name, x in results.items()
+        if name not in ("extra", "d_initial_state", "d_weight", "d_bias")
+    }

@@ -95,10 +95,27 @@ WORKLOADS = (
 )
 
 DECODING_WORKLOADS = (
-    Workload("gdn-decode-128", torch.bfloat16, lambda make, n: make.delta_rule(128 // n, 1, (16, 32), (128, 128), state=True), True),
-    Workload("conv-decode-128", torch.bfloat16, lambda make, n: make.causal_conv((128 // n, 1, 8192), state=True), True),
-    Workload("attn-decode-64", torch.bfloat16, lambda make, n: make.attention(max(64 // n, 1), (1, 8192 // n), (32, 8), (128, 128), causal=True), True),
-    Workload("attn-decode-long", torch.bfloat16, lambda make, n: make.attention(1, (1, 131072 // n), (32, 8), (128, 128), causal=True), True),
+    Workload(
+        "gdn-decode-128",
+        torch.bfloat16,
+        lambda make, n: make.delta_rule(128 // n, 1, (16, 32), (128, 128), state=True),
+        True,
+    ),
+    Workload(
+        "conv-decode-128", torch.bfloat16, lambda make, n: make.causal_conv((128 // n, 1, 8192), state=True), True
+    ),
+    Workload(
+        "attn-decode-64",
+        torch.bfloat16,
+        lambda make, n: make.attention(max(64 // n, 1), (1, 8192 // n), (32, 8), (128, 128), causal=True),
+        True,
+    ),
+    Workload(
+        "attn-decode-long",
+        torch.bfloat16,
+        lambda make, n: make.attention(1, (1, 131072 // n), (32, 8), (128, 128), causal=True),
+        True,
+    ),
 )
 
 # On a CPU the small versions above are joined by the shapes on which PyTorch code is usually compared.

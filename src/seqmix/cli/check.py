@@ -49,7 +49,15 @@ def check() -> None:
     console = Console()
     console.print(machine.summary(machine.default_device()), highlight=False)
     table = Table(
-        "operator", "back end", "dtype", "output", "the rest", "bound", "", box=None, caption="relative L2 errors: the rest is the worst gradient or state"
+        "operator",
+        "back end",
+        "dtype",
+        "output",
+        "the rest",
+        "bound",
+        "",
+        box=None,
+        caption="relative L2 errors: the rest is the worst gradient or state",
     )
     jobs = [
         ((backend, device, dtype), name, case)

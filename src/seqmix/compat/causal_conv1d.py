@@ -31,7 +31,9 @@ def causal_conv1d_fn(
         out = seqmix.causal_conv(x.mT.flatten(0, 1)[None], weight, bias, activation=activation, cu_seqlens=bounds)
         return out.view(x.mT.shape).mT
     state = None if initial_states is None else initial_states.mT
-    results = seqmix.causal_conv(x.mT, weight, bias, activation=activation, initial_state=state, return_state=return_final_states)
+    results = seqmix.causal_conv(
+        x.mT, weight, bias, activation=activation, initial_state=state, return_state=return_final_states
+    )
     if not return_final_states:
         return results.mT
     return results[0].mT, results[1].mT if final_states_out is None else final_states_out.copy_(results[1].mT)

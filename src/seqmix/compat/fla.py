@@ -11,7 +11,15 @@ from torch import Tensor
 
 import seqmix
 
-__all__ = ["chunk_delta_rule", "chunk_gated_delta_rule", "chunk_kda", "fused_beta_sigmoid", "fused_recurrent_delta_rule", "fused_recurrent_gated_delta_rule", "fused_recurrent_kda"]
+__all__ = [
+    "chunk_delta_rule",
+    "chunk_gated_delta_rule",
+    "chunk_kda",
+    "fused_beta_sigmoid",
+    "fused_recurrent_delta_rule",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
+]
 
 _HINTS = ("cu_seqlens_cpu", "chunk_size", "safe_gate", "disable_recompute", "max_seqlen", "max_num_seqs", "use_graph")
 # Features that seqmix lacks, which callers often pass switched off.
@@ -98,7 +106,9 @@ def chunk_kda(
     return _run((q, k, v, beta, g), initial_state, output_final_state, state_v_first, options)
 
 
-def fused_recurrent_delta_rule(q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None = None, *args: Any, **kwargs: Any) -> Result:
+def fused_recurrent_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Result:
     """Takes the arguments of `chunk_delta_rule`. Beta is 1 by default."""
     return chunk_delta_rule(q, k, v, v.new_ones(v.shape[:3]) if beta is None else beta, *args, **kwargs)
 

@@ -138,7 +138,9 @@ def flash_attn_with_kvcache(
         if k is not None:
             raise ValueError("cache_seqlens must say where to append k and v, got None")
         cache_seqlens = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
-    lengths = torch.full(q.shape[:1], cache_seqlens, device=q.device) if isinstance(cache_seqlens, int) else cache_seqlens
+    lengths = (
+        torch.full(q.shape[:1], cache_seqlens, device=q.device) if isinstance(cache_seqlens, int) else cache_seqlens
+    )
     if rotary_cos is not None or rotary_sin is not None:
         if rotary_cos is None or rotary_sin is None or k is None:
             raise ValueError("rotary_cos needs rotary_sin and new keys k too, got only some of them")

@@ -18,7 +18,9 @@ class Report:
     left: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return "\n".join([f"replaced {name}" for name in self.replaced] + [f"left {n}: {why}" for n, why in self.left.items()])
+        return "\n".join(
+            [f"replaced {name}" for name in self.replaced] + [f"left {n}: {why}" for n, why in self.left.items()]
+        )
 
 
 def enable(model: nn.Module) -> Report:

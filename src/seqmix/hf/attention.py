@@ -51,7 +51,7 @@ def _attend(
     scaling: float | None = None, is_causal: bool | None = None, **more: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
-    options = {
+    options: dict[str, Any] = {
         "causal": getattr(module, "is_causal", True) if is_causal is None else is_causal,
         "scale": scaling,
         "window": more.get("sliding_window"),
@@ -64,7 +64,9 @@ def _attend(
         k, v = k[:, : attention_mask.shape[1]], v[:, : attention_mask.shape[1]]
     if (bounds := more.get(KEYWORD)) is not None:
         key_bounds = more.get("cu_seq_lens_k")
-        out = seqmix.attention(*map(end_to_end, (q, k, v)), cu_seqlens=bounds, cu_seqlens_k=key_bounds, dropout=dropout, **options)
+        out = seqmix.attention(
+            *map(end_to_end, (q, k, v)), cu_seqlens=bounds, cu_seqlens_k=key_bounds, dropout=dropout, **options
+        )
         return out.view(*q.shape[:3], -1), None
     if attention_mask is not None:
         return _attend_padded(q, k, v, attention_mask, options | {"dropout": dropout}), None

@@ -56,7 +56,10 @@ def switch(module: Any) -> str | None:
         for name, ours in _FUNCTIONS.items():
             if hasattr(home, name) and not hasattr(getattr(home, name), "seqmix_stock"):
                 setattr(home, name, _wrapped(getattr(home, name), ours))
-    hooks = module.register_forward_pre_hook(_enter, with_kwargs=True), module.register_forward_hook(_leave, always_call=True)
+    hooks = (
+        module.register_forward_pre_hook(_enter, with_kwargs=True),
+        module.register_forward_hook(_leave, always_call=True),
+    )
     remember(module, *hooks)
     return None
 
@@ -72,7 +75,9 @@ def _override(module: Any, name: str, function: Callable[..., Any]) -> None:
 
 def _enter(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     _running.layer, _running.bounds = layer, kwargs.get(KEYWORD)
-    _running.length = (args[0] if args else kwargs.get("hidden_states", kwargs.get("input_states"))).shape[1]
+    _running.length = (
+        args[0] if args else kwargs["hidden_states" if "hidden_states" in kwargs else "input_states"]
+    ).shape[1]
 
 
 def _leave(layer: Any, args: Any, output: Any) -> None:
@@ -105,12 +110,18 @@ def _delta_rule(
     if length == 1 and initial_state is not None and not torch.is_grad_enabled():
         state = initial_state.to(torch.promote_types(q.dtype, torch.float32), copy=True)
         return seqmix.delta_rule_step(*tensors, state=state, normalize_qk=use_qk_l2norm_in_kernel), state
-    options = {"initial_state": initial_state, "normalize_qk": use_qk_l2norm_in_kernel, "return_state": output_final_state}
+    options = {
+        "initial_state": initial_state,
+        "normalize_qk": use_qk_l2norm_in_kernel,
+        "return_state": output_final_state,
+    }
     results = seqmix.delta_rule(*tensors, **options)  # type: ignore[arg-type]
     return results if output_final_state else (results, None)
 
 
-def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **unused: Any) -> Tensor:
+def _conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **unused: Any
+) -> Tensor:
     """On [batch, channels, time]. A cache may have put tokens in front, whose outputs the layer drops."""
     x, activation = x.mT, _ACTIVATIONS[activation]
     if _running.bounds is None:
@@ -121,7 +132,9 @@ def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str
     return (F.pad(out, (0, 0, extra, 0)) if extra else out).mT
 
 
-def _conv_update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+def _conv_update(
+    x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
+) -> Tensor:
     if not torch.is_grad_enabled():
         return seqmix.causal_conv_step(x.mT, weight, bias, state=state.mT, activation=_ACTIVATIONS[activation]).mT
     history = torch.cat([state, x], -1)
@@ -142,7 +155,9 @@ def _rnn_scan(
     hidden_states: Tensor, recurrent_gate: Tensor, reset: Tensor, recurrent_states: Tensor | None, **unused: Any
 ) -> Any:
     if _running.bounds is not None:
-        starts = reset.new_zeros(hidden_states.shape[0] * hidden_states.shape[1] + 1).index_fill_(0, _running.bounds.long(), True)
+        starts = reset.new_zeros(hidden_states.shape[0] * hidden_states.shape[1] + 1).index_fill_(
+            0, _running.bounds.long(), True
+        )
         reset = reset | starts[:-1].view(*hidden_states.shape[:2], 1)
     return seqmix.scan(recurrent_gate * ~reset, hidden_states, initial_state=recurrent_states, return_state=True)
 

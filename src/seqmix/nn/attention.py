@@ -82,7 +82,9 @@ class Attention(nn.Module):
             raise ValueError(f"cache must have room for {needed.max().item()} tokens, got a capacity of {capacity}")
         out = torch.zeros_like(x)
         for i, (start, end) in enumerate(pairwise(bounds.tolist())):
-            out[:, start:end] = self.forward(x[:, start:end], cache={name: part[i : i + 1] for name, part in cache.items()})
+            out[:, start:end] = self.forward(
+                x[:, start:end], cache={name: part[i : i + 1] for name, part in cache.items()}
+            )
         return out
 
 

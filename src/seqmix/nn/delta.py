@@ -89,10 +89,16 @@ class GatedDeltaNet(DeltaNet):
         self.A_log, self.dt_bias = _decay_parameters(heads)
 
     def _decay(self, x: Tensor) -> dict[str, Any]:
-        return {"log_decay": self.decay(x).unflatten(-1, self.dt_bias.shape), "A_log": self.A_log, "dt_bias": self.dt_bias}
+        return {
+            "log_decay": self.decay(x).unflatten(-1, self.dt_bias.shape),
+            "A_log": self.A_log,
+            "dt_bias": self.dt_bias,
+        }
 
     def _normed(self, out: Tensor, x: Tensor, activation: str = "silu") -> Tensor:
-        return seqmix.gated_rms_norm(out, self.gate(x).view_as(out), self.norm_weight, activation=activation, eps=self.eps)
+        return seqmix.gated_rms_norm(
+            out, self.gate(x).view_as(out), self.norm_weight, activation=activation, eps=self.eps
+        )
 
 
 class KimiDeltaAttention(GatedDeltaNet):

@@ -151,17 +151,21 @@ class InPlaceOperator:
     def __init__(
         self, name: str, problem: Any, package: str, *, mutates: tuple[str, ...], returns: str = "Tensor"
     ) -> None:
-        def run(*fields: Any) -> Any:
-            call = problem(*fields)
-            call.check_values()
-            return backends.choose(package, ("triton", "eager"), call).step(call)
-
+        self.package, self.tensors = package, _schema(problem).count("Tensor")
         schema = f"({_schema(problem, mutates)}) -> {returns}"
-        self.op = _define(name, schema, run, lambda *fields: problem(*fields).new_result())
+        self.op = _define(
+            name, schema, lambda *fields: self._run(problem(*fields)), lambda *fields: problem(*fields).new_result()
+        )
 
     def __call__(self, problem: Any) -> Any:
         with torch.no_grad():
-            return self.op(*problem)
+            if torch.compiler.is_compiling() or _is_watched(problem[: self.tensors]):
+                return self.op(*problem)
+            return self._run(problem)
+
+    def _run(self, problem: Any) -> Any:
+        problem.check_values()
+        return backends.choose(self.package, ("triton", "eager"), problem).step(problem)
 
 
 def present(problem: Any, *names: str) -> list[str]:

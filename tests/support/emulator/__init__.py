@@ -19,8 +19,24 @@ def _library(source):
         files = source.headers() | {"ptx.cuh": (Path(__file__).parent / "ptx.cuh").read_bytes()}
         for file, content in (files | {"kernel.cpp": source.path.read_bytes()}).items():
             (folder / file).write_bytes(content)
-        flags = ["-std=c++17", "-O2", "-march=native", "-fno-strict-aliasing", "-Wno-psabi", "-fvisibility-inlines-hidden"]
-        command = ["g++", *flags, "-shared", "-fPIC", *(f"-D{macro}" for macro in source.macros), "kernel.cpp", "-o", "kernel.so"]
+        flags = [
+            "-std=c++17",
+            "-O2",
+            "-march=native",
+            "-fno-strict-aliasing",
+            "-Wno-psabi",
+            "-fvisibility-inlines-hidden",
+        ]
+        command = [
+            "g++",
+            *flags,
+            "-shared",
+            "-fPIC",
+            *(f"-D{macro}" for macro in source.macros),
+            "kernel.cpp",
+            "-o",
+            "kernel.so",
+        ]
         subprocess.run(command, cwd=folder, check=True)
         return ctypes.CDLL(str(folder / "kernel.so"))
 

@@ -1,4 +1,4 @@
-"""Slots on the device, as `seqmix.runtime.slots` describes them. -1 stands for padding and for any slot out of range."""
+"""Slots on the device, as `seqmix.runtime.slots` describes them. -1 is padding, or any slot out of range."""
 
 import triton
 import triton.language as tl

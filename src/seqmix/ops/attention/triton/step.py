@@ -191,7 +191,8 @@ def step(p: Step) -> tuple[Tensor, Tensor]:
     slopes_stride = 0 if p.alibi_slopes is None or p.alibi_slopes.shape[0] == 1 else heads
     _attend_split.launch(
         programs * splits, cfg, *tensors, shares, share_lse, dense(p.starts), dense(p.alibi_slopes), slopes_stride,
-        key_size**-0.5 if p.scale is None else p.scale, p.softcap or 0.0, p.left, p.right, *table, group, queries, splits,
+        key_size**-0.5 if p.scale is None else p.scale, p.softcap or 0.0, p.left, p.right, *table, group, queries,
+        splits,
     )  # fmt: skip
     cfg = cfg._replace(rows=4 if splits <= 4 else _MOST_SPLITS.value, warps=1 if splits <= 4 else 4)
     _combine.launch(len(shares), cfg, shares, share_lse, dense(p.sinks), out, lse, queries, heads, splits)

@@ -111,7 +111,9 @@ class _Call(Call):
 
     def backward(self, scratch: list[Tensor], d_out: Tensor, d_final: Tensor | None) -> dict[str, Tensor]:
         p = self.p
-        found = {name: p.new_gradient(name) for name in ("v", "beta", "log_decay") if name in p.differentiable}
+        found: dict[str, Tensor] = {
+            name: p.new_gradient(name) for name in ("v", "beta", "log_decay") if name in p.differentiable
+        }
         d_initial = None if p.initial_state is None else self.new_floats(*p.state_shape)
         # Two value heads add to one place in either order with the same result. More would not repeat bit for bit.
         sharing = 2 - self.group % 2
@@ -129,7 +131,7 @@ class _Call(Call):
         return found | formula | ({} if d_initial is None else {"initial_state": d_initial})
 
     def _walk(
-        self, direction: _Direction, tensors: tuple[Tensor | None, ...], pointers: tuple[Tensor, ...], scratch: Any,
+        self, direction: _Direction, tensors: tuple[Tensor | None, ...], pointers: tuple[Any, ...], scratch: Any,
         first: Tensor | None, last: Tensor | None, numbers: tuple[int, ...],
     ) -> None:  # fmt: skip
         """`pointers` and `numbers` are the kernel's arguments before and after its `Walk`."""

@@ -76,8 +76,7 @@ def step(p: Step) -> Tensor:
     block = min(4096 // keys, power_of_two(value_size, 16))
     cfg = _Config(key_size, value_size, keys, block, *gate_kinds(p), p.normalize_qk)
     qkv = [part for x in map(readable, (p.q, p.k, p.v)) for part in (x, x.stride())]
-    _advance.launch(
-        batch * heads * ceil_div(value_size, block), cfg, *qkv, *gate_arguments(p), p.query_scale, p.state,
-        p.state.stride(), out, dense(p.slots), dense(p.token_slots), p.state.shape[0], length, heads, heads // key_heads,
-    )  # fmt: skip
+    pool = p.state, p.state.stride(), out, dense(p.slots), dense(p.token_slots), p.state.shape[0]
+    arguments = *qkv, *gate_arguments(p), p.query_scale, *pool, length, heads, heads // key_heads
+    _advance.launch(batch * heads * ceil_div(value_size, block), cfg, *arguments)
     return out
