@@ -1,4 +1,4 @@
-"""Compile the shipped Triton configurations with no GPU, and fail on too much shared memory or a known miscompile.
+"""Compile the shipped Triton configurations with no GPU, and fail on shared memory over a chip's limit.
 
     python -m tests.compile_kernels [--all] [chip ...]
 
@@ -51,11 +51,9 @@ def compile_case(job):
     with offline.compiling_for(chip) as binaries:
         offline.forward_and_backward(case)
     shared, limit = max(binary.metadata.shared for binary in binaries), offline.CHIPS[chip][1].shared_bytes
-    faults = ["TOO MANY"] * (shared > limit)
-    if chip == "sm_90":
-        faults += [f"MISCOMPILED {b.name}" for b in binaries if offline.reads_unwritten_registers(b.asm["cubin"])]
-    print(f"{chip:7} {name:36} {len(binaries):2} kernels, {shared:6} of {limit} bytes", *faults, flush=True)
-    return not faults
+    verdict = "" if shared <= limit else " TOO MANY"
+    print(f"{chip:7} {name:36} {len(binaries):2} kernels, {shared:6} of {limit} bytes{verdict}", flush=True)
+    return shared <= limit
 
 
 def main(arguments):

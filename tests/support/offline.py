@@ -4,9 +4,6 @@ Inside `compiling_for(chip)`, a back end called on meta tensors compiles what it
 """
 
 import contextlib
-import re
-import subprocess
-import tempfile
 from typing import NamedTuple
 from unittest import mock
 
@@ -73,36 +70,3 @@ def _run_directly(operator, problem):
     grads = [x if i == 0 or getattr(problem, "return_state", False) else None for i, x in enumerate(outputs)]
     operator._backward(outputs[operator.first_kept :], grads[: operator.results], *problem)
     return outputs
-
-
-def cuobjdump(cubin, *flags):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, *flags, file.name]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-
-def reads_unwritten_registers(cubin):
-    """Whether an instruction reads a uniform register that nothing before it wrote.
-
-    The assembler that Triton 3.6 brings sometimes loses part of a Hopper product's descriptor in this way, which gives
-    wrong sums or a crash.
-    """
-    written = set()
-    for operation, rest in re.findall(r"\*/\s+(?:@!?U?P\d\s+)?([A-Z]\S*) ([^;]*);", cuobjdump(cubin, "-sass")):
-        first, *sources = (operand.strip() for operand in rest.split(","))
-        if operation.startswith("R2UR") and not first.startswith("UR"):
-            first, *sources = sources
-        read = {int(number) for number in re.findall(r"UR(\d+)", ",".join(sources))}
-        if descriptors := re.search(
-            r"gdesc\[UR(\d+)", rest
-        ):  # four registers, or two beside a left operand in registers
-            read = set(
-                range(int(descriptors[1]) + (0 if sources[0].startswith("gdesc") else 2), int(descriptors[1]) + 4)
-            )
-        if not read <= written:
-            return True
-        if target := re.match(r"UR(\d+)", first):
-            written |= {int(target[1]), int(target[1]) + (".64" in operation or "WIDE" in operation)}
-    return False

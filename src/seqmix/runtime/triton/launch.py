@@ -14,9 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from seqmix.runtime.backends import interpreting
+from seqmix.runtime.triton import miscompiles
 
 _MAX_REMEMBERED = 4096
-_PLAIN = frozenset((int, float, tuple, type(None)))
+_PLAIN = frozenset((bool, int, float, tuple, type(None)))
 # A tile's rows are addressed in 32 bits from a 64-bit base.
 _MAX_ROW_STRIDE = 2**31 // 512
 
@@ -44,6 +45,7 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None], sizes: tuple[str, ...]) -> None:
         self.jit = triton.jit(function, do_not_specialize=sizes)
+        self._broken: dict[str, bool] = {}
         self._interpreted = interpreting()
         self._binaries: dict[tuple[Any, ...], Any] = {}
 
@@ -63,7 +65,13 @@ class Kernel:
         options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": True}
         if getattr(config, "registers", None):
             options["maxnreg"] = config.registers
-        return self.jit.warmup(*args, Constants(config), grid=(1,), **options)
+        for remedy in ({}, {"ptx_options": miscompiles.REMEDY}):
+            binary = self.jit.warmup(*args, Constants(config), grid=(1,), **options, **remedy)
+            if binary.hash not in self._broken:
+                self._broken[binary.hash] = miscompiles.is_miscompiled(binary)
+            if not self._broken[binary.hash]:
+                return binary
+        raise RuntimeError(f"Triton {triton.__version__} miscompiles {binary.name} with {config}; upgrade Triton")
 
     def _launch_here(self, index: int, programs: int, config: Any, args: tuple[Any, ...]) -> None:
         values, traits = list(args), [index, config, *args]

@@ -66,7 +66,9 @@ def choose(
     sweep = base._replace(stages=stages)
     if tuned and values % 128 == 0:
         sweep = base._replace(value_block=128, warps=8, stages=2 if channel else 3)
-    gradients = base._replace(key_block=min(keys, 32) if channel else base.key_block, stages=stages)
+    # A gate per channel needs the registers that narrower blocks free, but with one block of values they miscompile.
+    narrower = channel and (values > value_block or chunk < 64)
+    gradients = base._replace(key_block=min(keys, 32) if narrower else base.key_block, stages=stages)
     parts = 1 + ceil_div(key_size, gradients.key_block)
     return Plan(
         prepare=base
