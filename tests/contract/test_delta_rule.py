@@ -29,9 +29,20 @@ def test_fused_inputs_in_a_packed_batch(target, gate, formula):
 
 @over(MAIN)
 @pytest.mark.parametrize("gate", GATES[1:])
-@pytest.mark.parametrize("sizes", [(8, 8), (100, 100), (128, 64), (64, 128), (96, 192), (256, 256)], ids=str)
+@pytest.mark.parametrize("sizes", [(8, 8), (100, 100), (128, 64), (64, 128), (96, 192), (192, 64), (256, 256)], ids=str)
 def test_head_sizes(target, gate, sizes):
     target.check(target.make.delta_rule(1, 65, (1, 1), sizes, gate=gate, state=True, normalize_qk=False))
+
+
+@over(ON_GPU)
+@pytest.mark.parametrize("gate", GATES[1:])
+@pytest.mark.parametrize("formula", [None, "softplus", "bounded"])
+@pytest.mark.parametrize("size", [64, 128])
+def test_full_tiles_with_fused_inputs_and_both_strengths_of_decay(target, gate, formula, size):
+    options = dict(gate=gate, formula=formula, beta_logits=True, state=True, bounds=[0, 130, 131, 300])
+    case = target.make.delta_rule(1, 300, (2, 4), (size, size), **options)
+    case["log_decay"][:, 150:] = case["log_decay"][:, 150:] + 4 if formula else case["log_decay"][:, 150:] * 8
+    target.check(case)
 
 
 @over(MAIN)
@@ -119,7 +130,7 @@ def test_strong_decay(target, gate, g):
 @pytest.mark.parametrize("gate", GATES[1:])
 @pytest.mark.parametrize("reset", [-1e6, -torch.inf])
 def test_resets_beside_weak_decay(target, gate, reset):
-    case = target.make.delta_rule(length=150, **SMALL, gate=gate, state=True, normalize_qk=False)
+    case = target.make.delta_rule(4, 150, **SMALL, gate=gate, state=True, normalize_qk=False)
     g = torch.full_like(case["log_decay"], -0.01)
     g[:, 5], g[:, 64:84] = reset, reset
     target.check(case.with_(log_decay=g))

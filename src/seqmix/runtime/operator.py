@@ -77,7 +77,8 @@ class Operator:
         schema = f"(Tensor[] kept, Tensor?[] grads, {fields}) -> Tensor[]"
         self.backward_op = _define(f"{name}_backward", schema, self._backward, self._fake_backward)
         torch.library.register_autograd(self.op, self._gradients, setup_context=self._keep, lib=_LIBRARY)
-        self.function = self._classic_function(name)
+        # `Function.apply` itself only adds checks for functorch, which `_is_watched` has made.
+        self.apply = super(torch.autograd.Function, self._classic_function(name)).apply  # type: ignore[misc]
 
     def __call__(self, problem: Any) -> Sequence[Tensor]:
         """Run the operator. The results come first."""
@@ -85,7 +86,7 @@ class Operator:
         if torch.compiler.is_compiling() or _is_watched(tensors):
             return self.op(*problem)
         if torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors]):  # noqa: C419
-            return self.function.apply(problem, *tensors)
+            return self.apply(problem, *tensors)
         return self._run(problem)
 
     def _classic_function(self, name: str) -> Any:

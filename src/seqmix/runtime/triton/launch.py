@@ -113,6 +113,14 @@ def readable(x: Tensor) -> Tensor:
     return x.new_empty(x.shape).copy_(x)
 
 
+def aligned(x: Tensor) -> Tensor:
+    """As `readable`, but also a copy unless every row starts where Triton can tell that vector loads serve."""
+    batch, token, head, _ = (x := readable(x)).stride()
+    if x.shape[3] % 16 or (x.data_ptr() | batch | token | head) % 16 == 0:
+        return x
+    return x.new_empty(x.shape).copy_(x)
+
+
 def dense(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 

@@ -41,7 +41,10 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
     shared = *_strided(p.q, p.k, p.v, grads[0]), lse.new_empty((heads, slots, tile, 2)), slots
     rows = lse, dense(grads[1]), row_sums
     _launch(query_gradients, plan.d_q, p, *shared, *_strided(out), *rows, *_strided(found["q"]), d_slopes)
-    _launch(key_gradients, plan.d_kv, p, *shared, *_strided(found["k"], found["v"]))
+    d_k, d_v, neither = _strided(found["k"]), _strided(found["v"]), [None, None]
+    # Past a head size of 128, a tile of both gradients no longer fits in registers, so each gets its own pass.
+    for targets in (d_k + neither, neither + d_v) if plan.d_kv.keys + plan.d_kv.values > 256 else (d_k + d_v,):
+        _launch(key_gradients, plan.d_kv, p, *shared, *targets)
     clear_padding(dense(p.cu_seqlens), found["q"])
     clear_padding(dense(p.cu_seqlens_k), found["k"], found["v"])
     if p.sinks is not None and row_sums is not None:

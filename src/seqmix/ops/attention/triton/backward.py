@@ -166,9 +166,10 @@ def key_gradients(
             sums = _walk_queries(sums, own, queries, d_outs, rows, context, True, cfg)
             if not cfg.fine_mask:
                 sums = _walk_queries(sums, own, queries, d_outs, rows, context, False, cfg)
-        tiles.store_tile(
-            tiles.matrix(d_k, d_k_strides, layout_k, sequence, key_head), first, sums[0] * scale, cfg.key_size
-        )
-        tiles.store_tile(
-            tiles.matrix(d_v, d_v_strides, layout_k, sequence, key_head), first, sums[1] * keep_scale, cfg.value_size
-        )
+        # The products of a gradient that is not stored are dead code, and the compiler drops them.
+        if d_k is not None:
+            target = tiles.matrix(d_k, d_k_strides, layout_k, sequence, key_head)
+            tiles.store_tile(target, first, sums[0] * scale, cfg.key_size)
+        if d_v is not None:
+            target = tiles.matrix(d_v, d_v_strides, layout_k, sequence, key_head)
+            tiles.store_tile(target, first, sums[1] * keep_scale, cfg.value_size)

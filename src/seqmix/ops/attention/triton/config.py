@@ -55,7 +55,7 @@ def _tiles(gpu: Gpu, itemsize: int, size: int, dropout: bool, sparse: bool) -> t
         if sparse:  # fetching a tile's number takes half of the stages
             return (128, 64, 8, 5), (128, 64, 8, 5), (64, 32, 4, 5)
         return (128, 128, 8, 3), (128, 64, 8, 3), (64, 32, 4, 3)
-    return (128, 64, 8, 2), (128, 32, 8, 2), (64, 32, 8, 2)
+    return (128, 64, 8, 2), (128, 32, 8, 2 if sparse else 3), (128, 32, 8, 2 if sparse else 3)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from seqmix.ops.delta.triton.step import step as step
 from seqmix.ops.delta.triton.sweeps import reverse_sweep, sweep
 from seqmix.runtime import sequences
 from seqmix.runtime.triton import hardware
-from seqmix.runtime.triton.launch import Kernel, ceil_div, dense, readable, strides, unsupported_dtype
+from seqmix.runtime.triton.launch import Kernel, aligned, ceil_div, dense, strides, unsupported_dtype
 from seqmix.runtime.triton.sequences import clear_padding
 
 
@@ -46,7 +46,7 @@ def forward(p: Problem) -> list[Tensor]:
 def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tensor]:
     call = _Call(p)
     scratch = _Scratch(*kept) if p.save else call.forward(None, None, True)
-    found = call.backward(scratch, readable(grads[0]), dense(grads[1]) if p.return_state else None)
+    found = call.backward(scratch, aligned(grads[0]), dense(grads[1]) if p.return_state else None)
     clear_padding(dense(p.cu_seqlens), *(found.get(name) for name in ("q", "k", "v", "beta", "log_decay")))
     return found
 
@@ -67,7 +67,7 @@ def _new_scratch(p: Problem, cfg: config.Config, for_backward: bool) -> _Scratch
 class _Call(Call):
     def __init__(self, p: Problem) -> None:
         super().__init__(p)
-        q, k = readable(p.q), readable(p.k)
+        q, k = aligned(p.q), aligned(p.k)
         self.qk = q, q.stride(), k, k.stride()
 
     def forward(self, out: Tensor | None, final: Tensor | None, for_backward: bool) -> _Scratch:
@@ -79,7 +79,7 @@ class _Call(Call):
             squares, columns, operands, states, errors, *self.layout, self.group,
         )  # fmt: skip
         outputs = out, strides(out), states, errors
-        self._walk(sweep, plan.sweep, readable(p.v), scratch, dense(p.initial_state), final, outputs)
+        self._walk(sweep, plan.sweep, aligned(p.v), scratch, dense(p.initial_state), final, outputs)
         return scratch
 
     def backward(self, scratch: _Scratch, d_out: Tensor, d_final: Tensor | None) -> dict[str, Tensor]:

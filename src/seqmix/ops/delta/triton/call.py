@@ -11,7 +11,7 @@ from seqmix.ops.delta.triton.finishing import finish_gates, finish_keys
 from seqmix.ops.delta.triton.sweeps import stitch
 from seqmix.runtime import sequences
 from seqmix.runtime.triton import hardware
-from seqmix.runtime.triton.launch import ceil_div, dense, readable, strides
+from seqmix.runtime.triton.launch import aligned, ceil_div, dense, strides
 
 
 def gate_kinds(p: Problem | Step) -> tuple[str, str]:
@@ -21,7 +21,7 @@ def gate_kinds(p: Problem | Step) -> tuple[str, str]:
 
 
 def gate_arguments(p: Problem | Step) -> tuple[Any, ...]:
-    g = readable(p.log_decay) if p.log_decay is not None and p.log_decay.dim() == 4 else p.log_decay
+    g = aligned(p.log_decay) if p.log_decay is not None and p.log_decay.dim() == 4 else p.log_decay
     return p.beta, p.beta.stride(), g, strides(g), dense(p.A_log), dense(p.dt_bias), p.beta_scale, p.lower_bound
 
 

@@ -53,8 +53,9 @@ def choose(
     narrow = operand_dtype(dtype) == torch.bfloat16
     keys = power_of_two(key_size, 16)
     chunk = min(64, 8192 // keys) if narrow else min(32, 4096 // keys)  # a tile of keys is at most 16 KiB
-    if min(key_size, value_size) <= 32:
-        chunk = min(chunk, 32)  # which keeps narrow tiles off Hopper's wgmma, where Triton 3.6 miscompiles some
+    # Chunks of 64 use Hopper's wgmma, where Triton 3.6 miscompiles some narrow tiles, and KDA's unaligned ones.
+    if min(key_size, value_size) <= 32 or (gate == "channel" and (key_size % 64 or value_size % 64)):
+        chunk = min(chunk, 32)
     value_block = min(chunk, power_of_two(value_size, 16))
     values = ceil_div(value_size, value_block) * value_block
     base = Config(

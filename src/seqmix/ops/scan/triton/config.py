@@ -35,7 +35,6 @@ def choose(
     width = min(2 * gpu.lanes, power_of_two(channels, 16))
     if may_chain and length > 128:
         # A longer window costs more reads, and a shorter one more waits in a row.
-        return Config(
-            0, 32, width, 4 if rows * ceil_div(channels, width) >= gpu.processors else 16, 1, 1, backwards, log_gates
-        )
+        share = rows * ceil_div(channels, width) // gpu.processors
+        return Config(0, 32, width, 2 if share >= 2 else 4 if share else 16, 1, 1, backwards, log_gates)
     return Config(0, 16, width, 0, 1, 4, backwards, log_gates)
