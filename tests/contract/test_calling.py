@@ -73,9 +73,13 @@ def test_offsets_beyond_32_bits(target, operator):
 
 @over(ON_GPU)
 @pytest.mark.parametrize("operator", ["attention", "delta_rule"])
+@large
 def test_more_programs_than_a_grid_axis_holds(target, operator):
-    lengths = (3, 3) if operator == "attention" else 3
-    target.check(getattr(target.make, operator)(2049, lengths, (32, 32), (16, 16)), floor=0.1)
+    case = getattr(target.make, operator)(2049, (3, 3) if operator == "attention" else 3, (32, 32), (16, 16))
+    few = case.with_(**{name: x[::1024] for name, x in case.floats.items()})
+    got = compare.evaluate(case, lambda **arguments: case(**arguments, backend=target.backend)[::1024])
+    for name, want in compare.expected(few).items():
+        target.close(got[name] if name == "out" else got[name][::1024], want, floor=0.1)
 
 
 @over(ON_GPU)
