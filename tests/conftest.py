@@ -34,6 +34,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--random-cases", type=int, default=0, help="how many random calls to try on each back end")
+
+
 def pytest_collection_modifyitems(items):
     def on_hopper(test):
         return (

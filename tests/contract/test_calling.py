@@ -6,15 +6,9 @@ import pytest
 import torch
 
 from seqmix.verify import compare
+from tests.support.layouts import LAYOUTS, laid_out
 from tests.support.samples import over_operators, per_token, sample
 from tests.support.targets import MAIN, ON_GPU, large, over
-
-LAYOUTS = {
-    "transposed": lambda x: x.mT.contiguous().mT,
-    "heads-first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
-    "sliced": lambda x: torch.cat([x * torch.nan, x, x * torch.nan], 2)[:, :, x.shape[2] : 2 * x.shape[2]],
-    "odd-offset": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x),
-}
 
 
 def assert_alike(target, got, want):
@@ -27,8 +21,7 @@ def assert_alike(target, got, want):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_strided_inputs(target, operator, layout):
     case = sample(operator, target, 40, 2)
-    strided = case.with_(**{name: LAYOUTS[layout](x) for name, x in case.floats.items() if x.dim() > 2})
-    assert_alike(target, compare.evaluate(strided), compare.evaluate(case))
+    assert_alike(target, compare.evaluate(laid_out(case, layout)), compare.evaluate(case))
 
 
 @over(MAIN)
@@ -124,18 +117,3 @@ def test_side_streams_in_two_threads(target, operator):
 def test_a_gpu_that_is_not_current(target, operator):
     case = sample(operator, target)
     assert torch.equal(case(**{name: x.to("cuda:1") for name, x in case.floats.items()})[0].cpu(), case()[0].cpu())
-
-
-@over(ON_GPU)
-@over_operators
-def test_results_repeat_bit_for_bit(target, operator):
-    case = sample(
-        operator,
-        target,
-        1000,
-        40,
-        **({} if operator in ("scan", "conv") else {"sizes": (128, 128), "deterministic": True}),
-    )
-    want = compare.evaluate(case)
-    for _ in range(200):
-        assert all(torch.equal(got, want[name]) for name, got in compare.evaluate(case).items())

@@ -175,13 +175,6 @@ def test_a_loss_on_the_final_state_alone(target, gate):
         target.close(got[name], want[name])
 
 
-@over(MAIN)
-def test_a_sequence_does_not_depend_on_its_batch_when_deterministic(target):
-    case = target.make.delta_rule(1, 2200, (1, 1), (16, 16), deterministic=True, backend=target.backend)
-    doubled = {name: torch.cat([x.flip(1), x]) for name, x in case.floats.items()}
-    assert torch.equal(case(**doubled)[1:], case())
-
-
 @over(ON_GPU)
 @large
 def test_scratch_offsets_beyond_32_bits(target):

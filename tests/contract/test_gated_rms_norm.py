@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from tests.support.targets import ALL, MAIN, over
+from tests.support.layouts import LAYOUTS, laid_out
+from tests.support.targets import ALL, MAIN, ON_GPU, large, over
 
 
 @over(ALL)
@@ -21,3 +22,16 @@ def test_slices_of_one_projection(target):
     case = target.make.gated_rms_norm()
     x, gate = torch.stack([case["x"], case["gate"]], 2).unbind(2)
     target.check(case.with_(x=x, gate=gate))
+
+
+@over(MAIN)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_strided_inputs(target, layout):
+    target.check(laid_out(target.make.gated_rms_norm(), layout))
+
+
+@over(ON_GPU)
+@large
+def test_offsets_beyond_32_bits(target):
+    case, projection = target.make.gated_rms_norm((65536, 128)), target.tensor(0).new_zeros(65536, 288, 128)
+    target.check(case.with_(x=projection[:, 0].copy_(case["x"]), gate=projection[:, 1].copy_(case["gate"])))

@@ -27,9 +27,11 @@ class HopperMaker(Maker):
 def hopper_serves(test):
     """Whether a collected test is about what the hopper back end has: DeltaNet and Gated DeltaNet."""
     given = test.callspec.params
+    if test.path.name == "test_random.py":
+        return True
     if "operator" in given:
         return given["operator"] in ("gated-delta", "delta_rule")
-    return test.path.name == "test_delta_rule.py" and given.get("gate") != "channel" and "sizes" not in given
+    return "test_delta_rule" in test.nodeid and given.get("gate") != "channel" and "sizes" not in given
 
 
 @dataclass(frozen=True)

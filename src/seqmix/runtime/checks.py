@@ -9,6 +9,8 @@ from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 MAX_HEAD_SIZE = 256
+# Kernels count tokens and programs in 32 bits, and need room for sums of a few lengths.
+MAX_TOKENS, MAX_SEQUENCES, MAX_PROGRAMS = 2**28, 2**24, 2**31 - 1
 
 
 def check_tensor(name: str, x: object, device: torch.device | None = None) -> None:
@@ -65,6 +67,21 @@ def check_number(name: str, x: float) -> float:
     return float(x)
 
 
+def check_extent(name: str, batch: int, length: int) -> None:
+    if batch > MAX_SEQUENCES or length > MAX_TOKENS:
+        limits = f"{MAX_SEQUENCES} sequences and {MAX_TOKENS} tokens along time"
+        raise ValueError(f"{name} must have at most {limits}, got {batch} and {length}")
+
+
+def check_programs(programs: int) -> None:
+    if programs > MAX_PROGRAMS:
+        raise ValueError(f"sequences x heads x tiles must be at most {MAX_PROGRAMS} in one call, got {programs}")
+
+
+def deterministic(asked: bool) -> bool:
+    return bool(asked) or torch.are_deterministic_algorithms_enabled()
+
+
 def checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Check what attention and the delta rule both ask of q, k and v, and apply autocast to them."""
     check_float("q", q)
@@ -83,6 +100,7 @@ def checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor
             raise ValueError(f"{name} must have shape [batch, time, heads, dim] with heads > 0, got {list(shape)}")
         if not 0 < shape[3] <= MAX_HEAD_SIZE:
             raise ValueError(f"{name} must have a head size from 1 to {MAX_HEAD_SIZE}, got {shape[3]}")
+        check_extent(name, shape[0], shape[1])
     return q, k, v
 
 
@@ -93,5 +111,7 @@ def check_cu_seqlens(name: str, cu_seqlens: Tensor, device: torch.device, batch:
         raise ValueError(f"{name} must be int32 or int64, got {cu_seqlens.dtype}")
     if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] < 1:
         raise ValueError(f"{name} must have shape [sequences + 1], got {list(cu_seqlens.shape)}")
+    if cu_seqlens.shape[0] > MAX_SEQUENCES + 1:
+        raise ValueError(f"{name} must describe at most {MAX_SEQUENCES} sequences, got {cu_seqlens.shape[0] - 1}")
     if batch != 1:
         raise ValueError(f"{name} describes a packed batch, which needs a batch size of 1, got {batch}")

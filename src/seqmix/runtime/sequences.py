@@ -33,8 +33,13 @@ def check_boundaries(name: str, cu_seqlens: Tensor | None, total: int) -> None:
             raise ValueError(f"{name} must rise from 0 or more to at most {total} tokens, got {name}[{i}] = {value}")
 
 
-def by_length(*packings: tuple[Tensor, int]) -> Iterator[tuple[Tensor, list[Tensor]]]:
-    """Regroup packed sequences into dense batches of equal length.
+def rows(batch: int, alone: bool) -> list[slice]:
+    """A dense batch whole, or each sequence `alone`: PyTorch's kernels round differently for different batch sizes."""
+    return [slice(i, i + 1) for i in range(batch)] if alone else [slice(0, batch)]
+
+
+def by_length(*packings: tuple[Tensor, int], alone: bool = False) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """Regroup packed sequences into dense batches of equal length, or each sequence `alone`.
 
     Each packing is (cu_seqlens, total tokens). Yields the numbers [n] of a batch's sequences, and for each packing
     their token indices [n, length]. This reads the boundaries on the host.
@@ -42,8 +47,8 @@ def by_length(*packings: tuple[Tensor, int]) -> Iterator[tuple[Tensor, list[Tens
     bounds = [cu_seqlens.long().clamp(0, total).cummax(0).values for cu_seqlens, total in packings]
     groups = defaultdict(list)
     for number, lengths in enumerate(zip(*(b.diff().tolist() for b in bounds))):
-        groups[lengths].append(number)
+        groups[lengths, number if alone else 0].append(number)
     device = bounds[0].device
-    for lengths, members in groups.items():
+    for (lengths, _), members in groups.items():
         numbers = torch.tensor(members, device=device)
         yield numbers, [b[numbers, None] + torch.arange(n, device=device) for b, n in zip(bounds, lengths)]

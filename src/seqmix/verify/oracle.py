@@ -48,7 +48,7 @@ def _recurrence(
 
 def scan(
     gates: Tensor, inputs: Tensor, *, dim: int = 1, initial_state: Tensor | None = None, return_state: bool = False,
-    cu_seqlens: Tensor | None = None, **options: Any,
+    cu_seqlens: Tensor | None = None, deterministic: bool = False, **options: Any,
 ) -> Any:  # fmt: skip
     tensors, options = [gates.expand_as(inputs), inputs], {"dim": dim, **options}
     results = _recurrence(scan_reference.scan, tensors, dim % inputs.dim(), initial_state, cu_seqlens, options)

@@ -56,7 +56,7 @@ def attention(
         return_lse: also return the log-sum-exp of each row's scores, [batch, H, queries] in float32.
         return_probs: for inspection, also return the weights before dropout and the booleans that say which were
             kept, each [sequences, H, queries, keys] and padded to the longest sequence. They have no gradient.
-        deterministic: make the gradients repeat bit for bit.
+        deterministic: make gradients repeat, and a sequence's results independent of its batch, bit for bit.
         backend: "triton" or "eager", to force one.
 
     Returns:
@@ -85,7 +85,7 @@ def attention(
         *((0, 0) if block_mask is None else block_mask.block_shape),
         float(dropout),
         softcap,
-        bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
+        checks.deterministic(deterministic),
         backend,
     )  # fmt: skip
     out, lse = OPERATOR(problem)
@@ -173,6 +173,7 @@ def _check_caches(q: Tensor, v: Tensor | None, k_cache: Tensor, v_cache: Tensor)
             raise TypeError(f"{name} must have the dtype of q, {q.dtype}, got {cache.dtype}")
         if cache.dim() != 4 or min(cache.shape[1:]) == 0 or cache.shape[3] > checks.MAX_HEAD_SIZE:
             raise ValueError(f"{name} must have shape [slots, capacity, heads, dim <= 256], got {list(cache.shape)}")
+        checks.check_extent(name, 0, cache.shape[1])
         if v is not None:
             checks.check_writable(name, cache)
     heads, size = (v_cache if v is None else v).shape[2:]

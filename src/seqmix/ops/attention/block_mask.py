@@ -45,5 +45,8 @@ class BlockMask:
 
     def to_dense(self, queries: int, keys: int) -> Tensor:
         """The mask per pair of tokens, [..., queries, keys]."""
-        rows, columns = self.block_shape
-        return self.blocks.repeat_interleave(rows, -2).repeat_interleave(columns, -1)[..., :queries, :keys]
+        rows, columns = (
+            torch.arange(length, device=self.blocks.device) // size
+            for length, size in zip((queries, keys), self.block_shape)
+        )
+        return self.blocks[..., rows[:, None], columns]

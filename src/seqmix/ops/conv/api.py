@@ -81,7 +81,8 @@ def _checked(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | N
     checks.check_float("weight", weight, x.device)
     if x.dim() != 3:
         raise ValueError(f"x must have shape [batch, time, channels], got {list(x.shape)}")
-    channels = x.shape[2]
+    batch, length, channels = x.shape
+    checks.check_extent("x", batch, length)
     checks.check_shape("weight", weight, "[channels, width]", (channels, 4), (channels, 3), (channels, 2))
     checks.check_optional("bias", bias, x.device, "[channels]", (channels,))
     if activation not in (None, "silu"):

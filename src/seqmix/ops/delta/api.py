@@ -75,7 +75,7 @@ def delta_rule(
 
     tensors = q, k, v, beta, log_decay, initial_state, A_log, dt_bias
     needs_grad = torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])  # noqa: C419
-    flags = bool(return_state), needs_grad and not recompute, bool(deterministic)
+    flags = bool(return_state), needs_grad and not recompute, checks.deterministic(deterministic)
     results = OPERATOR(Problem(*tensors, cu_seqlens, *options, lower_bound, *flags, backends.requested(backend)))
     return (results[0], results[1]) if return_state else results[0]
 

@@ -19,6 +19,7 @@ def scan(
     reverse: bool = False,
     log_gates: bool = False,
     cu_seqlens: Tensor | None = None,
+    deterministic: bool = False,
     backend: str | None = None,
 ) -> Any:
     """The gated linear scan, h[t] = gates[t] * h[t - 1] + inputs[t], along one dimension.
@@ -33,6 +34,8 @@ def scan(
         reverse: run from the last token to the first: h[t] = gates[t] * h[t + 1] + inputs[t].
         log_gates: `gates` holds the logarithms of the gates.
         cu_seqlens: the boundaries [sequences + 1] of a packed batch, whose first dimension has size 1.
+        deterministic: make a sequence's results independent of the rest of its batch, bit for bit, by keeping to one
+            tile size. Results repeat from run to run either way.
         backend: "triton" or "eager", to force one.
 
     Returns:
@@ -44,6 +47,7 @@ def scan(
     if not isinstance(dim, int) or not -rank <= dim < rank:
         raise ValueError(f"dim must be an integer from {-rank} to {rank - 1} for {rank}-D inputs, got {dim!r}")
     dim %= rank
+    checks.check_extent("inputs", 0, inputs.shape[dim])
     if gates.dim() != rank or gates.shape != inputs.shape:
         sizes = zip(reversed(gates.shape), reversed(inputs.shape))
         if gates.dim() > rank or any([a != 1 and a != b for a, b in sizes]):  # noqa: C419
@@ -56,6 +60,6 @@ def scan(
     if initial_state is not None:
         shape = state_shape(inputs, dim, cu_seqlens)
         checks.check_optional("initial_state", initial_state, device, "[sequences, ...] without the time axis", shape)
-    flags = bool(reverse), bool(log_gates), bool(return_state)
+    flags = bool(reverse), bool(log_gates), bool(return_state), checks.deterministic(deterministic)
     results = OPERATOR(Problem(gates, inputs, initial_state, cu_seqlens, dim, *flags, backends.requested(backend)))
     return (results[0], results[1]) if return_state else results[0]

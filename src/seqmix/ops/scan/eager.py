@@ -44,15 +44,18 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
 
 
 def _scan(gates: Tensor, values: Tensor) -> Tensor:
-    """Scan along axis 0 from a zero state: merge neighbours, scan the pairs, then fill in between them."""
+    """Scan along axis 0 from a zero state: merge neighbours, scan the pairs, then fill in between them.
+
+    `addcmul` would round once in some elements and twice in others, depending on the size of the batch.
+    """
     length = values.shape[0]
     if length <= 1:
         return values
     even, odd = slice(0, length - 1, 2), slice(1, None, 2)
     out = torch.empty_like(values)
-    out[odd] = _scan(gates[odd] * gates[even], torch.addcmul(values[odd], gates[odd], values[even]))
+    out[odd] = _scan(gates[odd] * gates[even], gates[odd] * values[even] + values[odd])
     out[0] = values[0]
-    out[2::2] = torch.addcmul(values[2::2], gates[2::2], out[1:-1:2])
+    out[2::2] = gates[2::2] * out[1:-1:2] + values[2::2]
     return out
 
 

@@ -26,6 +26,7 @@ class Problem(NamedTuple):
     reverse: bool
     log_gates: bool
     return_state: bool
+    deterministic: bool
     backend: str
 
     @property

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from seqmix.runtime import backends
+from seqmix.runtime import backends, checks
 from seqmix.runtime.hopper import compiler
 
 _TENSOR_BYTES = 192
@@ -46,8 +46,8 @@ class Kernel:
         self, blocks: int, tensors: Sequence[Tensor | None], pointers: Sequence[Tensor | None], *numbers: float
     ) -> None:
         """Run on the current stream of the device of the first tensor."""
-        if blocks == 0:
-            return
+        if not 0 < blocks <= checks.MAX_PROGRAMS:
+            return checks.check_programs(blocks)
         index = next(x for x in tensors if x is not None).get_device()
         _driver("cuCtxPushCurrent_v2", _context(index))  # a thread of autograd's may have no context yet
         try:

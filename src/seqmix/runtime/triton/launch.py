@@ -1,8 +1,8 @@
 """Launching Triton kernels cheaply.
 
 A kernel takes its run-time arguments, then one `cfg: tl.constexpr`: a NamedTuple of every compile-time choice, with
-the fields `warps` and `stages`, and on NVIDIA optionally a cap on `registers`.
- Its grid has one axis, since only the first may exceed 65,535.
+the fields `warps` and `stages`, and on NVIDIA optionally a cap on `registers`. Its grid has one axis, since only the
+first may exceed 65,535.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from seqmix.runtime import checks
 from seqmix.runtime.backends import interpreting
 from seqmix.runtime.triton import miscompiles
 
@@ -51,8 +52,8 @@ class Kernel:
 
     def launch(self, programs: int, config: Any, *args: Any) -> None:
         """Run on the current stream of the device of the first argument."""
-        if programs == 0:
-            return
+        if not 0 < programs <= checks.MAX_PROGRAMS:
+            return checks.check_programs(programs)
         if self._interpreted:
             self.jit[(programs,)](*args, config)
         elif (index := args[0].get_device()) == torch._C._cuda_getDevice():

@@ -14,7 +14,8 @@ def serves(p: Problem) -> bool:
     # PyTorch aligns a causal mask with the first key, so only a square one is the same as ours.
     masked_alike = p.left == UNLIMITED and (p.right == UNLIMITED or (p.right == 0 and p.q.shape[1] == p.k.shape[1]))
     shaped = p.q.shape[3] == p.v.shape[3] and p.q.numel() > 0 and p.k.numel() > 0
-    return p.q.is_cpu and all(x is None for x in extras) and masked_alike and shaped and p.score_scale > 0
+    plain = all(x is None for x in extras) and p.score_scale > 0 and not p.deterministic
+    return p.q.is_cpu and plain and masked_alike and shaped
 
 
 def forward(p: Problem) -> list[Tensor]:

@@ -101,9 +101,9 @@ class Batch:
 
 def batches(p: Problem) -> Iterator[Batch]:
     if p.cu_seqlens is None or p.cu_seqlens_k is None:
-        yield Batch(p, torch.arange(p.q.shape[0], device=p.q.device), ..., ...)
+        for rows in sequences.rows(p.q.shape[0], p.deterministic):
+            yield Batch(p, torch.arange(rows.start, rows.stop, device=p.q.device), rows, rows)
     else:
-        for numbers, (queries, keys) in sequences.by_length(
-            (p.cu_seqlens, p.q.shape[1]), (p.cu_seqlens_k, p.k.shape[1])
-        ):
+        packings = (p.cu_seqlens, p.q.shape[1]), (p.cu_seqlens_k, p.k.shape[1])
+        for numbers, (queries, keys) in sequences.by_length(*packings, alone=p.deterministic):
             yield Batch(p, numbers, (0, queries), (0, keys))

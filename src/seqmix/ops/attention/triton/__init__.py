@@ -15,7 +15,7 @@ from seqmix.ops.attention.triton.masks import list_tiles
 from seqmix.ops.attention.triton.step import step as step
 from seqmix.runtime import sequences
 from seqmix.runtime.triton import hardware
-from seqmix.runtime.triton.launch import Kernel, ceil_div, dense, readable, unsupported_dtype
+from seqmix.runtime.triton.launch import Kernel, ceil_div, dense, power_of_two, readable, unsupported_dtype
 from seqmix.runtime.triton.sequences import clear_padding
 
 
@@ -58,7 +58,13 @@ def _plan(p: Problem) -> config.Plan:
     gpu, itemsize = hardware.describe(p.q.device), p.q.element_size()
     precision = hardware.fp32_products(gpu) if itemsize == 4 else "ieee"
     features = p.softcap is not None, p.alibi_slopes is not None, p.seed is not None, p.score_scale > 0
-    return config.choose(gpu, itemsize, precision, p.q.shape[3], p.v.shape[3], features, p.block_queries, p.block_keys)
+    return config.choose(gpu, itemsize, precision, p.q.shape[3], p.v.shape[3], features, *block_shape(p))
+
+
+def block_shape(p: Problem) -> tuple[int, int]:
+    """Tiles are listed for whole blocks, so a block far longer than the batch is cut down."""
+    queries, keys = power_of_two(p.q.shape[1], 4096), power_of_two(p.k.shape[1], 4096)
+    return min(p.block_queries, queries), min(p.block_keys, keys)
 
 
 def _strided(*tensors: Tensor) -> list[Any]:

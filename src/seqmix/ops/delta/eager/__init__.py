@@ -1,4 +1,4 @@
-"""The delta rule in PyTorch, a run of chunks at a time. A packed batch always recomputes its states."""
+"""The delta rule in PyTorch, a run of chunks at a time. It keeps states only for a dense batch taken whole."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -27,8 +27,9 @@ def unsupported(p: Problem) -> str | None:
 
 
 def new_saved(p: Problem) -> list[Tensor]:
-    (batch, length), chunk = p.v.shape[:2], _chunk(p)
-    return _new_history(p, (length + chunk - 1) // chunk, batch, chunk) if p.save and p.cu_seqlens is None else []
+    (batch, length), chunk = p.v.shape[:2], _chunk(p, p.v.shape[1])
+    whole = p.cu_seqlens is None and not p.deterministic
+    return _new_history(p, (length + chunk - 1) // chunk, batch, chunk) if p.save and whole else []
 
 
 @without_autocast
@@ -94,9 +95,9 @@ def _walk(p: Problem, batch: _Batch, history: list[Tensor], out: Tensor | None) 
     return state
 
 
-def _chunk(p: Problem) -> int:
+def _chunk(p: Problem, length: int) -> int:
     """On a CPU the work inside a chunk costs most, and elsewhere the number of launches."""
-    return 32 if p.q.is_cpu else 64
+    return max(min(32 if p.q.is_cpu else 64, length), 1)
 
 
 def _new_history(p: Problem, chunks: int, count: int, chunk: int) -> list[Tensor]:
@@ -111,18 +112,20 @@ def _state(p: Problem, given: Tensor | None, numbers: Any) -> Tensor:
 
 
 def _batches(p: Problem) -> Iterator[_Batch]:
-    def batch(numbers: Any, count: int, length: int, chunk: int, tokens: Tensor | None) -> _Batch:
+    def batch(numbers: Any, count: int, length: int, tokens: Tensor | None) -> _Batch:
+        chunk = _chunk(p, length)
         # A run's tensors should stay in a CPU's cache, or keep an accelerator busy.
         per_chunk = max(count * p.v.shape[2] * chunk * max(p.q.shape[3], p.v.shape[3]), 1)
         step, runs = chunk * max(2 ** (18 if p.q.is_cpu else 24) // per_chunk, 1), []
         for first in range(0, length if count else 0, step):
             time = slice(first, min(first + step, length))
-            where = (slice(None), time) if tokens is None else (0, tokens[:, time])
+            where = (numbers, time) if tokens is None else (0, tokens[:, time])
             runs.append((where, slice(first // chunk, -(-time.stop // chunk))))
         return _Batch(numbers, count, chunk, runs)
 
     if p.cu_seqlens is None:
-        yield batch(..., p.q.shape[0], p.q.shape[1], _chunk(p), None)
+        for rows in sequences.rows(p.q.shape[0], p.deterministic):
+            yield batch(rows, rows.stop - rows.start, p.q.shape[1], None)
     else:
-        for numbers, (tokens,) in sequences.by_length((p.cu_seqlens, p.q.shape[1])):
-            yield batch(numbers, len(numbers), tokens.shape[1], max(min(_chunk(p), tokens.shape[1]), 1), tokens)
+        for numbers, (tokens,) in sequences.by_length((p.cu_seqlens, p.q.shape[1]), alone=p.deterministic):
+            yield batch(numbers, len(numbers), tokens.shape[1], tokens)

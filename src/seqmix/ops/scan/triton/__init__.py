@@ -54,9 +54,11 @@ def _planes(p: Problem, x: Tensor) -> Tensor:
 
 def _launch(kernel: Kernel, p: Problem, backwards: bool, h: Tensor, *args: Any) -> None:
     planes, total, channels = h.shape
-    count = sequences.count(1, p.cu_seqlens)
-    # A packed batch may hide one long sequence among short ones, so it counts as one row.
-    cfg = config.choose(describe(h.device), h.stride(1) == 1, planes, total, channels, backwards, p.log_gates)
+    count, gpu, time_last = sequences.count(1, p.cu_seqlens), describe(h.device), h.stride(1) == 1
+    if p.deterministic:
+        cfg = config.invariant(gpu, time_last, backwards, p.log_gates)
+    else:  # a packed batch may hide one long sequence among short ones, so it counts as one row
+        cfg = config.choose(gpu, time_last, planes, total, channels, backwards, p.log_gates)
     units = sequences.slots(1, total, p.cu_seqlens, cfg.tokens) if cfg.window else count
     programs = units * planes * ceil_div(channels, cfg.channels)
     board = h.new_full((programs, cfg.channels), UNPUBLISHED.value, dtype=torch.int64) if cfg.window else None

@@ -16,6 +16,19 @@ class Config(NamedTuple):
     stages: int
     backwards: bool  # the direction in which this kernel walks
     log_gates: bool
+    scalar: bool = False  # load no vectors, so that alignment cannot change the order in which a tile is summed
+
+
+def _may_chain(gpu: Gpu) -> bool:
+    """Looking back relies on the order in which programs start, which has been tried only on NVIDIA GPUs."""
+    return gpu.vendor == "cuda"
+
+
+def invariant(gpu: Gpu, time_last: bool, backwards: bool, log_gates: bool) -> Config:
+    """Tiles that depend on no size, so that a sequence is summed in one order whatever its batch."""
+    if time_last:
+        return Config(1, 512, 1, 128 * _may_chain(gpu), 4, 1, backwards, log_gates, True)
+    return Config(0, 32, 2 * gpu.lanes, 4 * _may_chain(gpu), 1, 1, backwards, log_gates)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -23,8 +36,7 @@ def choose(
     gpu: Gpu, time_last: bool, rows: int, length: int, channels: int, backwards: bool, log_gates: bool
 ) -> Config:
     """`rows` counts the independent [length, channels] planes. `length` bounds the longest."""
-    # Looking back relies on the order in which programs start, which has been tried only on NVIDIA GPUs.
-    may_chain = gpu.vendor == "cuda"
+    may_chain = _may_chain(gpu)
     if time_last:
         tokens = 64 if length <= 64 else 256 if length <= 256 else 1024 if length <= 1024 else 4096
         width = max(1024 // tokens, 1) if channels > 1 else 1

@@ -37,10 +37,10 @@ def scan_forward(
     for number in tl.range(begin, end, num_stages=cfg.stages):
         first, offsets = positions(number, length, cfg)
         place, mask = (plane, start + first, offsets, channel), (offsets < length - first) & (channel < channels)
-        a = load_gates(address(gates, gates_strides, place), mask, cfg)
-        x = tl.load(address(inputs, inputs_strides, place), mask, other=0.0).to(tl.float32)
+        a = load_gates(address(gates, gates_strides, place, cfg), mask, cfg)
+        x = tl.load(address(inputs, inputs_strides, place, cfg), mask, other=0.0).to(tl.float32)
         h, state = scan_tile(a, x, state, board, stride, number, cfg)
-        tl.store(address(out, out_strides, place), h, mask)
+        tl.store(address(out, out_strides, place, cfg), h, mask)
     if final is not None:
         if ends_walk(begin, end, length, cfg):
             tl.store(final + state_at, state, channel < channels)
@@ -65,18 +65,18 @@ def scan_backward(
     for number in tl.range(begin, end, num_stages=cfg.stages):
         first, offsets = positions(number, length, cfg)
         place, mask = (plane, start + first, offsets, channel), (offsets < length - first) & (channel < channels)
-        a_next = load_gates(address(gates, gates_strides, place, step), mask & (offsets != closing - first), cfg)
-        dh = tl.load(address(d_out, d_out_strides, place), mask, other=0.0).to(tl.float32)
-        h_before = tl.load(address(out, out_strides, place, -step), mask & (offsets != opening - first))
+        a_next = load_gates(address(gates, gates_strides, place, cfg, step), mask & (offsets != closing - first), cfg)
+        dh = tl.load(address(d_out, d_out_strides, place, cfg), mask, other=0.0).to(tl.float32)
+        h_before = tl.load(address(out, out_strides, place, cfg, -step), mask & (offsets != opening - first))
         h_before = tl.where(offsets == opening - first, h_initial, h_before.to(tl.float32))
         if cfg.log_gates:
-            h_before *= load_gates(address(gates, gates_strides, place), mask, cfg)
+            h_before *= load_gates(address(gates, gates_strides, place, cfg), mask, cfg)
         d, d_state = scan_tile(a_next, dh, d_state, board, stride, number, cfg)
-        tl.store(address(d_inputs, out_strides, place), d, mask)
-        tl.store(address(d_gates, out_strides, place), d * h_before, mask)
+        tl.store(address(d_inputs, out_strides, place, cfg), d, mask)
+        tl.store(address(d_gates, out_strides, place, cfg), d * h_before, mask)
     if d_initial is not None:
         if ends_walk(begin, end, length, cfg):
             if length > 0:
-                at = address(gates, gates_strides, (plane, start + opening, tl.zeros_like(channel), channel))
+                at = address(gates, gates_strides, (plane, start + opening, tl.zeros_like(channel), channel), cfg)
                 d_state *= load_gates(at, channel < channels, cfg)
             tl.store(d_initial + state_at, d_state, channel < channels)

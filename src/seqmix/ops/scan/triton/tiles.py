@@ -65,15 +65,14 @@ def positions(number: tl.tensor, length: tl.tensor, cfg: tl.constexpr) -> tl.tup
 
 
 @triton.jit
-def address(x: tl.tensor, strides: tl.tuple, place: tl.tuple, shift: tl.constexpr = 0) -> tl.tensor:
+def address(x: tl.tensor, strides: tl.tuple, place: tl.tuple, cfg: tl.constexpr, shift: tl.constexpr = 0) -> tl.tensor:
     """`place` is (plane, first token, token offsets, channels)."""
     plane, token, offsets, channel = place
-    return (
-        x
-        + (plane * strides[0] + (token + shift) * strides[1])
-        + channel * strides[2]
-        + offsets.to(tl.int64) * strides[1]
-    )
+    first = x + (plane * strides[0] + (token + shift) * strides[1])
+    at = first + channel * strides[2] + offsets.to(tl.int64) * strides[1]
+    if cfg.scalar:
+        at = tl.max_contiguous(at, [1, 1])
+    return at
 
 
 @triton.jit
