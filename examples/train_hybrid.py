@@ -9,7 +9,7 @@ import os
 import sysconfig
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
@@ -25,8 +25,8 @@ class Block(nn.Module):
         self.norm, self.mixer = nn.RMSNorm(width), mixer
         self.mlp = nn.Sequential(nn.RMSNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
-    def forward(self, x: Tensor, cache: dict[str, Tensor] | None) -> Tensor:
-        x = x + self.mixer(self.norm(x), cache=cache)
+    def forward(self, x: Tensor, **options: Any) -> Tensor:
+        x = x + self.mixer(self.norm(x), **options)
         return x + self.mlp(x)
 
 
@@ -39,10 +39,10 @@ class Model(nn.Module):
             self.blocks.extend(Block(mixer, width) for mixer in mixers)
         self.head = nn.Sequential(nn.RMSNorm(width), nn.Linear(width, 256))
 
-    def forward(self, tokens: Tensor, caches: list[dict[str, Tensor]] | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, caches: list[dict[str, Tensor]] | None = None, **layout: Any) -> Tensor:
         x = self.embedding(tokens)
         for i, block in enumerate(self.blocks):
-            x = block(x, caches[i] if caches else None)
+            x = block(x, cache=caches[i] if caches else None, **layout)
         return self.head(x)
 
     @torch.no_grad()

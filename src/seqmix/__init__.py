@@ -1,5 +1,8 @@
 """Fast kernels for hybrid language models: exact attention, the delta rule and the gated linear scan."""
 
+import importlib
+from types import ModuleType
+
 from seqmix.ops.attention.api import attention, attention_step
 from seqmix.ops.attention.block_mask import BlockMask
 from seqmix.ops.beta.api import beta_sigmoid
@@ -21,3 +24,10 @@ __all__ = [
     "gated_rms_norm",
     "scan",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """The subpackages load at first use."""
+    if name in ("compat", "distributed", "hf", "nn"):
+        return importlib.import_module(f"seqmix.{name}")
+    raise AttributeError(f"module 'seqmix' has no attribute {name!r}")

@@ -2,6 +2,7 @@
 
 All are called as `layer(x, cu_seqlens=None, cache=None)`. A cache comes from `layer.new_cache(sequences, capacity)`.
 A call goes on from it and updates it in place, for a prompt or a single token alike. No gradient passes through it.
+With `group=`, the sequences are split across that process group's ranks.
 """
 
 from seqmix.nn.attention import Attention

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 import seqmix
-from seqmix.nn.parts import Cache, check_call, check_sizes
+from seqmix.nn.parts import Cache, Layout, Mixer, carried, check_sizes
 from seqmix.runtime import sequences
 
 
-class Attention(nn.Module):
+class Attention(Mixer):
     """Causal self-attention.
 
     Args:
@@ -46,6 +46,7 @@ class Attention(nn.Module):
         self.window, self.rotary_base, self.dropout = window, rotary_base, dropout
         self.qkv = nn.Linear(width, (heads + 2 * key_heads) * size, bias=False)
         self.out = nn.Linear(heads * size, width, bias=False)
+        self.cache_shapes = {"k": self.key_shape, "v": self.key_shape, "lengths": ()}
 
     def new_cache(self, sequences: int, capacity: int) -> Cache:
         """An empty cache with room for `capacity` tokens of each sequence."""
@@ -53,18 +54,17 @@ class Attention(nn.Module):
         k, v = (self.out.weight.new_zeros(sequences, capacity, *self.key_shape) for _ in "kv")
         return {"k": k, "v": v, "lengths": k.new_zeros(sequences, dtype=torch.int32)}
 
-    def forward(self, x: Tensor, *, cu_seqlens: Tensor | None = None, cache: Cache | None = None) -> Tensor:
-        check_call(x, self.width, cu_seqlens, cache, {"k": self.key_shape, "v": self.key_shape, "lengths": ()})
-        if cache is not None and cu_seqlens is not None:
-            return self._fill_cache(x, cu_seqlens, cache)
+    def _mix(self, x: Tensor, layout: Layout, cache: Cache | None) -> Tensor:
+        if cache is not None and layout["cu_seqlens"] is not None:
+            return self._fill_cache(x, layout["cu_seqlens"], cache)
         key_heads, size = self.key_shape
         qk, v = self.qkv(x).unflatten(-1, (-1, size)).split([self.heads + key_heads, key_heads], 2)
         if self.rotary_base is not None:
-            qk = _rotated(qk, _positions(x, cu_seqlens, cache), self.rotary_base)
+            qk = _rotated(qk, _positions(x, layout, cache), self.rotary_base)
         q, k = qk.split([self.heads, key_heads], 2)
         if cache is None:
             dropout = self.dropout if self.training else 0.0
-            out = seqmix.attention(q, k, v, causal=True, window=self.window, dropout=dropout, cu_seqlens=cu_seqlens)
+            out = carried("attention", None, q, k, v, causal=True, window=self.window, dropout=dropout, **layout)
         else:
             with torch.autocast(x.device.type, enabled=False):  # the cache has the parameters' dtype
                 q, k, v = (part.to(cache["k"].dtype) for part in (q, k, v))
@@ -88,11 +88,12 @@ class Attention(nn.Module):
         return out
 
 
-def _positions(x: Tensor, cu_seqlens: Tensor | None, cache: Cache | None) -> Tensor:
+def _positions(x: Tensor, layout: Layout, cache: Cache | None) -> Tensor:
     """Each token's position in its sequence, [1 or batch, time]."""
-    tokens = torch.arange(x.shape[1], device=x.device)[None]
-    if cu_seqlens is not None:
-        bounds = cu_seqlens.long().contiguous()
+    first = sum(layout["shard_lengths"][: torch.distributed.get_rank(layout["group"])]) if "group" in layout else 0
+    tokens = torch.arange(first, first + x.shape[1], device=x.device)[None]
+    if layout["cu_seqlens"] is not None:
+        bounds = layout["cu_seqlens"].to(x.device, torch.int64).contiguous()
         return tokens - bounds[(torch.bucketize(tokens, bounds, right=True) - 1).clamp(min=0)]
     return tokens if cache is None else tokens + cache["lengths"][:, None]
 

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import seqmix
-from seqmix.nn.parts import Cache, ShortConvolution, can_step, carried, check_call, check_sizes
+from seqmix.nn.parts import Cache, Layout, Mixer, ShortConvolution, can_step, carried, check_sizes
 
 
-class DeltaNet(nn.Module):
+class DeltaNet(Mixer):
     """The delta rule with no decay.
 
     Args:
@@ -48,6 +48,7 @@ class DeltaNet(nn.Module):
         self.beta = nn.Linear(width, value_heads, bias=False)
         self.norm_weight = nn.Parameter(torch.ones(value_size))
         self.out = nn.Linear(value_heads * value_size, width, bias=False)
+        self.cache_shapes = {"conv": self.conv.state_shape, "state": self.state_shape}
         self._add_gates()
 
     def new_cache(self, sequences: int, capacity: int | None = None) -> Cache:
@@ -56,17 +57,16 @@ class DeltaNet(nn.Module):
         state = self.norm_weight.new_zeros(sequences, *self.state_shape, dtype=dtype)
         return {"conv": self.conv.new_state(sequences), "state": state}
 
-    def forward(self, x: Tensor, *, cu_seqlens: Tensor | None = None, cache: Cache | None = None) -> Tensor:
-        check_call(x, self.width, cu_seqlens, cache, {"conv": self.conv.state_shape, "state": self.state_shape})
+    def _mix(self, x: Tensor, layout: Layout, cache: Cache | None) -> Tensor:
         conv_state, state = (None, None) if cache is None else (cache["conv"], cache["state"])
-        parts = self.conv(self.qkv(x), cu_seqlens, conv_state).split(self.splits, -1)
+        parts = self.conv(self.qkv(x), layout, conv_state).split(self.splits, -1)
         _, key_size, value_size = self.state_shape
         q, k, v = (part.unflatten(-1, (-1, size)) for part, size in zip(parts, (key_size, key_size, value_size)))
         options = {"normalize_qk": True, "beta_logits": True, "beta_scale": self.beta_scale, **self._decay(x)}
-        if state is not None and can_step(x, cu_seqlens):
+        if state is not None and can_step(x, layout):
             out = seqmix.delta_rule_step(q, k, v, self.beta(x), state=state, **options)
         else:
-            out = carried(seqmix.delta_rule, state, q, k, v, self.beta(x), cu_seqlens=cu_seqlens, **options)
+            out = carried("delta_rule", state, q, k, v, self.beta(x), **layout, **options)
         return self.out(self._normed(out, x).flatten(2))
 
     def _add_gates(self) -> None:

@@ -5,12 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import seqmix
-from seqmix.nn.parts import Cache, ShortConvolution, carried, check_call, check_sizes
+from seqmix.nn.parts import Cache, Layout, Mixer, ShortConvolution, carried, check_sizes
 
 _SHARPNESS = 8.0
 
 
-class RGLRU(nn.Module):
+class RGLRU(Mixer):
     """A short convolution and a real-gated linear recurrent unit, multiplied by a GELU branch.
 
     Args:
@@ -34,21 +34,21 @@ class RGLRU(nn.Module):
         # The strongest decay, exp(-8 softplus(rate)), starts uniform from 0.9 to 0.999.
         self.rate = nn.Parameter((-torch.empty(size).uniform_(0.9, 0.999).log() / _SHARPNESS).expm1().log())
         self.out = nn.Linear(size, width)
+        self.cache_shapes = {"conv": self.conv.state_shape, "state": (size,)}
 
     def new_cache(self, sequences: int, capacity: int | None = None) -> Cache:
         """An empty cache. Its size does not depend on `capacity`."""
         state = self.rate.new_zeros(sequences, self.size, dtype=torch.promote_types(self.rate.dtype, torch.float32))
         return {"conv": self.conv.new_state(sequences), "state": state}
 
-    def forward(self, x: Tensor, *, cu_seqlens: Tensor | None = None, cache: Cache | None = None) -> Tensor:
-        check_call(x, self.width, cu_seqlens, cache, {"conv": self.conv.state_shape, "state": (self.size,)})
+    def _mix(self, x: Tensor, layout: Layout, cache: Cache | None) -> Tensor:
         conv_state, state = (None, None) if cache is None else (cache["conv"], cache["state"])
         x, side = self.branches(x).chunk(2, -1)
-        x = self.conv(x, cu_seqlens, conv_state)
+        x = self.conv(x, layout, conv_state)
         logits = torch.einsum("bthi,ghij->gbthj", x.unflatten(-1, self.gate_weight.shape[1:3]), self.gate_weight)
         recurrence, admitted = seqmix.beta_sigmoid(logits.flatten(3) + self.gate_bias)
         log_decay = -_SHARPNESS * recurrence * F.softplus(self.rate.to(recurrence.dtype))
         # The floor bounds the square root's slope where the decay is all but 1.
         inputs = (x * admitted * (-torch.expm1(2 * log_decay)).clamp(min=1e-6).sqrt()).to(x.dtype)
-        states = carried(seqmix.scan, state, log_decay, inputs, log_gates=True, cu_seqlens=cu_seqlens)
+        states = carried("scan", state, log_decay, inputs, log_gates=True, **layout)
         return self.out(states * F.gelu(side, approximate="tanh"))

@@ -36,7 +36,7 @@ def causal_conv(
     Returns:
         The output, with the shape and dtype of `x`; or (output, final state) with `return_state`.
     """
-    silu = _checked(x, weight, bias, activation)
+    silu = checked_activation(x, weight, bias, activation)
     if cu_seqlens is not None:
         checks.check_cu_seqlens("cu_seqlens", cu_seqlens, x.device, x.shape[0])
     problem = Problem(x, weight, bias, initial_state, cu_seqlens, silu, bool(return_state), backends.requested(backend))
@@ -66,7 +66,7 @@ def causal_conv_step(
         token_slots: [batch, time] integers: store the state after each token there, instead of the last in `slots`.
         backend: "triton" or "eager", to force one.
     """
-    silu = _checked(x, weight, bias, activation)
+    silu = checked_activation(x, weight, bias, activation)
     checks.check_float("state", state, x.device)
     least = weight.shape[1] - 1
     if state.dim() != 3 or state.shape[1] < least or state.shape[2] != x.shape[2]:
@@ -75,8 +75,8 @@ def causal_conv_step(
     return STEP(Step(x, weight, bias, state, slots, token_slots, silu, backends.requested(backend)))
 
 
-def _checked(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> bool:
-    """Whether to apply SiLU."""
+def checked_activation(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> bool:
+    """Check the arguments that every call has. Returns whether to apply SiLU."""
     checks.check_float("x", x)
     checks.check_float("weight", weight, x.device)
     if x.dim() != 3:

@@ -64,7 +64,7 @@ def delta_rule(
         The output, with the shape and dtype of `v`; or (output, final state) with `return_state`.
     """
     q, k, v = checks.checked_qkv(q, k, v)
-    _check_tokens(q, k, v, beta, log_decay)
+    check_tokens(q, k, v, beta, log_decay)
     if cu_seqlens is not None:
         checks.check_cu_seqlens("cu_seqlens", cu_seqlens, q.device, q.shape[0])
     options = _checked_options(scale, normalize_qk, beta_logits, beta_scale)
@@ -110,7 +110,7 @@ def delta_rule_step(
     The other arguments are those of `delta_rule`.
     """
     q, k, v = checks.checked_qkv(q, k, v)
-    _check_tokens(q, k, v, beta, log_decay)
+    check_tokens(q, k, v, beta, log_decay)
     checks.check_float("state", state, q.device)
     checks.check_shape(
         "state", state, "[slots, value heads, K, V]", (*state.shape[:1], v.shape[2], q.shape[3], v.shape[3])
@@ -122,7 +122,7 @@ def delta_rule_step(
     return STEP(Step(*tensors, *options, lower_bound, backends.requested(backend)))
 
 
-def _check_tokens(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor | None) -> None:
+def check_tokens(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor | None) -> None:
     device, (batch, length, key_heads, key_size), (_, _, heads, value_size) = q.device, q.shape, v.shape
     checks.check_shape("k", k, "like q", q.shape)
     checks.check_shape("v", v, "[batch, time, value heads, V]", (batch, length, heads, value_size))

@@ -41,6 +41,22 @@ def scan(
     Returns:
         h, with the shape and dtype of `inputs`; or (h, last state) with `return_state`.
     """
+    gates, dim = checked_gates(gates, inputs, dim)
+    device = inputs.device
+    if cu_seqlens is not None:
+        if dim == 0:
+            raise ValueError("dim must come after the batch dimension when cu_seqlens is given, got 0")
+        checks.check_cu_seqlens("cu_seqlens", cu_seqlens, device, inputs.shape[0])
+    if initial_state is not None:
+        shape = state_shape(inputs, dim, cu_seqlens)
+        checks.check_optional("initial_state", initial_state, device, "[sequences, ...] without the time axis", shape)
+    flags = bool(reverse), bool(log_gates), bool(return_state), checks.deterministic(deterministic)
+    results = OPERATOR(Problem(gates, inputs, initial_state, cu_seqlens, dim, *flags, backends.requested(backend)))
+    return (results[0], results[1]) if return_state else results[0]
+
+
+def checked_gates(gates: Tensor, inputs: Tensor, dim: int) -> tuple[Tensor, int]:
+    """The gates in the shape of the inputs, and the time dimension counted from the front."""
     checks.check_float("inputs", inputs)
     device, rank = inputs.device, inputs.dim()
     checks.check_float("gates", gates, device)
@@ -53,13 +69,4 @@ def scan(
         if gates.dim() > rank or any([a != 1 and a != b for a, b in sizes]):  # noqa: C419
             raise ValueError(f"gates must broadcast to inputs' shape {list(inputs.shape)}, got {list(gates.shape)}")
         gates = gates.expand_as(inputs)
-    if cu_seqlens is not None:
-        if dim == 0:
-            raise ValueError("dim must come after the batch dimension when cu_seqlens is given, got 0")
-        checks.check_cu_seqlens("cu_seqlens", cu_seqlens, device, inputs.shape[0])
-    if initial_state is not None:
-        shape = state_shape(inputs, dim, cu_seqlens)
-        checks.check_optional("initial_state", initial_state, device, "[sequences, ...] without the time axis", shape)
-    flags = bool(reverse), bool(log_gates), bool(return_state), checks.deterministic(deterministic)
-    results = OPERATOR(Problem(gates, inputs, initial_state, cu_seqlens, dim, *flags, backends.requested(backend)))
-    return (results[0], results[1]) if return_state else results[0]
+    return gates, dim

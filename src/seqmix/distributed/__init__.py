@@ -1,0 +1,15 @@
+"""Context parallelism: the operators for sequences that are split in time across the ranks of a process group.
+
+Each rank passes its own run of tokens, rank 0 the first, and gets the output for them. Runs may differ in length, or be
+empty. All ranks must make the same calls in the same order, in the backward too. Each function takes its operator's
+options, except initial and final states, and these:
+
+    group           the process group. The default one if None.
+    cu_seqlens      a packed batch's boundaries in the whole, the same on every rank. They are read on the host.
+    shard_lengths   each rank's number of tokens. If None they are exchanged, and read on the host.
+"""
+
+from seqmix.distributed.heads import attention
+from seqmix.distributed.recurrences import causal_conv, delta_rule, scan
+
+__all__ = ["attention", "causal_conv", "delta_rule", "scan"]

@@ -1,0 +1,179 @@
+"""One rank of the distributed tests. Each also computes the whole on its own, and compares its part.
+
+python -m tests.support.ranks STORE RANK SIZE DEVICE
+"""
+
+import copy
+import datetime
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
+
+import seqmix
+from seqmix import distributed, nn
+from seqmix.verify import compare
+from seqmix.verify.cases import Maker
+
+LENGTH = 160
+PER_TOKEN = "q", "k", "v", "beta", "log_decay", "gates", "inputs", "x"
+# Even and uneven shards, one shorter than a convolution, and empty ones.
+SPLITS = {2: [(80, 80), (159, 1), (0, 160)], 3: [(48, 64, 48), (79, 1, 80), (96, 0, 64)]}
+# Sequences that pass through a shard, end at a cut, are empty, and leave tokens over.
+PACKINGS = [None, [0, 30, 150, 160], [2, 48, 48, 80, 81, 97, 155]]
+
+
+def calls(make, bounds):
+    batch = 1 if bounds else 2
+
+    def slow(case, name):  # a memory longer than a shard
+        return case.with_(**{name: case[name] / 32})
+
+    sizes = (128, 128) if make.device.type == "cuda" else (8, 12)
+    yield slow(make.delta_rule(batch, LENGTH, (1, 2), sizes, bounds=bounds), "log_decay")
+    yield make.delta_rule(batch, LENGTH, (2, 2), (16, 32), gate="channel", formula="softplus", bounds=bounds)
+    yield slow(make.scan((batch, LENGTH, 16), log_gates=True, bounds=bounds), "gates")
+    scan = make.scan((batch, LENGTH, 2, 8), reverse=True, bounds=bounds)
+    yield scan.with_(gates=scan["gates"] ** 0.1)
+    yield make.causal_conv((batch, LENGTH, 16), bounds=bounds)
+    yield make.attention(batch, (LENGTH, LENGTH), (8, 4), bounds=bounds, causal=True, sinks=True, return_lse=True)
+    yield make.attention(batch, (LENGTH, LENGTH), (6, 1), bounds=bounds, alibi=True, blocks=(64, 64), mask_planes=(6,))
+
+
+def shard(x, lengths):
+    return x.split(lengths, 1)[dist.get_rank()]
+
+
+def summed(x):
+    dist.all_reduce(total := x.double().cpu().contiguous())
+    return total.to(x.device)
+
+
+def check_operator(case, lengths):
+    leaves = {name: x.detach().requires_grad_() for name, x in case.floats.items()}
+    own = {name: shard(x, lengths) if name in PER_TOKEN else x for name, x in leaves.items()}
+    results = []
+    for found in (getattr(distributed, case.operator)(**case.arguments | own), case(**leaves)):
+        results.append([found[0], found[1].mT] if isinstance(found, tuple) else [found])
+    got, want = results
+    weights = [Maker(x.dtype, x.device).normal(*x.shape) for x in want]
+    d_got = torch.autograd.grad(got, list(leaves.values()), [shard(x, lengths) for x in weights])
+    d_want = torch.autograd.grad(want, list(leaves.values()), weights)
+    errors = {f"result {i}": compare.error(x, shard(y, lengths)) for i, (x, y) in enumerate(zip(got, want))}
+    errors |= {f"d_{name}": compare.error(summed(x), y) for name, x, y in zip(leaves, d_got, d_want)}
+    assert not compare.misses(errors, want[0].dtype), (case.operator, lengths, case["cu_seqlens"], errors)
+
+
+def check_operators(device, splits):
+    make = Maker(torch.bfloat16 if device == "cuda" else torch.float64, device)
+    for lengths in splits:
+        for bounds in PACKINGS:
+            for case in calls(make, bounds):
+                check_operator(case, list(lengths))
+
+
+def check_isolation(device, lengths):
+    """The first sequence crosses the first cut, and is NaN."""
+    for case in calls(Maker(torch.bfloat16, device), [0, lengths[0] + 5, LENGTH]):
+        own = {name: x.clone() for name, x in case.floats.items() if name in PER_TOKEN}
+        for x in own.values():
+            x[:, : lengths[0] + 5] = torch.nan
+        own = {name: shard(x, lengths).requires_grad_() for name, x in own.items()}
+        out = getattr(distributed, case.operator)(**case.arguments | own)
+        out = out[0] if isinstance(out, tuple) else out
+        clean = shard(torch.arange(LENGTH)[None] >= lengths[0] + 5, lengths)[0]
+        assert all(x[:, clean].isfinite().all() for x in (out, *torch.autograd.grad(out.sum(), list(own.values()))))
+
+
+def check_traffic(device):
+    """One all-gather each, of one size whatever the length."""
+    make, size, sent = Maker(torch.float32, device), dist.get_world_size(), []
+    for n in (10, 100):
+        for case in (make.delta_rule(1, n, (1, 2), (8, 12)), make.scan((1, n, 5)), make.causal_conv((1, n, 6))):
+            with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as spy:
+                getattr(distributed, case.operator)(**case.arguments, shard_lengths=[n] * size)
+            sent += [call.args[1].numel() for call in spy.call_args_list]
+    assert sent == [2 * 8 * (8 + 12), 2 * 5, 3 * 6] * 2
+
+
+def check_dropout(device):
+    """With q = 0 and v = identity, the output shows which weights were kept."""
+    size = dist.get_world_size()
+    v = shard(torch.eye(24, device=device)[None, :, None].expand(1, 24, size, 24), [24 // size] * size)
+    torch.manual_seed(0)
+    kept = distributed.attention(v * 0, v, v, dropout=0.5) > 0
+    assert 0.3 < (kept[:, :, 0] == kept[:, :, 1]).float().mean() < 0.7
+
+
+def check_errors(device):
+    make, layer = Maker(torch.float32, device), nn.RGLRU(8, 1).to(device)
+    for name, case in (
+        ("shard_lengths", make.scan().with_(shard_lengths=[37])),
+        ("initial_state", make.delta_rule(state=True)),
+        ("beta", make.delta_rule().with_(beta=make.normal(1, 69, 1))),
+        ("cu_seqlens", make.causal_conv((1, 9, 4), bounds=[0, 100])),
+        ("q", make.attention(heads=(1, 1))),
+    ):
+        with pytest.raises(ValueError, match=f"^{name} .*, got "):
+            getattr(distributed, case.operator)(**case.arguments)
+    with pytest.raises(ValueError, match="^cache"):
+        layer(make.normal(1, 4, 8), cache=layer.new_cache(1), group=dist.group.WORLD)
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        mixers = [kind(32, 2, key_size=16) for kind in (nn.DeltaNet, nn.GatedDeltaNet, nn.KimiDeltaAttention)]
+        self.mixers = torch.nn.ModuleList([*mixers, nn.RGLRU(32, 2), nn.Attention(32, 4, key_heads=2)])
+
+    def forward(self, x, **layout):
+        for mixer in self.mixers:
+            x = x + checkpoint(mixer, x, **layout, use_reentrant=False)
+        return x
+
+
+def sharded(model, device):
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    for module in (*model.mixers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def check_layers(device, lengths):
+    """Split in time, under wrappers that average the ranks' gradients."""
+    torch.manual_seed(0)
+    whole, x = Model().to(device, torch.float64), torch.randn(1, LENGTH, 32, dtype=torch.float64).to(device)
+    wrappers = torch.nn.parallel.DistributedDataParallel, lambda model: sharded(model, device)
+    for wrap, bounds in zip(wrappers, (torch.tensor(PACKINGS[1]), None)):
+        model = wrap(copy.deepcopy(whole))
+        got, want = model(shard(x, lengths), cu_seqlens=bounds, group=dist.group.WORLD), whole(x, cu_seqlens=bounds)
+        torch.testing.assert_close(got, shard(want, lengths))
+        (got.square().sum() * len(lengths)).backward()
+        for own, d_want in zip(model.parameters(), torch.autograd.grad(want.square().sum(), whole.parameters())):
+            torch.testing.assert_close(own.grad.full_tensor() if hasattr(own.grad, "full_tensor") else own.grad, d_want)
+
+
+def main(store, rank, size, device):
+    torch.set_num_threads(1)
+    wait = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{store}", timeout=wait, world_size=int(size), rank=int(rank))
+    splits = SPLITS[int(size)]
+    check_operators(device, splits)
+    check_isolation(device, list(splits[0]))
+    if device == "cpu":
+        check_traffic(device)
+        check_dropout(device)
+        check_errors(device)
+        check_layers(device, list(splits[1]))
+    dist.barrier()
+    dist.destroy_process_group()
+    print(f"seqmix {seqmix.__version__} passed on rank {rank}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,38 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import seqmix
+from tests.support.targets import needs_gpu
+
+ROOT = Path(__file__).parent.parent
+LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+@pytest.mark.parametrize(
+    ("size", "device"), [(2, "cpu"), (3, "cpu"), pytest.param(2, "cuda", marks=[needs_gpu, pytest.mark.gpu])]
+)
+def test_ranks_equal_one_process(size, device, tmp_path):
+    command = [sys.executable, "-m", "tests.support.ranks", tmp_path / "store"]
+    options = dict(cwd=ROOT, env=LOOPBACK, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    ranks = [subprocess.Popen([*command, str(rank), str(size), device], **options) for rank in range(size)]
+    outputs = [rank.communicate()[0] for rank in ranks]
+    assert all("passed" in output for output in outputs), "\n".join(outputs)
+
+
+def test_the_example_learns_under_torchrun():
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*launcher, "--nproc-per-node=2", ROOT / "examples/train_split.py", "--steps=8", "--length=256"]
+    done = subprocess.run(command, env=LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
+    losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("step")]
+    assert len(losses) == 8, done.stderr
+    assert losses[-1] < losses[0] - 0.5
+
+
+def test_a_call_outside_a_process_group_says_so():
+    with pytest.raises(ValueError, match="^group"):
+        seqmix.distributed.scan(torch.ones(1, 4), torch.ones(1, 4))
