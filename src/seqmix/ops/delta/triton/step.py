@@ -1,6 +1,7 @@
 """The delta rule for decoding: the definition itself, a token at a time, on a block of a state held in registers.
 
-It is bound by reading and writing the state once. All arithmetic is in float32, with no tensor cores.
+It is bound by reading and writing the state once, which is faster if the L2 cache does not try to keep it. All
+arithmetic is in float32, with no tensor cores.
 """
 
 from typing import NamedTuple
@@ -28,14 +29,18 @@ class _Config(NamedTuple):
     formula: str
     normalize: bool
     chunk: int = 1
-    warps: int = 4
+    warps: int = 8  # with more threads than keys, q and k load straight into the state's layout
     stages: int = 1
 
 
 @triton.jit
 def _load_key(at: tl.tensor, keys: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    x = tl.load(at + keys, keys < cfg.key_size, other=0.0).to(tl.float32)
-    return x * tl.rsqrt(tl.sum(x * x) + EPSILON) if cfg.normalize else x
+    return tl.load(at + keys, keys < cfg.key_size, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _norm(x: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(x * x, 0) + EPSILON) if cfg.normalize else 1.0
 
 
 @kernel("pool_size", "length", "heads", "group")
@@ -52,22 +57,24 @@ def _advance(
     slot, inside = slot_at(slots, batch, pool_size), (keys[:, None] < cfg.key_size) & (values[None, :] < cfg.value_size)
     pool += head.to(tl.int64) * pool_strides[1]
     pool += keys[:, None].to(tl.int64) * pool_strides[2] + values[None, :].to(tl.int64) * pool_strides[3]
-    state = tl.load(pool + slot * pool_strides[0], tl.where(slot >= 0, inside, False), other=0.0).to(tl.float32)
+    stored = tl.where(slot >= 0, inside, False)
+    state = tl.load(pool + slot * pool_strides[0], stored, other=0.0, eviction_policy="evict_first").to(tl.float32)
     for token in range(length.to(tl.int64)):
-        query = _load_key(corner(q, q_strides, batch, token, head // group), keys, cfg)[:, None]
-        key = _load_key(corner(k, k_strides, batch, token, head // group), keys, cfg)[:, None]
+        # Every load comes before the first sum, whose barriers would make them wait for one another.
+        query = _load_key(corner(q, q_strides, batch, token, head // group), keys, cfg)
+        key = _load_key(corner(k, k_strides, batch, token, head // group), keys, cfg)
         value = tl.load(corner(v, v_strides, batch, token, head) + values, values < cfg.value_size, other=0.0)
         strength, _ = gates.load_beta(corner(beta, beta_strides, batch, token, head), 0, 1, beta_scale, cfg)
         if cfg.gate != "none":
             gate = corner(log_decay, log_decay_strides, batch, token, head), 0, A_log, dt_bias, lower_bound, head
             g, _, _ = gates.load_gates(gate, 1, keys, cfg)
             state *= tl.exp2(tl.reshape(g, g.numel))[:, None]
-        state += key * (strength * (value - tl.sum(state * key, 0)))[None, :]
-        o = tl.where(slot >= 0, tl.sum(state * query, 0) * scale, 0.0)
-        tl.store(out + ((batch * length + token) * heads + head) * cfg.value_size + values, o, values < cfg.value_size)
-        target = store_slot(token_slots, slot, batch, token, length, pool_size)
+        target, key_norm = store_slot(token_slots, slot, batch, token, length, pool_size), _norm(key, cfg)
+        state += key[:, None] * (strength * key_norm * (value - tl.sum(state * key[:, None], 0) * key_norm))[None, :]
         if target >= 0:
-            tl.store(pool + target * pool_strides[0], state, inside)
+            tl.store(pool + target * pool_strides[0], state, inside, eviction_policy="evict_first")
+        o = tl.where(slot >= 0, tl.sum(state * query[:, None], 0) * (_norm(query, cfg) * scale), 0.0)
+        tl.store(out + ((batch * length + token) * heads + head) * cfg.value_size + values, o, values < cfg.value_size)
 
 
 def step(p: Step) -> Tensor:
