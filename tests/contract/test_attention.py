@@ -1,4 +1,6 @@
+import importlib
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -6,8 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seqmix
+from seqmix.runtime import backends
+from seqmix.runtime.triton import hardware
 from seqmix.verify import compare
-from tests.support.targets import ALL, BF16, FP16, HALVES, MAIN, ON_GPU, over, target
+from tests.support.targets import ALL, BF16, FP16, FP16_ON_GPU, HALVES, HOPPER_SIZES, MAIN, ON_GPU, over, target
 
 PACKED = dict(lengths=(300, 290), bounds=[1, 1, 150, 150, 160, 295], bounds_k=[0, 9, 200, 200, 200, 290])
 CORE = {
@@ -66,7 +70,7 @@ def test_random_boundaries_and_windows(target, bounds, left, right):
     target.check(case, floor=0.1)
 
 
-@over([target("triton", "cpu", BF16), *ON_GPU, target("triton", "cuda", FP16)])
+@over([target("triton", "cpu", BF16), *ON_GPU, *FP16_ON_GPU])
 @pytest.mark.parametrize("name", ["causal", "full", "dropout", "blocks"])
 def test_errors_are_near_those_of_plain_pytorch(target, name):
     case = target.make.attention(**(CORE | FEATURES)[name])
@@ -122,7 +126,7 @@ def test_very_low_scores_are_not_masked_ones(target):
     target.close(out, case["v"].double().mean(1, keepdim=True))
 
 
-@over([target("eager", "cpu", FP16), target("triton", "cpu", FP16), target("triton", "cuda", FP16)])
+@over([target("eager", "cpu", FP16), target("triton", "cpu", FP16), *FP16_ON_GPU])
 def test_padded_keys_in_the_backward(target):
     case = target.make.attention(lengths=(1, 1))
     found = target.evaluate(case.with_(q=torch.full_like(case["q"], 4), k=torch.full_like(case["k"], -4)))
@@ -147,3 +151,28 @@ def test_returned_probabilities_explain_the_output(target):
     out, weights, kept = case()
     target.close(weights.sum(-1), 1.0)
     target.close(out, torch.einsum("bhij,bjhd->bihd", weights * kept / 0.7, case["v"].float()))
+
+
+@over([target("hopper", "cpu", BF16), ON_GPU[1]])
+@pytest.mark.parametrize("sizes", HOPPER_SIZES, ids=str)
+def test_one_block_takes_job_after_job(target, sizes, monkeypatch):
+    """With ragged tiles, and jobs that have nothing to walk."""
+    monkeypatch.setattr(hardware, "describe", lambda device: hardware.H100._replace(processors=1))
+    options = dict(**PACKED, heads=(2, 1), sizes=sizes, causal=True, softcap=3.0, dropout=0.25, sinks=True)
+    target.check(target.make.attention(**options))
+
+
+@over([target("hopper", "cpu", BF16), ON_GPU[1]])
+@pytest.mark.parametrize(
+    ("length", "size", "processors", "left_to_triton"),
+    [(520, 64, 1, []), (520, 64, 8, ["forward", "backward"]), (100, 128, 1, ["backward"])],
+)
+def test_triton_takes_the_directions_that_it_runs_faster(target, length, size, processors, left_to_triton, monkeypatch):
+    monkeypatch.setattr(hardware, "describe", lambda device: hardware.H100._replace(processors=processors))
+    hopper, triton = (importlib.import_module(f"seqmix.ops.attention.{name}") for name in ("hopper", "triton"))
+    monkeypatch.setattr(backends, "choose", lambda *call: hopper)  # as on a Hopper GPU, when no back end is forced
+    spies = {name: mock.Mock(wraps=getattr(triton, name)) for name in ("forward", "backward")}
+    with mock.patch.multiple(triton, **spies):
+        errors = compare.errors(target.make.attention(1, (length, length), (1, 1), (size, size), causal=True))
+    assert not compare.misses(errors, target.dtype)
+    assert [name for name, spy in spies.items() if spy.called] == left_to_triton

@@ -78,7 +78,7 @@ def test_compiles_whole_and_once(target, operator):
     torch.compiler.reset()
     function = getattr(seqmix, with_every_option(target.make, operator).operator)
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
-    for length, stance in ((100, "default"), (130, "fail_on_recompile")):
+    for length, stance in ((130, "default"), (150, "fail_on_recompile")):
         case = with_every_option(target.make, operator, length).with_(backend=target.backend)
         with torch.compiler.set_stance(stance):
             got = compare.evaluate(case, compiled)

@@ -1,6 +1,7 @@
 """A target is a back end, a device and a dtype. The contract suite runs over all that this machine has."""
 
 import importlib.util
+import re
 import shutil
 from dataclasses import dataclass
 
@@ -13,25 +14,39 @@ from seqmix.verify.cases import Maker
 GPU = torch.cuda.is_available()
 TRITON = importlib.util.find_spec("triton") is not None
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+HOPPER_SIZES = (64, 64), (128, 128), (192, 128), (256, 256)
 large = pytest.mark.xdist_group("large")  # gigabytes each, so one at a time
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
 
 class HopperMaker(Maker):
-    """Every case gets the one head size that the hopper back end serves."""
+    """Each case becomes the nearest one that the hopper back end serves."""
 
     def delta_rule(self, batch=1, length=70, heads=(1, 1), sizes=None, **options):
         return super().delta_rule(batch, length, heads, (128, 128), **options)
 
+    def attention(
+        self, batch=1, lengths=(70, 70), heads=(2, 2), sizes=(64, 64), *, blocks=None, alibi=False, **options
+    ):
+        sizes = sizes if sizes in HOPPER_SIZES else (64, 64)
+        blocks = blocks and tuple(-(-n // 128) * 128 for n in blocks)
+        return super().attention(batch, lengths, heads, sizes, blocks=blocks, **options)
+
 
 def hopper_serves(test):
-    """Whether a collected test is about what the hopper back end has: DeltaNet and Gated DeltaNet."""
+    """Whether a collected test is about what the hopper back end has."""
     given = test.callspec.params
-    if test.path.name == "test_random.py":
-        return True
     if "operator" in given:
-        return given["operator"] in ("gated-delta", "delta_rule")
-    return "test_delta_rule" in test.nodeid and given.get("gate") != "channel" and "sizes" not in given
+        kind = given["operator"]
+    elif test.path.name == "test_random.py":
+        return True
+    else:
+        kind = re.search(r"test_(attention|dropout|delta_rule)(?!_step)|$", test.nodeid)[1]
+    if kind in ("attention", "dropout"):
+        refused = re.search(r"slope|alibi|(negative|zero|tiny)-scale|(tiny|huge)-softcap", test.name)
+        return not refused and given.get("sizes", (64, 64)) in HOPPER_SIZES and "decoding" not in test.nodeid
+    served = kind in ("gated-delta", "kda", "delta_rule") and given["target"].dtype == BF16
+    return served and "sizes" not in given
 
 
 @dataclass(frozen=True)
@@ -80,13 +95,15 @@ def target(backend, device, dtype):
 # Every back end once, in the dtype that tells most about it.
 ON_GPU = [target("triton", "cuda", BF16), target("hopper", "cuda", BF16)]
 MAIN = [target("eager", "cpu", FP32), target("triton", "cpu", FP32), target("hopper", "cpu", BF16), *ON_GPU]
-HALVES = [*MAIN, target("triton", "cpu", BF16), target("triton", "cuda", FP16)]
+FP16_ON_GPU = [target("triton", "cuda", FP16), target("hopper", "cuda", FP16)]
+HALVES = [*MAIN, target("triton", "cpu", BF16), *FP16_ON_GPU]
 ALL = [
     *HALVES,
     target("eager", "cpu", FP64),
     target("eager", "cpu", BF16),
     target("eager", "cuda", FP16),
     target("triton", "cpu", FP16),
+    target("hopper", "cpu", FP16),
     target("triton", "cuda", FP32),
 ]
 

@@ -2,49 +2,42 @@
 
 import ctypes
 import functools
+import hashlib
+import importlib
+import platform
 import struct
 import subprocess
 import tempfile
 from pathlib import Path
 
-from seqmix.ops.delta import hopper
 from seqmix.runtime import backends
 from seqmix.runtime.hopper import launch
+
+_COMPILE = "g++ -std=c++17 -O2 -march=native -fno-strict-aliasing -U_FORTIFY_SOURCE -Wno-psabi -shared -fPIC"
+_BUILT = Path(__file__).parent / "__pycache__"
 
 
 @functools.cache
 def _library(source):
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        files = source.headers() | {"ptx.cuh": (Path(__file__).parent / "ptx.cuh").read_bytes()}
-        for file, content in (files | {"kernel.cpp": source.path.read_bytes()}).items():
-            (folder / file).write_bytes(content)
-        flags = [
-            "-std=c++17",
-            "-O2",
-            "-march=native",
-            "-fno-strict-aliasing",
-            "-Wno-psabi",
-            "-fvisibility-inlines-hidden",
-        ]
-        command = [
-            "g++",
-            *flags,
-            "-shared",
-            "-fPIC",
-            *(f"-D{macro}" for macro in source.macros),
-            "kernel.cpp",
-            "-o",
-            "kernel.so",
-        ]
-        subprocess.run(command, cwd=folder, check=True)
-        return ctypes.CDLL(str(folder / "kernel.so"))
+    """Built once for all test processes."""
+    files = source.headers() | {"ptx.cuh": (Path(__file__).parent / "ptx.cuh").read_bytes()}
+    files["kernel.cpp"] = source.path.read_bytes()
+    command = [*_COMPILE.split(), "-fvisibility-inlines-hidden", *(f"-D{macro}" for macro in source.macros)]
+    path = _BUILT / f"{hashlib.sha256(repr((files, command, platform.node())).encode()).hexdigest()[:24]}.so"
+    if not path.exists():
+        _BUILT.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=_BUILT) as folder:
+            for name, content in files.items():
+                Path(folder, name).write_bytes(content)
+            subprocess.run([*command, "kernel.cpp", "-o", "kernel.so"], cwd=folder, check=True)
+            Path(folder, "kernel.so").replace(path)
+    return ctypes.CDLL(str(path))
 
 
 def _launch(kernel, blocks, tensors, pointers, *numbers):
     arguments = launch.pack_arguments(tensors, pointers, numbers)
     finished = _library(kernel.source).run(blocks, arguments, ctypes.c_size_t(len(arguments)))
-    assert finished, f"{kernel.name} deadlocked, or ended with work in flight"
+    assert finished, f"{kernel.name} deadlocked, used an empty tensor's map, or ended with work in flight"
 
 
 def _tensor_map(address, sizes, strides):
@@ -56,4 +49,6 @@ def install():
     """Let the hopper back end serve CPU tensors."""
     unavailable = backends.unavailable
     backends.unavailable = lambda name, device: unavailable("triton" if name == "hopper" else name, device)
-    launch.Kernel.launch, launch.tensor_map, hopper.uncompilable = _launch, _tensor_map, lambda *kernels: None
+    launch.Kernel.launch, launch.tensor_map = _launch, _tensor_map
+    for operator in ("attention", "delta"):
+        importlib.import_module(f"seqmix.ops.{operator}.hopper").uncompilable = lambda *kernels: None

@@ -3,6 +3,7 @@
 // Each thread is a coroutine. To expose missing waits, loads land at once while stores and products happen as late as
 // they may, shared memory starts as NaN, and one warp at a time runs as far ahead as it can, in a seeded random order.
 #pragma once
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -40,34 +41,46 @@ struct Queue {
       for (auto& action : committed.front()) action();
   }
 };
-struct Thread { ucontext_t context; std::vector<char> stack; Queue stores, products; bool done; int exchanges; };
+struct Thread { jmp_buf place; std::vector<char> stack; Queue stores, products; bool started, done; int exchanges; };
 struct Meeting { int arrived, round; };
 struct Barrier { int arrivals, missing, bytes, phase; };
 struct Map { char* data; i64 sizes[4], strides[3]; };  // what the tests put in a TensorMap
 
 alignas(1024) static char shared[227 * 1024];
 static std::vector<Thread> threads;
-static std::map<int, Meeting> meetings;
+static std::array<Meeting, 16 + 32> meetings;  // the block's barriers, then each warp's
 static std::map<u32, Barrier> barriers;
 static std::array<u32, 8> posted[32][2][32];
-static ucontext_t scheduler;
+static jmp_buf scheduler;
 static std::function<void()> body;
 static int current, block;
 static long progress;
+static bool illegal;
 
-inline void yield() { swapcontext(&threads[current].context, &scheduler); }
-inline void meet(int id, int count) {
+// `swapcontext` would make a system call each time, so contexts only start the threads.
+__attribute__((noinline)) inline void yield() { if (!_setjmp(threads[current].place)) _longjmp(scheduler, 1); }
+__attribute__((noinline)) inline void resume() {
+  Thread& thread = threads[current];
+  if (thread.done || _setjmp(scheduler)) return;
+  if (thread.started) _longjmp(thread.place, 1);
+  ucontext_t context;
+  getcontext(&context), thread.started = true;
+  context.uc_stack = {thread.stack.data(), 0, thread.stack.size()};
+  makecontext(&context, [] { body(), threads[current].done = true, ++progress, yield(); }, 0);
+  setcontext(&context);
+}
+inline void meet(int id, int count, bool waits = true) {
   Meeting& meeting = meetings[id];
   const int round = meeting.round;
   ++progress;
   if (++meeting.arrived == count) meeting = {0, round + 1};
-  while (meeting.round == round) yield();
+  while (waits && meeting.round == round) yield();
 }
 // Every lane posts its words, and gets all the lanes'.
 inline const std::array<u32, 8>* exchange(std::array<u32, 8> words) {
   auto* board = posted[current / 32][threads[current].exchanges++ % 2];
   board[current % 32] = words;
-  meet(100 + current / 32, 32);
+  meet(16 + current / 32, 32);
   return board;
 }
 inline void update(u32 at, int arrivals, int bytes) {
@@ -90,6 +103,7 @@ inline unsigned short narrow(Format format, float x) {
 template <class Visit> void each_element(const TensorMap& tensor, Position at, u32 box, Visit visit) {
   Map map;
   std::memcpy(&map, &tensor, sizeof(map));
+  illegal |= !map.data;  // an empty tensor has no map
   for (int row = 0; row < 64; ++row) {
     char* start = map.data + at.head * map.strides[0] + (at.token + row) * map.strides[1] + at.batch * map.strides[2];
     for (int i = 0; i < 64; ++i)
@@ -123,42 +137,47 @@ template <class Left> void queue_product(Format format, int n, float* d, Left le
   });
 }
 
-// False on a deadlock, or if a thread ends with work in flight.
+// False on a deadlock, on a copy with no map, or if a thread ends with work in flight.
 inline bool run(int blocks, int count, std::function<void()> kernel) {
-  body = kernel, threads.resize(count);
+  body = kernel, threads.resize(count), illegal = false;
   for (block = 0; block < blocks; ++block) {
-    std::memset(shared, 0xff, sizeof(shared)), meetings.clear(), barriers.clear();
-    for (Thread& thread : threads) {
-      thread.stack.resize(1 << 16), thread.done = false, thread.exchanges = 0, thread.stores = thread.products = {};
-      getcontext(&thread.context);
-      thread.context.uc_stack = {thread.stack.data(), 0, thread.stack.size()}, thread.context.uc_link = &scheduler;
-      makecontext(&thread.context, [] { body(), threads[current].done = true, ++progress; }, 0);
-    }
+    std::memset(shared, 0xff, sizeof(shared)), meetings = {}, barriers.clear();
+    for (Thread& thread : threads)
+      thread.stack.resize(1 << 16), thread.started = thread.done = false, thread.exchanges = 0, thread.stores = thread.products = {};
     std::mt19937 random(block);
     for (int stuck = 0; stuck < 500;) {
       const int first = random() % (count / 32) * 32;
       for (long before = -1; before != progress; stuck = before == progress ? stuck + 1 : 0) {
         before = progress;
-        for (current = first; current < first + 32; ++current)
-          if (!threads[current].done) swapcontext(&scheduler, &threads[current].context);
+        for (current = first; current < first + 32; ++current) resume();
       }
     }
     for (Thread& thread : threads)
       for (Queue* queue : {&thread.stores, &thread.products})
         if (!thread.done || !queue->open.empty() || !queue->committed.empty()) return false;
   }
-  return true;
+  return !illegal;
 }
 
 }  // namespace emulation
 
 using namespace emulation;
+using std::max, std::min;
 
 inline u32 thread_index() { return current; }
 inline int block_index() { return block; }
 inline int warp_uniform(int x) { return x; }
 inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline float shuffle_xor(float x, int lanes) { return as_float(exchange({__builtin_bit_cast(u32, x)})[current % 32 ^ lanes][0]); }
+template <class T> T from_lane(T x, int lane) { return __builtin_bit_cast(T, exchange({__builtin_bit_cast(u32, x)})[lane][0]); }
+inline u32 ballot(bool x) {
+  const auto* lanes = exchange({x});
+  u32 bits = 0;
+  for (int i = 0; i < 32; ++i) bits |= lanes[i][0] << i;
+  return bits;
+}
+inline void sync_warp() { exchange({}); }
+inline void signal_threads(int id, int count) { meet(id, count, false); }
 inline void sync_threads(int id, int count) { meet(id, count); }
 template <int N> void grow_registers() {}
 template <int N> void shrink_registers() {}
@@ -166,9 +185,16 @@ template <class Layout> Layout& shared_memory() { return *reinterpret_cast<Layou
 inline u32 address_of(const void* at) { return static_cast<const char*>(at) - emulation::shared; }
 
 inline float power_of_2(float x) { return x < -126 ? 0 : std::exp2(x); }
+inline float log_2(float x) { return std::log2(x); }
 inline float reciprocal(float x) { return 1 / x; }
 inline float reciprocal_root(float x) { return 1 / std::sqrt(x); }
+inline float hyperbolic_tangent(float x) { return std::tanh(x); }
+inline int count_bits(u32 x) { return __builtin_popcount(x); }
+inline int lowest_bit(u32 x) { return __builtin_ctz(x); }
 template <Format F> u32 pack(float low, float high) { return narrow(F, low) | u32(narrow(F, high)) << 16; }
+
+inline int take_number(int* counter) { return (*counter)++; }
+inline void add_quad(Quad* to, Quad x) { *to = {to->a + x.a, to->b + x.b, to->c + x.c, to->d + x.d}; }
 
 inline void barrier_init(u32 at, int arrivals) { barriers[at] = {arrivals, arrivals, 0, 0}; }
 inline void barrier_arrive(u32 at) { update(at, 1, 0); }
@@ -194,6 +220,11 @@ inline void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
 inline void bulk_prefetch(const void*, u32) {}
 inline void bulk_store(void* to, u32 from, u32 bytes) {
   threads[current].stores.open.push_back([=] { std::memcpy(to, emulation::shared + from, bytes); });
+}
+inline void bulk_add_floats(void* to, u32 from, u32 bytes) {
+  threads[current].stores.open.push_back([=] {
+    for (u32 i = 0; i < bytes / 16; ++i) add_quad(static_cast<Quad*>(to) + i, reinterpret_cast<Quad*>(emulation::shared + from)[i]);
+  });
 }
 inline void commit_stores() { threads[current].stores.commit(); }
 template <int PENDING> void await_stores() { threads[current].stores.await(PENDING); }

@@ -57,7 +57,7 @@ def attention(
         return_probs: for inspection, also return the weights before dropout and the booleans that say which were
             kept, each [sequences, H, queries, keys] and padded to the longest sequence. They have no gradient.
         deterministic: make gradients repeat, and a sequence's results independent of its batch, bit for bit.
-        backend: "triton" or "eager", to force one.
+        backend: "hopper", "triton" or "eager", to force one.
 
     Returns:
         The output [batch, queries, H, DV]; or a tuple of it and whichever of lse, weights and kept were asked for.

@@ -14,16 +14,32 @@ template <int STAGES> struct Events {
   DEVICE void wait(int step) const { barrier_wait(at(step), u32(step) / STAGES % 2); }
 };
 
+// Buffers that one warp fills and other warps empty. All of a warp's threads call these.
+template <int STAGES> struct Ring {
+  Events<STAGES> filled, emptied;
+  DEVICE void init(int emptying_warps) { filled.init(1), emptied.init(emptying_warps); }
+  DEVICE void await_room(int step) const {
+    if (step >= STAGES) emptied.wait(step - STAGES);
+    sync_warp();
+  }
+  DEVICE void release(int step) {
+    sync_warp();
+    if (lane() == 0) emptied.arrive(step);
+  }
+};
+
 // Shares a box's vectors among a warpgroup's threads.
 template <class Visit> DEVICE void each_vector(Visit visit) {
   UNROLL for (u32 row = 0; row < 64; row += 16) visit(row + thread_index() % WARPGROUP / 8, thread_index() % 8);
 }
 
-// A bfloat16 tensor [batch, time, heads, channels] in global memory. Strides are in bytes.
+// A 16-bit tensor [batch, time, heads, channels] in global memory. Strides are in bytes.
 struct Tensor {
   TensorMap map;
   char* data;
   i64 batch_stride, token_stride, head_stride;
+
+  DEVICE char* row(Position at) const { return data + at.batch * batch_stride + at.token * token_stride + at.head * head_stride; }
 
   // 64 tokens of 64 channels, for each box.
   template <int BOXES> DEVICE void load(Box* boxes, Position at, u32 event) const {
@@ -40,7 +56,7 @@ struct Tensor {
       if (leads_warpgroup()) tensor_store(map, at, address_of(&box));
       return;
     }
-    char* first = data + at.batch * batch_stride + at.token * token_stride + at.head * head_stride + 2 * at.channel;
+    char* first = row(at) + 2 * at.channel;
     each_vector([&](u32 row, u32 vector) {
       if (int(row) < rows) reinterpret_cast<Vector*>(first + row * token_stride)[vector] = box.at(row, vector);
     });

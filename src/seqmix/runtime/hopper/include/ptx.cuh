@@ -3,12 +3,15 @@
 #pragma once
 #include "types.cuh"
 
+#ifndef RESIDENT_BLOCKS
+#define RESIDENT_BLOCKS 1  // per processor, which caps a thread's registers
+#endif
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define KERNEL(name, threads, Shared, Arguments)                                                    \
   extern "C" { __device__ Needs needs = {"seqmix needs", sizeof(Shared), threads, sizeof(Arguments)}; } \
   static_assert(sizeof(Shared) <= 227 * 1024);                                                      \
-  extern "C" __global__ __launch_bounds__(threads, 1) void name(const __grid_constant__ Arguments args)
+  extern "C" __global__ __launch_bounds__(threads, RESIDENT_BLOCKS) void name(const __grid_constant__ Arguments args)
 
 // ---- Threads
 
@@ -17,6 +20,11 @@ DEVICE int block_index() { return blockIdx.x; }
 // The shuffle tells the compiler that a warp's threads agree, which moves what depends on it to uniform registers.
 DEVICE int warp_uniform(int x) { return __shfl_sync(~0u, x, 0); }
 DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+template <class T> DEVICE T from_lane(T x, int lane) { return __shfl_sync(~0u, x, lane); }
+DEVICE u32 ballot(bool x) { return __ballot_sync(~0u, x); }
+DEVICE void sync_warp() { __syncwarp(); }
+// Counts towards a `sync_threads` of other threads, without waiting.
+DEVICE void signal_threads(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 template <int N> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)); }
 template <int N> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N)); }
@@ -29,13 +37,24 @@ DEVICE u32 address_of(const void* shared) { return __cvta_generic_to_shared(shar
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE float power_of_2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float log_2(float x) { asm("lg2.approx.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE float reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE float reciprocal_root(float x) { asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float hyperbolic_tangent(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE int count_bits(u32 x) { return __popc(x); }
+DEVICE int lowest_bit(u32 x) { return __ffs(x) - 1; }
 template <Format F> DEVICE u32 pack(float low, float high) {
   u32 pair;
   if constexpr (F == BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// ---- Atomic sums in global memory
+
+DEVICE int take_number(int* counter) { return atomicAdd(counter, 1); }
+DEVICE void add_quad(Quad* to, Quad x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.a), "f"(x.b), "f"(x.c), "f"(x.d) : "memory");
 }
 
 // ---- Barriers in shared memory
@@ -84,6 +103,10 @@ DEVICE void bulk_prefetch(const void* from, u32 bytes) {
 }
 DEVICE void bulk_store(void* to, u32 from, u32 bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes) : "memory");
+}
+DEVICE void bulk_add_floats(void* to, u32 from, u32 bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               ::"l"(to), "r"(from), "r"(bytes) : "memory");
 }
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Waits until all but this thread's last PENDING groups of stores have read their shared memory.
@@ -158,8 +181,9 @@ template <Format F, int N, bool B_DOWN> DEVICE void wgmma(float* d, const u32* a
 }
 template <Format F, int N, bool A_DOWN, bool B_DOWN> DEVICE void wgmma(float* d, u32 a, u32 b, bool add) {
 #define INPUTS "r"(int(add)), "r"(a), "r"(b), "n"(int(A_DOWN)), "n"(int(B_DOWN))
-  static_assert(N == 32 || N == 64);
+  static_assert(N == 32 || N == 64 || N == 128);
   WGMMA_IF(32, "%16", DESCRIBE("a", "%17") DESCRIBE("b", "%18"), "a, b, add, 1, 1, %19, %20", INPUTS);
   WGMMA_IF(64, "%32", DESCRIBE("a", "%33") DESCRIBE("b", "%34"), "a, b, add, 1, 1, %35, %36", INPUTS);
+  WGMMA_IF(128, "%64", DESCRIBE("a", "%65") DESCRIBE("b", "%66"), "a, b, add, 1, 1, %67, %68", INPUTS);
 #undef INPUTS
 }

@@ -3,6 +3,7 @@
 #include "ptx.cuh"
 
 constexpr int WARPGROUP = 128;
+constexpr float LOG2_E = 1.4426950408889634f;
 
 DEVICE u32 lane() { return thread_index() % 32; }
 DEVICE u32 warp() { return thread_index() / 32 % 4; }  // within its warpgroup
@@ -30,7 +31,9 @@ template <bool DOWN, int STRIDE> struct Operand {
   }
 };
 // As a left operand `along(x)` is x and `down(x)` its transpose. As a right operand it is the other way round.
-DEVICE auto along(const Box* x, int first_row = 0) { return Operand<false, 1>(address_of(x) + first_row * 128); }
+template <int STRIDE = 1> DEVICE auto along(const Box* x, int first_row = 0) {
+  return Operand<false, STRIDE>(address_of(x) + first_row * 128);
+}
 template <int STRIDE = 1> DEVICE auto down(const Box* x) { return Operand<true, STRIDE>(address_of(x)); }
 
 // ---- Registers
@@ -90,6 +93,17 @@ DEVICE Pair up_to(int last_column, int pair, Pair value) {
 // Over the four threads that share a row.
 DEVICE float row_sum(float x) { return x += shuffle_xor(x, 1), x + shuffle_xor(x, 2); }
 DEVICE float row_max(float x) { return x = fmaxf(x, shuffle_xor(x, 1)), fmaxf(x, shuffle_xor(x, 2)); }
+DEVICE float warp_sum(float x) {
+  UNROLL for (int lanes = 1; lanes < 32; lanes *= 2) x += shuffle_xor(x, lanes);
+  return x;
+}
+// Into `sums` [64], from this thread's shares of its two rows.
+DEVICE void store_row_sums(float* sums, const float (&rows)[2]) {
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const float sum = row_sum(rows[i]);
+    if (lane() % 4 == 0) sums[own_row(i)] = sum;
+  }
+}
 
 // A thread keeps half of its columns, and adds to them its partner's share.
 template <int KEPT> DEVICE void halve_columns(float (&x)[16]) {
@@ -100,9 +114,10 @@ template <int KEPT> DEVICE void halve_columns(float (&x)[16]) {
   }
 }
 // Sums over this warp's 16 rows, into `sums` [64]. `x` holds this thread's own two rows already added.
-DEVICE void store_column_sums(float* sums, float (&x)[16]) {
+DEVICE void store_column_sums(float* sums, float (&x)[16], bool add = false) {
   halve_columns<8>(x), halve_columns<4>(x), halve_columns<2>(x);
-  *reinterpret_cast<Pair*>(sums + 2 * lane()) = {x[0], x[1]};
+  Pair& own = *reinterpret_cast<Pair*>(sums + 2 * lane());
+  own = add ? own + Pair{x[0], x[1]} : Pair{x[0], x[1]};
 }
 
 // This warp's 16 x 16 block on the diagonal.
@@ -127,9 +142,9 @@ template <bool TRANSPOSED> DEVICE u32 matrix_row(const Box* boxes, int step) {
   const u32 vector = TRANSPOSED ? 2 * warp() + lane() / 8 % 2 : 2 * (step % 4) + lane() / 16;
   return address_of(boxes) + (TRANSPOSED ? step * 16 * 128 : step / 4 * BOX_BYTES) + row * 128 + (vector ^ lane() % 8) * 16;
 }
-template <bool TRANSPOSED = false> DEVICE Fragments<BF16, 64> load(const Box& box) {
-  Fragments<BF16, 64> result;
-  UNROLL for (int step = 0; step < 4; ++step) load_matrices<TRANSPOSED>(result.x + 4 * step, matrix_row<TRANSPOSED>(&box, step));
+template <bool TRANSPOSED = false, Format F = BF16, int N = 64> DEVICE Fragments<F, N> load(const Box& box) {
+  Fragments<F, N> result;
+  UNROLL for (int step = 0; step < N / 16; ++step) load_matrices<TRANSPOSED>(result.x + 4 * step, matrix_row<TRANSPOSED>(&box, step));
   return result;
 }
 template <bool TRANSPOSED = false, Format F, int N> DEVICE void store(Box* boxes, const Fragments<F, N>& f, int first_column = 0) {
@@ -146,21 +161,25 @@ DEVICE void multiply(Accumulator<N>& d, Into into, Fragments<F, TERMS>& a, Opera
   a.pin_all();
   if (into == ADD) d.pin_all();
   begin_products();
-  UNROLL for (int step = 0; step < TERMS / 16; ++step)
-    wgmma<F, N, DOWN>(d.x, a.x + 4 * step, b.descriptor(step), into == ADD || step > 0);
+  UNROLL for (int step = 0; step < TERMS / 16; ++step) {
+    const bool add = into == ADD || step > 0;
+    wgmma<F, N < 128 ? N : 128, DOWN>(d.x, a.x + 4 * step, b.descriptor(step), add);
+    if constexpr (N > 128) wgmma<F, N - 128, DOWN>(d.x + 64, a.x + 4 * step, b.descriptor(step) + 2 * BOX_BYTES / 16, add);
+  }
   commit_products();
 }
 
 // One more term of a sum that is under way. It joins the group that the next `commit_products` closes.
-template <int TERMS, int N, bool A_DOWN, int A_STRIDE, bool B_DOWN, int B_STRIDE>
+template <int TERMS, Format F = BF16, int N, bool A_DOWN, int A_STRIDE, bool B_DOWN, int B_STRIDE>
 DEVICE void append(Accumulator<N>& d, Into into, Operand<A_DOWN, A_STRIDE> a, Operand<B_DOWN, B_STRIDE> b) {
   UNROLL for (int step = 0; step < TERMS / 16; ++step)
-    wgmma<BF16, N, A_DOWN, B_DOWN>(d.x, a.descriptor(step), b.descriptor(step), into == ADD || step > 0);
+    wgmma<F, N, A_DOWN, B_DOWN>(d.x, a.descriptor(step), b.descriptor(step), into == ADD || step > 0);
 }
-template <int TERMS, int N, class A, class B> DEVICE void multiply(Accumulator<N>& d, Into into, A a, B b) {
+template <int TERMS, Format F = BF16, int N, class A, class B>
+DEVICE void multiply(Accumulator<N>& d, Into into, A a, B b) {
   if (into == ADD) d.pin_all();
   begin_products();
-  append<TERMS>(d, into, a, b);
+  append<TERMS, F>(d, into, a, b);
   commit_products();
 }
 

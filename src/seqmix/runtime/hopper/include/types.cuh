@@ -8,6 +8,7 @@ using i64 = long long;
 enum Format { BF16, FP16 };
 
 struct alignas(8) Pair { float x, y; };
+struct alignas(16) Quad { float a, b, c, d; };
 struct alignas(16) Vector { u32 words[4]; };
 
 // The driver's description of a tensor [batch, time, heads, channels] to the copy engine.
