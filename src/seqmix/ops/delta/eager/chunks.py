@@ -45,14 +45,14 @@ class Chunks:
     """Holds the work that does not depend on the state. `g` has a last size of 1 or K, or is None."""
 
     def __init__(self, q: Tensor, k: Tensor, beta: Tensor, g: Tensor | None) -> None:
-        self.q, self.k, self.beta, self.w = q, k, beta, k * beta
+        self.q, self.k, self.beta = q, k, beta
         self.size = size = q.shape[-2]
         self.g = torch.zeros_like(beta) if g is None else g.clamp(min=_GATE_FLOOR)
         self.per_channel = self.g.shape[-1] > 1
         self.below = q.new_ones(size, size).tril(-1)
         self.since_start, self.until_end = self.g.cumsum(-2).exp(), (self.below.T @ self.g).exp()
         self.decay = self.since_start[..., -1, :, None]
-        self.q_in, self.k_in, self.w_out = q * self.since_start, k * self.since_start, self.w * self.until_end
+        self.k_in, self.w_out = k * self.since_start, k * (beta * self.until_end)
         if self.per_channel:
             self.scores = torch.diag_embed((q * self.w).sum(-1))
             overlaps = torch.zeros_like(self.scores)
@@ -61,9 +61,19 @@ class Chunks:
                 overlaps.addcmul_(pairs, k_level @ w_level.mT)
         else:
             self.pair_decay = (self.g * self.below).cumsum(-2).exp_().tril_()
-            self.scores, overlaps = (q @ self.w.mT).mul_(self.pair_decay), (k @ self.w.mT).mul_(self.pair_decay)
+            weights = self.pair_decay * beta.mT
+            self.scores, overlaps = (q @ k.mT).mul_(weights), (k @ k.mT).mul_(weights)
         self.overlaps, identity = overlaps, torch.eye(size, dtype=q.dtype, device=q.device)
         self.inverse = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True)
+
+    # A forward with one gate per head needs neither of these, and on a CPU each costs as much as a product.
+    @functools.cached_property
+    def w(self) -> Tensor:
+        return self.k * self.beta
+
+    @functools.cached_property
+    def q_in(self) -> Tensor:
+        return self.q * self.since_start
 
     def _levels(self) -> Iterator[tuple[Tensor, ...]]:
         """Per level, its pairs, Q, K and W times the factors, and the factors: pair (i, j) decays by f[i] * f[j]."""
@@ -72,11 +82,10 @@ class Chunks:
             yield pairs, self.q * factors, self.k * factors, self.w * factors, factors
 
     def walk(self, v: Tensor, state: Tensor, states: Tensor, errors: Tensor) -> Tensor:
-        """Fill in each chunk's entering state and E, and return the state that leaves the last."""
+        """Fill in each chunk's entering state and E, and return the state that leaves the last. It uses up `v`."""
         states[0] = state
-        residuals = v.clone()
         for i, (residual, k_in, inverse, w_out, decay) in enumerate(
-            zip(residuals, self.k_in, self.inverse, self.w_out.mT, self.decay)
+            zip(v, self.k_in, self.inverse, self.w_out.mT, self.decay)
         ):
             torch.matmul(inverse, _add_product(residual, k_in, states[i], -1), out=errors[i])
             state = torch.mul(states[i], decay, out=states[i + 1] if i + 1 < len(v) else None)
@@ -84,7 +93,8 @@ class Chunks:
         return state
 
     def output(self, states: Tensor, errors: Tensor) -> Tensor:
-        return _add_product(self.q_in @ states, self.scores, errors)
+        read = self.q_in @ states if self.per_channel else (self.q @ states).mul_(self.since_start)
+        return _add_product(read, self.scores, errors)
 
     def backward(self, states: Tensor, errors: Tensor, d_out: Tensor, d_state: Tensor) -> tuple[Tensor, ...]:
         """The gradients of q, k, v, beta, g and the entering state, from those of the output and the leaving state."""

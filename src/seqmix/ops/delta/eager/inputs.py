@@ -20,9 +20,9 @@ class Inputs:
         self.p, self.where, self.chunk, self.group = p, where, chunk, p.v.shape[2] // p.q.shape[2]
         self.length = p.beta[where].shape[1]
         self.padding = -self.length % chunk
-        self.unit_q, self.q_norm = self._normalized(p.q)
-        self.unit_k, self.k_norm = self._normalized(p.k)
-        self.q, self.k = self._repeated(self.unit_q * p.query_scale), self._repeated(self.unit_k)
+        self.scaled_q, self.q_norm = self._normalized(p.q, p.query_scale)
+        self.unit_k, self.k_norm = self._normalized(p.k, 1)
+        self.q, self.k = self._repeated(self.scaled_q), self._repeated(self.unit_k)
         self.logits = self.read(p.beta)
         self.beta = self.logits if p.beta_scale is None else p.beta_scale * self.logits.sigmoid()
         self.g = None if p.log_decay is None else self.read(p.log_decay)
@@ -38,9 +38,11 @@ class Inputs:
             self.g[-1, :, :, chunk - self.padding :] = 0
 
     def read(self, x: Tensor) -> Tensor:
+        """Always a copy, which the caller may change."""
         x = x[self.where] if x.dim() == 4 else x[self.where][..., None]
         x = F.pad(x, (0, 0, 0, 0, 0, self.padding)) if self.padding else x
-        return x.unflatten(1, (-1, self.chunk)).permute(1, 0, 3, 2, 4).to(wide(self.p.q)).contiguous()
+        x = x.unflatten(1, (-1, self.chunk)).permute(1, 0, 3, 2, 4)
+        return x.to(wide(self.p.q), copy=True, memory_format=torch.contiguous_format)
 
     def write(self, x: Tensor, values: Tensor) -> None:
         values = values.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, : self.length].to(x.dtype)
@@ -50,8 +52,8 @@ class Inputs:
         self, found: dict[str, Tensor], d_q: Tensor, d_k: Tensor, d_v: Tensor, d_beta: Tensor, d_g: Tensor
     ) -> None:
         """Carry a chunk's gradients back to the arguments. Those of A_log and dt_bias add up over chunks."""
-        p = self.p
-        self.write(found["q"], self._normalized_backward(d_q * p.query_scale, self.unit_q, self.q_norm))
+        p, unit_q = self.p, self.scaled_q / (self.p.query_scale or 1)  # with a scale of zero, so is the gradient
+        self.write(found["q"], self._normalized_backward(d_q.mul_(p.query_scale), unit_q, self.q_norm))
         self.write(found["k"], self._normalized_backward(d_k, self.unit_k, self.k_norm))
         self.write(found["v"], d_v)
         self.write(found["beta"], d_beta if p.beta_scale is None else d_beta * self.beta * (-self.logits).sigmoid())
@@ -72,12 +74,12 @@ class Inputs:
     def _repeated(self, x: Tensor) -> Tensor:
         return x if self.group == 1 else x.repeat_interleave(self.group, 2)
 
-    def _normalized(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _normalized(self, x: Tensor, scale: float) -> tuple[Tensor, Tensor | None]:
         x = self.read(x)
         if not self.p.normalize_qk:
-            return x, None
+            return x if scale == 1 else x.mul_(scale), None
         inverse_norm = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() + NORM_EPSILON).rsqrt()
-        return x * inverse_norm, inverse_norm
+        return x.mul_(inverse_norm * scale), inverse_norm
 
     def _normalized_backward(self, d_unit: Tensor, unit: Tensor, inverse_norm: Tensor | None) -> Tensor:
         if self.group > 1:
