@@ -3,16 +3,26 @@
 import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from unittest import mock
 
 import pytest
+import torch
 
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
-from seqmix.ops.delta.hopper import BACKWARD, FORWARD
+from seqmix.ops.attention import hopper as attention
+from seqmix.ops.delta.hopper import channels, fused
 from seqmix.runtime.hopper import compiler, launch
 
+# Attention's dtype, softcap and dropout. The dtype changes only which instructions convert and multiply.
+FEATURES = (
+    (torch.bfloat16, False, False),
+    (torch.float16, True, False),
+    (torch.float16, False, True),
+    (torch.bfloat16, True, True),
+)
 SOURCE = """
 #include "ptx.cuh"
 struct Arguments { int* x; };
@@ -27,12 +37,23 @@ def source(tmp_path, monkeypatch):
     return compiler.Source(tmp_path / "fill.cu", ("VALUE=1",))
 
 
-@pytest.mark.parametrize("kernel", [*FORWARD, *BACKWARD], ids=lambda kernel: f"{kernel.name}-{kernel.source.macros[0]}")
-def test_kernels_neither_spill_nor_serialise_products(kernel):
+def variants():
+    """Every kernel in each of its forms, with the bytes that it may spill. Softcap and dropout together are rare."""
+    for kernel in (*fused.FORWARD, *fused.BACKWARD):
+        yield kernel, 0
+    for formula, wide_gates in product(("given", "softplus", "bounded"), (False, True)):
+        yield from zip(channels.kernels(formula, wide_gates), (0, 32))
+    for sizes, (dtype, softcap, drops) in product(attention.SIZES, FEATURES):
+        for kernel in attention.kernels(dtype, *sizes, softcap, drops):
+            yield kernel, 128 * (softcap and drops)
+
+
+@pytest.mark.parametrize(("kernel", "allowed"), list(variants()), ids=lambda x: getattr(x, "name", ""))
+def test_kernels_neither_spill_nor_serialise_products(kernel, allowed):
     _, report = compiler.compile_source(kernel.source)
     (spilled,) = re.findall(r"(\d+) bytes spill stores", report)
     # The kernels use every register, and were fitted with the NVRTC that CI pins. Others may spill a few words.
-    assert int(spilled) <= (0 if compiler._call("nvrtcVersion") == [13, 0] else 32)
+    assert int(spilled) <= allowed + (0 if compiler._call("nvrtcVersion") == [13, 0] else 32)
     assert not re.search(r"C75\d\d", report), report
 
 

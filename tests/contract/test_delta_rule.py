@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seqmix
+from seqmix.runtime.triton import hardware
 from seqmix.verify import compare
 from tests.support.targets import ALL, BF16, FP16, HALVES, MAIN, ON_GPU, large, over, target
 
@@ -73,13 +74,35 @@ def test_recomputing_gives_the_same_gradients(target, gate):
 
 @over(HALVES)
 @pytest.mark.parametrize(("gate", "bounds"), [(None, None), ("head", [0, 0, 4200, 4200]), ("channel", None)])
-def test_a_long_sequence_is_split_exactly(target, gate, bounds):
+def test_a_long_sequence_is_split_exactly(target, gate, bounds, monkeypatch):
     length = (2100 if target.dtype == BF16 else 1100) * (3 if bounds else 1)
+    if target.device == "cpu" and target.backend != "eager":  # they are slow, so they get short segments
+        length = 400
+        for module in ("hopper.fused", "triton.config"):
+            monkeypatch.setattr(f"seqmix.ops.delta.{module}.segment_length", lambda *sizes: 128)
     bounds = bounds and [0, 0, length - 70, length - 3]
     case = target.make.delta_rule(1, length, (1, 1), (16, 16), gate=gate, state=True, bounds=bounds)
     # Writes and decay so weak that the first token still counts at the end.
     case = case.with_(beta=case["beta"] / 64, **({"log_decay": case["log_decay"] / 256} if gate else {}))
     target.check(case)
+
+
+@over([target("hopper", "cpu", BF16), ON_GPU[1]])
+@pytest.mark.parametrize("state", [False, True])
+def test_segments_that_forget_beside_ones_that_remember(target, state, monkeypatch):
+    monkeypatch.setattr("seqmix.ops.delta.hopper.fused.segment_length", lambda *sizes: 64)
+    case = target.make.delta_rule(1, 300, state=state)
+    g = case["log_decay"] / 64
+    g[:, 140] = -200
+    target.check(case.with_(beta=case["beta"] / 8, log_decay=g))
+
+
+@over([target("hopper", "cpu", BF16), ON_GPU[1]])
+def test_one_block_takes_mild_and_strong_chunks_in_turn(target, monkeypatch):
+    monkeypatch.setattr(hardware, "describe", lambda device: hardware.H100._replace(processors=1))
+    case = target.make.delta_rule(1, 260, gate="channel", state=True, bounds=[0, 130, 130, 257])
+    case["log_decay"][:, 64:194, :, 70] *= 100
+    target.check(case.with_(log_decay=case["log_decay"].to(BF16)))
 
 
 @over(MAIN)

@@ -78,7 +78,7 @@ class Draw:
     def delta_rule(self):
         recipe, (batch, length, bounds) = self.recipe, self.batch(min(self.longest, 260))
         sizes = (recipe.choice(SIZES),) * 2 if self.chance() else (recipe.choice(SIZES), recipe.choice(SIZES))
-        gate = recipe.choice([None, "head", "head"] + ([] if self.on_hopper else ["channel"] * 3))
+        gate = recipe.choice([None, "head", "head", "channel", "channel", "channel"])
         key_heads, group, logits = recipe.choice([1, 2]), recipe.choice([1, 2, 3]), self.chance()
         formula = gate and recipe.choice([None, None, "softplus", "bounded"])
         case = self.make.delta_rule(

@@ -14,13 +14,13 @@ from seqmix.runtime import backends
 from seqmix.verify import compare, steps
 from seqmix.verify.cases import Case, Maker
 
-_ON_HOPPER = ("DeltaNet", "Gated DeltaNet")
+_ON_HOPPER = "attention", "attention, sparse", "DeltaNet", "Gated DeltaNet", "KDA"
 
 
 def _cases(make: Maker) -> Iterator[tuple[str, Case]]:
     bounds = [0, 70, 70, 133]
     yield "attention", make.attention(1, (133, 133), (4, 2), bounds=bounds, causal=True, return_lse=True)
-    yield "attention, sparse", make.attention(1, (150, 150), blocks=(64, 64), dropout=0.1, sinks=True, softcap=20.0)
+    yield "attention, sparse", make.attention(1, (260, 260), blocks=(128, 128), dropout=0.1, sinks=True, softcap=20.0)
     for name, gate in (("DeltaNet", None), ("Gated DeltaNet", "head"), ("KDA", "channel")):
         yield name, make.delta_rule(1, 133, (1, 2), (128, 128), gate=gate, state=True, bounds=bounds)
     yield "scan", make.scan((2, 100, 24), state=True, log_gates=True)
@@ -47,7 +47,7 @@ def _targets() -> Iterator[tuple[str, torch.device, torch.dtype]]:
 def check() -> None:
     """Compare every operator and back end with its float64 definition, forward and backward."""
     console = Console()
-    console.print(machine.summary(machine.default_device()), highlight=False)
+    console.print(machine.summary(machine.describe(machine.default_device())), highlight=False)
     table = Table(
         "operator",
         "back end",

@@ -54,8 +54,6 @@ struct Walker {
 
   // Steps count from the last chunk.
   DEVICE int chunk_at(int step) const { return piece.chunks - 1 - step; }
-  DEVICE static void sync_block() { sync_threads(0, 2 * WARPGROUP); }
-  DEVICE static void publish() { fence_shared_writes(), sync_block(); }
 
   // ---- Loads, each by one thread. Different warps take them, so that none falls far behind.
 
@@ -173,8 +171,7 @@ struct Walker {
       const auto state = load(shared.state.boxes[half][box]);
       UNROLL for (int pair = 0; pair < 16; ++pair) add_dot(sums[pair % 2], state[pair], d_state[16 * box + pair]);
     }
-    float sum = sums[0] + sums[1];
-    UNROLL for (int lanes = 1; lanes < 32; lanes *= 2) sum += shuffle_xor(sum, lanes);
+    const float sum = warp_sum(sums[0] + sums[1]);
     if (lane() == 0) shared.sums.decay[half][warp()] = sum;
   }
 
@@ -200,13 +197,6 @@ struct Walker {
     store(&shared.d_pairs[half], rounded<BF16>(d_pairs));
     store_row_sums(shared.sums.pair_rows[half], rows);
     store_column_sums(shared.sums.pair_columns[half][warp()], columns);
-  }
-
-  DEVICE static void store_row_sums(float* sums, const float (&rows)[2]) {
-    UNROLL for (int i = 0; i < 2; ++i) {
-      const float sum = row_sum(rows[i]);
-      if (lane() % 4 == 0) sums[own_row(i)] = sum;
-    }
   }
 
   // ---- By key channels: dQ and dK
@@ -329,10 +319,11 @@ KERNEL(delta_backward, 2 * WARPGROUP, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   const Piece piece(args.walk);
   if (MAPS && (piece.opens || piece.chunks == 0)) return;  // no piece comes before that would need the map
+  if (MAPS && skips_map(args.walk, piece, piece.closes)) return;
   if (thread_index() == 0) {
     shared.keys_loaded.init(1), shared.inverse_loaded.init(1), shared.values_loaded.init(1), shared.d_out_loaded.init(1);
     fence_shared_writes();
   }
-  Walker::sync_block();
+  sync_block();
   Walker{args, piece, shared, warpgroup()}.run();
 }

@@ -1,4 +1,4 @@
-// What the delta rule's Hopper kernels share, for K = V = 128 and chunks of 64 tokens.
+// What the Hopper kernels of DeltaNet and Gated DeltaNet share, for K = V = 128 and chunks of 64 tokens.
 //
 // A block walks one piece of one sequence for one value head. The state is held transposed, [V, K], in float32, and
 // each of two warpgroups owns 64 of its value channels. Raw q and k are the products' operands, in bfloat16. Norms,
@@ -7,13 +7,7 @@
 // With MAPS, a kernel finds a piece's affine map instead of its results. Even blocks start from a zero state, and odd
 // ones from the identity with zero values.
 #pragma once
-#include "pipeline.cuh"
-
-constexpr int CHUNK = 64, SIZE = 128;
-constexpr float NORM_EPSILON = 1e-6f;
-
-// A piece of a sequence, as `plan_work` writes it. `unit` numbers the pieces, and `slot` their chunks.
-struct Work { int batch, start, length, slot, unit, sequence, opens, closes; };
+#include "work.cuh"
 
 // Per token of a chunk. `sum_gates` writes the first two, and the forward the rest.
 struct alignas(16) Factors {
@@ -44,7 +38,7 @@ struct Walk {
   Factors* factors;    // these three per chunk slot and head
   Box* inverses;
   SavedState* states;  // null if the forward keeps nothing
-  const float* first;  // [unit, head, K, V], or null for zeros
+  const float* first;  // [unit, head, K, V], or null for zeros. With MAPS, only that counts.
   float* last;         // [sequence, head, K, V], or null. With MAPS, [unit, head, V + K, K].
   int length, heads, group, normalize;
   float scale;
@@ -91,6 +85,17 @@ DEVICE void store_last_state(const Walk& walk, const Piece& piece, int half, con
     if (MAPS) *reinterpret_cast<Pair*>(last + value * SIZE + key) = state[pair];
     else last[key * SIZE + value] = state[pair].x, last[(key + 1) * SIZE + value] = state[pair].y;
   }
+}
+
+// With MAPS, stores a zero F and returns true where finding it would be wasted: for the piece that the walk starts with,
+// if that is from a zero state, and where the decay alone makes it zero in float32. Unit keys cannot make it grow.
+DEVICE bool skips_map(const Walk& walk, const Piece& piece, bool starts_walk) {
+  if (!piece.from_identity) return false;
+  float log_decay = 0;
+  for (int chunk = lane(); chunk < piece.chunks; chunk += 32) log_decay += walk.factors[piece.entry(chunk)].log_decay[CHUNK - 1];
+  if (!ballot((warp_sum(log_decay) < -160 && walk.normalize) || (starts_walk && !walk.first))) return false;
+  if (thread_index() < 2 * WARPGROUP) store_last_state(walk, piece, thread_index() / WARPGROUP, State{});
+  return true;
 }
 
 // A product with the inverse. When keys repeat, an inverse rounded to bfloat16 would cause most of the error, so it is

@@ -3,10 +3,13 @@
 With `finishing`, they hold all that depends on the gates' dtypes and formulas, so each CUDA kernel has one form.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from seqmix.ops.delta.triton import gates, tiles
+from seqmix.ops.delta.triton.call import Call
 from seqmix.ops.delta.triton.tiles import corner
 from seqmix.runtime.triton.launch import kernel
 from seqmix.runtime.triton.sequences import first_slot, locate, span
@@ -34,6 +37,12 @@ def plan_work(
     fields = batch, start + offset, tokens, slot, unit, sequence, offset == 0, closes
     for i in tl.static_range(WORK):
         tl.store(work + unit.to(tl.int64) * WORK + i, fields[i].to(tl.int32))
+
+
+def listed(call: Call, units: int, segment: int | None) -> Tensor:
+    work = call.p.v.new_empty((units, WORK.value), dtype=torch.int32)
+    plan_work.launch(units, call.plan.edges, work, segment, *call.layout[:3])
+    return work
 
 
 @kernel("units")

@@ -167,6 +167,7 @@ KERNEL(delta_forward, 3 * WARPGROUP, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   const Piece piece(args.walk);
   if (MAPS && (piece.closes || piece.chunks == 0)) return;  // no piece follows that would need the map
+  if (MAPS && skips_map(args.walk, piece, piece.opens)) return;
   if (thread_index() == 0) {
     shared.keys_loaded.init(1), shared.values_loaded[0].init(1), shared.values_loaded[1].init(1);
     shared.prepared.init(1), shared.consumed.init(8);

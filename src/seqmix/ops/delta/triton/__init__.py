@@ -1,132 +1,23 @@
-"""The delta rule's Triton back end: `prepare` and `sweep`, then `reverse_sweep`, `gradients` and `finishing`."""
+"""The delta rule's Triton back end."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from seqmix.ops.delta.problem import Problem
-from seqmix.ops.delta.triton import config, tiles
-from seqmix.ops.delta.triton.call import Call, plan_for
-from seqmix.ops.delta.triton.gradients import key_gradients, pair_gradients
-from seqmix.ops.delta.triton.prepare import prepare
+from seqmix.ops.delta.triton.passes import Passes
+from seqmix.ops.delta.triton.passes import new_saved as new_saved
 from seqmix.ops.delta.triton.step import step as step
-from seqmix.ops.delta.triton.sweeps import reverse_sweep, sweep
-from seqmix.runtime import sequences
-from seqmix.runtime.triton import hardware
-from seqmix.runtime.triton.launch import Kernel, aligned, ceil_div, dense, strides, unsupported_dtype
-from seqmix.runtime.triton.sequences import clear_padding
-
-
-class _Scratch(NamedTuple):
-    """Laid out as `tiles` describes."""
-
-    squares: Tensor
-    columns: Tensor
-    states: Tensor | None
-    errors: Tensor | None
-    operands: Tensor | None = None
+from seqmix.runtime.triton.launch import unsupported_dtype
 
 
 def unsupported(p: Problem) -> str | None:
     return unsupported_dtype(p.q)
 
 
-def new_saved(p: Problem) -> list[Tensor]:
-    return [x for x in _new_scratch(p, plan_for(p).sweep, True) if x is not None] if p.save else []
-
-
 def forward(p: Problem) -> list[Tensor]:
-    out, final = p.new_results()
-    scratch = _Call(p).forward(out, final if p.return_state else None, p.save)
-    clear_padding(dense(p.cu_seqlens), out)
-    return [out, final, *(x for x in scratch if x is not None)] if p.save else [out, final]
+    return Passes(p).forward()
 
 
 def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tensor]:
-    call = _Call(p)
-    scratch = _Scratch(*kept) if p.save else call.forward(None, None, True)
-    found = call.backward(scratch, aligned(grads[0]), dense(grads[1]) if p.return_state else None)
-    clear_padding(dense(p.cu_seqlens), *(found.get(name) for name in ("q", "k", "v", "beta", "log_decay")))
-    return found
-
-
-def _new_scratch(p: Problem, cfg: config.Config, for_backward: bool) -> _Scratch:
-    batch, length, heads, _ = p.v.shape
-    entries, dtype = sequences.slots(batch, length, p.cu_seqlens, cfg.chunk) * heads, config.operand_dtype(p.v.dtype)
-    new = p.v.new_empty
-    return _Scratch(
-        new((entries, 2, cfg.chunk, cfg.chunk), dtype=dtype),
-        new((entries, tiles.DECAY.value * cfg.chunk + cfg.keys), dtype=torch.float32),
-        new((entries, cfg.values, cfg.keys), dtype=dtype) if for_backward else None,
-        new((entries, cfg.values, cfg.chunk), dtype=dtype) if for_backward else None,
-        new((entries, 3, cfg.chunk, cfg.keys), dtype=dtype) if cfg.gate == "channel" else None,
-    )
-
-
-class _Call(Call):
-    def __init__(self, p: Problem) -> None:
-        super().__init__(p)
-        q, k = aligned(p.q), aligned(p.k)
-        self.qk = q, q.stride(), k, k.stride()
-
-    def forward(self, out: Tensor | None, final: Tensor | None, for_backward: bool) -> _Scratch:
-        p, plan = self.p, self.plan
-        scratch = _new_scratch(p, plan.sweep, for_backward)
-        squares, columns, states, errors, operands = scratch
-        prepare.launch(
-            self.chunks * p.q.shape[2], plan.prepare, *self.qk, *self.gates, p.query_scale,
-            squares, columns, operands, states, errors, *self.layout, self.group,
-        )  # fmt: skip
-        outputs = out, strides(out), states, errors
-        self._walk(sweep, plan.sweep, aligned(p.v), scratch, dense(p.initial_state), final, outputs)
-        return scratch
-
-    def backward(self, scratch: _Scratch, d_out: Tensor, d_final: Tensor | None) -> dict[str, Tensor]:
-        p, plan, cfg = self.p, self.plan, self.plan.gradients
-        found = {name: p.new_gradient(name) for name in p.differentiable if name not in ("A_log", "dt_bias")}
-        squares, columns, states, errors, _ = scratch
-        d_v, d_states = found["v"], squares.new_empty(len(squares), cfg.values, cfg.keys)
-        outputs = d_v, d_v.stride(), d_states
-        self._walk(reverse_sweep, plan.reverse_sweep, d_out, scratch, d_final, found.get("initial_state"), outputs)
-
-        shape = (self.batch, self.length, self.heads, cfg.key_size)
-        shares = {name: found[name] if self.group == 1 else squares.new_empty(shape) for name in "qk"}
-        gate_sums = self.new_gate_sums()
-        token_sums = self.new_floats(len(squares), cfg.parts, 3, cfg.chunk)
-        shared = (
-            *self.qk,
-            *self.gates,
-            d_out,
-            d_out.stride(),
-            d_v,
-            columns,
-            errors,
-            torch.empty_like(squares),
-            token_sums,
-        )
-        pair_gradients.launch(len(squares), plan.pairs, *shared, *self.layout, self.group)
-        key_gradients.launch(
-            len(squares) * (cfg.parts - 1), cfg, *shared, states, d_states, shares["q"], shares["k"],
-            found.get("log_decay"), gate_sums, *self.layout, self.group,
-        )  # fmt: skip
-        if self.group > 1 or p.normalize_qk:
-            for name, x in zip("qk", self.qk[::2]):
-                self.finish_keys(x, shares[name], found[name], p.normalize_qk)
-        return found | self.finish_gates(token_sums, found, gate_sums)
-
-    def _walk(
-        self, kernel: Kernel, cfg: config.Config, values: Tensor, scratch: _Scratch, first: Tensor | None,
-        last: Tensor | None, outputs: tuple[Any, ...],
-    ) -> None:  # fmt: skip
-        """Run one of the two sweeps, over whole sequences or over segments of them."""
-        inputs = *self.qk, values, values.stride(), scratch.squares, scratch.columns, scratch.operands
-        gpu, heads, units = hardware.describe(values.device), self.heads, self.count
-        segment = 0 if self.p.deterministic else config.segment_length(gpu, cfg, units, self.batch * self.length, heads)
-        rest = segment or None, *self.layout, self.group
-        if segment:
-            maps = self.new_maps(segment)
-            units, blocks = maps.shape[0], ceil_div(maps.shape[2], cfg.value_block)
-            kernel.launch(units * heads * blocks, cfg, *inputs, None, None, maps, *[None] * len(outputs), *rest)
-            first = self.stitch(maps, first, segment, kernel is reverse_sweep)
-        kernel.launch(units * heads * (cfg.values // cfg.value_block), cfg, *inputs, first, last, None, *outputs, *rest)
+    return Passes(p).backward(kept, grads)
