@@ -58,3 +58,23 @@ def test_bench_names_a_bad_option(arguments):
     result = run("bench", *arguments)
     assert result.exit_code == 2
     assert arguments[0] in result.output
+
+
+def test_bench_draws_what_it_measured_or_loaded(tmp_path):
+    filters = ["-k", "attn-dropout", "-k", "gdn-heads-2", "-k", "gdn-heads-8"]
+    measured = run("bench", *filters, "--json", str(tmp_path / "out.json"), "--plot", str(tmp_path / "first"))
+    loaded = run("bench", "--load", str(tmp_path / "out.json"), "--plot", str(tmp_path / "second"))
+    assert (measured.exit_code, loaded.exit_code) == (0, 0)
+    assert "gdn-heads-8" in loaded.output
+    for name in ("peers.png", "sweeps.png"):
+        picture = (tmp_path / "first" / name).read_bytes()
+        assert picture.startswith(b"\x89PNG")
+        assert picture == (tmp_path / "second" / name).read_bytes()
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format": 2}', '{"format": 1}'])
+def test_bench_refuses_a_file_that_is_no_report(text, tmp_path):
+    (tmp_path / "other.json").write_text(text)
+    result = run("bench", "--load", str(tmp_path / "other.json"))
+    assert result.exit_code == 2
+    assert "--load" in result.output

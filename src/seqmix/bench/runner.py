@@ -1,12 +1,21 @@
 """Running a workload: check the result, then time seqmix and its peers. docs/performance.md describes the records."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from seqmix.bench import peers, timing
-from seqmix.bench.workloads import CPU_WORKLOADS, DECODING_WORKLOADS, WORKLOADS, Workload, least_bytes, least_flops
+from seqmix.bench.workloads import (
+    CPU_WORKLOADS,
+    DECODING_WORKLOADS,
+    SWEEPS,
+    WORKLOADS,
+    Workload,
+    least_bytes,
+    least_flops,
+)
 from seqmix.verify import compare, steps
 from seqmix.verify.cases import Case, Maker
 
@@ -16,8 +25,8 @@ PASSES = ("forward", "forward_backward")
 _CPU_SHRINK, _CHECK_SHRINK = 32, 128
 
 
-def workloads(device: torch.device) -> tuple[Workload, ...]:
-    return WORKLOADS + DECODING_WORKLOADS + (() if device.type == "cuda" else CPU_WORKLOADS)
+def workloads(device: torch.device, sweeps: bool) -> tuple[Workload, ...]:
+    return WORKLOADS + DECODING_WORKLOADS + (() if device.type == "cuda" else CPU_WORKLOADS) + SWEEPS * sweeps
 
 
 def run(
@@ -27,9 +36,9 @@ def run(
     on_gpu = device.type == "cuda"
     dtype = workload.dtype if on_gpu else torch.float32
     case = workload.build(Maker(dtype, device), 1 if on_gpu else _CPU_SHRINK).with_(backend=backend)
-    small = _shortened(workload.build(Maker(dtype, device), _CHECK_SHRINK)).with_(backend=backend)
-    errors = (steps if workload.decoding else compare).errors(small)
-    record = {"workload": workload.name, "library": "seqmix", "error": max(e.whole for e in errors.values())}
+    errors = _errors(workload, dtype, device, backend)
+    label = {"workload": workload.name} | ({"sweep": workload.sweep, "at": workload.at} if workload.sweep else {})
+    record: dict[str, Any] = label | {"library": "seqmix", "error": max(e.whole for e in errors.values())}
     if missed := compare.misses(errors, dtype):
         yield record | {"failure": f"wrong {', '.join(missed)}"}
         return
@@ -43,7 +52,7 @@ def run(
     floors = [ceilings.floor_ms(*work) for work in zip(sizes, flops)]
     yield record | _timings(case, case, floors, device)
     for name, adapt in peers.installed(case, device).items() if with_peers else ():
-        record = {"workload": workload.name, "library": name}
+        record = label | {"library": name}
         try:
             if (function := adapt(case)) is not None:
                 yield record | _timings(function, case, floors, device)
@@ -51,11 +60,20 @@ def run(
             yield record | {"failure": f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"}
 
 
+def _errors(
+    workload: Workload, dtype: torch.dtype, device: torch.device, backend: str | None
+) -> dict[str, compare.Error]:
+    small = _shortened(workload.build(Maker(dtype, device), _CHECK_SHRINK)).with_(backend=backend)
+    return (steps if workload.decoding else compare).errors(small)
+
+
 def _shortened(case: Case) -> Case:
     """A dense case cut to a length at which the token-by-token reference is quick."""
     if case.operator not in ("attention", "delta_rule") or case["cu_seqlens"] is not None:
         return case
-    return case.with_(**{name: x[:, :256] for name, x in case.floats.items()})
+    case = case.with_(**{name: x[:, :256] for name, x in case.floats.items()})
+    mask = case.arguments.get("block_mask")
+    return case if mask is None else case.with_(block_mask=replace(mask, blocks=mask.blocks[:2, :2]))
 
 
 def _timings(function: peers.Function, case: Case, floors: list[float], device: torch.device) -> dict[str, Any]:

@@ -20,6 +20,8 @@ class Workload(NamedTuple):
     dtype: torch.dtype
     build: Callable[[Maker, int], Case]
     decoding: bool = False  # time the case as a step
+    sweep: str | None = None  # the series that it belongs to,
+    at: int = 0  # and its place there
 
 
 def _batch(batch: int, length: int | None, shrink: int) -> tuple[int, int, list[int] | None]:
@@ -42,14 +44,14 @@ def _delta(name: str, batch: int, length: int | None, heads: tuple[int, int], ga
 
 
 def _attention(
-    name: str, batch: int, length: int | None, heads: tuple[int, int], size: int = 128, sparse: bool = False,
+    name: str, batch: int, length: int | None, heads: tuple[int, int], size: int = 128, density: float | None = None,
     causal: bool = True, **options: Any,
 ) -> Workload:  # fmt: skip
     def build(make: Maker, shrink: int) -> Case:
         sequences, tokens, bounds = _batch(batch, length, shrink)
         case = make.attention(sequences, (tokens, tokens), heads, (size, size), bounds=bounds, causal=causal, **options)
-        if sparse:
-            chosen = torch.rand(tokens // 128, tokens // 128, generator=make.generator, device=make.device) < 0.25
+        if density is not None:
+            chosen = torch.rand(tokens // 128, tokens // 128, generator=make.generator, device=make.device) < density
             case = case.with_(block_mask=seqmix.BlockMask(chosen.fill_diagonal_(True), 128))
         return case
 
@@ -81,7 +83,7 @@ WORKLOADS = (
     _attention("attn-dropout", 16, 1024, (12, 12), 64, dropout=0.1),
     _attention("attn-packed", 1, None, (16, 16)),
     _attention("attn-window", 2, 8192, (16, 16), window=1024),
-    _attention("attn-sparse", 2, 8192, (16, 16), sparse=True, causal=False),
+    _attention("attn-sparse", 2, 8192, (16, 16), density=0.25, causal=False),
     _scan("scan-wide", torch.float32, (8, 1536, 4096), 2),
     _scan("scan-long", torch.float32, (1, 64, 1048576), 2),
     _scan("scan-short", torch.float32, (2048, 128, 256), 2),
@@ -116,6 +118,26 @@ DECODING_WORKLOADS = (
         lambda make, n: make.attention(1, (1, 131072 // n), (32, 8), (128, 128), causal=True),
         True,
     ),
+)
+
+
+def _sweep(name: str, places: tuple[int, ...], at: Callable[[str, int], Workload]) -> list[Workload]:
+    return [at(f"{name}-{n}", n)._replace(sweep=name, at=n) for n in places]
+
+
+# A sweep over lengths keeps the number of tokens, so a flat line is a cost linear in the length.
+_LENGTHS = 512, 2048, 8192, 32768, 131072, 262144
+SWEEPS = (
+    *_sweep("gdn-length", _LENGTHS, lambda name, n: _delta(name, 2**18 // n, n, (4, 8), "head")),
+    *_sweep("kda-length", _LENGTHS, lambda name, n: _delta(name, 2**18 // n, n, (8, 8), "channel")),
+    *_sweep("gdn-heads", (1, 2, 4, 8, 16, 32, 48, 64, 128), lambda name, n: _delta(name, 1, 16384, (n, n), "head")),
+    *_sweep("attn-length", (512, 2048, 8192, 32768, 65536), lambda name, n: _attention(name, 2**16 // n, n, (4, 4))),
+    *_sweep(
+        "sparse-percent",
+        (5, 10, 25, 50, 100),
+        lambda name, n: _attention(name, 1, 16384, (8, 8), density=n / 100, causal=False),
+    ),
+    *_sweep("scan-length", _LENGTHS, lambda name, n: _scan(name, torch.bfloat16, (2**18 // n, n, 512), 1, True)),
 )
 
 # On a CPU the small versions above are joined by the shapes on which PyTorch code is usually compared.

@@ -27,5 +27,5 @@ def describe(device: torch.device) -> dict[str, str]:
     }
 
 
-def summary(device: torch.device) -> str:
-    return ", ".join(value if name == "device" else f"{name} {value}" for name, value in describe(device).items())
+def summary(described: dict[str, str]) -> str:
+    return ", ".join(value if name == "device" else f"{name} {value}" for name, value in described.items())
