@@ -152,3 +152,13 @@ def test_real_weights(name):
     logits, text = run()
     assert_close(logits, want_logits)
     assert torch.equal(text, want_text)
+
+
+def test_a_mask_that_seqmix_lacks_is_refused():
+    sizes = dict(hidden_size=32, intermediate_size=32, intermediate_size_mlp=32, head_dim=16, vocab_size=50)
+    counts = dict(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, num_local_experts=1)
+    config = transformers.AutoConfig.for_model("llama4_text", **sizes, **counts, attention_chunk_size=4, pad_token_id=0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    assert "attention" in hf.enable(model).replaced
+    with pytest.raises(ValueError, match="^model must use only causal"):
+        model(torch.zeros(1, 9, dtype=torch.long))

@@ -1,5 +1,6 @@
 """seqmix as one of transformers' attention implementations."""
 
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -39,11 +40,26 @@ def _key_mask(
     attention_mask: Tensor | None = None, device: Any = None, **unused: Any,
 ) -> Tensor | None:  # fmt: skip
     """Which keys are real, [batch, keys], or None for all. It leaves out the unfilled end of a static cache."""
+    if unused.get("use_vmap") or _has_overlay(unused.get("mask_function")):
+        raise ValueError(
+            "model must use only causal, window and padding masks with seqmix, got a call that needs another: "
+            "undo the switch with seqmix.hf.disable(model)"
+        )
     filled = int(q_offset + q_length - kv_offset) if unused.get("allow_is_bidirectional_skip") is None else kv_length
     if attention_mask is None:
         return None if filled >= kv_length else torch.ones(batch_size, filled, dtype=torch.bool, device=device)
     mask = attention_mask[:, kv_offset : kv_offset + min(filled, kv_length)].bool()
     return None if mask.shape[1] == kv_length and mask.all() else mask
+
+
+def _has_overlay(part: Any) -> bool:
+    """Whether one of the closures that make up a mask's function adds pairs to it, or cuts it into chunks."""
+    if isinstance(part, (tuple, list)):
+        return any(map(_has_overlay, part))
+    if not isinstance(part, FunctionType):
+        return False
+    inner = [cell.cell_contents for cell in part.__closure__ or ()]
+    return part.__qualname__.startswith(("or_masks", "chunked_overlay")) or _has_overlay(inner)
 
 
 def _attend(
