@@ -8,7 +8,7 @@ from torch import Tensor
 
 import seqmix
 from seqmix.distributed.collectives import trade
-from seqmix.distributed.shards import Group, Shards, refuse
+from seqmix.distributed.shards import Group, Shards, without
 from seqmix.runtime import checks
 
 
@@ -23,7 +23,7 @@ def attention(
     **options: Any,
 ) -> Any:
     """`seqmix.attention` on this rank's tokens, which are both queries and keys. It needs a query head per rank."""
-    refuse(options, "cu_seqlens_k", "return_probs")
+    options = without(options, "cu_seqlens_k", "return_probs")
     q, k, v = checks.checked_qkv(q, k, v)
     (batch, length, heads, size), (_, _, key_heads, value_size) = q.shape, v.shape
     checks.check_shape("k", k, "[batch, queries, key heads, D]", (batch, length, key_heads, size))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import seqmix
 from seqmix.distributed.collectives import gather, tied
-from seqmix.distributed.shards import Group, Shards, refuse
+from seqmix.distributed.shards import Group, Shards, without
 from seqmix.ops.conv.api import checked_activation
 from seqmix.ops.delta.api import check_tokens
 from seqmix.ops.scan.api import checked_gates
@@ -71,7 +71,7 @@ def delta_rule(
     **options: Any,
 ) -> Tensor:
     """`seqmix.delta_rule` on this rank's tokens."""
-    refuse(options, *_STATES)
+    options = without(options, *_STATES)
     q, k, v = checks.checked_qkv(q, k, v)
     check_tokens(q, k, v, beta, log_decay)
     relay = _Relay(Shards(q, 1, group, cu_seqlens, shard_lengths))
@@ -79,7 +79,8 @@ def delta_rule(
 
     def leaving_state(tokens: slice, values: Tensor, state: Tensor | None) -> Tensor:
         own: list[Any] = [None if x is None else x[:, tokens] for x in (q, k, values, beta, log_decay)]
-        return seqmix.delta_rule(*own, **options | {"initial_state": state, "return_state": True, "recompute": True})[1]
+        changes: dict[str, Any] = {"initial_state": state, "return_state": True, "recompute": True}
+        return seqmix.delta_rule(*own, **options | changes)[1]
 
     def advance(state: Tensor | None, both: Tensor, rank: int) -> Tensor:
         added, factor = both.split([value_size, key_size], -1)
@@ -104,11 +105,11 @@ def scan(
     **options: Any,
 ) -> Tensor:
     """`seqmix.scan` on this rank's tokens."""
-    refuse(options, *_STATES)
+    options = without(options, *_STATES)
     gates, dim = checked_gates(gates, inputs, dim)
     relay = _Relay(Shards(inputs, dim, group, cu_seqlens, shard_lengths), bool(options.get("reverse")))
-    leaving = [x.movedim(dim, 0)[relay.leaving].movedim(0, dim) for x in (gates, inputs)]
-    added = seqmix.scan(*leaving, dim=dim, **options | {"return_state": True})[1]
+    leaving = (slice(None),) * dim + (relay.leaving,)
+    added = seqmix.scan(gates[leaving], inputs[leaving], dim=dim, return_state=True, **options)[1]
     factors = gates.movedim(dim, 0)[relay.passing].to(added.dtype)
     factor = factors.sum(0).exp() if options.get("log_gates") else factors.prod(0)
 
@@ -130,7 +131,7 @@ def causal_conv(
     **options: Any,
 ) -> Tensor:
     """`seqmix.causal_conv` on this rank's tokens. Its state is the last few tokens, so H is those and F a shift."""
-    refuse(options, *_STATES)
+    options = without(options, *_STATES)
     checked_activation(x, weight, bias, options.get("activation"))
     relay, kept = _Relay(Shards(x, 1, group, cu_seqlens, shard_lengths)), weight.shape[1] - 1
     last = x[:, relay.leaving][:, -kept:]

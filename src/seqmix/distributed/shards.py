@@ -28,10 +28,12 @@ def checked_lengths(x: Tensor, time: int, group: Group, given: Sequence[int] | N
     return list(given)
 
 
-def refuse(options: dict[str, Any], *names: str) -> None:
+def without(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    """The options less those named, which must be None or False."""
     for name in names:
         if options.get(name) is not None and options[name] is not False:
             raise ValueError(f"{name} must be left out when sequences are split across ranks, got one")
+    return {name: x for name, x in options.items() if name not in names}
 
 
 class Shards:

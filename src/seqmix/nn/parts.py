@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import seqmix
 from seqmix import distributed
-from seqmix.distributed.shards import Group, checked_lengths, refuse
+from seqmix.distributed.shards import Group, checked_lengths
 from seqmix.runtime import checks, sequences
 
 Cache = dict[str, Tensor]
@@ -46,7 +46,8 @@ class Mixer(nn.Module):
             checks.check_cu_seqlens("cu_seqlens", cu_seqlens, (x if group is None else cu_seqlens).device, x.shape[0])
         layout: Layout = {"cu_seqlens": cu_seqlens}
         if group is not None:
-            refuse({"cache": cache}, "cache")
+            if cache is not None:
+                raise ValueError("cache must be None when sequences are split across ranks, got one")
             layout |= {"group": group, "shard_lengths": checked_lengths(x, 1, group, shard_lengths)}
         elif shard_lengths is not None:
             raise ValueError("shard_lengths needs a process group, got group=None")
