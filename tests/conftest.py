@@ -45,6 +45,7 @@ def pytest_collection_modifyitems(items):
         )
 
     items[:] = [test for test in items if not on_hopper(test) or hopper_serves(test)]
+    gc.freeze()  # so that no later collection walks all that has been imported
 
 
 @pytest.fixture(autouse=True)

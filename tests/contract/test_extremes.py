@@ -47,7 +47,8 @@ DELTA_RULE = {
     "zero-queries-normalised": lambda make, gate: scaled(make.delta_rule(gate=gate), q=0),
     "huge-keys-normalised": lambda make, gate: scaled(make.delta_rule(gate=gate), q=1e3, k=1e3),
     "tiny-keys-normalised": lambda make, gate: scaled(make.delta_rule(gate=gate), q=1e-3, k=1e-3),
-    "no-decay": lambda make, gate: scaled(make.delta_rule(gate=gate, state=True), log_decay=0),
+    # With no decay a sequence's gates share most of their gradient, so it takes several to make the error typical.
+    "no-decay": lambda make, gate: scaled(make.delta_rule(4, gate=gate, state=True), log_decay=0),
     "infinite-logits": lambda make, gate: filled(make.delta_rule(gate=gate, beta_logits=True), "beta", -INF, INF, 0),
     "extreme-raw-gates": lambda make, gate: filled(make.delta_rule(gate=gate, **RAW), "log_decay", -1e4, 0, 1e4),
     "extreme-bounded-gates": lambda make, gate: filled(

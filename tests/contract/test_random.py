@@ -2,11 +2,18 @@
 
 import pytest
 
+from seqmix.verify import compare
 from tests.support.random_cases import VARIATIONS, Draw
-from tests.support.targets import MAIN
+from tests.support.targets import BF16, MAIN, ON_GPU, over
+
+# Triton's cases on a GPU in which one gradient is a sum that all but cancels. Moving the inputs by one rounding changes
+# it by more than the tolerance.
+ILL_CONDITIONED = {670: "d_alibi_slopes", 775: "d_log_decay"}
 
 
 def pytest_generate_tests(metafunc):
+    if metafunc.function is not test_a_random_call:
+        return
     count, cases = metafunc.config.getoption("--random-cases"), []
     for entry in MAIN:
         # By default, one case of each of the first few recipes.
@@ -14,7 +21,8 @@ def pytest_generate_tests(metafunc):
         for number in range(count) if count else range(0, few * VARIATIONS, VARIATIONS):
             together = pytest.mark.xdist_group(f"{entry.id}-{number // VARIATIONS}")  # so that one process compiles
             name = f"{entry.id.rpartition('-')[0]}-{number}"
-            cases.append(pytest.param(entry.values[0], number, id=name, marks=[*entry.marks, together]))
+            known = pytest.mark.xfail(entry is ON_GPU[0] and number in ILL_CONDITIONED, reason="ill-conditioned")
+            cases.append(pytest.param(entry.values[0], number, id=name, marks=[*entry.marks, together, known]))
     metafunc.parametrize(("target", "number"), cases)
 
 
@@ -22,3 +30,12 @@ def test_a_random_call(target, number):
     draw = Draw(target.backend, target.device, number)
     missed = draw.misses()
     assert not missed, f"{draw}: {missed}"
+
+
+@over(ON_GPU[:1])
+@pytest.mark.parametrize(("number", "name"), ILL_CONDITIONED.items())
+def test_sums_that_cancel_err_like_plain_pytorch(target, number, name):
+    draw = Draw(target.backend, target.device, number)
+    got, plain, want = compare.evaluate(draw.case), compare.expected(draw.case, BF16), compare.expected(draw.case)
+    assert set(draw.misses()) <= {name}
+    assert compare.error(got[name], want[name]).largest <= 3 * compare.error(plain[name], want[name]).largest

@@ -6,6 +6,7 @@ multiply bfloat16, so those few operations are redone here through float32.
 
 import numpy as np
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ScanOps, TensorHandle
 
@@ -62,3 +63,5 @@ def repair():
     InterpreterBuilder.get_bf16 = lambda self, value: _to_bfloat16(np.array([value]))
     interpreter._patch_lang_tensor = patch_lang_tensor
     ScanOps.generic_scan = _scan_slices
+    # A third of the time goes into a check for overflow whose outcome the interpreter ignores.
+    TritonSemantic.binary_op_sanitize_overflow_impl = lambda *operation: None
