@@ -60,13 +60,15 @@ class Passes(Call):
         p, cfg = self.p, self.plan.reverse_sweep
         scratch = Scratch(*kept) if p.save else self._sweep(None, None, True)
         d_out, d_final = aligned(grads[0]), dense(grads[1]) if p.return_state else None
-        found = {name: p.new_gradient(name) for name in p.differentiable if name not in ("A_log", "dt_bias")}
-        d_v, d_states = found["v"], scratch.squares.new_empty(len(scratch.squares), cfg.values, cfg.keys)
+        found = {name: p.new_gradient(name) for name in p.differentiable if name not in ("v", "A_log", "dt_bias")}
+        # The other gradients are found from dV, so until then it needs an operand's range, which float16 lacks.
+        found["v"] = d_v = scratch.squares.new_empty(p.v.shape)
+        d_states = scratch.squares.new_empty(len(scratch.squares), cfg.values, cfg.keys)
         outputs, gate_sums = (d_v, d_v.stride(), d_states), self.new_gate_sums()
         self._walk(reverse_sweep, cfg, d_out, scratch, d_final, found.get("initial_state"), outputs)
         formula = self.finish_gates(self.gradients(scratch, d_out, d_states, found, gate_sums), found, gate_sums)
         clear_padding(self.bounds, *(found.get(name) for name in ("q", "k", "v", "beta", "log_decay")))
-        return found | formula
+        return found | formula | {"v": d_v.to(p.v.dtype)}
 
     def prepare(self, scratch: Scratch) -> None:
         squares, columns, states, errors, operands = scratch
