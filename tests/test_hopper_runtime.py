@@ -39,8 +39,8 @@ def source(tmp_path, monkeypatch):
 
 def variants():
     """Every kernel in each of its forms, with the bytes that it may spill. Softcap and dropout together are rare."""
-    for kernel in (*fused.FORWARD, *fused.BACKWARD):
-        yield kernel, 0
+    yield from zip(fused.kernels(torch.bfloat16), (0, 0, 0, 0))
+    yield from zip(fused.kernels(torch.float16), (80, 0, 80, 0))  # which serve only when forced
     for formula, wide_gates in product(("given", "softplus", "bounded"), (False, True)):
         yield from zip(channels.kernels(formula, wide_gates), (0, 32))
     for sizes, (dtype, softcap, drops) in product(attention.SIZES, FEATURES):

@@ -6,11 +6,12 @@ from hypothesis import strategies as st
 import seqmix
 from seqmix.runtime.triton import hardware
 from seqmix.verify import compare
-from tests.support.targets import ALL, BF16, FP16, HALVES, MAIN, ON_GPU, large, over, target
+from tests.support.targets import ALL, BF16, FP16, FP16_ON_GPU, HALVES, MAIN, ON_GPU, large, over, target
 
 GATES = [None, "head", "channel"]
 over_gates = pytest.mark.parametrize("gate", GATES)
 IN_BF16 = [target("triton", "cpu", BF16), target("hopper", "cpu", BF16), target("eager", "cpu", BF16), *ON_GPU]
+IN_FP16 = [*(target(backend, "cpu", FP16) for backend in ("eager", "triton", "hopper")), *FP16_ON_GPU]
 SMALL = dict(heads=(1, 1), sizes=(64, 64))
 
 
@@ -178,7 +179,7 @@ def test_repeated_keys(target, beta):
     assert compare.error(case(), case["v"] if beta == 1 else compare.expected(case)["out"]).whole <= bound
 
 
-@over([target("eager", "cpu", FP16), target("triton", "cpu", FP16), target("triton", "cuda", FP16)])
+@over(IN_FP16)
 def test_a_state_beyond_the_range_of_float16(target):
     case = target.make.delta_rule(**SMALL, gate=None, state=True, normalize_qk=False, scale=2**-7)
     q, state = torch.zeros_like(case["q"]), torch.full_like(case["initial_state"], 2**17)
@@ -186,6 +187,29 @@ def test_a_state_beyond_the_range_of_float16(target):
     out, final = case(q=q, beta=torch.zeros_like(case["beta"]), initial_state=state, backend=target.backend)
     assert (out == 1024).all()
     assert torch.equal(final, state)
+
+
+# Factors on the arguments and on the loss, which take some value on the way to the results out of float16's range.
+RANGES = {
+    "large-state": (dict(initial_state=2**22, q=2**-8, beta=2**-10), 2**-8),
+    "small-state": (dict(initial_state=2**-24, v=2**-10, q=2**12, beta=2**-10), 2**4),
+    "small-scores": (dict(initial_state=2**-10, v=2**10, q=2**-8, k=2**-8), 1),
+    "large-scores": (dict(initial_state=2**-10, v=2**-10, q=2**16, k=2**8, beta=2**-16), 2**4),
+}
+
+
+@over(IN_FP16)
+@pytest.mark.parametrize("kind", RANGES)
+def test_intermediates_beyond_the_range_of_float16(target, kind):
+    case = target.make.delta_rule(1, 70, (1, 2), (128, 128), state=True, normalize_qk=False, return_state=False)
+    factors, loss = RANGES[kind]
+    case = case.with_(beta=case["beta"].float())
+    case = case.with_(**{name: (case[name].float() * f).to(case[name].dtype) for name, f in factors.items()})
+    got = compare.evaluate(case, lambda **given: seqmix.delta_rule(**given, backend=target.backend).float() * loss)
+    want = compare.evaluate(case, lambda **given: compare.oracle.delta_rule(**given) * loss, torch.float64)
+    for name in want:
+        # A result that underflows is held to the spacing of float16's smallest numbers, but may spoil no other.
+        target.close(got[name], want[name], floor=torch.finfo(got[name].dtype).tiny)
 
 
 @over(MAIN)

@@ -22,7 +22,7 @@ class Draw:
         self.on_hopper, self.longest = backend == "hopper", 600 if device == "cuda" else 150
         kinds = ["attention", "delta_rule"] * 3 + ([] if self.on_hopper else ["scan", "scan", "conv", "norm"])
         kind = self.recipe.choice(kinds)
-        dtypes = [BF16, BF16, FP16, FP32] if not self.on_hopper else [BF16, FP16] if kind == "attention" else [BF16]
+        dtypes = [BF16, BF16, FP16] + ([] if self.on_hopper else [FP32])
         self.make = Maker(self.recipe.choice(dtypes), device, number)
         case, layout = getattr(self, kind)(), self.recipe.choice([None, None, *LAYOUTS])
         self.case = (case if layout is None else laid_out(case, layout)).with_(backend=backend)
@@ -78,7 +78,8 @@ class Draw:
     def delta_rule(self):
         recipe, (batch, length, bounds) = self.recipe, self.batch(min(self.longest, 260))
         sizes = (recipe.choice(SIZES),) * 2 if self.chance() else (recipe.choice(SIZES), recipe.choice(SIZES))
-        gate = recipe.choice([None, "head", "head", "channel", "channel", "channel"])
+        serves_kda = not self.on_hopper or self.make.dtype == BF16
+        gate = recipe.choice([None, "head", "head"] + ["channel"] * 3 * serves_kda)
         key_heads, group, logits = recipe.choice([1, 2]), recipe.choice([1, 2, 3]), self.chance()
         formula = gate and recipe.choice([None, None, "softplus", "bounded"])
         case = self.make.delta_rule(

@@ -45,8 +45,8 @@ def hopper_serves(test):
     if kind in ("attention", "dropout"):
         refused = re.search(r"slope|alibi|(negative|zero|tiny)-scale|(tiny|huge)-softcap", test.name)
         return not refused and given.get("sizes", (64, 64)) in HOPPER_SIZES and "decoding" not in test.nodeid
-    served = kind in ("gated-delta", "kda", "delta_rule") and given["target"].dtype == BF16
-    return served and "sizes" not in given
+    refused = (kind == "kda" or given.get("gate") == "channel") and given["target"].dtype != BF16
+    return kind in ("gated-delta", "kda", "delta_rule") and not refused and "sizes" not in given
 
 
 @dataclass(frozen=True)

@@ -192,6 +192,7 @@ inline float hyperbolic_tangent(float x) { return std::tanh(x); }
 inline int count_bits(u32 x) { return __builtin_popcount(x); }
 inline int lowest_bit(u32 x) { return __builtin_ctz(x); }
 template <Format F> u32 pack(float low, float high) { return narrow(F, low) | u32(narrow(F, high)) << 16; }
+inline Pair widen_halves(u32 bits) { return {widen(FP16, bits), widen(FP16, bits >> 16)}; }
 
 inline int take_number(int* counter) { return (*counter)++; }
 inline void add_quad(Quad* to, Quad x) { *to = {to->a + x.a, to->b + x.b, to->c + x.c, to->d + x.d}; }

@@ -19,6 +19,7 @@ from torch import Tensor
 from seqmix.runtime import backends, checks
 from seqmix.runtime.hopper import compiler
 
+FORMATS = {torch.bfloat16: "BF16", torch.float16: "FP16"}  # as types.cuh names them
 _TENSOR_BYTES = 192
 _BFLOAT16, _SWIZZLE_128, _L2_FETCHES_128, _MAX_DYNAMIC_SHARED = 9, 3, 2, 8  # the driver's enumerations
 _loading = threading.Lock()

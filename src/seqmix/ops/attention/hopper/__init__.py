@@ -17,12 +17,11 @@ from seqmix.ops.attention.hopper import config, rows
 from seqmix.ops.attention.problem import Problem
 from seqmix.runtime import sequences
 from seqmix.runtime.hopper.compiler import Source
-from seqmix.runtime.hopper.launch import Kernel, copyable, uncompilable
+from seqmix.runtime.hopper.launch import FORMATS, Kernel, copyable, uncompilable
 from seqmix.runtime.triton import hardware
 from seqmix.runtime.triton.launch import dense
 from seqmix.runtime.triton.sequences import clear_padding
 
-FORMATS = {torch.bfloat16: "BF16", torch.float16: "FP16"}
 SIZES = (64, 64), (128, 128), (192, 128), (256, 256)
 # The bytes that the jobs of one section of heads may share in the L2 cache.
 _SECTION_BYTES = 2**25

@@ -9,15 +9,19 @@ from seqmix.ops.delta.hopper import channels, fused
 from seqmix.ops.delta.problem import Problem
 from seqmix.ops.delta.triton import passes
 from seqmix.ops.delta.triton.call import gate_kinds
-from seqmix.runtime.hopper.launch import uncompilable
+from seqmix.runtime.hopper.launch import FORMATS, uncompilable
 
 
 def unsupported(p: Problem) -> str | None:
-    if p.q.dtype != torch.bfloat16:
-        return f"it needs bfloat16, got {p.q.dtype}"
+    if p.q.dtype not in FORMATS:
+        return f"it needs bfloat16 or float16, got {p.q.dtype}"
+    if p.q.dtype == torch.float16 and _is_kda(p):
+        return "it needs bfloat16 with a gate per channel, got torch.float16"
+    if p.q.dtype == torch.float16 and not p.backend:
+        return "its float16 kernels have not run on a GPU, so they serve only when forced"
     if p.q.shape[3] != fused.SIZE or p.v.shape[3] != fused.SIZE:
         return f"it needs K = V = {fused.SIZE}, got K = {p.q.shape[3]} and V = {p.v.shape[3]}"
-    return uncompilable(*channels.kernels_for(p)) if _is_kda(p) else uncompilable(*fused.FORWARD, *fused.BACKWARD)
+    return uncompilable(*channels.kernels_for(p) if _is_kda(p) else fused.kernels(p.q.dtype))
 
 
 def new_saved(p: Problem) -> list[Tensor]:

@@ -43,6 +43,9 @@ struct Shared {
   Sums sums;
   Events<2> keys_loaded;
   Events<1> inverse_loaded, values_loaded, d_out_loaded;
+  AllRows<2> whole_d_state, whole_scores, whole_errors, whole_d_values;
+  AllRows<1> whole_d_pairs[2];
+  struct { float state, d_state, scores, errors, d_values, d_pairs[2]; } units;
 };
 
 struct Walker {
@@ -54,6 +57,11 @@ struct Walker {
 
   // Steps count from the last chunk.
   DEVICE int chunk_at(int step) const { return piece.chunks - 1 - step; }
+
+  // For a unit that both warpgroups know.
+  DEVICE void keep(float& kept, Unit unit) const {
+    if (half == 0) keep_unit(&kept, unit);
+  }
 
   // ---- Loads, each by one thread. Different warps take them, so that none falls far behind.
 
@@ -107,18 +115,21 @@ struct Walker {
   DEVICE void step_state(int step) {
     const Box *q = shared.keys[step & 1][0], *k = shared.keys[step & 1][1];
     const Factors& factors = shared.factors[step & 1];
-    auto leaving = rounded<BF16>(d_state);
+    auto leaving = narrowed(shared.whole_d_state, d_state);
+    keep(shared.units.d_state, leaving.unit);
+    if (!MAPS) keep(shared.units.state, unit_at(args.walk.state_units + piece.entry(chunk_at(step))));
     shared.keys_loaded.wait(step);
     Accumulator<CHUNK / 2> scores;  // half of the columns
     Accumulator<CHUNK> d_values, errors;
-    multiply<SIZE>(scores, OVERWRITE, along(q), along(k, 32 * half));
-    multiply(d_values, OVERWRITE, leaving, along(k));
+    multiply<SIZE, FORMAT>(scores, OVERWRITE, along(q), along(k, 32 * half));
+    multiply(d_values, OVERWRITE, leaving, along(k), leaving.unit);
     finish<1>(scores);
-    store(&shared.scores, fragments<BF16, CHUNK / 2>([&](int own) {
+    const auto weighted = narrowed<CHUNK / 2>(shared.whole_scores, [&](int own) {
       const int pair = 8 * half + own, row = own_row(own % 2);
       const Pair weight = factors.pair_decay(factors.log_decay[row], pair) * at_columns(factors.writing, pair);
       return up_to(row, pair, scores[own] * weight * factors.q_norm[row]);
-    }), 32 * half);
+    });
+    store(&shared.scores, weighted, 32 * half);
     finish<0>(d_values);
     if constexpr (!MAPS) store(shared.d_state.boxes[half], leaving);
     if (leads_warpgroup()) await_stores<0>();
@@ -128,23 +139,23 @@ struct Walker {
 
     if constexpr (!MAPS) {
       shared.values_loaded.wait(step);
-      multiply<SIZE>(errors, OVERWRITE, along(shared.state.boxes[half]), along(k));
+      multiply<SIZE>(errors, OVERWRITE, along(shared.state.boxes[half]), along(k), unit_at(&shared.units.state));
       sum_decay_gradient();
     }
     const float decay = factors.decay();
     d_state.fill([&](int pair) { return d_state[pair] * decay; });
     d_values.fill([&](int pair) { return d_values[pair] * at_columns(factors.k_out, pair); });
     shared.d_out_loaded.wait(step), shared.inverse_loaded.wait(step);
-    Fragments<BF16, CHUNK> d_out = {};
-    if (!piece.from_identity) d_out = load<true>(shared.gradients[0][half]);
-    auto read = fragments<BF16, CHUNK>([&](int pair) { return d_out[pair] * at_columns(factors.q_in, pair); });
-    multiply(d_values, ADD, d_out, down(&shared.scores));
-    multiply(d_state, ADD, read, down(q));
+    Fragments<FORMAT, CHUNK> d_out = {};
+    if (!piece.from_identity) d_out = load<true, FORMAT>(shared.gradients[0][half]);
+    auto read = narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_out[pair] * at_columns(factors.q_in, pair); });
+    multiply(d_values, ADD, d_out, down(&shared.scores), weighted.unit);
+    multiply(d_state, ADD, read, down(q), read.unit);
 
     Solve solve_errors, solve_values;
     if constexpr (!MAPS) {
       finish<2>(errors);
-      const auto v = load<true>(shared.values[half]);
+      const auto v = load<true, FORMAT>(shared.values[half]);
       errors.fill([&](int pair) { return v[pair] - errors[pair] * at_columns(factors.k_in, pair); });
       solve_errors.start(errors, along(&shared.inverse));
     }
@@ -153,26 +164,34 @@ struct Walker {
     if constexpr (!MAPS) {
       finish<1>(errors);
       solve_errors.result(errors);
-      store<true>(&shared.values[half], rounded<BF16>(errors));
+      const auto operand = narrowed(shared.whole_errors, errors);
+      store<true>(&shared.values[half], operand), keep(shared.units.errors, operand.unit);
     }
     finish<0>(d_values);
     solve_values.result(d_values);
-    auto recalled = fragments<BF16, CHUNK>([&](int pair) { return d_values[pair] * at_columns(factors.k_in, pair) * -1; });
-    multiply(d_state, ADD, recalled, down(k));
-    if constexpr (!MAPS) store<true>(&shared.gradients[1][half], rounded<BF16>(d_values));
+    auto recalled = narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_values[pair] * at_columns(factors.k_in, pair) * -1; });
+    multiply(d_state, ADD, recalled, down(k), recalled.unit);
+    if constexpr (!MAPS) {
+      const auto operand = narrowed(shared.whole_d_values, d_values);
+      store<true>(&shared.gradients[1][half], operand), keep(shared.units.d_values, operand.unit);
+      if constexpr (SCALED) store<true>(&leaving_d_values(), rounded<FORMAT>(d_values));
+    }
     publish();
     finish<0>(d_state);
     if (leads_warp(3)) load_inverse(step + 1);
   }
 
+  // The operand dV serves as the result too, unless it has a unit. Then the result borrows the room of dP or dL.
+  DEVICE Box& leaving_d_values() const { return SCALED ? shared.d_pairs[half] : shared.gradients[1][half]; }
+
   DEVICE void sum_decay_gradient() {
     float sums[2] = {};
     UNROLL for (int box = 0; box < 2; ++box) {
-      const auto state = load(shared.state.boxes[half][box]);
+      const auto state = load<false, FORMAT>(shared.state.boxes[half][box]);
       UNROLL for (int pair = 0; pair < 16; ++pair) add_dot(sums[pair % 2], state[pair], d_state[16 * box + pair]);
     }
     const float sum = warp_sum(sums[0] + sums[1]);
-    if (lane() == 0) shared.sums.decay[half][warp()] = sum;
+    if (lane() == 0) shared.sums.decay[half][warp()] = sum * unit_at(&shared.units.state).rows[0];
   }
 
   // ---- dP by warpgroup 0 and dL by warpgroup 1, with decay, norms and beta folded in
@@ -194,7 +213,9 @@ struct Walker {
       add_dot(rows[pair % 2], by_beta, beta);
       columns[pair / 2 * 2] += by_beta.x, columns[pair / 2 * 2 + 1] += by_beta.y;
     }
-    store(&shared.d_pairs[half], rounded<BF16>(d_pairs));
+    if (SCALED && leads_warpgroup()) commit_stores(), await_stores<0>();  // dV has left
+    const auto operand = narrowed(shared.whole_d_pairs[half], d_pairs);
+    store(&shared.d_pairs[half], operand), keep_unit(&shared.units.d_pairs[half], operand.unit);
     store_row_sums(shared.sums.pair_rows[half], rows);
     store_column_sums(shared.sums.pair_columns[half][warp()], columns);
   }
@@ -205,19 +226,21 @@ struct Walker {
     Box *q = shared.keys[step & 1][0], *k = shared.keys[step & 1][1];
     const Factors& factors = shared.factors[step & 1];
     const int chunk = chunk_at(step), rows = piece.rows(chunk);
-    args.d_v.store(piece.values(chunk, half), shared.gradients[1][half], rows);
+    args.d_v.store(piece.values(chunk, half), leaving_d_values(), rows);
+    const Unit state = unit_at(&shared.units.state), errors = unit_at(&shared.units.errors);
+    const Unit d_state = unit_at(&shared.units.d_state), d_values = unit_at(&shared.units.d_values);
 
     Accumulator<CHUNK> d_pairs, products, d_q, d_k, d_w;
-    multiply<SIZE>(d_pairs, OVERWRITE, along(shared.gradients[half]), along(shared.values));
-    multiply<SIZE>(products, OVERWRITE, along(shared.keys[step & 1][half]), along(k));
-    multiply<SIZE>(d_q, OVERWRITE, along(shared.gradients[0]), down<2>(&shared.state.boxes[0][half]));
+    multiply<SIZE>(d_pairs, OVERWRITE, along(shared.gradients[half]), along(shared.values), half ? d_values * errors : errors);
+    multiply<SIZE, FORMAT>(products, OVERWRITE, along(shared.keys[step & 1][half]), along(k));
+    multiply<SIZE>(d_q, OVERWRITE, along(shared.gradients[0]), down<2>(&shared.state.boxes[0][half]), state);
     finish<1>(d_pairs, products);
     finish_pairs(factors, d_pairs, products);
-    multiply<SIZE>(d_k, OVERWRITE, along(shared.gradients[1]), down<2>(&shared.state.boxes[0][half]));
-    multiply<SIZE>(d_w, OVERWRITE, along(shared.values), down<2>(&shared.d_state.boxes[0][half]));
+    multiply<SIZE>(d_k, OVERWRITE, along(shared.gradients[1]), down<2>(&shared.state.boxes[0][half]), d_values * state);
+    multiply<SIZE>(d_w, OVERWRITE, along(shared.values), down<2>(&shared.d_state.boxes[0][half]), errors * d_state);
 
     float reading[2] = {}, writing[2] = {};
-    const auto own_q = load(q[half]);
+    const auto own_q = load<false, FORMAT>(q[half]);
     finish<2>(d_q);
     UNROLL for (int pair = 0; pair < 16; ++pair) {
       d_q.set(pair, d_q[pair] * factors.q_in[own_row(pair % 2)]);
@@ -227,20 +250,20 @@ struct Walker {
     publish();
     if (leads_warp(5)) load_values(step + 1);
 
-    multiply<CHUNK>(d_q, ADD, along(&shared.d_pairs[0]), down(&k[half]));
-    const auto own_k = load(k[half]);
+    const Unit d_pair_units[2] = {unit_at(&shared.units.d_pairs[0]), unit_at(&shared.units.d_pairs[1])};
+    multiply<CHUNK>(d_q, ADD, along(&shared.d_pairs[0]), down(&k[half]), d_pair_units[0]);
+    const auto own_k = load<false, FORMAT>(k[half]);
     UNROLL for (int pair = 0; pair < 16; ++pair) {
       const Pair recalled = d_k[pair] * -factors.k_in[own_row(pair % 2)];
       add_dot(reading[pair % 2], recalled, own_k[pair]);
       add_dot(writing[pair % 2], d_w[pair], own_k[pair]);
       d_k.set(pair, recalled + d_w[pair] * factors.k_out[own_row(pair % 2)]);
     }
-    d_k.pin_all();
-    begin_products();
-    append<CHUNK>(d_k, ADD, down(&shared.d_pairs[0]), down(&q[half]));
-    append<CHUNK>(d_k, ADD, along(&shared.d_pairs[1]), down(&k[half]));
-    append<CHUNK>(d_k, ADD, down(&shared.d_pairs[1]), down(&k[half]));
-    commit_products();
+    if constexpr (!SCALED) d_k.pin_all(), begin_products();
+    add_term(d_k, down(&shared.d_pairs[0]), q[half], d_pair_units[0]);
+    add_term(d_k, along(&shared.d_pairs[1]), k[half], d_pair_units[1]);
+    add_term(d_k, down(&shared.d_pairs[1]), k[half], d_pair_units[1]);
+    if constexpr (!SCALED) commit_products();
     store_row_sums(shared.sums.reading[half], reading);
     store_row_sums(shared.sums.writing[half], writing);
     finish<1>(d_q);
@@ -258,21 +281,27 @@ struct Walker {
     if (warp_uniform(thread_index() / CHUNK) == 3) store_token_gradients(factors, args.tokens[piece.entry(chunk)]);
   }
 
-  DEVICE static void sum_radial(float* sums, const Accumulator<64>& gradient, const Fragments<BF16, 64>& x) {
+  // Without units, a sum's terms are one group of products.
+  template <class Pairs> DEVICE static void add_term(Accumulator<64>& sum, Pairs d_pairs, const Box& x, Unit unit) {
+    if constexpr (SCALED) multiply<CHUNK>(sum, ADD, d_pairs, down(&x), unit);
+    else append<CHUNK>(sum, ADD, d_pairs, down(&x));
+  }
+
+  DEVICE static void sum_radial(float* sums, const Accumulator<64>& gradient, const Fragments<FORMAT, 64>& x) {
     float rows[2] = {};
     UNROLL for (int pair = 0; pair < 16; ++pair) add_dot(rows[pair % 2], gradient[pair], x[pair]);
     store_row_sums(sums, rows);
   }
 
   // Removes the part of a gradient that would only change the row's norm, and zeroes the rows past the end.
-  DEVICE void stage_gradient(Box& box, const Accumulator<64>& gradient, const Fragments<BF16, 64>& x,
+  DEVICE void stage_gradient(Box& box, const Accumulator<64>& gradient, const Fragments<FORMAT, 64>& x,
                              const float (&radial)[2][CHUNK], const float* norms, float scale, int rows) const {
     float along_x[2];
     UNROLL for (int i = 0; i < 2; ++i) {
       const float norm = scale == 0 || !args.walk.normalize ? 0 : norms[own_row(i)] * reciprocal(scale);
       along_x[i] = (radial[0][own_row(i)] + radial[1][own_row(i)]) * norm * norm;
     }
-    auto result = fragments<BF16, 64>([&](int pair) { return gradient[pair] - x[pair] * along_x[pair % 2]; });
+    auto result = fragments<FORMAT, 64>([&](int pair) { return gradient[pair] - x[pair] * along_x[pair % 2]; });
     UNROLL for (int pair = 0; pair < 16; ++pair) result.x[pair] = own_row(pair % 2) < rows ? result.x[pair] : 0;
     store(&box, result);
   }

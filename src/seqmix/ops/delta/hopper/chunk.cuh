@@ -1,13 +1,13 @@
 // What the Hopper kernels of DeltaNet and Gated DeltaNet share, for K = V = 128 and chunks of 64 tokens.
 //
 // A block walks one piece of one sequence for one value head. The state is held transposed, [V, K], in float32, and
-// each of two warpgroups owns 64 of its value channels. Raw q and k are the products' operands, in bfloat16. Norms,
-// scale, beta and decay multiply the results. The inverse T is float16: see `Solve`.
+// each of two warpgroups owns 64 of its value channels. Raw q and k are the products' operands, in FORMAT. Norms,
+// scale, beta and decay multiply the results. operands.cuh rounds the other operands.
 //
 // With MAPS, a kernel finds a piece's affine map instead of its results. Even blocks start from a zero state, and odd
 // ones from the identity with zero values.
 #pragma once
-#include "work.cuh"
+#include "operands.cuh"
 
 // Per token of a chunk. `sum_gates` writes the first two, and the forward the rest.
 struct alignas(16) Factors {
@@ -29,15 +29,16 @@ struct alignas(16) Factors {
 };
 constexpr u32 GATE_BYTES = 2 * CHUNK * sizeof(float);
 
-// A transposed state in bfloat16, [half of the values][half of the keys].
+// A transposed state in FORMAT, [half of the values][half of the keys].
 struct SavedState { Box boxes[2][2]; };
 
 // The arguments that both directions have.
 struct Walk {
   const Work* work;    // null if the pieces are the whole sequences of a dense batch
-  Factors* factors;    // these three per chunk slot and head
+  Factors* factors;    // these four per chunk slot and head
   Box* inverses;
   SavedState* states;  // null if the forward keeps nothing
+  float* state_units;  // null unless SCALED
   const float* first;  // [unit, head, K, V], or null for zeros. With MAPS, only that counts.
   float* last;         // [sequence, head, K, V], or null. With MAPS, [unit, head, V + K, K].
   int length, heads, group, normalize;
@@ -97,20 +98,3 @@ DEVICE bool skips_map(const Walk& walk, const Piece& piece, bool starts_walk) {
   if (thread_index() < 2 * WARPGROUP) store_last_state(walk, piece, thread_index() / WARPGROUP, State{});
   return true;
 }
-
-// A product with the inverse. When keys repeat, an inverse rounded to bfloat16 would cause most of the error, so it is
-// float16, and each row of the other operand is scaled into that range.
-struct Solve {
-  Fragments<FP16, CHUNK> operand;
-  float unit[2];
-
-  // Starts x = x T or x T^T. Once that is finished, `result` gives x its scale back.
-  template <class Inverse> DEVICE void start(Accumulator<CHUNK>& x, Inverse inverse) {
-    float top[2] = {1e-30f, 1e-30f}, up[2];
-    UNROLL for (int i = 0; i < CHUNK / 2; ++i) top[i / 2 % 2] = fmaxf(top[i / 2 % 2], fabsf(x.x[i]));
-    UNROLL for (int half = 0; half < 2; ++half) unit[half] = row_max(top[half]) / 16384, up[half] = reciprocal(unit[half]);
-    operand = fragments<FP16, CHUNK>([&](int pair) { return x[pair] * up[pair % 2]; });
-    multiply(x, OVERWRITE, operand, inverse);
-  }
-  DEVICE void result(Accumulator<CHUNK>& x) const { x.fill([&](int pair) { return x[pair] * unit[pair % 2]; }); }
-};

@@ -22,6 +22,9 @@ struct Shared {
   Factors factors[KEY_STAGES];
   Events<KEY_STAGES> keys_loaded;
   Events<STAGES> values_loaded[2], prepared, consumed;
+  AllRows<1> whole_scores;
+  AllRows<2> whole_state[2];
+  float score_units[STAGES];
 };
 
 DEVICE void load_keys(const Arguments& args, const Piece& piece, Shared& shared, int chunk) {
@@ -72,12 +75,12 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
     }
 
     Accumulator<CHUNK> with_q, with_k;
-    multiply<SIZE>(with_k, OVERWRITE, along(k), along(k));
+    multiply<SIZE, FORMAT>(with_k, OVERWRITE, along(k), along(k));
     if constexpr (MAPS) with_q = {};
-    else multiply<SIZE>(with_q, OVERWRITE, along(q), along(q));
+    else multiply<SIZE, FORMAT>(with_q, OVERWRITE, along(q), along(q));
     finish<0>(with_q, with_k);
     write_factors(args.walk, factors, with_q, with_k);
-    if constexpr (!MAPS) multiply<SIZE>(with_q, OVERWRITE, along(q), along(k));
+    if constexpr (!MAPS) multiply<SIZE, FORMAT>(with_q, OVERWRITE, along(q), along(k));
     sync_warpgroup();
     finish<0>(with_q);
 
@@ -87,7 +90,10 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
       with_q.set(pair, up_to(row, pair, with_q[pair] * weight * factors.q_norm[row]));
       with_k.set(pair, up_to(row - 1, pair, with_k[pair] * weight * -factors.k_norm[row]));
     }
-    if constexpr (!MAPS) store(&shared.scores[chunk % STAGES], rounded<BF16>(with_q));
+    if constexpr (!MAPS) {
+      const auto scores = narrowed(shared.whole_scores, with_q);
+      store(&shared.scores[chunk % STAGES], scores), keep_unit(&shared.score_units[chunk % STAGES], scores.unit);
+    }
     invert(with_k, shared.inverse[chunk % STAGES], shared.scratch);
     sync_warpgroup();
     if (leads_warpgroup()) {
@@ -109,7 +115,7 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
     const Box *q = shared.q[chunk % KEY_STAGES], *k = shared.k[chunk % KEY_STAGES];
     const Factors& factors = shared.factors[chunk % KEY_STAGES];
     Box& values = shared.v[half][chunk % STAGES];
-    auto entering = rounded<BF16>(state);
+    auto entering = narrowed(shared.whole_state[chunk % 2], state);
     shared.keys_loaded.wait(chunk);
     const float decay = factors.decay();
     state.fill([&](int pair) { return state[pair] * decay; });
@@ -117,8 +123,8 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
     shared.prepared.wait(chunk);
 
     Accumulator<CHUNK> errors, out;  // both transposed, like the state
-    multiply(errors, OVERWRITE, entering, along(k));
-    if constexpr (!MAPS) multiply(out, OVERWRITE, entering, along(q));
+    multiply(errors, OVERWRITE, entering, along(k), entering.unit);
+    if constexpr (!MAPS) multiply(out, OVERWRITE, entering, along(q), entering.unit);
     if (leads_warpgroup()) await_stores<0>();
     if (!piece.from_identity) {
       shared.values_loaded[half].wait(chunk);
@@ -129,9 +135,10 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
     if constexpr (MAPS) finish<0>(errors);
     else finish<0>(errors, out);
     if (keeps_states) store(shared.state.boxes[half], entering);
+    if (keeps_states && half == 0) keep_unit(args.walk.state_units + piece.entry(chunk), entering.unit);
 
-    Fragments<BF16, CHUNK> v = {};
-    if (!piece.from_identity) v = load<true>(values);
+    Fragments<FORMAT, CHUNK> v = {};
+    if (!piece.from_identity) v = load<true, FORMAT>(values);
     errors.fill([&](int pair) { return v[pair] - errors[pair] * at_columns(factors.k_in, pair); });
     Solve solve;
     solve.start(errors, along(&shared.inverse[chunk % STAGES]));
@@ -139,13 +146,16 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
     finish<0>(errors);
     solve.result(errors);
 
-    auto read = rounded<BF16>(errors);
-    if constexpr (!MAPS) multiply(out, ADD, read, along(&shared.scores[chunk % STAGES]));
-    auto written = fragments<BF16, CHUNK>([&](int pair) { return errors[pair] * at_columns(factors.k_out, pair); });
-    multiply(state, ADD, written, down(k));
+    if constexpr (!MAPS) {
+      auto read = narrowed(EachRow{}, errors);
+      const Unit unit = read.unit * unit_at(&shared.score_units[chunk % STAGES]);
+      multiply(out, ADD, read, along(&shared.scores[chunk % STAGES]), unit);
+    }
+    auto written = narrowed<CHUNK>(EachRow{}, [&](int pair) { return errors[pair] * at_columns(factors.k_out, pair); });
+    multiply(state, ADD, written, down(k), written.unit);
     if constexpr (!MAPS) {
       finish<1>(out);
-      store<true>(&values, rounded<BF16>(out));
+      store<true>(&values, rounded<FORMAT>(out));
       fence_shared_writes();
       sync_warpgroup();
     }

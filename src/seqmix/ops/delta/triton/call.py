@@ -25,8 +25,8 @@ def gate_arguments(p: Problem | Step) -> tuple[Any, ...]:
     return p.beta, p.beta.stride(), g, strides(g), dense(p.A_log), dense(p.dt_bias), p.beta_scale, p.lower_bound
 
 
-def plan_for(p: Problem) -> config.Plan:
-    gpu, dtype = hardware.describe(p.q.device), p.q.dtype
+def plan_for(p: Problem, dtype: torch.dtype | None = None) -> config.Plan:
+    gpu, dtype = hardware.describe(p.q.device), dtype or p.q.dtype
     precision = hardware.fp32_products(gpu) if dtype == torch.float32 or gpu.vendor != "cuda" else "tf32"
     return config.choose(gpu, dtype, precision, int(p.q.shape[3]), int(p.v.shape[3]), *gate_kinds(p), p.normalize_qk)
 
@@ -34,8 +34,8 @@ def plan_for(p: Problem) -> config.Plan:
 class Call:
     """A problem's sizes, and the groups of arguments that its kernels share."""
 
-    def __init__(self, p: Problem) -> None:
-        self.p, self.plan = p, plan_for(p)
+    def __init__(self, p: Problem, planned_as: torch.dtype | None = None) -> None:
+        self.p, self.plan = p, plan_for(p, planned_as)
         self.batch, self.length, self.heads, _ = p.v.shape
         self.count, self.group = sequences.count(self.batch, p.cu_seqlens), self.heads // p.q.shape[2]
         self.chunks = self.slots(self.plan.sweep.chunk)

@@ -49,6 +49,12 @@ template <Format F> DEVICE u32 pack(float low, float high) {
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+DEVICE Pair widen_halves(u32 bits) {
+  Pair pair;
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+      : "=f"(pair.x), "=f"(pair.y) : "r"(bits));
+  return pair;
+}
 
 // ---- Atomic sums in global memory
 

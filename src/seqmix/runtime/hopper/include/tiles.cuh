@@ -29,6 +29,10 @@ template <bool DOWN, int STRIDE> struct Operand {
   DEVICE u32 descriptor(int step) const {
     return first + (step / 4 * STRIDE * BOX_BYTES + step % 4 * (DOWN ? 16 * 128 : 32)) / 16;
   }
+  DEVICE Operand next_box() const {
+    Operand next = *this;
+    return next.first += BOX_BYTES / 16, next;
+  }
 };
 // As a left operand `along(x)` is x and `down(x)` its transpose. As a right operand it is the other way round.
 template <int STRIDE = 1> DEVICE auto along(const Box* x, int first_row = 0) {
@@ -59,8 +63,8 @@ template <int N> struct Accumulator {
 template <Format F, int N> struct Fragments {
   u32 x[N / 4];
   DEVICE Pair operator[](int pair) const {
-    static_assert(F == BF16);
-    return {as_float(x[pair] << 16), as_float(x[pair] & 0xffff0000)};
+    if constexpr (F == FP16) return widen_halves(x[pair]);
+    else return {as_float(x[pair] << 16), as_float(x[pair] & 0xffff0000)};
   }
   DEVICE void pin_all() { UNROLL for (int i = 0; i < N / 4; ++i) pin(x[i]); }
 };

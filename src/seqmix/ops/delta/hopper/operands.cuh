@@ -1,0 +1,92 @@
+// Rounding what a kernel has computed to a product's 16-bit operand.
+//
+// States and gradients outgrow float16 at both ends. So a float16 operand is divided by a unit that brings its largest
+// element to 2^14, and the product is multiplied by that unit in float32. In bfloat16 all of this compiles to nothing.
+#pragma once
+#include "work.cuh"
+
+constexpr bool SCALED = FORMAT == FP16;
+
+// For this thread's two rows.
+struct Unit {
+  float rows[2] = {1, 1};
+  DEVICE Unit operator*(Unit other) const { return {rows[0] * other.rows[0], rows[1] * other.rows[1]}; }
+};
+DEVICE Unit unit_at(const float* kept) { return SCALED ? Unit{*kept, *kept} : Unit{}; }
+DEVICE void keep_unit(float* kept, Unit unit) {
+  if (SCALED && leads_warpgroup()) *kept = unit.rows[0];
+}
+
+// Who shares a unit. A left operand's rows can each have their own, but any other operand needs one for all.
+struct EachRow {
+  DEVICE void gather(const float (&)[2]) const {}
+  DEVICE float largest(float own) const { return row_max(own); }
+};
+// This lives in shared memory. The warpgroups must synchronise between two uses of it.
+template <int WARPGROUPS> struct AllRows {
+  float warps[4 * WARPGROUPS];
+  DEVICE void gather(const float (&own)[2]) {
+    float top = fmaxf(own[0], own[1]);
+    UNROLL for (int lanes = 1; lanes < 32; lanes *= 2) top = fmaxf(top, shuffle_xor(top, lanes));
+    if (lane() == 0) warps[thread_index() / 32 % (4 * WARPGROUPS)] = top;
+    WARPGROUPS == 1 ? sync_warpgroup() : sync_block();
+  }
+  DEVICE float largest(float) const {
+    float top = warps[0];
+    UNROLL for (int i = 1; i < 4 * WARPGROUPS; ++i) top = fmaxf(top, warps[i]);
+    return top;
+  }
+};
+
+template <Format F, int N> struct Narrowed : Fragments<F, N> { Unit unit; };
+
+template <int N, Format F = FORMAT, class Sharing, class Function>
+DEVICE Narrowed<F, N> narrowed(Sharing&& share, Function of_pair) {
+  if constexpr (F == BF16) {
+    return {fragments<F, N>(of_pair), {}};
+  } else {
+    Accumulator<N> x;
+    x.fill(of_pair);
+    float top[2] = {1e-30f, 1e-30f}, up[2];
+    UNROLL for (int i = 0; i < N / 2; ++i) top[i / 2 % 2] = fmaxf(top[i / 2 % 2], fabsf(x.x[i]));
+    share.gather(top);
+    Unit unit;
+    UNROLL for (int i = 0; i < 2; ++i) unit.rows[i] = share.largest(top[i]) / 16384, up[i] = reciprocal(unit.rows[i]);
+    return {fragments<F, N>([&](int pair) { return x[pair] * up[pair % 2]; }), unit};
+  }
+}
+template <Format F = FORMAT, int N, class Sharing> DEVICE Narrowed<F, N> narrowed(Sharing&& share, const Accumulator<N>& x) {
+  return narrowed<N, F>(share, [&](int pair) { return x[pair]; });
+}
+
+// Either form of `multiply`: TERMS is given for a left operand in shared memory.
+template <int TERMS, int N, class A, class B> DEVICE void start_product(Accumulator<N>& d, Into into, A& a, B b) {
+  if constexpr (TERMS == 0) multiply(d, into, a, b);
+  else multiply<TERMS, FORMAT>(d, into, a, b);
+}
+// For operands whose units multiply to `unit`. In float16 this waits for the product, and so for all earlier ones.
+template <int TERMS = 0, int N, class A, class B> DEVICE void multiply(Accumulator<N>& d, Into into, A&& a, B b, Unit unit) {
+  if constexpr (!SCALED) start_product<TERMS>(d, into, a, b);
+  else UNROLL for (int first = 0; first < N / 4; first += 16, b = b.next_box()) {
+    Accumulator<64> part;
+    start_product<TERMS>(part, OVERWRITE, a, b);
+    finish<0>(part);
+    UNROLL for (int pair = 0; pair < 16; ++pair) {
+      const Pair term = part[pair] * unit.rows[pair % 2];
+      d.set(first + pair, into == ADD ? d[first + pair] + term : term);
+    }
+  }
+}
+
+// A product with the inverse. When keys repeat, an inverse rounded to bfloat16 would cause most of the error, so this
+// one is in float16 whatever the inputs are.
+struct Solve {
+  Narrowed<FP16, CHUNK> operand;
+
+  // Starts x = x T or x T^T. Once that is finished, `result` gives x its scale back.
+  template <class Inverse> DEVICE void start(Accumulator<CHUNK>& x, Inverse inverse) {
+    operand = narrowed<FP16>(EachRow{}, x);
+    multiply(x, OVERWRITE, operand, inverse);
+  }
+  DEVICE void result(Accumulator<CHUNK>& x) const { x.fill([&](int pair) { return x[pair] * operand.unit.rows[pair % 2]; }); }
+};
