@@ -132,7 +132,9 @@ def test_error_bounds_with_nearly_equal_keys(target, gate, beta, bounds):
     case = target.make.delta_rule(1, 256, (16, 32) if gate == "head" else (32, 32), (128, 128), gate=gate)
     k = case["k"][:, :1] + 0.05 * case["k"]
     case = case.with_(backend=target.backend, k=k, beta=torch.full_like(case["beta"], beta))
-    found = {name: error.whole for name, error in compare.errors(case).items()}
+    # The definition keeps a state per token, gigabytes at this size. In float64, eager matches it to 1e-11.
+    want = compare.evaluate(case.with_(backend="eager"), dtype=torch.float64)
+    found = {name: compare.error(x, want[name]).whole for name, x in compare.evaluate(case).items()}
     assert found.pop("out") <= bounds[0]
     assert max(found.values()) <= bounds[1], found
 
