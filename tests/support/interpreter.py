@@ -34,7 +34,43 @@ def _scan_slices(self, inputs):
     return [self.to_tensor(np.stack(data, self.axis), x.dtype) for data, x in zip(zip(*results), inputs)]
 
 
+def _reuse_types():
+    """Every operation builds and checks its types anew, which takes longer than its arithmetic."""
+    block_init, tensor_init, np_dtype = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+    broadcast, promote = TritonSemantic.broadcast_impl_value, TritonSemantic.binary_op_type_checking_impl
+    blocks, tensors, dtypes = {}, {}, {}
+
+    def init_block(self, element, shape):
+        key = element.name, *map(int, shape)
+        if key not in blocks:
+            block_init(self, element, shape)
+            blocks[key] = vars(self) | {"sizes": key[1:]}
+        vars(self).update(blocks[key])
+
+    def init_tensor(self, handle, type):
+        if type.name not in tensors:
+            tensor_init(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def get_np_dtype(type):
+        if type.name not in dtypes:
+            dtypes[type.name] = np_dtype(type)
+        return dtypes[type.name]
+
+    def broadcast_values(self, a, b):
+        return (a, b) if getattr(a.type, "sizes", ()) == getattr(b.type, "sizes", ()) else broadcast(self, a, b)
+
+    def promote_values(self, a, b, *rules, **named):
+        alike = type(a) is type(b) is tl.tensor and a.dtype.name == b.dtype.name in ("fp32", "int32", "int64")
+        return broadcast_values(self, a, b) if alike else promote(self, a, b, *rules, **named)
+
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = init_block, init_tensor, get_np_dtype
+    TritonSemantic.broadcast_impl_value, TritonSemantic.binary_op_type_checking_impl = broadcast_values, promote_values
+
+
 def repair():
+    _reuse_types()
     cast, dot, patch_tensor = (
         InterpreterBuilder.cast_impl,
         InterpreterBuilder.create_dot,

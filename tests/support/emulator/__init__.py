@@ -13,7 +13,7 @@ from pathlib import Path
 from seqmix.runtime import backends
 from seqmix.runtime.hopper import launch
 
-_COMPILE = "g++ -std=c++17 -O2 -march=native -fno-strict-aliasing -U_FORTIFY_SOURCE -Wno-psabi -shared -fPIC"
+_COMPILE = "g++ -std=c++17 -O1 -march=native -fno-strict-aliasing -U_FORTIFY_SOURCE -Wno-psabi -shared -fPIC"
 _BUILT = Path(__file__).parent / "__pycache__"
 
 

@@ -121,18 +121,24 @@ inline float element(Format format, u32 descriptor, bool down, int index, int k)
 inline float term(Format format, const std::array<u32, 8>* lanes, int half, int k) {
   return widen(format, lanes[current % 32 / 4 * 4 + k % 8 / 2][k / 8 * 2 + half] >> k % 2 * 16);
 }
-template <class Left> void queue_product(Format format, int n, float* d, Left left, u32 b, bool b_down, bool add) {
+template <Format F, int N, bool B_DOWN, class Left> void queue_product(float* d, Left left, u32 b, bool add) {
+  using Sums = float __attribute__((vector_size(16)));  // two rows by two columns
   const int lane = current % 32;
   threads[current].products.open.push_back([=] {
-    float a[2][16];
-    for (int i = 0; i < 32; ++i) a[i / 16][i % 16] = left(i / 16, i % 16);
-    for (int i = 0; i < n / 4; ++i) {
-      float* sums = d + i / 2 * 4 + i % 2;
-      if (!add) sums[0] = sums[2] = 0;
-      for (int k = 0; k < 16; ++k) {
-        const float right = element(format, b, b_down, i / 2 * 8 + lane % 4 * 2 + i % 2, k);
-        sums[0] += a[0][k] * right, sums[2] += a[1][k] * right;
+    Sums a[16];
+    for (int k = 0; k < 16; ++k) {
+      const float upper = left(0, k), lower = left(1, k);
+      a[k] = Sums{upper, upper, lower, lower};
+    }
+    for (int i = 0; i < N / 8; ++i) {
+      const int column = 8 * i + lane % 4 * 2;
+      Sums sums = {};
+      if (add) std::memcpy(&sums, d + 4 * i, sizeof(sums));
+      _Pragma("GCC unroll 16") for (int k = 0; k < 16; ++k) {
+        const float even = element(F, b, B_DOWN, column, k), odd = element(F, b, B_DOWN, column + 1, k);
+        sums += a[k] * Sums{even, odd, even, odd};
       }
+      std::memcpy(d + 4 * i, &sums, sizeof(sums));
     }
   });
 }
@@ -265,9 +271,9 @@ template <Format F, int N, bool B_DOWN> void wgmma(float* d, const u32* a, u32 b
   const auto* lanes = exchange({a[0], a[1], a[2], a[3]});
   std::array<float, 32> rows;
   for (int i = 0; i < 32; ++i) rows[i] = term(F, lanes, i / 16, i % 16);
-  queue_product(F, N, d, [=](int half, int k) { return rows[16 * half + k]; }, b, B_DOWN, add);
+  queue_product<F, N, B_DOWN>(d, [=](int half, int k) { return rows[16 * half + k]; }, b, add);
 }
 template <Format F, int N, bool A_DOWN, bool B_DOWN> void wgmma(float* d, u32 a, u32 b, bool add) {
   const int row = current / 32 % 4 * 16 + current % 32 / 4;
-  queue_product(F, N, d, [=](int half, int k) { return element(F, a, A_DOWN, row + 8 * half, k); }, b, B_DOWN, add);
+  queue_product<F, N, B_DOWN>(d, [=](int half, int k) { return element(F, a, A_DOWN, row + 8 * half, k); }, b, add);
 }
