@@ -21,8 +21,8 @@ def check_tensor(name: str, x: object, device: torch.device | None = None) -> No
 
 
 def check_float(name: str, x: Tensor, device: torch.device | None = None) -> None:
-    check_tensor(name, x, device)
-    if x.dtype not in FLOATS:
+    if not (isinstance(x, Tensor) and x.dtype in FLOATS and (device is None or x.device == device)):
+        check_tensor(name, x, device)
         raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {x.dtype}")
 
 
@@ -92,8 +92,9 @@ def checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor
     if kind != "meta" and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
         q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
+    needed = q.dtype
     for name, x in (("q", q), ("k", k), ("v", v)):
-        if x.dtype != q.dtype:
+        if x.dtype != needed:
             raise TypeError(f"{name} must have the dtype of q, {q.dtype}, got {x.dtype}")
         shape = x.shape
         if len(shape) != 4 or shape[2] == 0:

@@ -18,15 +18,16 @@ In `backward`, `kept` starts with the results if the operator keeps them, and `g
 for a result that the loss does not use, except the first.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
 
-from seqmix.runtime import backends
+from seqmix.runtime import backends, replay
 
 _LIBRARY = torch.library.Library("seqmix", "DEF")
+_REPLAYS = torch.version.hip is None and not backends.interpreting()
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -61,6 +62,15 @@ def _is_watched(tensors: Sequence[Any]) -> bool:
     return bool(
         torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
     )
+
+
+def _replayed(function: Callable[[Any], Any], problem: Any, tensors: int) -> Any:
+    """`function(problem)`, through `replay` where kernels are launched in the way that it knows."""
+    x = problem[0]
+    if not x.is_cuda or not _REPLAYS or (index := x.get_device()) != torch._C._cuda_getDevice():
+        return function(problem)
+    precision = x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision
+    return replay.run(function, problem, tensors, (index, precision))
 
 
 class Operator:
@@ -102,6 +112,9 @@ class Operator:
         return type(f"seqmix_{name}", (torch.autograd.Function,), methods)
 
     def _run(self, problem: Any) -> list[Tensor]:
+        return _replayed(self._run_anew, problem, self.tensors)
+
+    def _run_anew(self, problem: Any) -> list[Tensor]:
         problem.check_values()
         return backends.choose(self.package, self.backends, problem).forward(problem)
 
@@ -159,14 +172,18 @@ class InPlaceOperator:
         )
 
     def __call__(self, problem: Any) -> Any:
-        with torch.no_grad():
-            if torch.compiler.is_compiling() or _is_watched(problem[: self.tensors]):
+        if torch.compiler.is_compiling() or _is_watched(problem[: self.tensors]):
+            with torch.no_grad():
                 return self.op(*problem)
-            return self._run(problem)
+        return self._run(problem)
 
     def _run(self, problem: Any) -> Any:
-        problem.check_values()
-        return backends.choose(self.package, ("triton", "eager"), problem).step(problem)
+        return _replayed(self._run_anew, problem, self.tensors)
+
+    def _run_anew(self, problem: Any) -> Any:
+        with torch.no_grad():
+            problem.check_values()
+            return backends.choose(self.package, ("triton", "eager"), problem).step(problem)
 
 
 def present(problem: Any, *names: str) -> list[str]:

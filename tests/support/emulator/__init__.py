@@ -10,6 +10,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import torch
+
 from seqmix.runtime import backends
 from seqmix.runtime.hopper import launch
 
@@ -35,12 +37,13 @@ def _library(source):
 
 
 def _launch(kernel, blocks, tensors, pointers, *numbers):
-    arguments = launch.pack_arguments(tensors, pointers, numbers)
+    given, pack = launch.packing(tensors, pointers, numbers)
+    arguments = pack([x.data_ptr() for x in given])
     finished = _library(kernel.source).run(blocks, arguments, ctypes.c_size_t(len(arguments)))
     assert finished, f"{kernel.name} deadlocked, used an empty tensor's map, or ended with work in flight"
 
 
-def _tensor_map(address, sizes, strides):
+def _tensor_map(index, address, sizes, strides):
     assert all(n % 16 == 0 for n in (address, *strides)), "the copy engine needs 16-byte alignment"
     return struct.pack("P7q", address, *sizes, *strides).ljust(128, b"\0")
 
@@ -49,6 +52,6 @@ def install():
     """Let the hopper back end serve CPU tensors."""
     unavailable = backends.unavailable
     backends.unavailable = lambda name, device: unavailable("triton" if name == "hopper" else name, device)
-    launch.Kernel.launch, launch.tensor_map = _launch, _tensor_map
+    launch.Kernel.launch, launch.tensor_map, launch._clear_word = _launch, _tensor_map, torch.Tensor.zero_
     for operator in ("attention", "delta"):
         importlib.import_module(f"seqmix.ops.{operator}.hopper").uncompilable = lambda *kernels: None

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from seqmix.runtime import checks
+from seqmix.runtime import checks, replay
 from seqmix.runtime.backends import interpreting
 from seqmix.runtime.triton import miscompiles
 
@@ -75,11 +75,11 @@ class Kernel:
         raise RuntimeError(f"Triton {triton.__version__} miscompiles {binary.name} with {config}; upgrade Triton")
 
     def _launch_here(self, index: int, programs: int, config: Any, args: tuple[Any, ...]) -> None:
-        values, traits = list(args), [index, config, *args]
+        values, traits, tensors = [*args, None], [index, config, *args], []  # the last value stands for the constants
         for i, x in enumerate(args):
             if type(x) not in _PLAIN:
-                values[i] = address = x.data_ptr()
-                traits[i + 2] = (x.dtype, address & 15)
+                tensors.append(i)
+                values[i], traits[i + 2] = None, (x.dtype, x.data_ptr() & 15)
         key = tuple(traits)
         binary = self._binaries.get(key)
         if binary is None:
@@ -89,9 +89,17 @@ class Kernel:
             # On AMD a binary also depends on the size of each tensor's storage, which the key does not hold.
             if torch.version.hip is None:
                 self._binaries[key] = binary
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        # The three Nones are a launch's description and the profiler's hooks, and the last stands for the constants.
-        binary.run(programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *values, None)
+        run = binary.run  # which loads it on the current device
+        # The three Nones are a launch's description and the profiler's hooks.
+        setting = binary.function, binary.packed_metadata, None, None, None
+
+        def launch(addresses: list[int]) -> None:
+            filled = values.copy()
+            for i, address in zip(tensors, addresses):
+                filled[i] = address
+            run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(index), *setting, *filled)
+
+        replay.start(launch, [args[i] for i in tensors])
 
 
 def kernel(*sizes: str) -> Callable[[Callable[..., None]], Kernel]:
