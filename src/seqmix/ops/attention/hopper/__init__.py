@@ -17,7 +17,7 @@ from seqmix.ops.attention.hopper import config, rows
 from seqmix.ops.attention.problem import Problem
 from seqmix.runtime import sequences
 from seqmix.runtime.hopper.compiler import Source
-from seqmix.runtime.hopper.launch import FORMATS, Kernel, copyable, uncompilable
+from seqmix.runtime.hopper.launch import FORMATS, Kernel, copyable, new_counter, uncompilable
 from seqmix.runtime.triton import hardware
 from seqmix.runtime.triton.launch import dense
 from seqmix.runtime.triton.sequences import clear_padding
@@ -81,7 +81,7 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
     )  # fmt: skip
     found = {name: p.new_gradient(name) for name in "kv"}
     tensors = copyable(p.q), copyable(p.k), copyable(p.v), d_out, found["k"], found["v"]
-    _launch(p, True, tensors, (statistics, sums), slots, float(p.score_scale))
+    _launch(p, True, tensors, (statistics, sums), slots, float(p.score_scale), config.wave(p))
     del statistics, tensors, d_out  # before the peak of memory
     found["q"] = d_q = p.new_gradient("q")
     rows.finish_rows.launch(heads * slots, cfg, sums, d_q, d_q.stride(), p.score_scale, *layout)
@@ -106,7 +106,7 @@ def _launch(p: Problem, by_key: bool, tensors: tuple[Tensor, ...], pointers: tup
     walked = 2 * totals[1] * (size + value_size + 2 * size * by_key)  # the backward also adds to dq
     section = max(_SECTION_BYTES // max(walked, 1), 4) * (1 if by_key else group)
     processors = hardware.describe(p.q.device).processors
-    counter = p.q.new_zeros(1, dtype=torch.int32) if slots * tracks > processors else None
+    counter = new_counter(p.q) if slots * tracks > processors else None
     planes, mask_heads, *blocks = (1, 1, 1, 1) if p.blocks is None else p.blocks.shape
     mask = planes, mask_heads, *blocks[::order], *(blocks[1], 1)[::order], *portable.block_shape(p)[::order]
     cap = p.softcap or p.score_scale

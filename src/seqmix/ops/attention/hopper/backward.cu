@@ -20,6 +20,7 @@ struct Arguments {
   Call call;
   int query_slots;
   float scale;
+  int wave;  // the jobs that run at once, if they are to keep in step, and else 0
 };
 
 constexpr bool SHARES_KEYS = QK_SIZE > 128;
@@ -41,7 +42,7 @@ struct Shared {
 #endif
   Statistics statistics[STAGES];
   Step steps[STAGES];
-  Job jobs[2];      // a job is still read after its keys are released
+  Job jobs[4];      // one is taken before its keys have room, and one is still read after they are released
   Ring<1> keys;
   Ring<STAGES> queries;
   Events<1> landed;
@@ -51,41 +52,44 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
   const Call& call = args.call;
   Filler filler{shared.landed};
   for (int number = 0, step = 0;; ++number) {
-    Job own;
-    const bool found = own.take<KEYS, true>(call, number == 0);
-    own.steps = found ? 0 : -1;
-    for (int i = 0; found && i < call.group; ++i) own.count_steps<KEYS, QUERIES>(call, own.at.head * call.group + i);
-    shared.keys.await_room(number);
-    if (lane() == 0) shared.jobs[number % 2] = own;
+    Job& job = shared.jobs[u32(number) % 4];  // this warp has few registers. All its lanes write the same.
+    const bool found = job.take<KEYS, QUERIES, true>(call, number == 0, args.wave);
     sync_warp();
+    int steps = found ? 0 : -1;
+    _Pragma("unroll 1") for (int i = 0; found && i < call.group; ++i) steps += job.count_steps(call, job.at.head * call.group + i);
+    if (lane() == 0) job.steps = steps;
+    shared.keys.await_room(number);
     if (!found) {
       if (lane() == 0) shared.keys.filled.arrive(number);
       return;
     }
-    const Job& job = shared.jobs[number % 2];  // this warp has few registers
     filler.fill(
         shared.keys.filled.at(number), sizeof(shared.k) + sizeof(shared.v), call.bounds[0] && job.rows < KEYS,
         [&](u32 event) { load_tile(args.k, shared.k, job.at, event), load_tile(args.v, shared.v, job.at, event); },
         [&] { clear_tile(shared.k, job.rows), clear_tile(shared.v, job.rows); });
 
     const int first_slot = call.first_slot(1, job.sequence, QUERIES);
-    for (int head = job.at.head * call.group; head < (job.at.head + 1) * call.group; ++head) {
-      job.each_tile<KEYS, QUERIES>(call, head, [&](int token) {
-        const u32 stage = u32(step) % STAGES;
-        const int entry = head * args.query_slots + first_slot + token / QUERIES, rows = job.inner.length - token;
-        shared.queries.await_room(step);
-        if (lane() == 0) shared.steps[stage] = {token, entry, DropoutKeys::of(call, job.sequence, head)};
-        filler.fill(
-            shared.queries.filled.at(step++), sizeof(shared.q[0]) + sizeof(shared.d_out[0]) + sizeof(Statistics),
-            call.bounds[0] && rows < QUERIES,
-            [&](u32 event) {
-              const Position at = {job.at.batch, job.inner.start + token, head, 0};
-              load_tile(args.q, shared.q[stage], at, event), load_tile(args.d_out, shared.d_out[stage], at, event);
-              bulk_load(address_of(&shared.statistics[stage]), args.statistics + entry, sizeof(Statistics), event);
-            },
-            [&] { clear_tile(shared.q[stage], rows), clear_tile(shared.d_out[stage], rows); });
+    const auto load_step = [&](int head, int token) {
+      const u32 stage = u32(step) % STAGES;
+      const int entry = head * args.query_slots + first_slot + token / QUERIES, rows = job.inner.length - token;
+      shared.queries.await_room(step);
+      if (lane() == 0) shared.steps[stage] = {token, entry, DropoutKeys::of(call, job.sequence, head)};
+      filler.fill(
+          shared.queries.filled.at(step++), sizeof(shared.q[0]) + sizeof(shared.d_out[0]) + sizeof(Statistics),
+          call.bounds[0] && rows < QUERIES,
+          [&](u32 event) {
+            const Position at = {job.at.batch, job.inner.start + token, head, 0};
+            load_tile(args.q, shared.q[stage], at, event), load_tile(args.d_out, shared.d_out[stage], at, event);
+            bulk_load(address_of(&shared.statistics[stage]), args.statistics + entry, sizeof(Statistics), event);
+          },
+          [&] { clear_tile(shared.q[stage], rows), clear_tile(shared.d_out[stage], rows); });
+    };
+    // Jobs stay in step only if they take all heads of a tile together, which heads with masks of their own cannot do.
+    const int sharing = call.mask_heads > 1 || args.wave == 0 ? 1 : call.group;
+    for (int first = job.at.head * call.group; first < (job.at.head + 1) * call.group; first += sharing)
+      job.each_tile(call, first, [&](int token) {
+        _Pragma("unroll 1") for (int i = 0; i < sharing; ++i) load_step(first + i, token);
       });
-    }
   }
 }
 
@@ -222,7 +226,7 @@ template <bool FINDS_VALUES, bool FINDS_KEYS> struct Consumer {
       shared.keys.filled.wait(number);
       if (leads_warpgroup()) await_stores<0>();
       sync_warpgroup();  // the last job's results have left `pairs`
-      const Job& job = shared.jobs[number % 2];
+      const Job& job = shared.jobs[u32(number) % 4];
       const int steps = warp_uniform(job.steps);
       if (steps < 0) break;
       const Scorer<QUERIES> scorer(job, 64 * key_box());

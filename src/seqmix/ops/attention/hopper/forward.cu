@@ -37,9 +37,8 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
   Filler filler{shared.landed};
   for (int number = 0, step = 0;; ++number) {
     Job job;
-    const bool found = job.take<QUERIES, false>(call, number == 0);
-    job.steps = found ? 0 : -1;
-    if (found) job.count_steps<QUERIES, KEYS>(call, job.at.head);
+    const bool found = job.take<QUERIES, KEYS, false>(call, number == 0);
+    job.steps = found ? job.count_steps(call, job.at.head) : -1;
     shared.queries.await_room(number);
     if (lane() == 0) {
       Assignment& assignment = shared.assignments[number % 2];
@@ -66,7 +65,7 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     };
     // Values are needed one step later than their keys, so they are asked for one step later.
     int last_token = -1;
-    job.each_tile<QUERIES, KEYS>(call, job.at.head, [&](int token) {
+    job.each_tile(call, job.at.head, [&](int token) {
       shared.keys.await_room(step);
       if (lane() == 0) {
         auto& tile = shared.k[u32(step) % STAGES];

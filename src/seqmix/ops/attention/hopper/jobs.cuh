@@ -56,10 +56,11 @@ struct Job {
   int first, rows;       // the first row's place in its sequence, and the rows from there to the sequence's end
   Span inner;
   int low, high;         // row r sees the inner tokens from low + r up to high + r
+  int origin, stride, tiles;  // of the walk: its tile n starts at the token origin + n stride
 
   // Takes jobs until one has rows. Neighbouring numbers share a section of tracks, few enough to stay in the L2 cache,
   // and go through its slots in order of falling work under a causal mask.
-  template <int OUTER, bool BY_KEY> DEVICE bool take(const Call& call, bool is_first) {
+  template <int OUTER, int INNER, bool BY_KEY> DEVICE bool take(const Call& call, bool is_first, int wave = 0) {
     for (; call.counter || is_first; is_first = false) {
       const int number = call.counter ? from_lane(lane() == 0 ? take_number(call.counter) : 0, 0) : block_index();
       const int from_end = call.slots * call.tracks - 1 - number;  // so that a short section comes first
@@ -75,18 +76,22 @@ struct Job {
       first = slot * OUTER, rows = outer.length - first, inner = call.span(1, sequence);
       at = {call.bounds[0] ? 0 : sequence, outer.start + first, track % heads, 0};
       low = inner.length - rows - call.before, high = inner.length - rows + call.after + 1;
+      const int begin = max(low, 0) / INNER, end = (min(high + min(rows, OUTER) - 1, inner.length) + INNER - 1) / INNER;
+      // The backward's jobs under a causal mask all reach the last query. A wave that starts together walks down from
+      // there, and the next, which ends together, up. So a wave's jobs meet the same queries while the L2 cache has them.
+      const bool down = wave > 0 && number / wave % 2 == 0;
+      origin = (down ? end - 1 : begin) * INNER, stride = down ? -INNER : INNER, tiles = end - begin;
       return true;
     }
     return false;
   }
 
   // Visits the walk of one query head, 32 tiles at a time: the first of them, and a bit for each that counts.
-  template <int OUTER, int INNER, class Visit> DEVICE void each_run(const Call& call, int head, Visit visit) const {
-    const int end = (min(high + min(rows, OUTER) - 1, inner.length) + INNER - 1) / INNER;
-    for (int run = max(low, 0) / INNER; run < end; run += 32) {
-      bool counts = run + int(lane()) < end;
+  template <class Visit> DEVICE void each_run(const Call& call, int head, Visit visit) const {
+    _Pragma("unroll 1") for (int run = 0; run < tiles; run += 32) {
+      bool counts = run + int(lane()) < tiles;
       if (call.blocks && counts) {
-        const int row = first / call.block_sizes[0], column = (run + int(lane())) * INNER / call.block_sizes[1];
+        const int row = first / call.block_sizes[0], column = (origin + (run + int(lane())) * stride) / call.block_sizes[1];
         const i64 plane = i64(call.mask_planes > 1 ? sequence : 0) * call.mask_heads + (call.mask_heads > 1 ? head : 0);
         const i64 index = plane * call.mask_sizes[0] * call.mask_sizes[1] + i64(row) * call.mask_strides[0] + i64(column) * call.mask_strides[1];
         counts = row < call.mask_sizes[0] && column < call.mask_sizes[1] && call.blocks[index];
@@ -94,13 +99,15 @@ struct Job {
       visit(run, ballot(counts));
     }
   }
-  template <int OUTER, int INNER> DEVICE void count_steps(const Call& call, int head) {
-    each_run<OUTER, INNER>(call, head, [&](int, u32 bits) { steps += count_bits(bits); });
+  DEVICE int count_steps(const Call& call, int head) const {
+    int count = 0;
+    each_run(call, head, [&](int, u32 bits) { count += count_bits(bits); });
+    return count;
   }
   // Visits each tile's first token.
-  template <int OUTER, int INNER, class Visit> DEVICE void each_tile(const Call& call, int head, Visit visit) const {
-    each_run<OUTER, INNER>(call, head, [&](int run, u32 bits) {
-      for (; bits; bits &= bits - 1) visit((run + lowest_bit(bits)) * INNER);
+  template <class Visit> DEVICE void each_tile(const Call& call, int head, Visit visit) const {
+    each_run(call, head, [&](int run, u32 bits) {
+      for (; bits; bits &= bits - 1) visit(origin + (run + lowest_bit(bits)) * stride);
     });
   }
 };
