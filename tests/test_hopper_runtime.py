@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
 from seqmix.ops.attention import hopper as attention
-from seqmix.ops.delta.hopper import channels, fused
+from seqmix.ops.delta.hopper import ChannelWalks, HeadWalks
 from seqmix.runtime.hopper import compiler, launch
 
 # Attention's dtype, softcap and dropout. The dtype changes only which instructions convert and multiply.
@@ -39,13 +39,15 @@ def source(tmp_path, monkeypatch):
 
 def variants():
     """Every kernel in each of its forms, with the bytes that it may spill. Softcap and dropout together are rare."""
-    yield from zip(fused.kernels(torch.bfloat16), (0, 0, 0, 0))
-    yield from zip(fused.kernels(torch.float16), (80, 0, 80, 0))  # which serve only when forced
-    for formula, wide_gates in product(("given", "softplus", "bounded"), (False, True)):
-        yield from zip(channels.kernels(formula, wide_gates), (0, 32))
+    yield from zip(HeadWalks.kernels(torch.bfloat16), (0, 0, 0, 0))
+    yield from zip(ChannelWalks.kernels(torch.bfloat16), (0, 0, 0, 0, 20))
+    # In float16, a product needs an accumulator of its own until its unit has been applied.
+    yield from zip(HeadWalks.kernels(torch.float16), (80, 0, 84, 0))
+    yield from zip(ChannelWalks.kernels(torch.float16), (110, 0, 0, 0, 480))
     for sizes, (dtype, softcap, drops) in product(attention.SIZES, FEATURES):
         for kernel in attention.kernels(dtype, *sizes, softcap, drops):
-            yield kernel, 128 * (softcap and drops)
+            # With heads of 256, the backward keeps one address in memory, outside its main loop.
+            yield kernel, 128 if softcap and drops else 4 * (sizes[0] == 256 and "backward" in kernel.name)
 
 
 @pytest.mark.parametrize(("kernel", "allowed"), list(variants()), ids=lambda x: getattr(x, "name", ""))

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -53,7 +55,7 @@ def test_grouped_heads(target, heads):
     target.check(target.make.delta_rule(1, 100, heads, bounds=[0, 30, 100]))
 
 
-@over(ON_GPU)
+@over([*ON_GPU, FP16_ON_GPU[1]])
 @pytest.mark.parametrize("gate", GATES)
 @pytest.mark.parametrize("bounds", [None, [0, 9000, 9037, 9037, 9548, 11000]], ids=["dense", "packed"])
 def test_a_full_gpu_matches_eager(target, gate, bounds):
@@ -79,7 +81,7 @@ def test_a_long_sequence_is_split_exactly(target, gate, bounds, monkeypatch):
     length = (2100 if target.dtype == BF16 else 1100) * (3 if bounds else 1)
     if target.device == "cpu" and target.backend != "eager":  # they are slow, so they get short segments
         length = 400
-        for module in ("hopper.fused", "triton.config"):
+        for module in ("hopper.config", "triton.config"):
             monkeypatch.setattr(f"seqmix.ops.delta.{module}.segment_length", lambda *sizes: 128)
     bounds = bounds and [0, 0, length - 70, length - 3]
     case = target.make.delta_rule(1, length, (1, 1), (16, 16), gate=gate, state=True, bounds=bounds)
@@ -91,7 +93,7 @@ def test_a_long_sequence_is_split_exactly(target, gate, bounds, monkeypatch):
 @over([target("hopper", "cpu", BF16), ON_GPU[1]])
 @pytest.mark.parametrize("state", [False, True])
 def test_segments_that_forget_beside_ones_that_remember(target, state, monkeypatch):
-    monkeypatch.setattr("seqmix.ops.delta.hopper.fused.segment_length", lambda *sizes: 64)
+    monkeypatch.setattr("seqmix.ops.delta.hopper.config.segment_length", lambda *sizes: 64)
     case = target.make.delta_rule(1, 300, state=state)
     g = case["log_decay"] / 64
     g[:, 140] = -200
@@ -104,6 +106,17 @@ def test_one_block_takes_mild_and_strong_chunks_in_turn(target, monkeypatch):
     case = target.make.delta_rule(1, 260, gate="channel", state=True, bounds=[0, 130, 130, 257])
     case["log_decay"][:, 64:194, :, 70] *= 100
     target.check(case.with_(log_decay=case["log_decay"].to(BF16)))
+
+
+@over([target("hopper", "cpu", BF16), target("hopper", "cpu", FP16), ON_GPU[1], FP16_ON_GPU[1]])
+def test_decay_on_both_sides_of_each_change_of_method(target):
+    """A chunk's pairs take 1, 2, 3 or 6 products. These gates sum to just within and just beyond each limit."""
+    mild = (128 if target.dtype == BF16 else 8) * math.log(2)
+    limits = [mild / tokens * factor for tokens in (64, 32, 16) for factor in (0.99, 1.01)]
+    case = target.make.delta_rule(1, 64 * len(limits), gate="channel", state=True)
+    g = case["log_decay"] / 1024
+    g[..., ::3] = -torch.tensor(limits, device=g.device).repeat_interleave(64)[:, None, None]
+    target.check(case.with_(log_decay=g))
 
 
 @over(MAIN)
@@ -201,9 +214,11 @@ RANGES = {
 
 
 @over(IN_FP16)
+@pytest.mark.parametrize("gate", GATES[1:])
 @pytest.mark.parametrize("kind", RANGES)
-def test_intermediates_beyond_the_range_of_float16(target, kind):
-    case = target.make.delta_rule(1, 70, (1, 2), (128, 128), state=True, normalize_qk=False, return_state=False)
+def test_intermediates_beyond_the_range_of_float16(target, gate, kind):
+    options = dict(gate=gate, state=True, normalize_qk=False, return_state=False)
+    case = target.make.delta_rule(1, 70, (1, 2), (128, 128), **options)
     factors, loss = RANGES[kind]
     case = case.with_(beta=case["beta"].float())
     case = case.with_(**{name: (case[name].float() * f).to(case[name].dtype) for name, f in factors.items()})

@@ -78,8 +78,7 @@ class Draw:
     def delta_rule(self):
         recipe, (batch, length, bounds) = self.recipe, self.batch(min(self.longest, 260))
         sizes = (recipe.choice(SIZES),) * 2 if self.chance() else (recipe.choice(SIZES), recipe.choice(SIZES))
-        serves_kda = not self.on_hopper or self.make.dtype == BF16
-        gate = recipe.choice([None, "head", "head"] + ["channel"] * 3 * serves_kda)
+        gate = recipe.choice([None, "head", "head"] + ["channel"] * 3)
         key_heads, group, logits = recipe.choice([1, 2]), recipe.choice([1, 2, 3]), self.chance()
         formula = gate and recipe.choice([None, None, "softplus", "bounded"])
         case = self.make.delta_rule(

@@ -38,15 +38,14 @@ def hopper_serves(test):
     given = test.callspec.params
     if "operator" in given:
         kind = given["operator"]
-    elif test.path.name == "test_random.py":
+    elif "random_call" in test.name:
         return True
     else:
         kind = re.search(r"test_(attention|dropout|delta_rule)(?!_step)|$", test.nodeid)[1]
     if kind in ("attention", "dropout"):
         refused = re.search(r"slope|alibi|(negative|zero|tiny)-scale|(tiny|huge)-softcap", test.name)
         return not refused and given.get("sizes", (64, 64)) in HOPPER_SIZES and "decoding" not in test.nodeid
-    refused = (kind == "kda" or given.get("gate") == "channel") and given["target"].dtype != BF16
-    return kind in ("gated-delta", "kda", "delta_rule") and not refused and "sizes" not in given
+    return kind in ("gated-delta", "kda", "delta_rule") and "sizes" not in given
 
 
 @dataclass(frozen=True)

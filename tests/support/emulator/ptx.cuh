@@ -249,18 +249,6 @@ template <bool TRANSPOSED> void store_matrices(u32 row, const u32* x) {
   const auto* rows = exchange({row});
   for (int i = 0; i < 8; ++i) matrix_element<TRANSPOSED>(rows, i / 2, i % 2) = x[i / 2] >> i % 2 * 16;
 }
-inline u32 transpose_matrix(u32 x) {
-  const auto* lanes = exchange({x});
-  const int row = current % 32 / 4, column = current % 4 * 2;
-  const auto get = [&](int from) { return lanes[4 * from + row / 2][0] >> row % 2 * 16 & 0xffff; };
-  return get(column) | get(column + 1) << 16;
-}
-inline void warp_product(float* d, const u32* a, const u32* b) {
-  const auto* lanes = exchange({a[0], a[1], a[2], a[3], b[0], b[1]});
-  for (int i = 0; i < 4; ++i)
-    for (int k = 0; k < 16; ++k)
-      d[i] += term(FP16, lanes, i / 2, k) * widen(FP16, lanes[(current % 4 * 2 + i % 2) * 4 + k % 8 / 2][4 + k / 8] >> k % 2 * 16);
-}
 
 inline void begin_products() {}
 inline void commit_products() { threads[current].products.commit(); }

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 INCLUDE = Path(__file__).parent / "include"
-_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--ptxas-options=-v")
+_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v")
 _DIGEST_BYTES = 32
 
 

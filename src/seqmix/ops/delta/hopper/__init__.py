@@ -1,40 +1,47 @@
 """The delta rule's Hopper back end."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from seqmix.ops.delta.hopper import channels, fused
+from seqmix.ops.delta.hopper.channels import ChannelWalks
+from seqmix.ops.delta.hopper.config import SIZE, is_slower
+from seqmix.ops.delta.hopper.heads import HeadWalks
+from seqmix.ops.delta.hopper.walks import Scratch, Walks
 from seqmix.ops.delta.problem import Problem
-from seqmix.ops.delta.triton import passes
 from seqmix.ops.delta.triton.call import gate_kinds
-from seqmix.runtime.hopper.launch import FORMATS, uncompilable
+from seqmix.runtime.hopper.launch import FORMATS, Kernel, uncompilable
 
 
 def unsupported(p: Problem) -> str | None:
     if p.q.dtype not in FORMATS:
         return f"it needs bfloat16 or float16, got {p.q.dtype}"
-    if p.q.dtype == torch.float16 and _is_kda(p):
-        return "it needs bfloat16 with a gate per channel, got torch.float16"
-    if p.q.dtype == torch.float16 and not p.backend:
-        return "its float16 kernels have not run on a GPU, so they serve only when forced"
-    if p.q.shape[3] != fused.SIZE or p.v.shape[3] != fused.SIZE:
-        return f"it needs K = V = {fused.SIZE}, got K = {p.q.shape[3]} and V = {p.v.shape[3]}"
-    return uncompilable(*channels.kernels_for(p) if _is_kda(p) else fused.kernels(p.q.dtype))
+    if p.q.shape[3] != SIZE or p.v.shape[3] != SIZE:
+        return f"it needs K = V = {SIZE}, got K = {p.q.shape[3]} and V = {p.v.shape[3]}"
+    if not p.backend and is_slower(p):
+        return "Triton is faster on so small a call"
+    return _uncompilable(_walks(p).kernels, p.q.dtype)
 
 
 def new_saved(p: Problem) -> list[Tensor]:
-    return passes.new_saved(p) if _is_kda(p) else fused.new_saved(p)
+    return Scratch.new(p, True).kept() if p.save else []
 
 
 def forward(p: Problem) -> list[Tensor]:
-    return channels.ChannelPasses(p).forward() if _is_kda(p) else fused.forward(p)
+    return _walks(p)(p).forward()
 
 
 def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tensor]:
-    return channels.ChannelPasses(p).backward(kept, grads) if _is_kda(p) else fused.backward(p, kept, grads)
+    return _walks(p)(p).backward(kept, grads)
 
 
-def _is_kda(p: Problem) -> bool:
-    return gate_kinds(p)[0] == "channel"
+def _walks(p: Problem) -> type[Walks]:
+    return ChannelWalks if gate_kinds(p)[0] == "channel" else HeadWalks
+
+
+@functools.cache
+def _uncompilable(kernels: Callable[[torch.dtype], list[Kernel]], dtype: torch.dtype) -> str | None:
+    return uncompilable(*kernels(dtype))

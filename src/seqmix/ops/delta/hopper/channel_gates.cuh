@@ -1,48 +1,28 @@
-// What KDA's two Hopper kernels share. They work on one chunk of one head at a time, and their scratch memory is laid
-// out as the Triton sweeps between them need it.
+// KDA's gates, from their tiles to the factors that decay q and k.
 //
 // Each of two warpgroups owns 64 key channels, and holds them transposed, [channels, tokens]. Sums over time then stay
 // within four threads, and what decay makes of q and k is a product's left operand straight from registers.
 #pragma once
-#include "work.cuh"
+#include "chunk.cuh"
 
-// In base 2. A log decay is cut off at FLOOR, where the decay is already zero in float32. A chunk whose decay is no
-// stronger than MILD is factored as 2^G_i 2^-G_j. Any other takes LEVELS products, whose factors never exceed 1.
-constexpr float FLOOR = -160, MILD = -96;
-constexpr int LEVELS = 6;
+// In base 2. A log decay is cut off at FLOOR, where the decay is already zero in float32.
+//
+// A chunk whose decay is no stronger than MILD is factored around its middle, M = G_C / 2: from j to i it is
+// 2^(G_i - M) 2^(M - G_j), and the states at both edges are taken to M by 2^M. The operands' range bounds MILD. Any
+// other chunk takes a product for each `Level`.
+constexpr float FLOOR = -160, MILD = SCALED ? -8 : -128;
+constexpr int TOP_LEVEL = 5;
 enum Formula { GIVEN, SOFTPLUS, BOUNDED };
 
-// Per token. The sweeps read the first three, and the decay.
-struct alignas(16) Columns {
-  float q_norm[CHUNK];  // times the scale
-  float k_norm[CHUNK];
-  float writing[CHUNK];  // beta k_norm
-  float beta[CHUNK];
-  float spare[2][CHUNK];
-  float decay[SIZE];
-};
-
-// The arguments that both kernels have, apart from tensors.
+// The arguments that all of KDA's kernels have, apart from tensors.
 struct Call {
-  const Work* chunks;  // one per slot, or null for a dense batch
-  Columns* columns;
+  Box* errors;  // E transposed, two boxes per chunk slot and head. Null if the forward keeps nothing.
   const float *A_log, *dt_bias;
-  int length, heads, group, normalize;
-  float scale, lower_bound;
-};
-
-struct Chunk {
-  Position at;  // in a tensor of value heads
-  int rows;
-  int entry;    // in scratch memory
-
-  Chunk() = default;
-  DEVICE Chunk(const Call& call, int entry) : entry(entry) {
-    const int slot = entry / call.heads, count = max((call.length + CHUNK - 1) / CHUNK, 1), start = slot % count * CHUNK;
-    const Work work = call.chunks ? call.chunks[slot] : Work{slot / count, start, min(call.length - start, CHUNK)};
-    at = {work.batch, work.start, entry % call.heads, 0}, rows = work.length;
-  }
-  DEVICE Position keys(const Call& call) const { return {at.batch, at.token, at.head / call.group, 0}; }
+  Walk walk;
+  Formula formula;
+  int wide_gates;  // float32, and else bfloat16
+  float lower_bound;
+  int padding;
 };
 
 // The first of this thread's two channels. The second is 8 later.
@@ -50,33 +30,52 @@ DEVICE int own_channel() { return 16 * warp_uniform(thread_index() / 32) + lane(
 DEVICE float sigmoid(float x) { return reciprocal(1 + power_of_2(x * -LOG2_E)); }
 DEVICE Pair powers(Pair x) { return {power_of_2(x.x), power_of_2(x.y)}; }
 
-// This thread's gates, or their gradients, in global memory. They are float32 if WIDE_GATES, and else bfloat16.
-struct GateView {
-  char* first;
-  i64 stride;
-  int rows;  // from this thread's first token on
+// A chunk's gates, or their gradients, in shared memory. Each warpgroup has two boxes of float32, or one of bfloat16.
+struct GateTile {
+  bool wide;
 
-  DEVICE GateView(const Tensor& x, const Chunk& chunk) : stride(x.token_stride), rows(chunk.rows - own_column(0)) {
-    first = x.row(chunk.at) + own_column(0) * stride + own_channel() * (WIDE_GATES ? 4 : 2);
+  DEVICE explicit GateTile(const Call& call) : wide(call.wide_gates) {}
+  DEVICE u32 bytes() const { return (wide ? 4 : 2) * BOX_BYTES; }
+  DEVICE void fetch(const Tensor& x, Box (&boxes)[2][2], Position at, u32 event) const {
+    UNROLL for (int half = 0; half < 2; ++half, at.channel += wide ? 128 : 64)
+      wide ? x.load<2>(boxes[half], at, event) : x.load<1>(boxes[half], at, event);
   }
+  DEVICE void prefetch(const Tensor& x, Position at) const { wide ? x.prefetch<4>(at) : x.prefetch<2>(at); }
+
   // Elements are numbered as in an accumulator.
-  DEVICE bool has(int i) const { return i / 4 * 8 + i % 2 < rows; }
-  template <class T> DEVICE T& at(int i) const { return reinterpret_cast<T*>(first + (i / 4 * 8 + i % 2) * stride)[i / 2 % 2 * 8]; }
-  DEVICE Accumulator<CHUNK> read() const {
+  DEVICE static float& element(Box (&boxes)[2], int i) {
+    const u32 channel = own_row(i / 2 % 2);
+    return reinterpret_cast<float*>(&boxes[channel / 32].at(own_column(0) + i % 2, channel % 32 / 4))[channel % 4 + i / 4 * 8 * 32];
+  }
+  DEVICE Accumulator<CHUNK> read(Box (&boxes)[2]) const {
     Accumulator<CHUNK> raw;
-    UNROLL for (int i = 0; i < 32; ++i) raw.x[i] = !has(i) ? 0 : WIDE_GATES ? at<float>(i) : as_float(u32(at<unsigned short>(i)) << 16);
+    if (wide) {
+      UNROLL for (int i = 0; i < 32; ++i) raw.x[i] = element(boxes, i);
+    } else {
+      const auto x = load<true>(boxes[0]);
+      raw.fill([&](int pair) { return x[pair]; });
+    }
     return raw;
   }
-  DEVICE void write(int i, float x) const {
-    if (has(i) && WIDE_GATES) at<float>(i) = x;
-    if (has(i) && !WIDE_GATES) at<unsigned short>(i) = pack<BF16>(x, 0);
+  // A whole warpgroup calls this, and must `publish` before it calls `send`.
+  DEVICE void write(Box (&boxes)[2], const Accumulator<CHUNK>& a) const {
+    if (wide) UNROLL for (int i = 0; i < 32; ++i) element(boxes, i) = a.x[i];
+    else store<true>(boxes, rounded<BF16>(a));
+  }
+  DEVICE void send(const Tensor& x, Box (&boxes)[2], Position at, int half, int rows) const {
+    for (int i = 0; i <= wide; ++i) x.store({at.batch, at.token, at.head, 64 * ((half << wide) + i)}, boxes[i], rows);
   }
 };
+
+// Zeroes the tokens from `rows` on.
+DEVICE void clear_after(int rows, Accumulator<CHUNK>& a) {
+  if (rows < CHUNK) a.fill([&](int pair) { return up_to(rows - 1, pair, a[pair]); });
+}
 
 // A log decay in base 2, and the natural one's derivatives by the value given and by A_log.
 struct Gate { float log_decay, by_raw, by_rate; };
 
-struct GateFormula {
+template <Formula FORMULA> struct GateFormula {
   float rate = 1, lower_bound, bias[2] = {};
 
   DEVICE GateFormula(const Call& call, int head) : lower_bound(call.lower_bound) {
@@ -85,7 +84,7 @@ struct GateFormula {
     const int channel = head * SIZE + own_channel();
     if (call.dt_bias) bias[0] = call.dt_bias[channel], bias[1] = call.dt_bias[channel + 8];
   }
-  DEVICE Gate operator()(float raw, int i, bool inside) const {
+  DEVICE Gate operator()(float raw, int i) const {
     Gate gate = {raw, 1, 0};
     raw += bias[i / 2 % 2];
     if (FORMULA == SOFTPLUS) {
@@ -97,13 +96,19 @@ struct GateFormula {
       gate = {g, by_raw, by_raw == 0 ? 0 : by_raw * raw};
     }
     gate.log_decay *= LOG2_E;
-    return !inside ? Gate{} : gate.log_decay < FLOOR ? Gate{FLOOR, 0, 0} : gate;
+    return gate.log_decay < FLOOR ? Gate{FLOOR, 0, 0} : gate;
   }
 };
+template <class Use> DEVICE void with_formula(const Call& call, int head, Use use) {
+  if (call.formula == GIVEN) use(GateFormula<GIVEN>(call, head));
+  else if (call.formula == SOFTPLUS) use(GateFormula<SOFTPLUS>(call, head));
+  else use(GateFormula<BOUNDED>(call, head));
+}
 
 // Replaces each element by the sum of those before it in time, or AFTER it, and itself if INCLUSIVE. `carry` is added
-// to all, and ends up with each row's total added.
-template <bool AFTER, bool INCLUSIVE> DEVICE void sum_over_time(Accumulator<CHUNK>& a, float (&carry)[2]) {
+// to all, and ends up with each row's total added. Returns the least sum of an aligned eight tokens.
+template <bool AFTER, bool INCLUSIVE> DEVICE float sum_over_time(Accumulator<CHUNK>& a, float (&carry)[2]) {
+  float least = 0;
   UNROLL for (int i = 0; i < a.PAIRS; ++i) {
     const int pair = AFTER ? a.PAIRS - 1 - i : i;
     const Pair x = AFTER ? Pair{a[pair].y, a[pair].x} : a[pair];
@@ -111,52 +116,72 @@ template <bool AFTER, bool INCLUSIVE> DEVICE void sum_over_time(Accumulator<CHUN
     const float base = carry[pair % 2] + (bool(lane() & 2) != AFTER ? far : 0) + (bool(lane() & 1) != AFTER ? next : 0);
     const Pair sums = INCLUSIVE ? Pair{base + x.x, base + own} : Pair{base, base + x.x};
     a.set(pair, AFTER ? Pair{sums.y, sums.x} : sums);
-    carry[pair % 2] += own + next + far;
+    carry[pair % 2] += own + next + far, least = fminf(least, own + next + far);
   }
+  return least;
 }
+
+// Cut a chunk into blocks of 2 << number tokens. A level has the pairs of tokens that straddle the middle of a block.
+// Their decay is a factor for each side, and neither exceeds 1. Where the blocks' decay is mild, a level takes them
+// `whole`, so that no lower one is needed.
+struct Level {
+  int number;
+  bool whole;
+
+  DEVICE Level(int number, int lowest) : number(number), whole(number == lowest && number > 0) {}
+  // Of a tile [tokens, tokens], element `i` if it is below the diagonal.
+  DEVICE bool has(int i) const {
+    const int row = own_row(i / 2 % 2), first = whole ? row & -(2 << number) : (row >> number ^ 1) << number;
+    return u32(i / 4 * 8 + i % 2 - (first - own_column(0))) < (whole ? 2 : 1) << number;
+  }
+  // A bit for each of this thread's eight pairs of tokens: whether its factor leads from the middle, or to it.
+  DEVICE u32 after_middle() const {
+    return whole || number == 0 ? 0xff : number < 3 ? -(own_column(0) >> number & 1) : 0xf0ccaa >> 8 * (number - 3);
+  }
+};
 
 // G, the running sum of the log decays.
 struct Decays {
   Accumulator<CHUNK> running;
-  float total[2];
+  float total[2], steepest;
 
-  DEVICE Decays(const Accumulator<CHUNK>& raw, const GateView& view, const GateFormula& formula) : total{} {
-    UNROLL for (int i = 0; i < 32; ++i) running.x[i] = formula(raw.x[i], i, view.has(i)).log_decay;
-    sum_over_time<false, true>(running, total);
+  DEVICE Decays(const Call& call, int head, Box (&gates)[2], int rows) : running(GateTile(call).read(gates)), total{} {
+    with_formula(call, head, [&](auto formula) { UNROLL for (int i = 0; i < 32; ++i) running.x[i] = formula(running.x[i], i).log_decay; });
+    clear_after(rows, running);
+    steepest = sum_over_time<false, true>(running, total);
   }
-  DEVICE Pair since_start(int pair) const { return powers(running[pair]); }
-  DEVICE Pair since_middle(int pair) const { return powers(running[pair] - Pair{total[pair % 2], total[pair % 2]} * 0.5f); }
-  DEVICE Pair until_end(int pair) const { return powers(Pair{total[pair % 2], total[pair % 2]} - running[pair]); }
+  // From the entering state to a token, and from a token to the leaving state.
+  DEVICE Pair in(bool mild, int pair) const {
+    const float start = total[pair % 2] * (mild ? 0.5f : 0);
+    return powers(running[pair] - Pair{start, start});
+  }
+  DEVICE Pair out(bool mild, int pair) const {
+    const float end = total[pair % 2] * (mild ? 0.5f : 1);
+    return powers(Pair{end, end} - running[pair]);
+  }
 
-  // For tokens i > j whose highest differing bit is `level`, the decay from j to i is the product of their two factors.
-  // Such a pair straddles the middle of a block, and each factor covers one side of it.
-  DEVICE Pair level_factors(int level, int pair) const {
+  DEVICE Pair level_factors(int level, u32 after_middle, int pair) const {
     const auto last_of = [&](int eight) { return running[2 * eight + pair % 2].y; };
     const int eight = pair / 2;
-    const float own = level < 3 ? last_of(eight) : level == 3 ? last_of(eight & 6) : level == 4 ? last_of((eight & 4) + 1) : last_of(3);
-    const float middle = from_lane(own, level == 1 ? lane() & 30 : (lane() & 28) + (level == 2 ? 1 : 3));
     const Pair g = running[pair];
-    return powers(level == 0 ? Pair{0, g.y - g.x} : (g - Pair{middle, middle}) * ((8 * eight >> level | own_column(0) >> level) & 1 ? 1 : -1));
+    float own = level == 0 ? g.x : g.y;
+    own = level == 3 ? last_of(eight & 6) : own, own = level == 4 ? last_of((eight & 4) + 1) : own, own = level == 5 ? last_of(3) : own;
+    const float middle = from_lane(own, level == 0 ? lane() : level == 1 ? lane() & 30 : (lane() & 28) + (level == 2 ? 1 : 3));
+    return powers((g - Pair{middle, middle}) * (after_middle >> eight & 1 ? 1.f : -1.f));
   }
 };
 
-// This warpgroup's half of q or k, transposed, times factors [channels, tokens].
-template <class Factors> DEVICE Fragments<BF16, CHUNK> scaled(const Box& box, Factors factors) {
-  const auto x = load<true>(box);
-  return fragments<BF16, CHUNK>([&](int pair) { return x[pair] * factors(pair); });
-}
-
-// Whether all channels' decay is mild. Each warp votes, and after a `sync_block` all read the outcome.
-struct Mildness {
+// The lowest level that a chunk needs: TOP_LEVEL if it is mild. Each warp votes, and after a `sync_block` all can read it.
+struct Steepness {
   int votes[8];
-  DEVICE void vote(const Decays& decays) {
-    const u32 strong = ballot(!(decays.total[0] >= MILD && decays.total[1] >= MILD));
-    if (lane() == 0) votes[thread_index() / 32] = strong;
+  DEVICE static int least(int level) {
+    const u32 below[3] = {ballot(level < 3), ballot(level < 4), ballot(level < TOP_LEVEL)};
+    return below[0] ? 0 : below[1] ? 3 : below[2] ? 4 : TOP_LEVEL;
   }
-  DEVICE bool outcome() const { return !ballot(votes[lane() % 8]); }
+  DEVICE void vote(const Decays& decays) {
+    const bool mild = decays.total[0] >= MILD && decays.total[1] >= MILD;
+    const int level = least(mild ? TOP_LEVEL : decays.steepest >= MILD / 4 ? 4 : decays.steepest >= MILD / 2 ? 3 : 0);
+    if (lane() == 0) votes[thread_index() / 32] = level;
+  }
+  DEVICE int lowest_level() const { return least(votes[lane() % 8]); }
 };
-
-// Whether element `i` of a tile [tokens, tokens] lies in `count` columns from `first` on.
-DEVICE bool in_columns(int i, int first, int count) { return u32(i / 4 * 8 + i % 2 - (first - own_column(0))) < count; }
-// The first of the 2^level tokens whose highest bit that differs from `token` is `level`.
-DEVICE int level_start(int token, int level) { return (token >> level ^ 1) << level; }

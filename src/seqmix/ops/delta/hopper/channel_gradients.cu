@@ -1,63 +1,116 @@
 // KDA's gradients of q, k and the gates, for all chunks in parallel, from the entering state S, the leaving state's
-// gradient D, and E and dV of the two sweeps. triton/gradients.py has the equations, and says why the terms of N must
+// gradient D, and E and dV of the two walks. triton/gradients.py has the equations, and says why the terms of N must
 // come from the products' rounded operands.
 //
 // A block takes every `blocks`-th chunk. The value side is used up early, so the next chunk's loads overlap the rest.
+// The keys and gates are needed to the end, so theirs come from L2 and overlap the next chunk's first products.
 #include "channel_gates.cuh"
 
 struct Arguments {
-  Tensor q, k, gates, d_out, d_v, errors, states, d_states, d_q, d_k, d_gates;
-  float* token_sums;  // [entry, 3, CHUNK], of which the last is beta's gradient
-  float* gate_sums;   // [entry, 2, SIZE]: the shares of the gradients of A_log and dt_bias. Null without a formula.
-  Call call;
+  Tensor q, k, gates, d_out, d_v, d_q, d_k, d_gates;  // dV is the operand that `channel_backward` wrote
+  const SavedState* d_states;
+  const Units* d_units;  // of D and dV
+  float* token_sums;     // [entry, 3, CHUNK], of which the last is beta's gradient
+  float* gate_sums;      // [entry, 2, SIZE]: the shares of the gradients of A_log and dt_bias. Null without a formula.
+  Call call;             // whose work has a piece for each chunk slot
   int entries, blocks;
 };
 
+struct Chunk {
+  Position at;  // in a tensor of value heads
+  int rows;
+  int entry;    // in scratch memory
+
+  Chunk() = default;
+  DEVICE Chunk(const Walk& walk, int entry) : entry(entry) {
+    const int slot = entry / walk.heads, count = max((walk.length + CHUNK - 1) / CHUNK, 1), start = slot % count * CHUNK;
+    const Work work = walk.work ? walk.work[slot] : Work{slot / count, start, min(walk.length - start, CHUNK)};
+    at = {work.batch, work.start, entry % walk.heads, 0}, rows = work.length;
+  }
+  DEVICE Position keys(const Walk& walk) const { return {at.batch, at.token, at.head / walk.group, 0}; }
+};
+
+// dP or dL below the diagonal, with its rows' norms, and W X transposed.
+enum Own { D_PAIRS, CARRIED };
+
 struct Shared {
-  Box keys[2][2][2];              // [stage][q, k][half]. dQ and dK take their place on the way out.
+  Box keys[2][2];                 // [q, k][half]. dQ and dK take their place on the way out.
+  Box gates[2][2];
   Box gradients[2][2];            // [dO, dV][half of the values]
   Box errors[2];                  // E transposed, and later one level of dP and dL
-  Box state[2][2], d_state[2][2];  // transposed, [half of the values][half of the keys]
-  Box d_pairs[2];                 // dP and dL below the diagonal, with their rows' norms
-  Box carried[2];                 // W X, transposed
-  Columns columns[2];
+  SavedState state, d_state;
+  Box own[2][2];                  // [half][D_PAIRS, CARRIED]. The gates' gradients take their place on the way out.
+  Factors factors[2];
   Chunk chunks[2];                // with no rows when none is left
   float d_whole[SIZE];            // the gates' gradient through the whole chunk's decay
   float diagonals[2][CHUNK];      // of dP with its row's norm, and of dV E^T
-  float by_warp[3][8][CHUNK];     // sums over channels: q dQ, k dK and k dW
-  Mildness mildness;
-  Events<1> loaded;
+  float warp_sums[3][8][CHUNK];   // sums over channels: q dQ, k dK and k dW
+  float along_keys[2][CHUNK];     // the multiples of q and k in their gradients
+  AllRows<1> whole_d_pairs[2];
+  float d_pair_units[2];
+  Steepness steepness;
+  Events<1> values_loaded, keys_loaded;
 };
+
+// This warpgroup's half of q or k, transposed, times factors [channels, tokens].
+template <class Function> DEVICE Narrowed<FORMAT, CHUNK> scaled(const Box& box, Function factors) {
+  const auto x = load<true, FORMAT>(box);
+  return narrowed<CHUNK>(EachRow{}, [&](int pair) { return x[pair] * factors(pair); });
+}
 
 struct Worker {
   const Arguments& args;
   Shared& shared;
   const int half;
+  Box (&keys)[2][2] = shared.keys;
   Accumulator<CHUNK> d_q, d_k, d_running;  // transposed. The last is N.
+  Unit carried_unit;
 
-  // ---- Loads, by one thread. The errors come later than the rest.
+  // ---- Loads, each by one thread. Different warps take them, so that none falls far behind.
 
-  // Takes the first chunk with rows from `entry` on.
-  DEVICE void load_chunk(int entry, int step) {
+  // The first chunk with rows from `entry` on.
+  DEVICE void find_chunk(int entry, int step) const {
     Chunk chunk = {};
-    for (; entry < args.entries && (chunk = Chunk(args.call, entry)).rows == 0;) entry += args.blocks;
+    for (; entry < args.entries && (chunk = Chunk(args.call.walk, entry)).rows == 0;) entry += args.blocks;
     shared.chunks[step & 1] = chunk;
-    if (chunk.rows == 0) return;
-    const u32 event = shared.loaded.expect(step, 18 * BOX_BYTES + sizeof(Columns));
-    args.gates.prefetch<WIDE_GATES ? 4 : 2>(chunk.at);
-    args.d_out.load<2>(shared.gradients[0], chunk.at, event), args.d_v.load<2>(shared.gradients[1], chunk.at, event);
-    UNROLL for (int i = 0; i < 2; ++i) {
-      const Position at = {entry, 64 * i, 0, 0};
-      args.states.load<2>(shared.state[i], at, event), args.d_states.load<2>(shared.d_state[i], at, event);
-      args.errors.prefetch<1>(at);
-    }
-    args.q.load<2>(shared.keys[step & 1][0], chunk.keys(args.call), event);
-    args.k.load<2>(shared.keys[step & 1][1], chunk.keys(args.call), event);
-    bulk_load(address_of(&shared.columns[step & 1]), args.call.columns + entry, sizeof(Columns), event);
   }
-  DEVICE void load_errors(int step) {
-    const Chunk& chunk = shared.chunks[step & 1];
-    UNROLL for (int i = 0; i < 2 && chunk.rows > 0; ++i) args.errors.load<1>(&shared.errors[i], {chunk.entry, 64 * i, 0, 0}, shared.loaded.at(0));
+  template <class Load> DEVICE void by_warp(u32 number, int step, Load load) const {
+    if (leads_warp(number) && shared.chunks[step & 1].rows > 0) load(shared.chunks[step & 1]);
+    sync_warp();
+  }
+  DEVICE void load_values(int step) const {
+    by_warp(1, step, [&](const Chunk& chunk) {
+      const u32 event = shared.values_loaded.expect(step, 2 * sizeof(SavedState) + sizeof(Factors));
+      bulk_load(address_of(&shared.state), args.call.walk.states + chunk.entry, sizeof(SavedState), event);
+      bulk_load(address_of(&shared.d_state), args.d_states + chunk.entry, sizeof(SavedState), event);
+      bulk_load(address_of(&shared.factors[step & 1]), args.call.walk.factors + chunk.entry, sizeof(Factors), event);
+    });
+    by_warp(6, step, [&](const Chunk& chunk) {
+      const u32 event = shared.values_loaded.expect(step, sizeof(shared.gradients));
+      args.d_out.load<2>(shared.gradients[0], chunk.at, event), args.d_v.load<2>(shared.gradients[1], chunk.at, event);
+    });
+  }
+  DEVICE void load_errors(int step) const {
+    by_warp(2, step, [&](const Chunk& chunk) {
+      const u32 event = shared.values_loaded.expect(step, sizeof(shared.errors));
+      bulk_load(address_of(shared.errors), args.call.errors + 2 * i64(chunk.entry), sizeof(shared.errors), event);
+    });
+  }
+  DEVICE void prefetch_keys(int step) const {
+    by_warp(3, step, [&](const Chunk& chunk) { GateTile(args.call).prefetch(args.gates, chunk.at); });
+    by_warp(5, step, [&](const Chunk& chunk) {
+      args.q.prefetch<2>(chunk.keys(args.call.walk)), args.k.prefetch<2>(chunk.keys(args.call.walk));
+    });
+  }
+  DEVICE void load_keys(int step) const {
+    by_warp(1, step, [&](const Chunk& chunk) {
+      const GateTile tile(args.call);
+      tile.fetch(args.gates, shared.gates, chunk.at, shared.keys_loaded.expect(step, tile.bytes()));
+    });
+    by_warp(6, step, [&](const Chunk& chunk) {
+      const u32 event = shared.keys_loaded.expect(step, sizeof(shared.keys));
+      args.q.load<2>(shared.keys[0], chunk.keys(args.call.walk), event), args.k.load<2>(shared.keys[1], chunk.keys(args.call.walk), event);
+    });
   }
 
   // Adds up a warp's channels for each token.
@@ -67,131 +120,147 @@ struct Worker {
       const Pair sum = terms(2 * eight) + terms(2 * eight + 1);
       columns[2 * eight] = sum.x, columns[2 * eight + 1] = sum.y;
     }
-    store_column_sums(shared.by_warp[which][thread_index() / 32], columns, into == ADD);
+    store_column_sums(shared.warp_sums[which][thread_index() / 32], columns, into == ADD);
   }
   DEVICE float channel_sum(int which, int token) const {
     float sum = 0;
-    UNROLL for (int i = 0; i < 8; ++i) sum += shared.by_warp[which][i][token];
+    UNROLL for (int i = 0; i < 8; ++i) sum += shared.warp_sums[which][i][token];
     return sum;
   }
 
   // dP by warpgroup 0, and dL by warpgroup 1.
-  DEVICE void store_pairs(const Columns& columns, const Accumulator<CHUNK>& d_pairs) {
+  DEVICE void store_pairs(const Factors& factors, const Accumulator<CHUNK>& d_pairs) {
     if (holds_diagonal()) UNROLL for (int i = 0; i < 2; ++i)
-      shared.diagonals[half][own_row(i)] = diagonal(d_pairs, i) * (half ? 1 : columns.q_norm[own_row(i)]);
-    store(&shared.d_pairs[half], fragments<BF16, CHUNK>([&](int pair) {
+      shared.diagonals[half][own_row(i)] = diagonal(d_pairs, i) * (half ? 1 : factors.q_norm[own_row(i)]);
+    const auto operand = narrowed<CHUNK>(shared.whole_d_pairs[half], [&](int pair) {
       const int row = own_row(pair % 2);
-      return up_to(row - 1, pair, d_pairs[pair] * (half ? -columns.k_norm[row] : columns.q_norm[row]));
-    }));
+      return up_to(row - 1, pair, d_pairs[pair] * (half ? -factors.k_norm[row] : factors.q_norm[row]));
+    });
+    store(&shared.own[half][D_PAIRS], operand), keep_unit(&shared.d_pair_units[half], operand.unit);
   }
 
   // d_q, d_k and `d_w` come in as dO S^T, dV S^T and E D^T. Adds the diagonal of dP too.
-  DEVICE void through_states(const Columns& columns, const Box (&keys)[2][2], const Decays& decays, Accumulator<CHUNK>& d_w) {
-    const auto q = load<true>(keys[0][half]), k = load<true>(keys[1][half]);
-    const auto carried = fragments<BF16, CHUNK>([&](int pair) {
-      const Pair since_start = decays.since_start(pair), writing = at_columns(columns.writing, pair);
-      const Pair read = d_q[pair] * since_start * at_columns(columns.q_norm, pair), own = at_columns(shared.diagonals[0], pair);
-      const Pair recalled = d_k[pair] * since_start * at_columns(columns.k_norm, pair), x = d_w[pair] * decays.until_end(pair);
+  DEVICE void through_states(const Factors& factors, const Decays& decays, bool mild, Accumulator<CHUNK>& d_w) {
+    const auto q = load<true, FORMAT>(keys[0][half]), k = load<true, FORMAT>(keys[1][half]);
+    const auto carried = narrowed<CHUNK>(EachRow{}, [&](int pair) {
+      const Pair in = decays.in(mild, pair), writing = at_columns(factors.writing, pair);
+      const Pair read = d_q[pair] * in * at_columns(factors.q_norm, pair), own = at_columns(shared.diagonals[0], pair);
+      const Pair recalled = d_k[pair] * in * at_columns(factors.k_norm, pair), x = d_w[pair] * decays.out(mild, pair);
       d_running.set(pair, read * q[pair] - recalled * k[pair]);
       d_w.set(pair, x + own * q[pair]);
       d_q.set(pair, read + own * writing * k[pair]), d_k.set(pair, d_w[pair] * writing - recalled);
       return x * writing * k[pair];
     });
-    store(&shared.carried[half], carried);
+    store(&shared.own[half][CARRIED], carried), carried_unit = carried.unit;
     sum_channels(2, OVERWRITE, [&](int pair) { return d_w[pair] * k[pair]; });
   }
 
-  // Adds the share of the pairs in `d_pairs`, whose decay is later[i] earlier[j].
-  DEVICE void add_pairs(const Columns& columns, const Box (&keys)[2][2], const Box* d_pairs, const Accumulator<CHUNK>& later, bool mild) {
-    const auto earlier = [&](int pair) { return mild ? Pair{reciprocal(later[pair].x), reciprocal(later[pair].y)} : later[pair]; };
-    const auto add_rows = [&](Accumulator<CHUNK>& d_x, const Accumulator<CHUNK>& by, const Fragments<BF16, CHUNK>& x) {
+  // Adds the share of the pairs in dP and dL, whose decay is later(i) earlier(j).
+  template <class Later, class Earlier>
+  DEVICE void add_pairs(const Factors& factors, const Box& d_p, const Box& d_l, Later later, Earlier earlier) {
+    const auto add_rows = [&](Accumulator<CHUNK>& d_x, const Accumulator<CHUNK>& by, const Narrowed<FORMAT, CHUNK>& x) {
       UNROLL for (int pair = 0; pair < 16; ++pair)
-        d_x.set(pair, d_x[pair] + by[pair] * later[pair]), d_running.set(pair, d_running[pair] + by[pair] * x[pair]);
+        d_x.set(pair, d_x[pair] + by[pair] * later(pair)), d_running.set(pair, d_running[pair] + by[pair] * x.value(pair));
     };
+    const auto unit = [&](int which) { return unit_at(&shared.d_pair_units[which]); };
     Accumulator<CHUNK> by;
-    auto w = scaled(keys[1][half], [&](int pair) { return earlier(pair) * at_columns(columns.writing, pair); });
-    multiply(by, OVERWRITE, w, along(&d_pairs[0]));
-    auto q = scaled(keys[0][half], [&](int pair) { return later[pair]; });
+    auto w = scaled(keys[1][half], [&](int pair) { return earlier(pair) * at_columns(factors.writing, pair); });
+    multiply(by, OVERWRITE, w, along(&d_p), w.unit * unit(0));
+    auto q = scaled(keys[0][half], later);
     finish<0>(by);
     add_rows(d_q, by, q);
-    multiply(by, OVERWRITE, q, down(&d_pairs[0]));
+    multiply(by, OVERWRITE, q, down(&d_p), q.unit * unit(0));
     finish<0>(by);
-    auto k = scaled(keys[1][half], [&](int pair) { return later[pair]; });
-    multiply(by, ADD, k, down(&d_pairs[1]));
+    auto k = scaled(keys[1][half], later);
+    multiply(by, ADD, k, down(&d_l), k.unit * unit(1));
     finish<0>(by);
     UNROLL for (int pair = 0; pair < 16; ++pair) {
-      d_running.set(pair, d_running[pair] - by[pair] * w[pair]);
+      d_running.set(pair, d_running[pair] - by[pair] * w.value(pair));
       by.set(pair, by[pair] * earlier(pair));
-      d_k.set(pair, d_k[pair] + by[pair] * at_columns(columns.writing, pair));
+      d_k.set(pair, d_k[pair] + by[pair] * at_columns(factors.writing, pair));
     }
-    k = load<true>(keys[1][half]);
-    sum_channels(2, ADD, [&](int pair) { return by[pair] * k[pair]; });
-    multiply(by, OVERWRITE, w, along(&d_pairs[1]));
+    const auto raw_k = load<true, FORMAT>(keys[1][half]);
+    sum_channels(2, ADD, [&](int pair) { return by[pair] * raw_k[pair]; });
+    multiply(by, OVERWRITE, w, along(&d_l), w.unit * unit(1));
     finish<0>(by);
-    add_rows(d_k, by, scaled(keys[1][half], [&](int pair) { return later[pair]; }));
+    add_rows(d_k, by, scaled(keys[1][half], later));
   }
 
-  DEVICE void through_pairs(const Columns& columns, const Box (&keys)[2][2], const Decays& decays) {
-    Accumulator<CHUNK> later;
-    if (shared.mildness.outcome()) {
-      later.fill([&](int pair) { return decays.since_middle(pair); });
-      return add_pairs(columns, keys, shared.d_pairs, later, true);
+  DEVICE void through_pairs(const Factors& factors, const Decays& decays, int lowest) {
+    Accumulator<CHUNK> decay;
+    const auto own = [&](int pair) { return decay[pair]; };
+    const auto inverse = [&](int pair) { return Pair{reciprocal(decay[pair].x), reciprocal(decay[pair].y)}; };
+    if (lowest == TOP_LEVEL) {
+      decay.fill([&](int pair) { return decays.in(true, pair); });
+      return add_pairs(factors, shared.own[0][D_PAIRS], shared.own[1][D_PAIRS], own, inverse);
     }
-    _Pragma("unroll 1") for (int level = 0; level < LEVELS; ++level) {
-      const auto all = load(shared.d_pairs[half]);
-      store(&shared.errors[half], fragments<BF16, CHUNK>([&](int pair) {
-        const auto counts = [&](int i) { return in_columns(2 * pair + i, level_start(own_row(pair % 2), level), 1 << level); };
-        return Pair{counts(0) ? all[pair].x : 0, counts(1) ? all[pair].y : 0};
-      }));
-      later.fill([&](int pair) { return decays.level_factors(level, pair); });
+    _Pragma("unroll 1") for (int number = lowest; number <= TOP_LEVEL; ++number) {
+      const Level level(number, lowest);
+      auto d_pairs = load(shared.own[half][D_PAIRS]);
+      UNROLL for (int pair = 0; pair < 16; ++pair) d_pairs.x[pair] &= halves(level.has(2 * pair), level.has(2 * pair + 1));
+      store(&shared.errors[half], d_pairs);
+      decay.fill([&](int pair) { return decays.level_factors(number, level.after_middle(), pair); });
       publish();
-      add_pairs(columns, keys, shared.errors, later, false);
+      add_pairs(factors, shared.errors[0], shared.errors[1], own, [&](int pair) { return level.whole ? inverse(pair) : own(pair); });
       sync_block();
     }
   }
 
-  DEVICE void store_gate_gradients(const Chunk chunk) {
-    const GateView view(args.gates, chunk), target(args.d_gates, chunk);
-    const GateFormula formula(args.call, chunk.at.head);
-    const auto raw = view.read();
-    const auto rounded_carried = load(shared.carried[half]);
+  DEVICE void store_gate_gradients(const Chunk chunk, int step) {
+    const GateTile tile(args.call);
+    const Narrowed<FORMAT, CHUNK> rounded_carried = {load<false, FORMAT>(shared.own[half][CARRIED]), carried_unit};
     Accumulator<CHUNK> carried;
-    carried.fill([&](int pair) { return rounded_carried[pair]; });
+    carried.fill([&](int pair) { return rounded_carried.value(pair); });
     float d_whole[2] = {shared.d_whole[64 * half + own_row(0)], shared.d_whole[64 * half + own_row(1)]};
-    float zeros[2] = {}, sums[2][2] = {};
+    float zeros[2] = {};
     sum_over_time<false, false>(carried, d_whole), sum_over_time<true, true>(d_running, zeros);
-    UNROLL for (int i = 0; i < 32; ++i) {
-      const Gate gate = formula(raw.x[i], i, view.has(i));
-      const float d_gate = d_running.x[i] + carried.x[i];
-      target.write(i, d_gate * gate.by_raw);
-      sums[0][i / 2 % 2] += d_gate * gate.by_rate, sums[1][i / 2 % 2] += d_gate * gate.by_raw;
-    }
-    if (FORMULA != GIVEN) UNROLL for (int i = 0; i < 2; ++i) store_row_sums(args.gate_sums + (2 * i64(chunk.entry) + i) * SIZE + 64 * half, sums[i]);
+    auto raw = tile.read(shared.gates[half]);
+    d_running.fill([&](int pair) { return d_running[pair] + carried[pair]; });
+    clear_after(chunk.rows, raw), clear_after(chunk.rows, d_running);
+    with_formula(args.call, chunk.at.head, [&](auto formula) {
+      float sums[2][2] = {};
+      UNROLL for (int i = 0; i < 32; ++i) {
+        const Gate gate = formula(raw.x[i], i);
+        const float d_gate = d_running.x[i];
+        d_running.x[i] = d_gate * gate.by_raw;
+        sums[0][i / 2 % 2] += d_gate * gate.by_rate, sums[1][i / 2 % 2] += d_running.x[i];
+      }
+      if (args.call.formula != GIVEN) UNROLL for (int i = 0; i < 2; ++i)
+        store_row_sums(args.gate_sums + (2 * i64(chunk.entry) + i) * SIZE + 64 * half, sums[i]);
+    });
+    sync_warpgroup();  // no warp still reads W X
+    tile.write(shared.own[half], d_running);
+    if (leads_warpgroup()) await_stores<0>();
+    publish();
+    load_keys(step + 1);
+    tile.send(args.d_gates, shared.own[half], chunk.at, half, chunk.rows);
+    if (leads_warpgroup()) commit_stores();
   }
 
   // Removes the part of a gradient that would only change the token's norm.
   DEVICE void stage_gradient(Box& box, const Accumulator<CHUNK>& gradient, const float* along_x) const {
-    const auto x = load<true>(box);
-    store<true>(&box, fragments<BF16, CHUNK>([&](int pair) { return gradient[pair] - x[pair] * at_columns(along_x, pair); }));
+    const auto x = load<true, FORMAT>(box);
+    store<true>(&box, fragments<FORMAT, CHUNK>([&](int pair) { return gradient[pair] - x[pair] * at_columns(along_x, pair); }));
   }
 
-  DEVICE void store_key_gradients(const Chunk& chunk, Columns& columns, Box (&keys)[2][2]) {
-    const auto q = load<true>(keys[0][half]), k = load<true>(keys[1][half]);
+  DEVICE void store_key_gradients(const Chunk& chunk, const Factors& factors) {
+    const Walk& walk = args.call.walk;
+    const auto q = load<true, FORMAT>(keys[0][half]), k = load<true, FORMAT>(keys[1][half]);
     sum_channels(0, OVERWRITE, [&](int pair) { return d_q[pair] * q[pair]; });
     sum_channels(1, OVERWRITE, [&](int pair) { return d_k[pair] * k[pair]; });
     sync_block();
     const int token = thread_index() % CHUNK, task = thread_index() / CHUNK;
     if (task < 2) {
-      const float scale = args.call.scale, norm = task ? columns.k_norm[token] : scale == 0 ? 0 : columns.q_norm[token] * reciprocal(scale);
-      columns.spare[task][token] = args.call.normalize ? channel_sum(task, token) * norm * norm : 0;
+      const float norm = task ? factors.k_norm[token] : walk.scale == 0 ? 0 : factors.q_norm[token] * reciprocal(walk.scale);
+      shared.along_keys[task][token] = walk.normalize ? channel_sum(task, token) * norm * norm : 0;
     } else if (task == 2) {
       // The two forms are equal. The first does not cancel when keys repeat, but needs a beta clear of zero.
-      const float beta = columns.beta[token];
+      const float beta = factors.beta[token];
       args.token_sums[(3 * i64(chunk.entry) + 2) * CHUNK + token] =
-          beta > 1.f / 16 ? shared.diagonals[1][token] * reciprocal(beta) : channel_sum(2, token) * columns.k_norm[token];
+          beta > 1.f / 16 ? shared.diagonals[1][token] * reciprocal(beta) : channel_sum(2, token) * factors.k_norm[token];
     }
     sync_block();
-    stage_gradient(keys[0][half], d_q, columns.spare[0]), stage_gradient(keys[1][half], d_k, columns.spare[1]);
+    stage_gradient(keys[0][half], d_q, shared.along_keys[0]), stage_gradient(keys[1][half], d_k, shared.along_keys[1]);
     fence_shared_writes();
     sync_warpgroup();
     const Position at = {chunk.at.batch, chunk.at.token, chunk.at.head, 64 * half};
@@ -201,44 +270,50 @@ struct Worker {
 
   DEVICE void take_chunk(int step) {
     const Chunk& chunk = shared.chunks[step & 1];
-    const GateView view(args.gates, chunk);
-    auto& keys = shared.keys[step & 1];
-    Columns& columns = shared.columns[step & 1];
-    const Decays decays(view.read(), view, GateFormula(args.call, chunk.at.head));
-    shared.mildness.vote(decays);
-    shared.loaded.wait(step);
-    if (chunk.rows < CHUNK) {
-      UNROLL for (int i = 0; i < 2; ++i) clear_tail(keys[i][half], chunk.rows), clear_tail(shared.gradients[i][half], chunk.rows);
-      sync_block();
-    }
+    const Factors& factors = shared.factors[step & 1];
+    shared.values_loaded.wait(step);
+    if (chunk.rows < CHUNK) clear_tail(shared.gradients[0][half], chunk.rows), clear_tail(shared.gradients[1][half], chunk.rows), sync_block();
 
+    const Units *units = args.call.walk.units + chunk.entry, *d_units = args.d_units + chunk.entry;
+    const Unit of_state = unit_at(&units->state), of_errors = unit_at(&units->errors);
+    const Unit of_d_state = unit_at(&d_units->state), of_d_values = unit_at(&d_units->errors);
     Accumulator<CHUNK> d_pairs, both_states, d_w;
-    const auto state = down<2>(&shared.state[0][half]), d_state = down<2>(&shared.d_state[0][half]);
-    multiply<SIZE>(d_pairs, OVERWRITE, along(shared.gradients[half]), down(shared.errors));
-    multiply<SIZE>(both_states, OVERWRITE, state, d_state);
-    multiply<SIZE>(d_q, OVERWRITE, state, along(shared.gradients[0]));
-    multiply<SIZE>(d_k, OVERWRITE, state, along(shared.gradients[1]));
-    multiply<SIZE>(d_w, OVERWRITE, d_state, down(shared.errors));
+    const auto state = down<2>(&shared.state.boxes[0][half]), d_state = down<2>(&shared.d_state.boxes[0][half]);
+    multiply<SIZE>(d_pairs, OVERWRITE, along(shared.gradients[half]), down(shared.errors), half ? of_d_values * of_errors : of_errors);
+    multiply<SIZE>(both_states, OVERWRITE, state, d_state, of_state * of_d_state);
+    multiply<SIZE>(d_q, OVERWRITE, state, along(shared.gradients[0]), of_state);
+    multiply<SIZE>(d_k, OVERWRITE, state, along(shared.gradients[1]), of_state * of_d_values);
+    multiply<SIZE>(d_w, OVERWRITE, d_state, down(shared.errors), of_d_state * of_errors);
     finish<3>(d_pairs, both_states);
-    store_pairs(columns, d_pairs);
-    if (holds_diagonal()) UNROLL for (int i = 0; i < 2; ++i)
-      shared.d_whole[64 * half + own_row(i)] = diagonal(both_states, i) * power_of_2(decays.total[i]);
-    finish<0>(d_q, d_k, d_w);
+    const float d_whole[2] = {diagonal(both_states, 0), diagonal(both_states, 1)};
     if (leads_warpgroup()) await_stores<0>();
+    sync_warpgroup();
+    store_pairs(factors, d_pairs);
+    shared.keys_loaded.wait(step);
+    const Decays decays(args.call, chunk.at.head, shared.gates[half], chunk.rows);
+    shared.steepness.vote(decays);
+    finish<0>(d_q, d_k, d_w);
+    if (chunk.rows < CHUNK) clear_tail(keys[0][half], chunk.rows), clear_tail(keys[1][half], chunk.rows);
+    if (leads_warp(7)) find_chunk(chunk.entry + args.blocks, step + 1);
     publish();
-    if (thread_index() == 0) load_chunk(chunk.entry + args.blocks, step + 1);
+    load_values(step + 1);
+    const int lowest = shared.steepness.lowest_level();
+    const bool mild = lowest == TOP_LEVEL;  // in which case each state has half of the decay already
+    if (holds_diagonal()) UNROLL for (int i = 0; i < 2; ++i)
+      shared.d_whole[64 * half + own_row(i)] = d_whole[i] * (mild ? 1 : power_of_2(decays.total[i]));
     sync_warp();
 
-    through_states(columns, keys, decays, d_w);
-    through_pairs(columns, keys, decays);
-    if (thread_index() == 0) load_errors(step + 1);
-    store_key_gradients(chunk, columns, keys);
-    store_gate_gradients(chunk);
+    through_states(factors, decays, mild, d_w);
+    through_pairs(factors, decays, lowest);
+    load_errors(step + 1), prefetch_keys(step + 1);
+    store_key_gradients(chunk, factors);
+    store_gate_gradients(chunk, step);
   }
 
   DEVICE void run() {
-    if (thread_index() == 0) shared.loaded.init(1), fence_shared_writes(), load_chunk(block_index(), 0), load_errors(0);
-    sync_block();
+    if (thread_index() == 0) shared.values_loaded.init(3), shared.keys_loaded.init(2), find_chunk(block_index(), 0);
+    publish();
+    load_values(0), load_errors(0), load_keys(0);
     for (int step = 0; warp_uniform(shared.chunks[step & 1].rows) > 0; ++step) take_chunk(warp_uniform(step));
     if (leads_warpgroup()) await_stores<0>();
   }

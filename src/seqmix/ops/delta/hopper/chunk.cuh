@@ -1,17 +1,22 @@
-// What the Hopper kernels of DeltaNet and Gated DeltaNet share, for K = V = 128 and chunks of 64 tokens.
+// What the delta rule's Hopper kernels share, for K = V = 128 and chunks of 64 tokens.
 //
 // A block walks one piece of one sequence for one value head. The state is held transposed, [V, K], in float32, and
 // each of two warpgroups owns 64 of its value channels. Raw q and k are the products' operands, in FORMAT. Norms,
-// scale, beta and decay multiply the results. operands.cuh rounds the other operands.
+// scale, beta and a decay per head multiply the results. operands.cuh rounds the other operands.
 //
 // With MAPS, a kernel finds a piece's affine map instead of its results. Even blocks start from a zero state, and odd
 // ones from the identity with zero values.
 #pragma once
 #include "operands.cuh"
 
+constexpr float NORM_EPSILON = 1e-6f;
+
+// A piece of a sequence, as `plan_work` writes it. `unit` numbers the pieces, and `slot` their chunks.
+struct Work { int batch, start, length, slot, unit, sequence, opens, closes; };
+
 // Per token of a chunk. `sum_gates` writes the first two, and the forward the rest.
 struct alignas(16) Factors {
-  float log_decay[CHUNK];  // G: the running sum, in base 2
+  float log_decay[CHUNK];  // G: the running sum, in base 2. Zero with a gate per channel.
   float beta[CHUNK];
   float q_norm[CHUNK];     // times the scale
   float k_norm[CHUNK];
@@ -26,11 +31,14 @@ struct alignas(16) Factors {
     const Pair columns = at_columns(log_decay, pair);
     return {power_of_2(row_log_decay - columns.x), power_of_2(row_log_decay - columns.y)};
   }
+  DEVICE Pair pair_weight(int row, int pair) const { return pair_decay(log_decay[row], pair) * at_columns(writing, pair); }
 };
 constexpr u32 GATE_BYTES = 2 * CHUNK * sizeof(float);
 
 // A transposed state in FORMAT, [half of the values][half of the keys].
 struct SavedState { Box boxes[2][2]; };
+// Of what a chunk keeps in float16. With a gate per head, that is only the state.
+struct Units { float state, errors, scores; };
 
 // The arguments that both directions have.
 struct Walk {
@@ -38,7 +46,7 @@ struct Walk {
   Factors* factors;    // these four per chunk slot and head
   Box* inverses;
   SavedState* states;  // null if the forward keeps nothing
-  float* state_units;  // null unless SCALED
+  Units* units;        // null unless SCALED
   const float* first;  // [unit, head, K, V], or null for zeros. With MAPS, only that counts.
   float* last;         // [sequence, head, K, V], or null. With MAPS, [unit, head, V + K, K].
   int length, heads, group, normalize;
@@ -64,6 +72,30 @@ struct Piece : Work {
   DEVICE Position values(int chunk, int half = 0) const { return {batch, start + chunk * CHUNK, head, 64 * half}; }
 };
 
+// Fills in the factors after the first two. The squared norms are the diagonals of Q Q^T and K K^T. Leaves the latter in `kk`.
+DEVICE void find_factors(const Walk& walk, Factors& factors, const Box* q, const Box* k, Accumulator<CHUNK>& kk) {
+  Accumulator<CHUNK> qq;
+  multiply<SIZE, FORMAT>(kk, OVERWRITE, along(k), along(k));
+  if constexpr (MAPS) qq = {};
+  else multiply<SIZE, FORMAT>(qq, OVERWRITE, along(q), along(q));
+  finish<0>(qq, kk);
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int token = own_row(half);
+    const float q_norm = walk.scale * (walk.normalize && !MAPS ? reciprocal_root(diagonal(qq, half) + NORM_EPSILON) : 1);
+    const float k_norm = walk.normalize ? reciprocal_root(diagonal(kk, half) + NORM_EPSILON) : 1;
+    const float running = factors.log_decay[token], writing = factors.beta[token] * k_norm;
+    const float since_start = power_of_2(running), until_end = power_of_2(factors.log_decay[CHUNK - 1] - running);
+    if (holds_diagonal()) {
+      factors.q_norm[token] = q_norm, factors.k_norm[token] = k_norm, factors.writing[token] = writing;
+      factors.q_in[token] = q_norm * since_start, factors.k_in[token] = k_norm * since_start;
+      factors.k_out[token] = writing * until_end;
+    }
+  }
+}
+DEVICE void keep_factors(Factors& kept, const Factors& factors) {
+  bulk_store(kept.q_norm, address_of(factors.q_norm), sizeof(Factors) - GATE_BYTES);
+}
+
 using State = Accumulator<SIZE>;
 
 DEVICE State first_state(const Walk& walk, const Piece& piece, int half) {
@@ -88,9 +120,12 @@ DEVICE void store_last_state(const Walk& walk, const Piece& piece, int half, con
   }
 }
 
-// With MAPS, stores a zero F and returns true where finding it would be wasted: for the piece that the walk starts with,
-// if that is from a zero state, and where the decay alone makes it zero in float32. Unit keys cannot make it grow.
-DEVICE bool skips_map(const Walk& walk, const Piece& piece, bool starts_walk) {
+// With MAPS, whether this block's work would be wasted. No piece needs the map of the one that ends the walk. F is
+// stored as zero for the piece that starts it, if that is from a zero state, and where the decay alone makes it zero in
+// float32. Unit keys cannot make it grow.
+DEVICE bool skips_map(const Walk& walk, const Piece& piece, bool backwards) {
+  const bool starts_walk = backwards ? piece.closes : piece.opens;
+  if ((backwards ? piece.opens : piece.closes) || piece.chunks == 0) return true;
   if (!piece.from_identity) return false;
   float log_decay = 0;
   for (int chunk = lane(); chunk < piece.chunks; chunk += 32) log_decay += walk.factors[piece.entry(chunk)].log_decay[CHUNK - 1];

@@ -1,6 +1,6 @@
 """The small Triton kernels around the Hopper ones: the list of work, and the gates on their way in.
 
-With `finishing`, they hold all that depends on the gates' dtypes and formulas, so each CUDA kernel has one form.
+With `finishing`, they hold all that depends on the dtype and formula of beta and of a gate per head.
 """
 
 import torch
@@ -67,7 +67,7 @@ def _clear(x: tl.tensor, size: tl.constexpr) -> None:
 def sum_gates(
     beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, A_log: tl.tensor,
     dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor,
-    factors: tl.tensor, inverses: tl.tensor, states: tl.tensor,
+    factors: tl.tensor, inverses: tl.tensor, states: tl.tensor, errors: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write a chunk's G and beta. A spare slot is zeroed, so that all that the operator returns is defined."""
@@ -90,3 +90,5 @@ def sum_gates(
         _clear(factors + entry * FACTORS, FACTORS)
         _clear(inverses + entry * BOX, BOX)
         _clear(states + entry * STATE, STATE)
+        if errors is not None:
+            _clear(errors + entry * 2 * BOX, 2 * BOX)

@@ -1,57 +1,64 @@
 // T = (I + L)^-1 for a strictly lower triangular L [64, 64], by one warpgroup.
 //
-// The inverses of diagonal blocks are merged two at a time, T <- T - T L_corner T, from size 1 up. Every intermediate
-// is a part of the answer and stays as small as it, which lets the products run in float16.
+// Each warp inverts its diagonal block of 16 by substitution. The blocks are then merged two at a time,
+// T <- T - T L_corner T. Every intermediate is a part of the answer and stays as small as it, which lets those products
+// run in float16.
 #pragma once
 #include "tiles.cuh"
 
-// d += a b for a warp's own 16 x 16 matrices.
-DEVICE void add_block_product(Accumulator<16>& d, const Fragments<FP16, 16>& a, const Fragments<FP16, 16>& b) {
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const u32 columns[2] = {transpose_matrix(b.x[2 * half]), transpose_matrix(b.x[2 * half + 1])};
-    warp_product(d.x + 4 * half, a.x, columns);
-  }
+DEVICE Fragments<FP16, 16> load_diagonal_block(const Box& box) {
+  Fragments<FP16, 16> block;
+  load_matrices<false>(block.x, matrix_row<false>(&box, warp()));
+  return block;
 }
 
-// The first four sizes stay inside a warp's registers. `negated` is its diagonal block of -L.
-DEVICE Accumulator<16> invert_block(const Accumulator<16>& negated) {
-  const auto differing = [](int pair, int i) { return (own_row(pair % 2) % 16) ^ (own_column(pair) + i); };
-  Accumulator<16> inverse;
-  UNROLL for (int i = 0; i < 8; ++i) {
-    const int bits = differing(i / 2, i % 2);
-    inverse.x[i] = bits == 0 ? 1 : bits == 1 ? negated.x[i] : 0;
+// A lane finds one row. This avoids the tensor cores, where each small step would wait for other warpgroups' products.
+// It works in this warp's rows of `room`.
+DEVICE Fragments<FP16, 16> invert_block(const Accumulator<16>& negated, Box& room) {
+  u32 first = 16 * warp(), own = lane() % 16;
+  pin(own);  // or the identity's row would be found ahead of the loop over chunks, and fill registers
+  const auto terms = [&](u32 row) { return reinterpret_cast<float*>(room.vectors[first]) + 24 * row; };  // in different banks
+  UNROLL for (int pair = 0; pair < 4; ++pair) *reinterpret_cast<Pair*>(terms(own_row(pair % 2) % 16) + own_column(pair)) = negated[pair];
+  sync_warp();
+  float row[16];
+  UNROLL for (int i = 0; i < 16; ++i) row[i] = i == own;
+  UNROLL for (int later = 15; later > 0; --later) UNROLL for (int four = 0; four < later; four += 4) {
+    const Quad x = *reinterpret_cast<const Quad*>(terms(later) + four);
+    const float term[4] = {x.a, x.b, x.c, x.d};
+    UNROLL for (int i = 0; i < 4 && four + i < later; ++i) row[four + i] += row[later] * term[i];
   }
-  UNROLL for (int level = 1; level < 4; ++level) {
-    const auto blocks = rounded<FP16>(inverse);
-    const auto corners = fragments<FP16, 16>([&](int pair) { return differing(pair, 0) >> level == 1 ? negated[pair] : Pair{}; });
-    Accumulator<16> left = {};
-    add_block_product(left, blocks, corners);
-    add_block_product(inverse, rounded<FP16>(left), blocks);
-  }
-  return inverse;
+  sync_warp();
+  Vector half;
+  UNROLL for (int i = 0; i < 4; ++i)
+    half.words[i] = lane() < 16 ? pack<FP16>(row[2 * i], row[2 * i + 1]) : pack<FP16>(row[8 + 2 * i], row[9 + 2 * i]);
+  room.at(first + own, 2 * warp() + lane() / 16) = half;
+  sync_warp();
+  return load_diagonal_block(room);
 }
 
-// `negated` holds -L in this warpgroup's registers. Afterwards its threads must synchronise before `result` is read.
-DEVICE void invert(const Accumulator<64>& negated, Box& result, Box (&scratch)[2]) {
-  store(&scratch[0], rounded<FP16>(negated));
-  const Accumulator<16> block = invert_block(diagonal_block(negated));
-  Accumulator<64> inverse, left;
-  inverse.fill([&](int pair) { return pair / 4 == warp() ? block[pair % 4] : Pair{}; });
+// `negated` holds -L in float16, and `own_block` is this warp's diagonal block of it. Afterwards the threads must
+// synchronise before `result` is read.
+DEVICE void invert(const Box& negated, const Accumulator<16>& own_block, Box& result) {
+  const auto block = invert_block(own_block, result);
+  Fragments<FP16, 64> inverse;
+  UNROLL for (int pair = 0; pair < 16; ++pair) inverse.x[pair] = pair / 4 == warp() ? block.x[pair % 4] : 0;
   UNROLL for (int level = 0; level < 2; ++level) {
-    // The levels take turns with two boxes, so that none is overwritten while a slower warp still reads it.
-    Box& current = level == 0 ? result : scratch[1];
-    auto operand = rounded<FP16>(inverse);
-    store(&current, operand);
+    store(&result, inverse);
     fence_shared_writes();
     sync_warpgroup();
-    multiply(left, OVERWRITE, operand, down(&scratch[0]));
-    finish<0>(left);
+    Accumulator<64> product;
+    const auto in_corner = [&](int pair) { return (pair / 4 ^ warp()) >> level == 1; };
+    multiply(product, OVERWRITE, inverse, down(&negated));
+    finish<0>(product);
     // T is block diagonal so far, so the corners of T L are those of T L_corner.
-    operand = rounded<FP16>(left);
-    UNROLL for (int pair = 0; pair < 16; ++pair) operand.x[pair] = (pair / 4 ^ warp()) >> level == 1 ? operand.x[pair] : 0;
-    multiply(inverse, ADD, operand, down(&current));
-    finish<0>(inverse);
+    auto corners = rounded<FP16>(product);
+    UNROLL for (int pair = 0; pair < 16; ++pair) corners.x[pair] = in_corner(pair) ? corners.x[pair] : 0;
+    multiply(product, OVERWRITE, corners, down(&result));
+    finish<0>(product);
+    corners = rounded<FP16>(product);
+    UNROLL for (int pair = 0; pair < 16; ++pair) inverse.x[pair] = in_corner(pair) ? corners.x[pair] : inverse.x[pair];
+    sync_warpgroup();
   }
-  store(&result, rounded<FP16>(inverse));
+  store(&result, inverse);
   fence_shared_writes();
 }

@@ -3,7 +3,13 @@
 // States and gradients outgrow float16 at both ends. So a float16 operand is divided by a unit that brings its largest
 // element to 2^14, and the product is multiplied by that unit in float32. In bfloat16 all of this compiles to nothing.
 #pragma once
-#include "work.cuh"
+#include "pipeline.cuh"
+
+constexpr int CHUNK = 64, SIZE = 128;
+
+// For the two warpgroups that hold the state.
+DEVICE void sync_block() { sync_threads(0, 2 * WARPGROUP); }
+DEVICE void publish() { fence_shared_writes(), sync_block(); }
 
 constexpr bool SCALED = FORMAT == FP16;
 
@@ -38,7 +44,18 @@ template <int WARPGROUPS> struct AllRows {
   }
 };
 
-template <Format F, int N> struct Narrowed : Fragments<F, N> { Unit unit; };
+// For the elements of a tile in registers.
+template <int N, class Sharing, class Tile> DEVICE Unit unit_of(Sharing&& share, const Tile& x) {
+  float top[2] = {1e-30f, 1e-30f};
+  UNROLL for (int pair = 0; pair < N / 4; ++pair) top[pair % 2] = fmaxf(fmaxf(top[pair % 2], fabsf(x[pair].x)), fabsf(x[pair].y));
+  share.gather(top);
+  return {{share.largest(top[0]) / 16384, share.largest(top[1]) / 16384}};
+}
+
+template <Format F, int N> struct Narrowed : Fragments<F, N> {
+  Unit unit;
+  DEVICE Pair value(int pair) const { return (*this)[pair] * unit.rows[pair % 2]; }
+};
 
 template <int N, Format F = FORMAT, class Sharing, class Function>
 DEVICE Narrowed<F, N> narrowed(Sharing&& share, Function of_pair) {
@@ -47,11 +64,8 @@ DEVICE Narrowed<F, N> narrowed(Sharing&& share, Function of_pair) {
   } else {
     Accumulator<N> x;
     x.fill(of_pair);
-    float top[2] = {1e-30f, 1e-30f}, up[2];
-    UNROLL for (int i = 0; i < N / 2; ++i) top[i / 2 % 2] = fmaxf(top[i / 2 % 2], fabsf(x.x[i]));
-    share.gather(top);
-    Unit unit;
-    UNROLL for (int i = 0; i < 2; ++i) unit.rows[i] = share.largest(top[i]) / 16384, up[i] = reciprocal(unit.rows[i]);
+    const Unit unit = unit_of<N>(share, x);
+    const float up[2] = {reciprocal(unit.rows[0]), reciprocal(unit.rows[1])};
     return {fragments<F, N>([&](int pair) { return x[pair] * up[pair % 2]; }), unit};
   }
 }

@@ -136,16 +136,6 @@ template <bool TRANSPOSED> DEVICE void store_matrices(u32 row, const u32* x) {
   else STORE("");
 #undef STORE
 }
-DEVICE u32 transpose_matrix(u32 x) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(x));
-  return x;
-}
-// d [16, 8] += a [16, 16] b [16, 8], in float16.
-DEVICE void warp_product(float* d, const u32* a, const u32* b) {
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-               "{%0, %1, %2, %3};" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
 
 // ---- A warpgroup's asynchronous products (wgmma)
 

@@ -9,6 +9,7 @@ DEVICE u32 lane() { return thread_index() % 32; }
 DEVICE u32 warp() { return thread_index() / 32 % 4; }  // within its warpgroup
 DEVICE int warpgroup() { return warp_uniform(thread_index() / WARPGROUP); }
 DEVICE bool leads_warpgroup() { return thread_index() % WARPGROUP == 0; }
+DEVICE bool leads_warp(u32 number) { return thread_index() == 32 * number; }  // of the block's
 DEVICE void sync_warpgroup() { sync_threads(1 + thread_index() / WARPGROUP, WARPGROUP); }
 
 // ---- Shared memory
@@ -93,6 +94,15 @@ DEVICE Pair at_columns(const float* vector, int pair) { return *reinterpret_cast
 DEVICE Pair up_to(int last_column, int pair, Pair value) {
   return {own_column(pair) <= last_column ? value.x : 0, own_column(pair) < last_column ? value.y : 0};
 }
+
+// How far below the diagonal a pair's first element is. Pinned, or masks would be found ahead of a loop and fill registers.
+struct Depth {
+  u32 first = own_row(0) - own_column(0);
+  DEVICE Depth() { pin(first); }
+  DEVICE int operator[](int pair) const { return first + 8 * (pair % 2 - pair / 2); }
+};
+// The mask of a pair of 16-bit elements.
+DEVICE u32 halves(bool first, bool second) { return (first ? 0xffff : 0) | (second ? 0xffff0000 : 0); }
 
 // Over the four threads that share a row.
 DEVICE float row_sum(float x) { return x += shuffle_xor(x, 1), x + shuffle_xor(x, 2); }

@@ -17,7 +17,7 @@ constexpr u32 KEY_STAGES = 3, STAGES = 2;
 struct Shared {
   Box q[KEY_STAGES][2], k[KEY_STAGES][2];
   Box v[2][STAGES];  // per state warpgroup. O takes the place of V on its way out.
-  Box scores[STAGES], inverse[STAGES], scratch[2];
+  Box scores[STAGES], inverse[STAGES], scratch;
   SavedState state;
   Factors factors[KEY_STAGES];
   Events<KEY_STAGES> keys_loaded;
@@ -42,22 +42,6 @@ DEVICE void load_values(const Arguments& args, const Piece& piece, Shared& share
   args.v.load<1>(&shared.v[half][chunk % STAGES], piece.values(chunk, half), event);
 }
 
-// The squared norms are the diagonals of Q Q^T and K K^T.
-DEVICE void write_factors(const Walk& walk, Factors& factors, const Accumulator<CHUNK>& qq, const Accumulator<CHUNK>& kk) {
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const int token = own_row(half);
-    const float q_norm = walk.scale * (walk.normalize && !MAPS ? reciprocal_root(diagonal(qq, half) + NORM_EPSILON) : 1);
-    const float k_norm = walk.normalize ? reciprocal_root(diagonal(kk, half) + NORM_EPSILON) : 1;
-    const float running = factors.log_decay[token], writing = factors.beta[token] * k_norm;
-    const float since_start = power_of_2(running), until_end = power_of_2(factors.log_decay[CHUNK - 1] - running);
-    if (holds_diagonal()) {
-      factors.q_norm[token] = q_norm, factors.k_norm[token] = k_norm, factors.writing[token] = writing;
-      factors.q_in[token] = q_norm * since_start, factors.k_in[token] = k_norm * since_start;
-      factors.k_out[token] = writing * until_end;
-    }
-  }
-}
-
 DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& shared) {
   if (leads_warpgroup()) load_keys(args, piece, shared, 0);
   for (int chunk = 0; chunk < piece.chunks; ++chunk) {
@@ -75,18 +59,15 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
     }
 
     Accumulator<CHUNK> with_q, with_k;
-    multiply<SIZE, FORMAT>(with_k, OVERWRITE, along(k), along(k));
+    find_factors(args.walk, factors, q, k, with_k);
     if constexpr (MAPS) with_q = {};
-    else multiply<SIZE, FORMAT>(with_q, OVERWRITE, along(q), along(q));
-    finish<0>(with_q, with_k);
-    write_factors(args.walk, factors, with_q, with_k);
-    if constexpr (!MAPS) multiply<SIZE, FORMAT>(with_q, OVERWRITE, along(q), along(k));
+    else multiply<SIZE, FORMAT>(with_q, OVERWRITE, along(q), along(k));
     sync_warpgroup();
     finish<0>(with_q);
 
     UNROLL for (int pair = 0; pair < CHUNK / 4; ++pair) {
       const int row = own_row(pair % 2);
-      const Pair weight = factors.pair_decay(factors.log_decay[row], pair) * at_columns(factors.writing, pair);
+      const Pair weight = factors.pair_weight(row, pair);
       with_q.set(pair, up_to(row, pair, with_q[pair] * weight * factors.q_norm[row]));
       with_k.set(pair, up_to(row - 1, pair, with_k[pair] * weight * -factors.k_norm[row]));
     }
@@ -94,13 +75,14 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
       const auto scores = narrowed(shared.whole_scores, with_q);
       store(&shared.scores[chunk % STAGES], scores), keep_unit(&shared.score_units[chunk % STAGES], scores.unit);
     }
-    invert(with_k, shared.inverse[chunk % STAGES], shared.scratch);
+    store(&shared.scratch, rounded<FP16>(with_k));
+    invert(shared.scratch, diagonal_block(with_k), shared.inverse[chunk % STAGES]);
     sync_warpgroup();
     if (leads_warpgroup()) {
       shared.prepared.arrive(chunk);
       if (!MAPS && args.walk.states) {
         bulk_store(args.walk.inverses + piece.entry(chunk), address_of(&shared.inverse[chunk % STAGES]), BOX_BYTES);
-        bulk_store(args.walk.factors[piece.entry(chunk)].q_norm, address_of(factors.q_norm), sizeof(Factors) - GATE_BYTES);
+        keep_factors(args.walk.factors[piece.entry(chunk)], factors);
         commit_stores();
       }
     }
@@ -135,7 +117,7 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
     if constexpr (MAPS) finish<0>(errors);
     else finish<0>(errors, out);
     if (keeps_states) store(shared.state.boxes[half], entering);
-    if (keeps_states && half == 0) keep_unit(args.walk.state_units + piece.entry(chunk), entering.unit);
+    if (keeps_states && half == 0) keep_unit(&args.walk.units[piece.entry(chunk)].state, entering.unit);
 
     Fragments<FORMAT, CHUNK> v = {};
     if (!piece.from_identity) v = load<true, FORMAT>(values);
@@ -173,11 +155,10 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
   if (args.walk.last && (MAPS || piece.closes)) store_last_state(args.walk, piece, half, state);
 }
 
-KERNEL(delta_forward, 3 * WARPGROUP, Shared, Arguments) {
+KERNEL(head_forward, 3 * WARPGROUP, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   const Piece piece(args.walk);
-  if (MAPS && (piece.closes || piece.chunks == 0)) return;  // no piece follows that would need the map
-  if (MAPS && skips_map(args.walk, piece, piece.opens)) return;
+  if (MAPS && skips_map(args.walk, piece, false)) return;
   if (thread_index() == 0) {
     shared.keys_loaded.init(1), shared.values_loaded[0].init(1), shared.values_loaded[1].init(1);
     shared.prepared.init(1), shared.consumed.init(8);

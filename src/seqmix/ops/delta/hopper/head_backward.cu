@@ -65,7 +65,6 @@ struct Walker {
 
   // ---- Loads, each by one thread. Different warps take them, so that none falls far behind.
 
-  DEVICE static bool leads_warp(u32 number) { return thread_index() == 32 * number; }
   DEVICE void load_keys(int step) {
     const int chunk = chunk_at(step);
     if (chunk < 0) return;
@@ -117,7 +116,7 @@ struct Walker {
     const Factors& factors = shared.factors[step & 1];
     auto leaving = narrowed(shared.whole_d_state, d_state);
     keep(shared.units.d_state, leaving.unit);
-    if (!MAPS) keep(shared.units.state, unit_at(args.walk.state_units + piece.entry(chunk_at(step))));
+    if (!MAPS) keep(shared.units.state, unit_at(&args.walk.units[piece.entry(chunk_at(step))].state));
     shared.keys_loaded.wait(step);
     Accumulator<CHUNK / 2> scores;  // half of the columns
     Accumulator<CHUNK> d_values, errors;
@@ -126,8 +125,7 @@ struct Walker {
     finish<1>(scores);
     const auto weighted = narrowed<CHUNK / 2>(shared.whole_scores, [&](int own) {
       const int pair = 8 * half + own, row = own_row(own % 2);
-      const Pair weight = factors.pair_decay(factors.log_decay[row], pair) * at_columns(factors.writing, pair);
-      return up_to(row, pair, scores[own] * weight * factors.q_norm[row]);
+      return up_to(row, pair, scores[own] * factors.pair_weight(row, pair) * factors.q_norm[row]);
     });
     store(&shared.scores, weighted, 32 * half);
     finish<0>(d_values);
@@ -344,11 +342,10 @@ struct Walker {
   }
 };
 
-KERNEL(delta_backward, 2 * WARPGROUP, Shared, Arguments) {
+KERNEL(head_backward, 2 * WARPGROUP, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   const Piece piece(args.walk);
-  if (MAPS && (piece.opens || piece.chunks == 0)) return;  // no piece comes before that would need the map
-  if (MAPS && skips_map(args.walk, piece, piece.closes)) return;
+  if (MAPS && skips_map(args.walk, piece, true)) return;
   if (thread_index() == 0) {
     shared.keys_loaded.init(1), shared.inverse_loaded.init(1), shared.values_loaded.init(1), shared.d_out_loaded.init(1);
     fence_shared_writes();

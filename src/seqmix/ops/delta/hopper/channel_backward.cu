@@ -1,0 +1,152 @@
+// The part of KDA's backward pass that walks through time. Per chunk, last to first, with D the gradient of the leaving
+// state, P and T as the forward kept them, and decays as in docs/delta-rule.md:
+//
+//   dV = T^T (P^T dO + W D)        D <- y D + Q^T dO - K^T dV
+//
+// Each warpgroup decays 64 key channels of q and k, and then takes 64 value channels. D is kept for `channel_gradients`.
+#include "channel_walk.cuh"
+
+struct Arguments {
+  Tensor q, k, gates, d_out, d_v, d_v_operand;  // the last is written only if SCALED
+  SavedState* d_states;
+  Units* d_units;  // of D and dV
+  Call call;
+};
+
+struct Shared {
+  Box keys[2][2], gates[2][2];  // [q, k][half], and [half]
+  Box both, squares[2];         // P and T, as they were kept and apart
+  Box d_out[2][2];              // [stage][half]. dV takes its place on the way out.
+  Box operands[3][2], d_value_operands[2];
+  SavedState d_state;
+  Decayed::Scales scales;
+  Factors factors[2];
+  Steepness steepness;
+  Events<1> gates_loaded, loaded;
+  AllRows<2> whole_d_state, whole_d_values;
+};
+
+struct Walker {
+  const Arguments& args;
+  const Piece& piece;
+  Shared& shared;
+  const int half;  // this warpgroup
+  State d_state;
+  const Decayed decayed = {shared.operands, shared.scales};
+
+  // ---- Loads, each by one thread. Different warps take them, so that none falls far behind.
+
+  DEVICE int chunk_at(int step) const { return piece.chunks - 1 - step; }
+  DEVICE void load_gates(int step) const {
+    if (chunk_at(step) < 0) return;
+    const GateTile tile(args.call);
+    tile.fetch(args.gates, shared.gates, piece.values(chunk_at(step)), shared.gates_loaded.expect(step, tile.bytes()));
+  }
+  DEVICE void load_keys(int step) const {
+    const int chunk = chunk_at(step);
+    if (chunk < 0) return;
+    const u32 event = shared.loaded.expect(step, sizeof(shared.keys));
+    args.q.load<2>(shared.keys[0], piece.keys(chunk), event), args.k.load<2>(shared.keys[1], piece.keys(chunk), event);
+  }
+  DEVICE void load_rest(int step) const {
+    const int chunk = chunk_at(step);
+    if (chunk < 0) return;
+    const u32 event = shared.loaded.expect(step, 3 * BOX_BYTES + sizeof(Factors));
+    args.d_out.load<2>(shared.d_out[step & 1], piece.values(chunk), event);
+    bulk_load(address_of(&shared.both), args.call.walk.inverses + piece.entry(chunk), BOX_BYTES, event);
+    bulk_load(address_of(&shared.factors[step & 1]), args.call.walk.factors + piece.entry(chunk), sizeof(Factors), event);
+  }
+
+  // All of a chunk that needs no state. Returns whether its decay is mild.
+  DEVICE bool prepare(int step, int rows) const {
+    shared.gates_loaded.wait(step);
+    const Decays decays(args.call, piece.head, shared.gates[half], rows);
+    shared.steepness.vote(decays);
+    shared.loaded.wait(step);
+    if (rows < CHUNK) clear_tail(shared.keys[0][half], rows), clear_tail(shared.keys[1][half], rows), clear_tail(shared.d_out[step & 1][half], rows);
+    sync_block();
+    if (leads_warp(1)) load_gates(step + 1);
+    const bool mild = shared.steepness.lowest_level() == TOP_LEVEL;
+    decayed.find_units<true>(shared.keys, half);
+    decayed.write_all<true>(shared.keys, half, decays, mild);
+    split_square(shared.squares[half], shared.both, half);
+    if (leads_warpgroup()) await_stores<0>();
+    publish();
+    if (leads_warp(2)) load_keys(step + 1);
+    if (leads_warp(7)) load_rest(step + 1);
+    sync_warp();
+    return mild;
+  }
+
+  DEVICE void take_chunk(int step) {
+    const int chunk = chunk_at(step), rows = piece.rows(chunk);
+    const i64 entry = piece.entry(chunk);
+    Box& values = shared.d_out[step & 1][half];
+    const Factors& factors = shared.factors[step & 1];
+    const bool mild = prepare(step, rows);
+    if (mild) decayed.apply_decay(d_state);
+    auto leaving = narrowed(shared.whole_d_state, d_state);
+    if (!mild) decayed.apply_decay(d_state);
+    if constexpr (!MAPS) {
+      store(shared.d_state.boxes[half], leaving), fence_shared_writes();
+      if (half == 0) keep_unit(&args.d_units[entry].state, leaving.unit);
+    }
+
+    Accumulator<CHUNK> d_values;  // transposed, like the state
+    multiply(d_values, OVERWRITE, leaving, along(decayed.boxes[K_OUT]), leaving.unit * decayed.unit(K_OUT));
+    Fragments<FORMAT, CHUNK> d_out = {};
+    if (!piece.from_identity) d_out = load<true, FORMAT>(values);
+    auto read = narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_out[pair] * at_columns(factors.q_norm, pair); });
+    finish<0>(d_values);
+    if constexpr (!MAPS) {
+      sync_warpgroup();
+      if (leads_warpgroup()) bulk_store(args.d_states[entry].boxes[half], address_of(shared.d_state.boxes[half]), 2 * BOX_BYTES);
+    }
+    d_values.fill([&](int pair) { return d_values[pair] * at_columns(factors.writing, pair); });
+    multiply(d_values, ADD, d_out, down(&shared.squares[SCORES]), unit_at(&args.call.walk.units[entry].scores));
+    multiply(d_state, ADD, read, down(decayed.boxes[Q_IN]), read.unit * decayed.unit(Q_IN));
+    finish<0>(d_values, d_state);
+    Solve solve;
+    solve.start(d_values, along(&shared.squares[INVERSE]));
+    finish<0>(d_values);
+    solve.result(d_values);
+    auto recalled = narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_values[pair] * at_columns(factors.k_norm, pair) * -1; });
+    multiply(d_state, ADD, recalled, down(decayed.boxes[K_IN]), recalled.unit * decayed.unit(K_IN));
+
+    if constexpr (!MAPS) {
+      store<true>(&values, rounded<FORMAT>(d_values));
+      if constexpr (SCALED) {
+        const auto operand = narrowed(shared.whole_d_values, d_values);
+        store<true>(&shared.d_value_operands[half], operand);
+        if (half == 0) keep_unit(&args.d_units[entry].errors, operand.unit);
+      }
+      fence_shared_writes();
+      sync_warpgroup();
+    }
+    finish<0>(d_state);
+    if constexpr (!MAPS) {
+      args.d_v.store(piece.values(chunk, half), values, rows);
+      if constexpr (SCALED) args.d_v_operand.store(piece.values(chunk, half), shared.d_value_operands[half], rows);
+      if (leads_warpgroup()) commit_stores();
+    }
+    if (mild) decayed.apply_decay(d_state);
+  }
+
+  DEVICE void run() {
+    if (thread_index() == 0) {
+      shared.gates_loaded.init(1), shared.loaded.init(2), fence_shared_writes();
+      load_gates(0), load_keys(0), load_rest(0);
+    }
+    sync_block();
+    d_state = first_state(args.call.walk, piece, half);
+    for (int step = 0; step < piece.chunks; ++step) take_chunk(step);
+    if (args.call.walk.last && (MAPS || piece.opens)) store_last_state(args.call.walk, piece, half, d_state);
+    if (leads_warpgroup()) await_stores<0>();
+  }
+};
+
+KERNEL(channel_backward, 2 * WARPGROUP, Shared, Arguments) {
+  const Piece piece(args.call.walk);
+  if (MAPS && skips_map(args.call.walk, piece, true)) return;
+  Walker{args, piece, shared_memory<Shared>(), warpgroup()}.run();
+}

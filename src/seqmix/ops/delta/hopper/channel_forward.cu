@@ -1,0 +1,293 @@
+// KDA's forward pass in one kernel. Per chunk, with W = beta K, and <X, Y> and the decays as in docs/delta-rule.md:
+//
+//   the two state warpgroups, a chunk ahead     the decayed q and k     P = lower<Q, W>     L = strict_lower<K, W>
+//   the third warpgroup                         the norms               T = (I + L)^-1
+//   the two state warpgroups                    E = T (V - K S)         O = Q S + P E       S' = y S + W^T E
+//
+// Only the output leaves the chip, unless S, E, P and T are kept for the backward.
+#include "channel_walk.cuh"
+#include "inverse.cuh"
+
+struct Arguments {
+  Tensor q, k, gates, v, out;  // out may be absent
+  Call call;
+};
+
+constexpr u32 STAGES = 2, FACTOR_STAGES = 3;
+
+struct Shared {
+  Box keys[2][2], gates[2][2];   // [q, k][half], and [half]
+  Box operands[STAGES][3][2];    // S takes the place of the first two roles on its way out,
+  Box values[2];                 // O that of V,
+  Box squares[STAGES][2];        // and E that of P and T
+  Box scratch;                   // -L, and then P and T on their way out
+  Decayed::Scales scales[STAGES];
+  Factors factors[FACTOR_STAGES];
+  float own_scores[CHUNK];  // q . k of each token, which has no decay
+  Steepness steepness;
+  Events<1> keys_loaded, gates_loaded, values_loaded[2], gates_read, paired;
+  Events<1> measured;  // a chunk's norms are ready, and so is the inverse of the one before
+  AllRows<1> whole_scores;
+  AllRows<2> whole_state, whole_errors;
+  float score_units[STAGES];
+};
+
+struct Inverter {
+  const Arguments& args;
+  const Piece& piece;
+  Shared& shared;
+
+  DEVICE void load_keys(int chunk) const {
+    if (chunk >= piece.chunks) return;
+    const u32 event = shared.keys_loaded.expect(chunk, (MAPS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
+    args.k.load<2>(shared.keys[1], piece.keys(chunk), event);
+    if (!MAPS) args.q.load<2>(shared.keys[0], piece.keys(chunk), event);
+    bulk_load(address_of(&shared.factors[chunk % FACTOR_STAGES]), args.call.walk.factors + piece.entry(chunk), GATE_BYTES, event);
+  }
+
+  // Each buffer has room for one chunk, and is free only for a part of a step. So the loads that follow find theirs in L2.
+  DEVICE void prefetch(int chunk) const {
+    if (chunk > 0 && !piece.from_identity) args.v.prefetch<2>(piece.values(chunk - 1));
+    if (++chunk == piece.chunks) return;
+    args.k.prefetch<2>(piece.keys(chunk));
+    if (!MAPS) args.q.prefetch<2>(piece.keys(chunk));
+  }
+  DEVICE void load_gates(int chunk) const {
+    if (chunk >= piece.chunks) return;
+    const GateTile tile(args.call);
+    tile.fetch(args.gates, shared.gates, piece.values(chunk), shared.gates_loaded.expect(chunk, tile.bytes()));
+  }
+
+  DEVICE void measure(int chunk) const {
+    Box *q = shared.keys[0], *k = shared.keys[1];
+    shared.keys_loaded.wait(chunk);
+    if (piece.rows(chunk) < CHUNK) {
+      for (int half = 0; half < 2; ++half) clear_tail(q[half], piece.rows(chunk)), clear_tail(k[half], piece.rows(chunk));
+      sync_warpgroup();
+    }
+    Accumulator<CHUNK> pairs;
+    find_factors(args.call.walk, shared.factors[chunk % FACTOR_STAGES], q, k, pairs);
+    if constexpr (!MAPS) multiply<SIZE, FORMAT>(pairs, OVERWRITE, along(q), along(k)), finish<0>(pairs);
+    if (!MAPS && holds_diagonal()) UNROLL for (int i = 0; i < 2; ++i) shared.own_scores[own_row(i)] = diagonal(pairs, i);
+    if (leads_warpgroup()) await_stores<0>();
+    sync_warpgroup();
+    if (leads_warpgroup()) shared.measured.arrive(chunk);
+  }
+
+  DEVICE void keep(int chunk) const {
+    const Walk& walk = args.call.walk;
+    join_squares(shared.scratch, shared.squares[chunk % STAGES][SCORES], shared.squares[chunk % STAGES][INVERSE]);
+    fence_shared_writes();
+    sync_warpgroup();
+    if (!leads_warpgroup()) return;
+    bulk_store(walk.inverses + piece.entry(chunk), address_of(&shared.scratch), BOX_BYTES);
+    keep_factors(walk.factors[piece.entry(chunk)], shared.factors[chunk % FACTOR_STAGES]);
+    commit_stores();
+  }
+
+  DEVICE void run() const {
+    if (leads_warpgroup()) load_gates(0), load_keys(0);
+    for (int chunk = 0; chunk < piece.chunks; ++chunk) {
+      measure(chunk);
+      if (leads_warpgroup()) shared.gates_read.wait(chunk), load_gates(chunk + 1), prefetch(chunk);
+      shared.paired.wait(chunk);
+      if (leads_warpgroup()) load_keys(chunk + 1);
+      sync_warp();
+      const auto kept = load_diagonal_block(shared.scratch);
+      Accumulator<16> negated;
+      negated.fill([&](int pair) { return kept[pair]; });
+      invert(shared.scratch, negated, shared.squares[chunk % STAGES][INVERSE]);
+      sync_warpgroup();
+      if (!MAPS && args.call.walk.states) keep(chunk);
+    }
+    if (leads_warpgroup()) shared.measured.arrive(piece.chunks);
+  }
+};
+
+struct Walker {
+  const Arguments& args;
+  const Piece& piece;
+  Shared& shared;
+  const int half;  // this warpgroup
+  State state;
+
+  DEVICE Decayed decayed_at(int chunk) const { return {shared.operands[chunk % STAGES], shared.scales[chunk % STAGES]}; }
+
+  // After this warpgroup's stores have been awaited.
+  DEVICE void load_values(int chunk) const {
+    if (chunk < 0 || piece.from_identity) return;
+    args.v.load<1>(&shared.values[half], piece.values(chunk, half), shared.values_loaded[half].expect(chunk, BOX_BYTES));
+  }
+
+  // Warpgroup 0 takes the rows of Q, and 1 those of K.
+  template <int N> DEVICE void find_pairs(Accumulator<N>& pairs, const Decayed& decayed, Role columns, int first = 0) const {
+    multiply<SIZE, FORMAT>(pairs, OVERWRITE, along(decayed.boxes[MAPS ? K_IN : half]), along(decayed.boxes[columns], first));
+    finish<0>(pairs);
+  }
+
+  DEVICE void pair_by_levels(Accumulator<CHUNK>& pairs, const Decayed& decayed, const Decays& decays, int lowest) const {
+    _Pragma("unroll 1") for (int number = lowest; number <= TOP_LEVEL; ++number) {
+      const Level level(number, lowest);
+      decayed.write<MAPS, K_IN>(shared.keys, half, [&](int, int pair) { return decays.level_factors(number, level.after_middle(), pair); });
+      if (level.whole) decayed.write<K_OUT, K_OUT>(shared.keys, half, [&](int, int pair) { return decays.level_factors(number, 0, pair); });
+      publish();
+      UNROLL for (int first = 0; first < CHUNK; first += 32) {  // there are no registers for all columns at once
+        Accumulator<32> all;
+        find_pairs(all, decayed, level.whole ? K_OUT : K_IN, first);
+        UNROLL for (int i = first / 2; i < first / 2 + 16; ++i) pairs.x[i] = level.has(i) ? all.x[i % 16] : pairs.x[i];
+      }
+      sync_block();
+    }
+  }
+
+  DEVICE void store_pairs(int chunk, Accumulator<CHUNK>& pairs) const {
+    const Factors& factors = shared.factors[chunk % FACTOR_STAGES];
+    const Decayed decayed = decayed_at(chunk);
+    const float unit = (decayed.unit(MAPS ? K_IN : half) * decayed.unit(K_IN)).rows[0];
+    const Depth depth;
+    pairs.fill([&](int pair) {
+      const int row = own_row(pair % 2);
+      const float own = MAPS || half ? 0 : shared.own_scores[row], norm = half ? -factors.k_norm[row] : factors.q_norm[row];
+      const auto entry = [&](int below, float x) { return below > 0 ? x * unit : below == 0 ? own : 0; };
+      return Pair{entry(depth[pair], pairs[pair].x), entry(depth[pair] - 1, pairs[pair].y)} * at_columns(factors.writing, pair) * norm;
+    });
+    if (half == 1) {
+      store(&shared.scratch, rounded<FP16>(pairs));
+    } else if constexpr (!MAPS) {
+      const auto scores = narrowed(shared.whole_scores, pairs);
+      store(&shared.squares[chunk % STAGES][SCORES], scores), keep_unit(&shared.score_units[chunk % STAGES], scores.unit);
+      if (args.call.walk.states) keep_unit(&args.call.walk.units[piece.entry(chunk)].scores, scores.unit);
+    }
+    fence_shared_writes();
+    sync_warp();
+    if (lane() == 0) shared.paired.arrive(chunk);
+  }
+
+  // All of a chunk that needs no state. Returns whether its decay is mild.
+  DEVICE bool prepare(int chunk) {
+    const Decayed decayed = decayed_at(chunk);
+    shared.gates_loaded.wait(chunk);
+    const Decays decays(args.call, piece.head, shared.gates[half], piece.rows(chunk));
+    shared.steepness.vote(decays);
+    if (leads_warpgroup()) await_stores<1>();  // the state that was in `decayed`
+    sync_block();
+    if (thread_index() == 0) shared.gates_read.arrive(chunk);
+    const int lowest = shared.steepness.lowest_level();
+    const bool mild = lowest == TOP_LEVEL;
+    shared.keys_loaded.wait(chunk);
+    if (piece.rows(chunk) < CHUNK) shared.measured.wait(chunk);  // and the tails are clear
+    decayed.find_units<!MAPS>(shared.keys, half);
+
+    Accumulator<CHUNK> pairs = {};
+    if (!mild) pair_by_levels(pairs, decayed, decays, lowest);
+    decayed.write_all<!MAPS>(shared.keys, half, decays, mild);
+    if (leads_warpgroup()) await_stores<0>(), load_values(chunk - 1);
+    publish();
+    if (mild) find_pairs(pairs, decayed, K_OUT);
+    shared.measured.wait(chunk);
+    store_pairs(chunk, pairs);
+    return mild;
+  }
+
+  DEVICE void advance(int chunk, bool mild) {
+    const Walk& walk = args.call.walk;
+    const bool keeps = !MAPS && walk.states;
+    const Decayed decayed = decayed_at(chunk);
+    const Factors& factors = shared.factors[chunk % FACTOR_STAGES];
+    Box &values = shared.values[half], *squares = shared.squares[chunk % STAGES];
+    if (mild) decayed.apply_decay(state);
+    auto entering = narrowed(shared.whole_state, state);
+    if (!mild) decayed.apply_decay(state);
+
+    Accumulator<CHUNK> errors, out;  // both transposed, like the state
+    multiply(errors, OVERWRITE, entering, along(decayed.boxes[K_IN]), entering.unit * decayed.unit(K_IN));
+    if constexpr (!MAPS) multiply(out, OVERWRITE, entering, along(decayed.boxes[Q_IN]), entering.unit * decayed.unit(Q_IN));
+    if (!piece.from_identity) {
+      shared.values_loaded[half].wait(chunk);
+      if (piece.rows(chunk) < CHUNK) clear_tail(values, piece.rows(chunk)), sync_warpgroup();
+    }
+    if constexpr (MAPS) finish<0>(errors);
+    else finish<0>(errors, out);
+    if (keeps) {
+      sync_block();
+      store(decayed.boxes[half], entering);
+      if (half == 0) keep_unit(&walk.units[piece.entry(chunk)].state, entering.unit);
+      fence_shared_writes();
+      sync_warpgroup();
+      if (leads_warpgroup()) bulk_store(walk.states[piece.entry(chunk)].boxes[half], address_of(decayed.boxes[half]), 2 * BOX_BYTES), commit_stores();
+    }
+
+    Fragments<FORMAT, CHUNK> v = {};
+    if (!piece.from_identity) v = load<true, FORMAT>(values);
+    errors.fill([&](int pair) { return v[pair] - errors[pair] * at_columns(factors.k_norm, pair); });
+    Solve solve;
+    solve.start(errors, along(&squares[INVERSE]));
+    if constexpr (!MAPS) out.fill([&](int pair) { return out[pair] * at_columns(factors.q_norm, pair); });
+    finish<0>(errors);
+    solve.result(errors);
+
+    Narrowed<FORMAT, CHUNK> read;
+    if constexpr (!MAPS) {
+      read = narrowed(shared.whole_errors, errors);
+      multiply(out, ADD, read, along(&squares[SCORES]), read.unit * unit_at(&shared.score_units[chunk % STAGES]));
+    }
+    auto written = narrowed<CHUNK>(EachRow{}, [&](int pair) { return errors[pair] * at_columns(factors.writing, pair); });
+    multiply(state, ADD, written, down(decayed.boxes[K_OUT]), written.unit * decayed.unit(K_OUT));
+    if constexpr (!MAPS) {
+      finish<1>(out);
+      store<true>(&values, rounded<FORMAT>(out));
+      if (keeps) sync_block(), store(&squares[half], read);
+      if (keeps && half == 0) keep_unit(&walk.units[piece.entry(chunk)].errors, read.unit);
+      fence_shared_writes();
+      sync_warpgroup();
+    }
+    finish<0>(state);
+    if constexpr (!MAPS) {
+      if (args.out.data) args.out.store(piece.values(chunk, half), values, piece.rows(chunk));
+      if (leads_warpgroup()) {
+        if (keeps) bulk_store(args.call.errors + 2 * piece.entry(chunk) + half, address_of(&squares[half]), BOX_BYTES);
+        commit_stores();
+      }
+    }
+    if (mild) decayed.apply_decay(state);
+  }
+
+  DEVICE void run() {
+    state = first_state(args.call.walk, piece, half);
+    bool mild = false;
+    for (int chunk = -1; chunk < piece.chunks; ++chunk) {
+      bool next_mild = false;
+      if (chunk + 1 < piece.chunks) {
+        next_mild = prepare(chunk + 1);
+      } else if (chunk >= 0) {
+        sync_block();
+        if (leads_warpgroup()) await_stores<0>(), load_values(chunk);
+        shared.measured.wait(chunk + 1);
+      }
+      if (chunk >= 0) advance(chunk, mild);
+      mild = next_mild;
+    }
+    if (args.call.walk.last && (MAPS || piece.closes)) store_last_state(args.call.walk, piece, half, state);
+  }
+};
+
+KERNEL(channel_forward, 3 * WARPGROUP, Shared, Arguments) {
+  Shared& shared = shared_memory<Shared>();
+  const Piece piece(args.call.walk);
+  if (MAPS && skips_map(args.call.walk, piece, false)) return;
+  if (thread_index() == 0) {
+    shared.keys_loaded.init(1), shared.gates_loaded.init(1), shared.values_loaded[0].init(1), shared.values_loaded[1].init(1);
+    shared.gates_read.init(1), shared.measured.init(1), shared.paired.init(8);
+    fence_shared_writes();
+  }
+  sync_threads(0, 3 * WARPGROUP);
+  if (warpgroup() == 2) {
+    shrink_registers<104>();
+    Inverter{args, piece, shared}.run();
+    if (leads_warpgroup()) await_stores<0>();
+  } else {
+    grow_registers<200>();
+    Walker{args, piece, shared, warpgroup()}.run();
+    if (leads_warpgroup()) await_stores<0>();
+  }
+}
