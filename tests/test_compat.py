@@ -137,3 +137,15 @@ def test_causal_conv1d(make):
     assert_close(state, want[1])
     solo = torch.cat([causal_conv1d.causal_conv1d_fn(part, *parameters) for part in x.split(20, 2)], 2)
     assert_close(causal_conv1d.causal_conv1d_fn(x, *parameters, (torch.arange(37) // 20).expand(2, 37)), solo)
+
+
+def test_causal_conv1d_with_a_ring_for_a_state(make):
+    case = make.causal_conv()
+    x, want = case["x"].mT, oracle.causal_conv(**case.arguments).mT
+    rings, slots, lengths = x.new_zeros(3, x.shape[1], 5), torch.tensor([2, -1]), torch.tensor([3, 0])
+    for start, end in (0, 2), (2, 9), (9, 10), (10, 37):
+        options = case["weight"], case["bias"], "silu", lengths + start, slots
+        out = causal_conv1d.causal_conv1d_update(x[..., start:end], rings, *options)
+        assert_close(out[0], want[0, :, start:end])
+    assert torch.equal(rings[2, :, (3 + torch.arange(32, 37)) % 5], x[0, :, 32:])
+    assert not rings[:2].any()

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 import seqmix
+from seqmix.runtime import checks
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
@@ -45,14 +46,33 @@ def causal_conv1d_update(
     weight: Tensor,
     bias: Tensor | None = None,
     activation: str | None = None,
-    cache_seqlens: None = None,
+    cache_seqlens: Tensor | None = None,
     conv_state_indices: Tensor | None = None,
 ) -> Tensor:
-    """x is [batch, channels] or [batch, channels, time]. `conv_state` [slots, channels, kept] is updated in place."""
+    """x is [batch, channels] or [batch, channels, time]. `conv_state` [slots, channels, kept] is updated in place.
+
+    With `cache_seqlens` [batch] it is a ring, in which token t has the place t % kept.
+    """
     if cache_seqlens is not None:
-        raise ValueError("cache_seqlens must be None, since a state is never a circular buffer here, got a tensor")
+        checks.check_integers("cache_seqlens", cache_seqlens, x.device, "[batch]", x.shape[:1])
+        return _update_ring(x, conv_state, (weight, bias, activation), cache_seqlens, conv_state_indices)
     out = seqmix.causal_conv_step(
         x[:, None] if x.dim() == 2 else x.mT, weight, bias, state=conv_state.mT, slots=conv_state_indices,
         activation="silu" if activation == "swish" else activation,
     )  # fmt: skip
     return out[:, 0] if x.dim() == 2 else out.mT
+
+
+def _update_ring(
+    x: Tensor, rings: Tensor, options: tuple[Tensor, Tensor | None, str | None], lengths: Tensor, slots: Tensor | None
+) -> Tensor:
+    """Unroll each ring, oldest token first, take the step on that copy, and roll it back."""
+    rows = torch.arange(len(x), device=x.device)
+    slots = rows if slots is None else slots.long()
+    live, kept = (slots >= 0) & (slots < len(rings)), rings.shape[2]
+    places = (lengths[:, None, None] + torch.arange(kept, device=x.device)).expand(-1, rings.shape[1], -1)
+    state = rings[slots * live].gather(2, places % kept)
+    out = causal_conv1d_update(x, state, *options, conv_state_indices=rows.where(live, -1))
+    tokens = 1 if x.dim() == 2 else x.shape[2]
+    rings[slots[live]] = state.scatter(2, (places + tokens) % kept, state)[live]
+    return out
