@@ -11,7 +11,7 @@ from seqmix.ops.delta.api import delta_rule, delta_rule_step
 from seqmix.ops.norm.api import gated_rms_norm
 from seqmix.ops.scan.api import scan
 
-__version__ = "0.1.0.dev0"
+__version__ = "0.1.0"
 __all__ = [
     "BlockMask",
     "attention",
