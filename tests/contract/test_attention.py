@@ -176,3 +176,21 @@ def test_triton_takes_the_directions_that_it_runs_faster(target, length, size, p
         errors = compare.errors(target.make.attention(1, (length, length), (1, 1), (size, size), causal=True))
     assert not compare.misses(errors, target.dtype)
     assert [name for name, spy in spies.items() if spy.called] == left_to_triton
+
+
+@over([target("triton", "cpu", BF16), ON_GPU[0]])
+@pytest.mark.parametrize("options", [{}, dict(dropout=0.3, sinks=True, return_lse=True)], ids=["plain", "options"])
+def test_far_keys_do_not_magnify_rounding_in_the_slopes_gradient(target, options):
+    case = target.make.attention(1, (3, 600), alibi=True, backend=target.backend, **options)
+    assert compare.errors(case.with_(alibi_slopes=case["alibi_slopes"].float() / 512))["d_alibi_slopes"].whole < 1e-4
+
+
+@over([target("triton", "cpu", BF16), target("hopper", "cpu", BF16), *ON_GPU])
+def test_a_lone_keys_gradient_is_zero_up_to_the_rounding_of_the_output(target):
+    """The backward reads the output as it was rounded, which dropout's factor makes inexact."""
+    case = target.make.attention(1, (4, 1), (1, 1), dropout=0.1, backend=target.backend)
+    k, d_out = case["k"].requires_grad_(), target.make.normal(1, 4, 1, 64)
+    out = case()
+    slack = (out * d_out).float().abs().sum(3, keepdim=True) * torch.finfo(BF16).eps / 2
+    bound = (slack * case["q"].abs()).sum(1, keepdim=True) / 64**0.5
+    assert (torch.autograd.grad(out, k, d_out)[0].abs() <= bound).all()

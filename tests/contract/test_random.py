@@ -6,9 +6,9 @@ from seqmix.verify import compare
 from tests.support.random_cases import VARIATIONS, Draw
 from tests.support.targets import BF16, MAIN, ON_GPU, over
 
-# Triton's cases on a GPU in which one gradient is a sum that all but cancels. Moving the inputs by one rounding changes
-# it by more than the tolerance.
-ILL_CONDITIONED = {670: "d_alibi_slopes", 775: "d_log_decay"}
+# The cases on a GPU in which one gradient is a sum that all but cancels, so that one rounding of its terms exceeds the
+# tolerance. In 784 it is that of a sequence's only key, which is zero.
+ILL_CONDITIONED = {("triton", 775): "d_log_decay", ("hopper", 784): "d_k"}
 
 
 def pytest_generate_tests(metafunc):
@@ -21,7 +21,8 @@ def pytest_generate_tests(metafunc):
         for number in range(count) if count else range(0, few * VARIATIONS, VARIATIONS):
             together = pytest.mark.xdist_group(f"{entry.id}-{number // VARIATIONS}")  # so that one process compiles
             name = f"{entry.id.rpartition('-')[0]}-{number}"
-            known = pytest.mark.xfail(entry is ON_GPU[0] and number in ILL_CONDITIONED, reason="ill-conditioned")
+            cancels = entry in ON_GPU and (entry.values[0].backend, number) in ILL_CONDITIONED
+            known = pytest.mark.xfail(cancels, reason="ill-conditioned")
             cases.append(pytest.param(entry.values[0], number, id=name, marks=[*entry.marks, together, known]))
     metafunc.parametrize(("target", "number"), cases)
 
@@ -32,9 +33,11 @@ def test_a_random_call(target, number):
     assert not missed, f"{draw}: {missed}"
 
 
-@over(ON_GPU[:1])
-@pytest.mark.parametrize(("number", "name"), ILL_CONDITIONED.items())
-def test_sums_that_cancel_err_like_plain_pytorch(target, number, name):
+@over(ON_GPU)
+def test_sums_that_cancel_err_like_plain_pytorch(target):
+    ((number, name),) = [
+        (number, name) for (backend, number), name in ILL_CONDITIONED.items() if backend == target.backend
+    ]
     draw = Draw(target.backend, target.device, number)
     got, plain, want = compare.evaluate(draw.case), compare.expected(draw.case, BF16), compare.expected(draw.case)
     assert set(draw.misses()) <= {name}

@@ -112,3 +112,16 @@ def test_every_step_is_replayed(target, operator, monkeypatch):
 def test_a_random_call_repeats(target, number):
     case = Draw(target.backend, target.device, number).case
     check_replay(case.with_(deterministic=True) if case.operator == "scan" else case)
+
+
+@over(ON_GPU)
+def test_a_replay_takes_the_current_stream_and_can_be_captured(target):
+    case = target.make.attention(2, (3000, 3000), (8, 8), causal=True, backend=target.backend)
+    first, _ = case(), case()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = case()
+    for factor in (2, 4):
+        case["v"].mul_(2)
+        graph.replay()
+        assert torch.equal(out, factor * first)

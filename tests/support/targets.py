@@ -38,7 +38,7 @@ def hopper_serves(test):
     given = test.callspec.params
     if "operator" in given:
         kind = given["operator"]
-    elif "random_call" in test.name:
+    elif test.path.name in ("test_random.py", "test_replay.py"):
         return True
     else:
         kind = re.search(r"test_(attention|dropout|delta_rule)(?!_step)|$", test.nodeid)[1]

@@ -20,7 +20,7 @@ def _score_gradients(
     products: tl.tensor, d_weights: tl.tensor, lse: tl.tensor, delta: tl.tensor, context: tl.tuple, token: tl.tensor,
     edge: tl.constexpr, cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """The weights that dropout kept, dS, and the softcap's derivative. `lse` is in base 2."""
+    """The weights, those that dropout kept, dS, and the softcap's derivative. `lse` is in base 2."""
     walk, rule, first, keep_scale = context
     s, derivative = scores.score(products, rule, first, token, cfg)
     weights = tl.exp2(s - lse)
@@ -31,7 +31,7 @@ def _score_gradients(
         d_scores = used * (d_weights * keep_scale) - weights * delta
     else:
         used, d_scores = weights, weights * (d_weights - delta)
-    return used, d_scores, derivative
+    return weights, used, d_scores, derivative
 
 
 @triton.jit
@@ -39,7 +39,8 @@ def _walk_keys(
     sums: tl.tuple, own: tl.tuple, keys: tl.tuple, values: tl.tuple, context: tl.tuple, edge: tl.constexpr,
     cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    d_q, d_slope = sums
+    """Beside dQ, ALiBi needs three sums per row: of -dS distance, of P distance, and of P dP, which is dO . O."""
+    d_q, d_slope, mean_distance, exact = sums
     q, d_o, lse, delta = own
     for step in range(masks.step_count(context[0], edge)):
         token = masks.step_token(context[0], step, edge, cfg)
@@ -47,13 +48,16 @@ def _walk_keys(
         v = tiles.load_tile(values, token, cfg.inner, cfg.value_size, cfg.values, edge)
         products = tl.dot(q, tl.trans(k), input_precision=cfg.precision)
         d_weights = tl.dot(d_o, tl.trans(v), input_precision=cfg.precision)
-        _, d_scores, derivative = _score_gradients(
+        weights, used, d_scores, derivative = _score_gradients(
             products, d_weights, lse[:, None], delta[:, None], context, token, edge, cfg
         )
         if cfg.alibi:
-            d_slope -= tl.sum(d_scores * scores.distances(context[1], context[2], token, cfg), 1)
+            distances = scores.distances(context[1], context[2], token, cfg)
+            d_slope -= tl.sum(d_scores * distances, 1)
+            mean_distance += tl.sum(weights * distances, 1)
+            exact += tl.sum(used * d_weights, 1) * context[3]
         d_q = tl.dot((d_scores * derivative).to(k.dtype), k, d_q, input_precision=cfg.precision)
-    return d_q, d_slope
+    return d_q, d_slope, mean_distance, exact
 
 
 @triton.jit
@@ -70,7 +74,7 @@ def _walk_queries(
         lse, delta = tl.split(tl.load(rows + 2 * token + (2 * tl.arange(0, cfg.inner)[:, None] + tl.arange(0, 2))))
         products = tl.dot(k, tl.trans(q), input_precision=cfg.precision)
         d_weights = tl.dot(v, tl.trans(d_o), input_precision=cfg.precision)
-        used, d_scores, derivative = _score_gradients(
+        _, used, d_scores, derivative = _score_gradients(
             products, d_weights, lse[None, :], delta[None, :], context, token, edge, cfg
         )
         d_v = tl.dot(used.to(q.dtype), d_o, d_v, input_precision=cfg.precision)
@@ -110,7 +114,8 @@ def query_gradients(
         q_tile = tiles.load_tile(queries, first, cfg.outer, cfg.key_size, cfg.keys, True)
         d_o = tiles.load_tile(d_outs, first, cfg.outer, cfg.value_size, cfg.values, True)
         o = tiles.load_tile(outs, first, cfg.outer, cfg.value_size, cfg.values, True)
-        row_sums = tl.sum(o.to(tl.float32) * d_o.to(tl.float32), 1)
+        rounded = tl.sum(o.to(tl.float32) * d_o.to(tl.float32), 1)
+        row_sums = rounded
         if d_lse is not None:
             row_sums -= tl.load(d_lse + at, inside, other=0.0)
         if delta is not None:
@@ -121,12 +126,17 @@ def query_gradients(
         tl.store(pairs + 1, row_sums)
         walk = masks.plan_walk(first, lengths, (left, right), sparse, sequence, head, cfg)
         rule = scores.make_rule(options, lengths, sequence, heads, head, cfg)
-        sums = tl.zeros([cfg.outer, cfg.keys], tl.float32), tl.zeros([cfg.outer], tl.float32)
+        zeros = tl.zeros([cfg.outer], tl.float32)
+        sums = tl.zeros([cfg.outer, cfg.keys], tl.float32), zeros, zeros, zeros
         if not cfg.fine_mask:
             sums = _walk_keys(sums, own, keys, values, (walk, rule, first, keep_scale), False, cfg)
-        d_query, d_slope = _walk_keys(sums, own, keys, values, (walk, rule, first, keep_scale), True, cfg)
+        d_query, d_slope, mean_distance, exact = _walk_keys(
+            sums, own, keys, values, (walk, rule, first, keep_scale), True, cfg
+        )
         tiles.store_tile(tiles.matrix(d_q, d_q_strides, layout, sequence, head), first, d_query * scale, cfg.key_size)
         if cfg.alibi:
+            if o.dtype != tl.float32:  # the distances would magnify the rounding of O in delta
+                d_slope += (exact - rounded) * mean_distance
             tl.store(d_slopes + at, d_slope, inside)
 
 
