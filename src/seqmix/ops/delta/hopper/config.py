@@ -26,9 +26,10 @@ def segment_length(processors: int, count: int, tokens: int, heads: int, packed:
         return 0
 
     def cost(pieces: int) -> float:
-        # n pieces need 2 n - 3 blocks for their maps, but a gate per head often shows that half of them can be skipped.
-        waves = 1 if gate == "head" else ceil_div(rows * (2 * pieces - 3), processors)
-        return ceil_div(chunks, pieces) * (1 + _MAP * waves) + _STITCH * pieces + _SPLIT
+        # n pieces need 2 n - 3 blocks for their maps. In long ones, a gate per head often rules out half of those.
+        length = ceil_div(chunks, pieces)
+        waves = 1 if gate == "head" and length >= 32 else ceil_div(rows * (2 * pieces - 3), processors)
+        return length * (1 + _MAP * waves) + _STITCH * pieces + _SPLIT
 
     balanced = math.isqrt(3 * chunks)  # between walking and stitching
     pieces = min(min(balanced, most), min(balanced, (most + 3) // 2, most), key=cost)

@@ -56,6 +56,9 @@ class Call:
     def stitch(self, maps: Tensor, first: Tensor | None, segment: int, backwards: bool) -> Tensor:
         """From the segments' maps and the state that opens each sequence, the state that opens each segment."""
         cfg = self.plan.stitch
+        # Fetching maps ahead pays on long chains. A packed batch has many short ones, which it would crowd out.
+        if self.bounds is None and hardware.describe(maps.device).hopper:
+            cfg = cfg._replace(stages=3)
         starts = self.new_floats(maps.shape[0], self.heads, cfg.key_size, cfg.value_size)
         programs = self.count * self.heads * (cfg.values // cfg.value_block)
         stitch.launch(programs, cfg, maps, first, starts, segment, int(backwards), *self.layout)

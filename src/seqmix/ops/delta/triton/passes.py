@@ -66,18 +66,18 @@ class Passes(Call):
         d_states = scratch.squares.new_empty(len(scratch.squares), cfg.values, cfg.keys)
         outputs, gate_sums = (d_v, d_v.stride(), d_states), self.new_gate_sums()
         self._walk(reverse_sweep, cfg, d_out, scratch, d_final, found.get("initial_state"), outputs)
-        formula = self.finish_gates(self.gradients(scratch, d_out, d_states, found, gate_sums), found, gate_sums)
+        formula = self.finish_gates(self._gradients(scratch, d_out, d_states, found, gate_sums), found, gate_sums)
         clear_padding(self.bounds, *(found.get(name) for name in ("q", "k", "v", "beta", "log_decay")))
         return found | formula | {"v": d_v.to(p.v.dtype)}
 
-    def prepare(self, scratch: Scratch) -> None:
+    def _prepare(self, scratch: Scratch) -> None:
         squares, columns, states, errors, operands = scratch
         prepare.launch(
             self.chunks * self.p.q.shape[2], self.plan.prepare, *self.qk, *self.gates, self.p.query_scale,
             squares, columns, operands, states, errors, *self.layout, self.group,
         )  # fmt: skip
 
-    def gradients(
+    def _gradients(
         self, scratch: Scratch, d_out: Tensor, d_states: Tensor, found: dict[str, Tensor], gate_sums: Tensor | None
     ) -> Tensor:
         """Fill in the gradients of q, k and a gate per channel, and return the sums per token."""
@@ -98,7 +98,7 @@ class Passes(Call):
 
     def _sweep(self, out: Tensor | None, final: Tensor | None, for_backward: bool) -> Scratch:
         p, cfg = self.p, self.plan.sweep
-        self.prepare(scratch := _new_scratch(p, cfg, for_backward))
+        self._prepare(scratch := _new_scratch(p, cfg, for_backward))
         outputs = out, strides(out), scratch.states, scratch.errors
         self._walk(sweep, cfg, aligned(p.v), scratch, dense(p.initial_state), final, outputs)
         return scratch
