@@ -204,6 +204,15 @@ def test_a_state_beyond_the_range_of_float16(target):
     assert torch.equal(final, state)
 
 
+def check_scaled(target, case, factors, loss):
+    case = case.with_(**{name: (case[name].float() * f).to(case[name].dtype) for name, f in factors.items()})
+    got = compare.evaluate(case, lambda **given: seqmix.delta_rule(**given, backend=target.backend).float() * loss)
+    want = compare.evaluate(case, lambda **given: compare.oracle.delta_rule(**given) * loss, torch.float64)
+    for name in want:
+        # A result that underflows is held to the spacing of its dtype's smallest numbers, but may spoil no other.
+        target.close(got[name], want[name], floor=torch.finfo(got[name].dtype).tiny)
+
+
 # Factors on the arguments and on the loss, which take some value on the way to the results out of float16's range.
 RANGES = {
     "large-state": (dict(initial_state=2**22, q=2**-8, beta=2**-10), 2**-8),
@@ -219,14 +228,17 @@ RANGES = {
 def test_intermediates_beyond_the_range_of_float16(target, gate, kind):
     options = dict(gate=gate, state=True, normalize_qk=False, return_state=False)
     case = target.make.delta_rule(1, 70, (1, 2), (128, 128), **options)
-    factors, loss = RANGES[kind]
-    case = case.with_(beta=case["beta"].float())
-    case = case.with_(**{name: (case[name].float() * f).to(case[name].dtype) for name, f in factors.items()})
-    got = compare.evaluate(case, lambda **given: seqmix.delta_rule(**given, backend=target.backend).float() * loss)
-    want = compare.evaluate(case, lambda **given: compare.oracle.delta_rule(**given) * loss, torch.float64)
-    for name in want:
-        # A result that underflows is held to the spacing of float16's smallest numbers, but may spoil no other.
-        target.close(got[name], want[name], floor=torch.finfo(got[name].dtype).tiny)
+    check_scaled(target, case.with_(beta=case["beta"].float()), *RANGES[kind])
+
+
+@over(IN_BF16)
+@pytest.mark.parametrize("factor", [2.0**-55, 2.0**55])
+@pytest.mark.parametrize("names", [("v", "initial_state"), ("q",), ()], ids=["values", "queries", "loss"])
+def test_kda_keeps_its_digits_over_a_wide_range_of_bfloat16(target, names, factor):
+    case = target.make.delta_rule(1, 130, **SMALL, gate="channel", state=True, normalize_qk=False, return_state=False)
+    # Almost 2^-128 per chunk: the strongest decay that the hopper back end factors around one point.
+    case = case.with_(log_decay=torch.full_like(case["log_decay"], -1.38))
+    check_scaled(target, case, dict.fromkeys(names, factor), 1 if names else factor)
 
 
 @over(MAIN)
