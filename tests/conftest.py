@@ -69,6 +69,10 @@ def pytest_collection_modifyitems(config, items):
     gc.freeze()  # so that no later collection walks all that has been imported
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report the frozen objects as leaks
+
+
 @pytest.fixture(autouse=True)
 def shared_gpu():
     """Test processes share one GPU, so none may keep the memory that a large case took."""

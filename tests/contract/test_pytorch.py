@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import seqmix
 from seqmix.runtime.operator import Operator
 from seqmix.verify import compare
-from seqmix.verify.cases import Maker
+from seqmix.verify.cases import Case, Maker
 from tests.support.samples import over_operators, sample
 from tests.support.targets import BF16, FP64, MAIN, ON_GPU, over
 
@@ -93,11 +93,11 @@ def test_inductor_with_one_tensor_in_several_roles(target):
         return seqmix.delta_rule(y, y, y, seqmix.beta_sigmoid(x[..., 0]), -x[..., 1].abs(), normalize_qk=True)
 
     torch.compiler.reset()
-    case = type(target.make.beta_sigmoid())("", {"x": target.make.normal(2, 70, 2, 64)})
-    got, want = (
-        compare.evaluate(case, torch.compile(model, fullgraph=True, dynamic=True)),
-        compare.evaluate(case, model),
-    )
+    case = Case("", {"x": target.make.normal(2, 70, 2, 64)})
+    # Probing the CPU's vector instructions would take most of the test's time.
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
+        got = compare.evaluate(case, torch.compile(model, fullgraph=True, dynamic=True))
+    want = compare.evaluate(case, model)
     for name in want:
         assert compare.error(got[name], want[name]).whole < 2 * target.tolerance
 
