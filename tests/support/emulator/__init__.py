@@ -1,4 +1,4 @@
-"""Running the Hopper kernels on a CPU: g++ compiles each against the ptx.cuh beside this file."""
+"""Running the Hopper kernels on a CPU: g++ compiles each against the ptx.cuh and machine.cpp beside this file."""
 
 import ctypes
 import functools
@@ -15,31 +15,38 @@ import torch
 from seqmix.runtime import backends
 from seqmix.runtime.hopper import launch
 
-_COMPILE = "g++ -std=c++17 -O1 -march=native -fno-strict-aliasing -U_FORTIFY_SOURCE -Wno-psabi -shared -fPIC"
-_BUILT = Path(__file__).parent / "__pycache__"
+_COMPILE = "g++ -std=c++17 -march=native -fno-strict-aliasing -U_FORTIFY_SOURCE -Wno-psabi -fPIC -fvisibility=hidden"
+_HERE = Path(__file__).parent
+_BUILT = _HERE / "__pycache__"
 
 
-@functools.cache
-def _library(source):
-    """Built once for all test processes."""
-    files = source.headers() | {"ptx.cuh": (Path(__file__).parent / "ptx.cuh").read_bytes()}
-    files["kernel.cpp"] = source.path.read_bytes()
-    command = [*_COMPILE.split(), "-fvisibility-inlines-hidden", *(f"-D{macro}" for macro in source.macros)]
-    path = _BUILT / f"{hashlib.sha256(repr((files, command, platform.node())).encode()).hexdigest()[:24]}.so"
+def _built(files, *arguments):
+    """The path of what g++ makes of `files` and the emulator's own. It is built once for all test processes."""
+    files = files | {name: (_HERE / name).read_bytes() for name in ("ptx.cuh", "machine.h", "machine.cpp")}
+    command = [*_COMPILE.split(), *arguments, "-o", "built"]
+    path = _BUILT / hashlib.sha256(repr((files, command, platform.node())).encode()).hexdigest()[:24]
     if not path.exists():
         _BUILT.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=_BUILT) as folder:
             for name, content in files.items():
                 Path(folder, name).write_bytes(content)
-            subprocess.run([*command, "kernel.cpp", "-o", "kernel.so"], cwd=folder, check=True)
-            Path(folder, "kernel.so").replace(path)
-    return ctypes.CDLL(str(path))
+            subprocess.run(command, cwd=folder, check=True)
+            Path(folder, "built").replace(path)
+    return str(path)
+
+
+@functools.cache
+def _library(source):
+    headers = source.headers()
+    machine = _built({"types.cuh": headers["types.cuh"]}, "-O2", "-c", "machine.cpp")
+    files, macros = headers | {"kernel.cpp": source.path.read_bytes()}, (f"-D{macro}" for macro in source.macros)
+    return ctypes.CDLL(_built(files, "-O1", "-shared", *macros, "kernel.cpp", machine))
 
 
 def _launch(kernel, blocks, tensors, pointers, *numbers):
     given, pack = launch.packing(tensors, pointers, numbers)
     arguments = pack([x.data_ptr() for x in given])
-    finished = _library(kernel.source).run(blocks, arguments, ctypes.c_size_t(len(arguments)))
+    finished = _library(kernel.source).launch(blocks, arguments, ctypes.c_size_t(len(arguments)))
     assert finished, f"{kernel.name} deadlocked, used an empty tensor's map, or ended with work in flight"
 
 

@@ -1,0 +1,182 @@
+// Runs a kernel's blocks one after another, with a coroutine for each thread.
+//
+// To expose missing waits, loads land at once while stores and products happen as late as they may, shared memory
+// starts as NaN, and one warp at a time runs as far ahead as it can, in a seeded random order.
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <array>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <random>
+#include <vector>
+
+#include "ptx.cuh"
+
+namespace emulation {
+
+using Group = std::vector<std::function<void()>>;
+struct Deferred { Group open; std::deque<Group> committed; };
+struct Thread { jmp_buf place; std::vector<char> stack; std::array<Deferred, 2> queues; bool started, done; int exchanges; };
+struct Meeting { int arrived, round; };
+struct Barrier { int arrivals, missing, bytes, phase; };
+struct Map { char* data; i64 sizes[4], strides[3]; };  // what the tests put in a TensorMap
+
+alignas(1024) char shared[227 * 1024];
+int current, block;
+static std::vector<Thread> threads;
+static std::array<Meeting, 16 + 32> meetings;  // the block's barriers, then each warp's
+static std::map<u32, Barrier> barriers;
+static Words posted[32][2][32];
+static jmp_buf scheduler;
+static void (*body)(const void*);
+static const void* arguments;
+static long progress;
+static bool illegal;
+
+// `swapcontext` would make a system call each time, so contexts only start the threads.
+__attribute__((noinline)) static void yield() { if (!_setjmp(threads[current].place)) _longjmp(scheduler, 1); }
+__attribute__((noinline)) static void resume() {
+  Thread& thread = threads[current];
+  if (thread.done || _setjmp(scheduler)) return;
+  if (thread.started) _longjmp(thread.place, 1);
+  ucontext_t context;
+  getcontext(&context), thread.started = true;
+  context.uc_stack = {thread.stack.data(), 0, thread.stack.size()};
+  makecontext(&context, [] { body(arguments), threads[current].done = true, ++progress, yield(); }, 0);
+  setcontext(&context);
+}
+bool run(int blocks, int count, void (*kernel)(const void*), const void* given) {
+  body = kernel, arguments = given, threads.resize(count), illegal = false;
+  for (block = 0; block < blocks; ++block) {
+    std::memset(shared, 0xff, sizeof(shared)), meetings = {}, barriers.clear();
+    for (Thread& thread : threads)
+      thread.stack.resize(1 << 16), thread.started = thread.done = false, thread.exchanges = 0, thread.queues = {};
+    std::mt19937 random(block);
+    for (int stuck = 0; stuck < 500;) {
+      const int first = random() % (count / 32) * 32;
+      for (long before = -1; before != progress; stuck = before == progress ? stuck + 1 : 0) {
+        before = progress;
+        for (current = first; current < first + 32; ++current) resume();
+      }
+    }
+    for (Thread& thread : threads)
+      for (const Deferred& queue : thread.queues)
+        if (!thread.done || !queue.open.empty() || !queue.committed.empty()) return false;
+  }
+  return !illegal;
+}
+
+void meet(int id, int count, bool waits) {
+  Meeting& meeting = meetings[id];
+  const int round = meeting.round;
+  ++progress;
+  if (++meeting.arrived == count) meeting = {0, round + 1};
+  while (waits && meeting.round == round) yield();
+}
+const Words* exchange(Words words) {
+  Words* board = posted[current / 32][threads[current].exchanges++ % 2];
+  board[current % 32] = words;
+  meet(16 + current / 32, 32, true);
+  return board;
+}
+static void update(u32 at, int arrivals, int bytes) {
+  Barrier& barrier = barriers.at(at);
+  barrier.missing -= arrivals, barrier.bytes += bytes, ++progress;
+  if (barrier.missing == 0 && barrier.bytes == 0) barrier.missing = barrier.arrivals, barrier.phase ^= 1;
+}
+
+static void defer(Queue queue, std::function<void()> action) { threads[current].queues[queue].open.push_back(std::move(action)); }
+void commit(Queue queue) {
+  auto& [open, committed] = threads[current].queues[queue];
+  committed.push_back(std::move(open)), open.clear();
+}
+void await(Queue queue, int pending) {
+  for (auto& committed = threads[current].queues[queue].committed; int(committed.size()) > pending; committed.pop_front())
+    for (auto& action : committed.front()) action();
+}
+
+static unsigned short& swizzled(u32 at) { return *reinterpret_cast<unsigned short*>(shared + (at ^ (at >> 7 & 7) << 4)); }
+// Visits a box's elements in shared memory, with those in global memory that are within bounds, or else null.
+template <class Visit> static void each_element(const TensorMap& tensor, Position at, u32 box, Visit visit) {
+  Map map;
+  std::memcpy(&map, &tensor, sizeof(map));
+  illegal |= !map.data;  // an empty tensor has no map
+  for (int row = 0; row < 64; ++row) {
+    char* start = map.data + at.head * map.strides[0] + (at.token + row) * map.strides[1] + at.batch * map.strides[2];
+    for (int i = 0; i < 64; ++i)
+      visit(swizzled(box + 128 * row + 2 * i),
+            at.token + row < map.sizes[2] ? reinterpret_cast<unsigned short*>(start) + at.channel + i : nullptr);
+  }
+}
+// Term k of row or column `index` of the operand that a descriptor names.
+static inline float element(Format format, u32 descriptor, bool down, int index, int k) {
+  const u32 start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4;
+  const int row = down ? k : index, column = down ? index : k;
+  return widen(format, swizzled(start + row * 128 + column / 64 * leading + column % 64 * 2));
+}
+// Term k of one of this thread's two rows, from a warp's left operand.
+static inline float term(Format format, const Words* lanes, int half, int k) {
+  return widen(format, lanes[current % 32 / 4 * 4 + k % 8 / 2].x[k / 8 * 2 + half] >> k % 2 * 16);
+}
+// Terms are read from registers at once, and from shared memory when the product is awaited.
+template <Format F, bool B_DOWN> static void queue_product_of(const Product& p) {
+  using Sums = float __attribute__((vector_size(16)));  // two rows by two columns
+  const int lane = current % 32, row = current / 32 % 4 * 16 + lane / 4;
+  std::array<float, 32> held = {};
+  for (int i = 0; p.lanes && i < 32; ++i) held[i] = term(F, p.lanes, i / 16, i % 16);
+  defer(PRODUCTS, [=] {
+    const auto left = [&](int half, int k) { return p.lanes ? held[16 * half + k] : element(F, p.a, p.a_down, row + 8 * half, k); };
+    Sums a[16];
+    for (int k = 0; k < 16; ++k) {
+      const float upper = left(0, k), lower = left(1, k);
+      a[k] = Sums{upper, upper, lower, lower};
+    }
+    for (int i = 0; i < p.columns / 8; ++i) {
+      const int column = 8 * i + lane % 4 * 2;
+      Sums sums = {};
+      if (p.add) std::memcpy(&sums, p.d + 4 * i, sizeof(sums));
+      _Pragma("GCC unroll 16") for (int k = 0; k < 16; ++k) {
+        const float even = element(F, p.b, B_DOWN, column, k), odd = element(F, p.b, B_DOWN, column + 1, k);
+        sums += a[k] * Sums{even, odd, even, odd};
+      }
+      std::memcpy(p.d + 4 * i, &sums, sizeof(sums));
+    }
+  });
+}
+void queue_product(const Product& p) {
+  if (p.format == FP16) return p.b_down ? queue_product_of<FP16, true>(p) : queue_product_of<FP16, false>(p);
+  return p.b_down ? queue_product_of<BF16, true>(p) : queue_product_of<BF16, false>(p);
+}
+
+}  // namespace emulation
+
+void barrier_init(u32 at, int arrivals) { barriers[at] = {arrivals, arrivals, 0, 0}; }
+void barrier_arrive(u32 at) { update(at, 1, 0); }
+void barrier_expect(u32 at, u32 bytes) { update(at, 1, bytes); }
+void barrier_wait(u32 at, u32 parity) { while (barriers.at(at).phase == int(parity)) yield(); }
+
+void tensor_load(u32 to, const TensorMap& map, Position at, u32 barrier) {
+  each_element(map, at, to, [](auto& near, auto* far) { near = far ? *far : 0; });
+  update(barrier, 0, -8192);
+}
+void tensor_store(const TensorMap& map, Position at, u32 from) {
+  defer(STORES, [=] { each_element(map, at, from, [](auto& near, auto* far) { if (far) *far = near; }); });
+}
+void tensor_add(const TensorMap& map, Position at, u32 from) {
+  const auto add = [](auto& near, auto* far) { if (far) *far = narrow(BF16, widen(BF16, *far) + widen(BF16, near)); };
+  defer(STORES, [=] { each_element(map, at, from, add); });
+}
+void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
+  std::memcpy(shared + to, from, bytes), update(barrier, 0, -bytes);
+}
+void bulk_store(void* to, u32 from, u32 bytes) {
+  defer(STORES, [=] { std::memcpy(to, shared + from, bytes); });
+}
+void bulk_add_floats(void* to, u32 from, u32 bytes) {
+  defer(STORES, [=] {
+    for (u32 i = 0; i < bytes / 16; ++i) add_quad(static_cast<Quad*>(to) + i, reinterpret_cast<Quad*>(shared + from)[i]);
+  });
+}
