@@ -53,10 +53,14 @@ def variants():
 @pytest.mark.parametrize(("kernel", "allowed"), list(variants()), ids=lambda x: getattr(x, "name", ""))
 def test_kernels_neither_spill_nor_serialise_products(kernel, allowed):
     _, report = compiler.compile_source(kernel.source)
-    (spilled,) = re.findall(r"(\d+) bytes spill stores", report)
-    # The kernels use every register, and were fitted with the NVRTC that CI pins. Others may spill a few words.
-    assert int(spilled) <= allowed + (0 if compiler._call("nvrtcVersion") == [13, 0] else 32)
     assert not re.search(r"C75\d\d", report), report
+    (spilled,) = map(int, re.findall(r"(\d+) bytes spill stores", report))
+    # The kernels use every register, and were fitted with the NVRTC that CI pins. Others may spill a few words.
+    if compiler._call("nvrtcVersion") != [13, 0]:
+        allowed += 32
+        if spilled > allowed and kernel.name == "head_backward" and "FORMAT=FP16" in kernel.source.macros:
+            pytest.xfail(f"spills {spilled} bytes with this NVRTC: see docs/back-ends.md")
+    assert spilled <= allowed
 
 
 def test_the_machine_code_says_what_a_launch_needs(source):
