@@ -3,15 +3,13 @@
 #pragma once
 #include "types.cuh"
 
-#ifndef RESIDENT_BLOCKS
-#define RESIDENT_BLOCKS 1  // per processor, which caps a thread's registers
-#endif
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+// One block per processor, so that its threads may have all the registers.
 #define KERNEL(name, threads, Shared, Arguments)                                                    \
   extern "C" { __device__ Needs needs = {"seqmix needs", sizeof(Shared), threads, sizeof(Arguments)}; } \
   static_assert(sizeof(Shared) <= 227 * 1024);                                                      \
-  extern "C" __global__ __launch_bounds__(threads, RESIDENT_BLOCKS) void name(const __grid_constant__ Arguments args)
+  extern "C" __global__ __launch_bounds__(threads, 1) void name(const __grid_constant__ Arguments args)
 
 // ---- Threads
 
