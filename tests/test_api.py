@@ -20,8 +20,10 @@ SIGNATURES = {
     "attention_step": "q, k=None, v=None, *, k_cache, v_cache, lengths, starts=None, slots=None, pages=None, "
     f"causal=True, scale=None, window=None, {SCORES}, return_lse=False, backend=None",
     "beta_sigmoid": "x, scale=1.0, *, backend=None",
-    "causal_conv": f"x, weight, bias=None, *, activation=None, {STATES}, cu_seqlens=None, backend=None",
-    "causal_conv_step": "x, weight, bias=None, *, state, activation=None, slots=None, token_slots=None, backend=None",
+    "causal_conv": f"x, weight, bias=None, *, activation=None, {STATES}, cu_seqlens=None, seq_idx=None, "
+    "dilation=1, backend=None",
+    "causal_conv_step": "x, weight, bias=None, *, state, activation=None, slots=None, token_slots=None, dilation=1, "
+    "backend=None",
     "delta_rule": f"q, k, v, beta, log_decay=None, *, scale=None, {STATES}, {FUSED}, cu_seqlens=None, "
     "recompute=False, deterministic=False, backend=None",
     "delta_rule_step": "q, k, v, beta, log_decay=None, *, state, slots=None, token_slots=None, scale=None, "

@@ -10,6 +10,7 @@ from tests.support.targets import HALVES, MAIN, ON_GPU, over
 TIME = ("x", "q", "k", "v", "beta", "log_decay")
 RECURRENT = {
     "conv": lambda make: make.causal_conv((3, 4, 300), state=True),
+    "dilated-conv": lambda make: make.causal_conv((3, 4, 20), 7, state=True, dilation=3),
     "delta": lambda make: make.delta_rule(3, 4, (1, 1), (96, 40), gate=None, state=True, normalize_qk=False),
     "gdn": lambda make: make.delta_rule(3, 4, (1, 2), (128, 128), state=True, formula="softplus", beta_logits=True),
     "kda": lambda make: make.delta_rule(3, 4, (2, 2), (24, 16), gate="channel", state=True, formula="bounded"),

@@ -15,7 +15,7 @@ from torch import Tensor
 import seqmix
 from seqmix.distributed.collectives import gather, tied
 from seqmix.distributed.shards import Group, Shards, without
-from seqmix.ops.conv.api import checked_activation
+from seqmix.ops.conv.api import checked_options
 from seqmix.ops.delta.api import check_tokens
 from seqmix.ops.scan.api import checked_gates
 from seqmix.runtime import checks
@@ -131,9 +131,9 @@ def causal_conv(
     **options: Any,
 ) -> Tensor:
     """`seqmix.causal_conv` on this rank's tokens. Its state is the last few tokens, so H is those and F a shift."""
-    options = without(options, *_STATES)
-    checked_activation(x, weight, bias, options.get("activation"))
-    relay, kept = _Relay(Shards(x, 1, group, cu_seqlens, shard_lengths)), weight.shape[1] - 1
+    options = without(options, *_STATES, "seq_idx")
+    dilation, _ = checked_options(x, weight, bias, options.get("activation"), options.get("dilation", 1))
+    relay, kept = _Relay(Shards(x, 1, group, cu_seqlens, shard_lengths)), (weight.shape[1] - 1) * dilation
     last = x[:, relay.leaving][:, -kept:]
 
     def advance(state: Tensor | None, halo: Tensor, rank: int) -> Tensor:

@@ -18,7 +18,7 @@ class DeltaNet(Mixer):
         width: of the model.
         heads, key_size: of q and k.
         value_heads, value_size: of v. By default those of q and k.
-        conv_width: 2, 3 or 4.
+        conv_width: from 2 to 8.
         beta_scale: 1, or 2 to allow negative eigenvalues.
         eps: of the output's norm.
     """

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 import seqmix
 from seqmix import distributed
 from seqmix.distributed.shards import Group, checked_lengths
+from seqmix.ops.conv.problem import MAX_WIDTH
 from seqmix.runtime import checks, sequences
 
 Cache = dict[str, Tensor]
@@ -88,8 +89,8 @@ def carried(name: str, state: Tensor | None, *args: Any, **options: Any) -> Tens
 class ShortConvolution(nn.Module):
     def __init__(self, channels: int, width: int, activation: str | None, bias: bool) -> None:
         super().__init__()
-        if width not in (2, 3, 4):
-            raise ValueError(f"conv_width must be 2, 3 or 4, got {width!r}")
+        if width not in range(2, MAX_WIDTH + 1):
+            raise ValueError(f"conv_width must be from 2 to {MAX_WIDTH}, got {width!r}")
         self.activation, self.state_shape = activation, (width - 1, channels)
         self.weight = nn.Parameter(torch.empty(channels, width).uniform_(-(width**-0.5), width**-0.5))
         self.bias = nn.Parameter(torch.zeros(channels)) if bias else None

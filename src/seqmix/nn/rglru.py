@@ -17,7 +17,7 @@ class RGLRU(Mixer):
         width: of the model.
         heads: the blocks of the gates' block-diagonal projections.
         state_size: the recurrence's channels, `width` by default.
-        conv_width: 2, 3 or 4.
+        conv_width: from 2 to 8.
     """
 
     def __init__(self, width: int, heads: int, *, state_size: int | None = None, conv_width: int = 4) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -65,6 +65,14 @@ def check_number(name: str, x: float) -> float:
     if not -math.inf < x < math.inf:
         raise ValueError(f"{name} must be finite, got {x}")
     return float(x)
+
+
+def checked_integer(name: str, x: int, least: int, most: int) -> int:
+    if isinstance(x, bool) or not isinstance(x, (int, Integral)):
+        raise TypeError(f"{name} must be an integer, got {type(x).__name__}")
+    if not least <= x <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, got {x}")
+    return int(x)
 
 
 def check_extent(name: str, batch: int, length: int) -> None:

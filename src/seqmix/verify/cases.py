@@ -66,15 +66,16 @@ class Maker:
 
     def causal_conv(
         self, shape: tuple[int, int, int] = (2, 37, 24), width: int = 4, *, bias: bool = True, state: bool = False,
-        bounds: Sequence[int] | None = None, activation: str | None = "silu",
+        bounds: Sequence[int] | None = None, activation: str | None = "silu", dilation: int = 1,
     ) -> Case:  # fmt: skip
-        (batch, _, channels), options = shape, {"activation": activation, "cu_seqlens": self.boundaries(bounds)}
+        batch, _, channels = shape
+        options = {"activation": activation, "cu_seqlens": self.boundaries(bounds), "dilation": dilation}
         arguments: dict[str, Any] = {"x": self.normal(*shape), "weight": self.normal(channels, width) / 2}
         if bias:
             arguments["bias"] = self.normal(channels, wide=True)
         if state:
             count = batch if bounds is None else len(bounds) - 1
-            arguments |= {"initial_state": self.normal(count, width - 1, channels), "return_state": True}
+            arguments |= {"initial_state": self.normal(count, (width - 1) * dilation, channels), "return_state": True}
         return Case("causal_conv", arguments | options)
 
     def gated_rms_norm(self, shape: Sequence[int] = (2, 19, 3, 128), **options: Any) -> Case:

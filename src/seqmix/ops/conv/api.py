@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from seqmix.ops.conv.ops import OPERATOR, STEP
-from seqmix.ops.conv.problem import Problem, Step
+from seqmix.ops.conv.problem import MAX_DILATION, MAX_WIDTH, Problem, Step
 from seqmix.runtime import backends, checks
 from seqmix.runtime.slots import check_slots
 
@@ -19,28 +19,39 @@ def causal_conv(
     initial_state: Tensor | None = None,
     return_state: bool = False,
     cu_seqlens: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    dilation: int = 1,
     backend: str | None = None,
 ) -> Any:
     """A depthwise convolution over each token and the few before it, summed in float32.
 
     Args:
         x: [batch, time, channels].
-        weight: [channels, width], with a width from 2 to 4. The last column weighs the current token.
+        weight: [channels, width], with a width from 2 to 8. The last column weighs the current token.
         bias: [channels].
         activation: None or "silu".
-        initial_state: [sequences, width - 1, channels]: the tokens before the first, oldest first. Zero by default.
-        return_state: also return the last width - 1 tokens, in the dtype of `x`.
+        initial_state: [sequences, (width - 1) * dilation, channels]: the tokens before the first, oldest first.
+            Zero by default.
+        return_state: also return as many of the last tokens, in the dtype of `x`.
         cu_seqlens: the boundaries [sequences + 1] of a packed batch, whose batch size is 1.
+        seq_idx: [batch, time] integers, in place of `cu_seqlens`: a token reads only those with its own number, and
+            gives zeros if that is negative. The initial state has the number of its row's first token.
+        dilation: the distance between the tokens that are read.
         backend: "triton" or "eager", to force one.
 
     Returns:
         The output, with the shape and dtype of `x`; or (output, final state) with `return_state`.
     """
-    silu = checked_activation(x, weight, bias, activation)
+    options = checked_options(x, weight, bias, activation, dilation)
     if cu_seqlens is not None:
         checks.check_cu_seqlens("cu_seqlens", cu_seqlens, x.device, x.shape[0])
-    problem = Problem(x, weight, bias, initial_state, cu_seqlens, silu, bool(return_state), backends.requested(backend))
-    meaning = "[sequences, width - 1, channels]"
+    if seq_idx is not None:
+        checks.check_integers("seq_idx", seq_idx, x.device, "[batch, time]", x.shape[:2])
+        if cu_seqlens is not None or return_state:
+            raise ValueError("seq_idx cannot go with cu_seqlens or return_state, got both")
+    tensors = x, weight, bias, initial_state, cu_seqlens, seq_idx
+    problem = Problem(*tensors, *options, bool(return_state), backends.requested(backend))
+    meaning = "[sequences, (width - 1) * dilation, channels]"
     checks.check_optional("initial_state", initial_state, x.device, meaning, problem.state_shape)
     results = OPERATOR(problem)
     return (results[0], results[1]) if return_state else results[0]
@@ -55,36 +66,42 @@ def causal_conv_step(
     activation: str | None = None,
     slots: Tensor | None = None,
     token_slots: Tensor | None = None,
+    dilation: int = 1,
     backend: str | None = None,
 ) -> Tensor:
     """`causal_conv` for decoding: go on from `state`, and update it in place. It has no gradient.
 
     Args:
-        x, weight, bias, activation: as in `causal_conv`, for one token or a few.
-        state: [slots, kept, channels] with any strides: each slot's last `kept` >= width - 1 tokens, oldest first.
+        x, weight, bias, activation, dilation: as in `causal_conv`, for one token or a few.
+        state: [slots, kept, channels] with any strides: each slot's last `kept` tokens, oldest first.
+            `kept` is at least (width - 1) * dilation.
         slots: [batch] integers: each sequence's slot, by default its own number. Below 0 marks padding.
         token_slots: [batch, time] integers: store the state after each token there, instead of the last in `slots`.
         backend: "triton" or "eager", to force one.
     """
-    silu = checked_activation(x, weight, bias, activation)
+    options = checked_options(x, weight, bias, activation, dilation)
     checks.check_float("state", state, x.device)
-    least = weight.shape[1] - 1
-    if state.dim() != 3 or state.shape[1] < least or state.shape[2] != x.shape[2]:
-        raise ValueError(f"state must have shape [slots, {least} or more, {x.shape[2]}], got {list(state.shape)}")
+    step = Step(x, weight, bias, state, slots, token_slots, *options, backends.requested(backend))
+    if state.dim() != 3 or state.shape[1] < step.reach or state.shape[2] != x.shape[2]:
+        raise ValueError(f"state must have shape [slots, {step.reach} or more, {x.shape[2]}], got {list(state.shape)}")
     check_slots(state, x, slots, token_slots)
-    return STEP(Step(x, weight, bias, state, slots, token_slots, silu, backends.requested(backend)))
+    return STEP(step)
 
 
-def checked_activation(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> bool:
-    """Check the arguments that every call has. Returns whether to apply SiLU."""
+def checked_options(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, dilation: int
+) -> tuple[int, bool]:
+    """Check the arguments that every call has. Returns the dilation, and whether to apply SiLU."""
     checks.check_float("x", x)
     checks.check_float("weight", weight, x.device)
     if x.dim() != 3:
         raise ValueError(f"x must have shape [batch, time, channels], got {list(x.shape)}")
     batch, length, channels = x.shape
     checks.check_extent("x", batch, length)
-    checks.check_shape("weight", weight, "[channels, width]", (channels, 4), (channels, 3), (channels, 2))
+    if weight.dim() != 2 or weight.shape[0] != channels or not 2 <= weight.shape[1] <= MAX_WIDTH:
+        needed = f"[channels, width] = [{channels}, 2 to {MAX_WIDTH}]"
+        raise ValueError(f"weight must have shape {needed}, got {list(weight.shape)}")
     checks.check_optional("bias", bias, x.device, "[channels]", (channels,))
     if activation not in (None, "silu"):
         raise ValueError(f"activation must be None or 'silu', got {activation!r}")
-    return activation == "silu"
+    return checks.checked_integer("dilation", dilation, 1, MAX_DILATION), activation == "silu"

@@ -22,7 +22,7 @@ def forward(p: Problem) -> list[Tensor]:
     if p.cu_seqlens is not None:
         out.zero_()
     for numbers, where, history in _batches(p):
-        out[where] = _output(p, history).to(out.dtype)
+        out[where] = _output(p, history, p.seq_idx).to(out.dtype)
         if p.return_state:
             final[numbers] = history[:, -final.shape[1] :].to(final.dtype)
     return [out, final]
@@ -31,24 +31,21 @@ def forward(p: Problem) -> list[Tensor]:
 def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tensor]:
     found = {name: p.new_gradient(name).zero_() for name in ("x", "initial_state") if name in p.differentiable}
     weight = p.weight.to(wide(p.x))
-    d_weight, d_bias, before = weight.new_zeros(weight.shape), weight.new_zeros(len(weight)), weight.shape[1] - 1
+    d_weight, d_bias = weight.new_zeros(weight.shape), weight.new_zeros(len(weight))
     for numbers, where, history in _batches(p):
-        d_sums, d_history, length = (
-            grads[0][where].to(weight.dtype),
-            torch.zeros_like(history),
-            history.shape[1] - before,
-        )
+        d_sums, d_history = grads[0][where].to(weight.dtype), torch.zeros_like(history)
         if p.silu:
-            d_sums = torch.ops.aten.silu_backward(d_sums, _sums(p, history))
+            d_sums = torch.ops.aten.silu_backward(d_sums, _sums(p, history, p.seq_idx))
+        d_sums = _without_padding(d_sums, p.seq_idx)
         if p.return_state and grads[1] is not None:
-            d_history[:, length:] = grads[1][numbers]
-        for i in range(before + 1):
-            d_history[:, i : i + length].addcmul_(d_sums, weight[:, i])
-            d_weight[:, i] += (d_sums * history[:, i : i + length]).sum((0, 1))
+            d_history[:, -p.reach :] = grads[1][numbers]
+        for i, (tokens, shared) in enumerate(_taps(p, history, p.seq_idx)):
+            d_history[:, tokens].addcmul_(_masked(d_sums, shared), weight[:, i])
+            d_weight[:, i] += (d_sums * _masked(history[:, tokens], shared)).sum((0, 1))
         d_bias += d_sums.sum((0, 1))
-        found["x"][where] = d_history[:, before:].to(p.x.dtype)
+        found["x"][where] = d_history[:, p.reach :].to(p.x.dtype)
         if p.initial_state is not None:
-            found["initial_state"][numbers] = d_history[:, :before].to(p.initial_state.dtype)
+            found["initial_state"][numbers] = d_history[:, : p.reach].to(p.initial_state.dtype)
     return found | {"weight": d_weight, "bias": d_bias}
 
 
@@ -57,21 +54,41 @@ def step(p: Step) -> Tensor:
     history = torch.cat([pool.read().to(wide(p.x)), p.x], 1)
     for token, slots in pool.stores(length, p.token_slots):
         pool.write(slots, history[:, token + 1 : token + 1 + kept])
-    return pool.masked(p.new_result().copy_(_output(p, history[:, kept + 1 - p.weight.shape[1] :])))
+    return pool.masked(p.new_result().copy_(_output(p, history[:, kept - p.reach :], None)))
 
 
-def _sums(p: Problem | Step, history: Tensor) -> Tensor:
-    """`history` is the width - 1 tokens before the first, and then the tokens."""
+def _taps(p: Problem | Step, history: Tensor, seq_idx: Tensor | None) -> Iterator[tuple[slice, Tensor | None]]:
+    """For each column of the weights: the tokens that it weighs, and which of them belong to their output's sequence.
+
+    `history` is the `reach` tokens before the first, and then the tokens.
+    """
+    length = history.shape[1] - p.reach
+    numbers = None if seq_idx is None else torch.cat([seq_idx[:, :1].expand(-1, p.reach * (length > 0)), seq_idx], 1)
+    for first in range(0, p.reach + 1, p.dilation):
+        tokens = slice(first, first + length)
+        yield tokens, None if numbers is None else (numbers[:, tokens] == seq_idx) & (numbers[:, tokens] >= 0)
+
+
+def _masked(x: Tensor, kept: Tensor | None) -> Tensor:
+    return x if kept is None else torch.where(kept[..., None], x, 0)
+
+
+def _without_padding(x: Tensor, seq_idx: Tensor | None) -> Tensor:
+    return _masked(x, None if seq_idx is None else seq_idx >= 0)
+
+
+def _sums(p: Problem | Step, history: Tensor, seq_idx: Tensor | None) -> Tensor:
     weight = p.weight.to(history.dtype)
-    length = history.shape[1] - weight.shape[1] + 1
-    sums = history[:, :length] * weight[:, 0]
-    for i in range(1, weight.shape[1]):
-        sums.addcmul_(history[:, i : i + length], weight[:, i])
+    terms = (_masked(history[:, tokens], shared) for tokens, shared in _taps(p, history, seq_idx))
+    sums = next(terms) * weight[:, 0]
+    for i, term in enumerate(terms, 1):
+        sums.addcmul_(term, weight[:, i])
     return sums if p.bias is None else sums.add_(p.bias)
 
 
-def _output(p: Problem | Step, history: Tensor) -> Tensor:
-    return F.silu(_sums(p, history), inplace=True) if p.silu else _sums(p, history)
+def _output(p: Problem | Step, history: Tensor, seq_idx: Tensor | None) -> Tensor:
+    sums = _sums(p, history, seq_idx)
+    return _without_padding(F.silu(sums, inplace=True) if p.silu else sums, seq_idx)
 
 
 def _batches(p: Problem) -> Iterator[tuple[Any, Any, Tensor]]:

@@ -7,6 +7,8 @@ from torch import Tensor
 from seqmix.runtime import sequences, slots
 from seqmix.runtime.operator import present
 
+MAX_WIDTH, MAX_DILATION = 8, 2**16
+
 
 class Problem(NamedTuple):
     x: Tensor
@@ -14,6 +16,8 @@ class Problem(NamedTuple):
     bias: Tensor | None
     initial_state: Tensor | None
     cu_seqlens: Tensor | None
+    seq_idx: Tensor | None
+    dilation: int
     silu: bool
     return_state: bool
     backend: str
@@ -23,8 +27,13 @@ class Problem(NamedTuple):
         return present(self, "x", "weight", "bias", "initial_state")
 
     @property
+    def reach(self) -> int:
+        """How many tokens before its own an output reads."""
+        return (self.weight.shape[1] - 1) * self.dilation
+
+    @property
     def state_shape(self) -> tuple[int, int, int]:
-        return sequences.count(self.x.shape[0], self.cu_seqlens), self.weight.shape[1] - 1, self.x.shape[2]
+        return sequences.count(self.x.shape[0], self.cu_seqlens), self.reach, self.x.shape[2]
 
     def new_results(self) -> list[Tensor]:
         """The output, and the final state (empty unless asked for)."""
@@ -42,11 +51,16 @@ class Step(NamedTuple):
     x: Tensor
     weight: Tensor
     bias: Tensor | None
-    state: Tensor  # [slots, at least width - 1, channels]
+    state: Tensor  # [slots, at least the reach, channels]
     slots: Tensor | None
     token_slots: Tensor | None
+    dilation: int
     silu: bool
     backend: str
+
+    @property
+    def reach(self) -> int:
+        return (self.weight.shape[1] - 1) * self.dilation
 
     def new_result(self) -> Tensor:
         return self.x.new_empty(self.x.shape)

@@ -12,10 +12,16 @@ def causal_conv(
     *,
     activation: str | None = None,
     initial_state: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    dilation: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """Return the output and the final state of a dense batch."""
-    (batch, length, channels), width = x.shape, weight.shape[1]
-    history = torch.cat([x.new_zeros(batch, width - 1, channels) if initial_state is None else initial_state, x], 1)
-    out = torch.stack([history[:, i : i + length] * weight[:, i] for i in range(width)]).sum(0)
-    out = out if bias is None else out + bias
-    return F.silu(out) if activation == "silu" else out, history[:, length:]
+    (batch, length, channels), reach = x.shape, (weight.shape[1] - 1) * dilation
+    history = torch.cat([x.new_zeros(batch, reach, channels) if initial_state is None else initial_state, x], 1)
+    numbers = x.new_zeros(batch, length, 1) if seq_idx is None else seq_idx[..., None]
+    out = torch.zeros_like(x) if bias is None else bias.expand_as(x)
+    for first, tap in zip(range(0, reach + 1, dilation), weight.T):
+        read = torch.arange(first, first + length, device=x.device)
+        shared = (numbers[:, (read - reach).clamp(min=0)] == numbers) & (numbers >= 0)
+        out = out + torch.where(shared, history[:, read], 0) * tap
+    return torch.where(numbers < 0, 0, F.silu(out) if activation == "silu" else out), history[:, length:]

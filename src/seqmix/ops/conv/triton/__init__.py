@@ -11,7 +11,7 @@ from seqmix.runtime import sequences
 from seqmix.runtime.triton.launch import Kernel, ceil_div, dense, readable, unsupported_dtype
 from seqmix.runtime.triton.sequences import clear_padding
 
-_MOST_KEPT = 16
+_MOST_KEPT = 64  # a step holds its state in registers
 
 
 def unsupported(p: Problem | Step) -> str | None:
@@ -48,7 +48,7 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
 
 def step(p: Step) -> Tensor:
     x, out, (batch, length, channels) = readable(p.x), p.new_result(), p.x.shape
-    cfg = Config(p.weight.shape[1], p.silu, 256, kept=p.state.shape[1])
+    cfg = Config(p.weight.shape[1], p.silu, 256, p.dilation, kept=p.state.shape[1])
     convolve_step.launch(
         batch * ceil_div(channels, cfg.channels), cfg, x, x.stride(), dense(p.weight), dense(p.bias), p.state,
         p.state.stride(), out, dense(p.slots), dense(p.token_slots), p.state.shape[0], length, channels,
@@ -59,16 +59,17 @@ def step(p: Step) -> Tensor:
 def _config(p: Problem) -> Config:
     """Four channels a thread."""
     warps = 4 if p.x.shape[2] > 256 else 1
-    return Config(p.weight.shape[1], p.silu, 128 * warps, warps=warps)
+    return Config(p.weight.shape[1], p.silu, 128 * warps, p.dilation, warps=warps)
 
 
 def _tiles(p: Problem, cfg: Config) -> int:
-    return sequences.slots(p.x.shape[0], p.x.shape[1], p.cu_seqlens, cfg.tokens)
+    return sequences.slots(p.x.shape[0], p.x.shape[1], p.cu_seqlens, cfg.tokens * p.dilation) * p.dilation
 
 
 def _launch(kernel: Kernel, p: Problem, *tensors: Any) -> None:
     x, cfg, (batch, length, channels) = readable(p.x), _config(p), p.x.shape
     kernel.launch(
         _tiles(p, cfg) * ceil_div(channels, cfg.channels), cfg, x, x.stride(), dense(p.weight), dense(p.bias),
-        dense(p.initial_state), *tensors, dense(p.cu_seqlens), sequences.count(batch, p.cu_seqlens), length, channels,
+        dense(p.initial_state), dense(p.seq_idx), *tensors,
+        dense(p.cu_seqlens), sequences.count(batch, p.cu_seqlens), length, channels,
     )  # fmt: skip

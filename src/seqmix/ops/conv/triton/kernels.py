@@ -4,6 +4,8 @@
 
 A thread owns a few channels and walks a tile of tokens, with the last W rows of x, and of dz, in its registers. So
 each row is loaded once, and the weights' gradients need no exchange between threads. Arithmetic is in float32.
+
+With a dilation D, a sequence is D interleaved strands of tokens, and each strand is convolved on its own.
 """
 
 from typing import NamedTuple
@@ -20,7 +22,8 @@ class Config(NamedTuple):
     width: int
     silu: bool
     channels: int
-    tokens: int = 128
+    dilation: int
+    tokens: int = 128  # of one strand
     warps: int = 4
     stages: int = 1
     burst: int = 8  # rows loaded before the first is used, to keep the memory busy
@@ -66,28 +69,28 @@ def _activated(z: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _assign(layout: tl.tuple, channels: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """This program's slot, sequence, channels, and its sequence's batch index, start and length, and its tokens."""
+    """This program's sequence and channels, and its strand: the batch index, the first token, the place of that token
+    in the sequence, the place in the final state, and the length. Last, the tokens of the strand that it walks."""
     blocks = tl.cdiv(channels, cfg.channels)
-    slot, channel = tl.program_id(0) // blocks, tl.program_id(0) % blocks * cfg.channels + tl.arange(0, cfg.channels)
-    sequence, number = locate(layout, slot, cfg.tokens)
-    batch, start, length = span(layout, sequence)
+    tile, channel = tl.program_id(0) // blocks, tl.program_id(0) % blocks * cfg.channels + tl.arange(0, cfg.channels)
+    sequence, number = locate(layout, tile // cfg.dilation, cfg.tokens * cfg.dilation)
+    batch, start, tokens = span(layout, sequence)
+    phase = (tile % cfg.dilation).to(tl.int64)
+    length = tl.cdiv(tokens - tile % cfg.dilation, cfg.dilation)
+    strand = batch, start + phase, phase, phase + length * cfg.dilation - tokens, length
     begin = number * cfg.tokens
-    return (
-        slot.to(tl.int64),
-        sequence.to(tl.int64),
-        channel,
-        batch,
-        start,
-        length,
-        begin,
-        tl.minimum(begin + cfg.tokens, length),
-    )
+    return sequence.to(tl.int64), channel, strand, begin, tl.minimum(begin + cfg.tokens, length)
+
+
+@triton.jit
+def _strand_stride(stride: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    return stride if cfg.dilation == 1 else tl.cast(stride, tl.int64) * cfg.dilation
 
 
 @triton.jit
 def _rows_before(
-    x: tl.tensor, stride: tl.tensor, initial: tl.tensor, state_at: tl.tensor, channels: tl.tensor, inside: tl.tensor,
-    begin: tl.tensor, cfg: tl.constexpr,
+    x: tl.tensor, stride: tl.tensor, initial: tl.tensor, state_at: tl.tensor, state_stride: tl.tensor,
+    inside: tl.tensor, begin: tl.tensor, cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The W - 1 rows before token `begin`. Those before the sequence come from the initial state."""
     rows = ()
@@ -95,36 +98,67 @@ def _rows_before(
         token = (begin - (cfg.width - 1) + i).to(tl.int64)
         row = _load(x + token * stride, inside, token >= 0)
         if initial is not None:
-            row += _load(initial + state_at + (token + cfg.width - 1) * channels, inside, token < 0)
+            row += _load(initial + state_at + (token + cfg.width - 1) * state_stride, inside, token < 0)
         rows += (row,)
     return rows
 
 
+@triton.jit
+def _load_numbers(
+    seq_idx: tl.tensor, total: tl.tensor, strand: tl.tuple, first: tl.tensor, cfg: tl.constexpr
+) -> tl.tuple:
+    """The sequence numbers of a burst's tokens and of the W - 1 before them, or zeros."""
+    batch, start, _, _, _ = strand
+    numbers = ()
+    for i in tl.static_range(1 - cfg.width, cfg.burst):
+        token = tl.maximum(tl.minimum(start + (first + i) * cfg.dilation, total - 1), 0)
+        numbers += (0 if seq_idx is None else tl.load(seq_idx + batch * total + token, total > 0, other=0),)
+    return numbers
+
+
+@triton.jit
+def _same_sequence(rows: tl.tuple, numbers: tl.tuple, own: tl.tensor, newest_first: tl.constexpr) -> tl.tuple:
+    """The rows whose numbers are `own`, and zeros for the others and for padding. Numbers come oldest first."""
+    kept = ()
+    for i in tl.static_range(len(rows)):
+        number = numbers[len(rows) - 1 - i if newest_first else i]
+        kept += (tl.where((number == own) & (own >= 0), rows[i], 0.0),)
+    return kept
+
+
 @kernel("sequences", "total")
 def convolve(
-    x: tl.tensor, strides: tl.tuple, weight: tl.tensor, bias: tl.tensor, initial: tl.tensor, out: tl.tensor,
-    final: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, channels: tl.tensor,
-    cfg: tl.constexpr,
+    x: tl.tensor, strides: tl.tuple, weight: tl.tensor, bias: tl.tensor, initial: tl.tensor, seq_idx: tl.tensor,
+    out: tl.tensor, final: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor,
+    channels: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    _, sequence, channel, batch, start, length, begin, end = _assign((cu_seqlens, sequences, total), channels, cfg)
+    sequence, channel, strand, begin, end = _assign((cu_seqlens, sequences, total), channels, cfg)
+    batch, start, phase, final_phase, length = strand
     x += batch * strides[0] + start * strides[1] + channel
     out += (batch * total + start) * channels + channel
+    stride, row_stride = _strand_stride(strides[1], cfg), _strand_stride(channels, cfg)
     if (begin < end) | (begin == 0):
-        inside, state_at = channel < channels, sequence * (cfg.width - 1) * channels + channel
+        inside, state_at = channel < channels, sequence * (cfg.width - 1) * row_stride + channel
+        initial_at = state_at + phase * channels
         weights, offset = _parameters(weight, bias, channel, inside, cfg)
-        rows = _rows_before(x, strides[1], initial, state_at, channels, inside, begin, cfg)
+        rows = _rows_before(x, stride, initial, initial_at, row_stride, inside, begin, cfg)
         for first in range(begin.to(tl.int64), end, cfg.burst):
-            loaded = _load_burst(x, strides[1], inside, first, end, cfg)
+            loaded = _load_burst(x, stride, inside, first, end, cfg)
+            numbers = _load_numbers(seq_idx, total, strand, first, cfg)
             for i in tl.static_range(cfg.burst):
                 window = rows + (loaded[i].to(tl.float32),)  # noqa: RUF005
+                rows, own = window[1:], numbers[i + cfg.width - 1]
+                if seq_idx is not None:
+                    window = _same_sequence(window, numbers[i:], own, False)
                 y = _activated(_weighted(offset, weights, window, cfg), cfg)
-                tl.store(out + (first + i) * channels, y, tl.where(first + i < end, inside, False))
-                rows = window[1:]
+                if seq_idx is not None:
+                    y = tl.where(own < 0, 0.0, y)
+                tl.store(out + (first + i) * row_stride, y, tl.where(first + i < end, inside, False))
         if final is not None:
             if end == length:
-                last = _rows_before(x, strides[1], initial, state_at, channels, inside, length, cfg)
+                last = _rows_before(x, stride, initial, initial_at, row_stride, inside, length, cfg)
                 for i in tl.static_range(cfg.width - 1):
-                    tl.store(final + state_at + i * channels, last[i], inside)
+                    tl.store(final + state_at + final_phase * channels + i * row_stride, last[i], inside)
 
 
 @triton.jit
@@ -140,46 +174,56 @@ def _score_gradient(
 
 @kernel("sequences", "total")
 def convolve_backward(
-    x: tl.tensor, strides: tl.tuple, weight: tl.tensor, bias: tl.tensor, initial: tl.tensor, d_out: tl.tensor,
-    d_out_strides: tl.tuple, d_final: tl.tensor, d_x: tl.tensor, d_initial: tl.tensor, shares: tl.tensor,
-    cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, channels: tl.tensor, cfg: tl.constexpr,
+    x: tl.tensor, strides: tl.tuple, weight: tl.tensor, bias: tl.tensor, initial: tl.tensor, seq_idx: tl.tensor,
+    d_out: tl.tensor, d_out_strides: tl.tuple, d_final: tl.tensor, d_x: tl.tensor, d_initial: tl.tensor,
+    shares: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, channels: tl.tensor,
+    cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`shares` [slots, W + 1, channels] gets each tile's share of the gradients of the weights and the bias.
+    """`shares` [tiles, W + 1, channels] gets each tile's share of the gradients of the weights and the bias.
 
     Step s finishes dx[s - (W - 1)], so a tile walks W - 1 steps past its end.
     """
-    slot, sequence, channel, batch, start, length, begin, end = _assign((cu_seqlens, sequences, total), channels, cfg)
+    sequence, channel, strand, begin, end = _assign((cu_seqlens, sequences, total), channels, cfg)
+    batch, start, phase, final_phase, length = strand
     inside, zeros = channel < channels, tl.zeros(channel.shape, tl.float32)
     d_weights, d_bias = (zeros,) * cfg.width, zeros
     lag: tl.constexpr = cfg.width - 1
-    state_at = sequence * lag * channels + channel
+    stride, row_stride = _strand_stride(strides[1], cfg), _strand_stride(channels, cfg)
+    state_at = sequence * lag * row_stride + channel
+    initial_at, final_at = state_at + phase * channels, state_at + final_phase * channels
     x += batch * strides[0] + start * strides[1] + channel
     d_out += batch * d_out_strides[0] + start * d_out_strides[1] + channel
-    d_x += (batch * total + start - lag) * channels + channel
+    d_x += (batch * total + start - lag * cfg.dilation) * channels + channel
     if (begin < end) | (begin == 0):
         weights, offset = _parameters(weight, bias, channel, inside, cfg)
-        rows, later = _rows_before(x, strides[1], initial, state_at, channels, inside, begin, cfg), (zeros,) * lag
+        rows, later = _rows_before(x, stride, initial, initial_at, row_stride, inside, begin, cfg), (zeros,) * lag
         for first in range(begin.to(tl.int64), end + lag, cfg.burst):
             reach = tl.minimum(end + lag, length)
-            loaded = _load_burst(x, strides[1], inside, first, reach, cfg)
-            d_ys = _load_burst(d_out, d_out_strides[1], inside, first, reach, cfg)
+            loaded = _load_burst(x, stride, inside, first, reach, cfg)
+            d_ys = _load_burst(d_out, _strand_stride(d_out_strides[1], cfg), inside, first, reach, cfg)
+            numbers = _load_numbers(seq_idx, total, strand, first, cfg)
             for j in tl.static_range(cfg.burst):
-                step, window = first + j, rows + (loaded[j].to(tl.float32),)  # noqa: RUF005
-                d_z = _score_gradient(d_ys[j].to(tl.float32), offset, weights, window, cfg)
+                step, window, d_y = first + j, rows + (loaded[j].to(tl.float32),), d_ys[j].to(tl.float32)  # noqa: RUF005
+                rows = window[1:]
+                if seq_idx is not None:
+                    window = _same_sequence(window, numbers[j:], numbers[j + lag], False)
+                    d_y = tl.where(numbers[j + lag] < 0, 0.0, d_y)
+                d_z = _score_gradient(d_y, offset, weights, window, cfg)
                 own, sums = tl.where(step < end, d_z, 0.0), ()
                 for i in tl.static_range(cfg.width):
                     sums += (d_weights[i] + own * window[i],)
                 d_weights, d_bias, recent = sums, d_bias + own, (d_z,) + later  # noqa: RUF005
+                later = recent[:lag]
+                if seq_idx is not None:
+                    recent = _same_sequence(recent, numbers[j:], numbers[j], True)
                 gradient, finished = _weighted(zeros, weights, recent, cfg), step < end + lag
                 if d_final is not None:
-                    gradient += _load(
-                        d_final + state_at + (step - length) * channels, inside, finished & (step >= length)
-                    )
-                tl.store(d_x + step * channels, gradient, tl.where(finished & (step - lag >= begin), inside, False))
+                    at = d_final + final_at + (step - length) * row_stride
+                    gradient += _load(at, inside, finished & (step >= length))
+                tl.store(d_x + step * row_stride, gradient, tl.where(finished & (step - lag >= begin), inside, False))
                 if d_initial is not None:
-                    tl.store(d_initial + state_at + step * channels, gradient, tl.where(step < lag, inside, False))
-                rows, later = window[1:], recent[:lag]
-    shares += slot * (cfg.width + 1) * channels + channel
+                    tl.store(d_initial + initial_at + step * row_stride, gradient, tl.where(step < lag, inside, False))
+    shares += (tl.program_id(0) // tl.cdiv(channels, cfg.channels)).to(tl.int64) * (cfg.width + 1) * channels + channel
     for i in tl.static_range(cfg.width):
         tl.store(shares + i * channels, d_weights[i], inside)
     tl.store(shares + cfg.width * channels, d_bias, inside)
@@ -203,7 +247,10 @@ def convolve_step(
     tl.debug_barrier()  # every thread has read the state before any overwrites it
     for token in range(length):
         history = rows + (_load(x + batch * strides[0] + token * strides[1] + channel, inside, True),)  # noqa: RUF005
-        y = _activated(_weighted(offset, weights, history[cfg.kept + 1 - cfg.width :], cfg), cfg)
+        window = ()
+        for i in tl.static_range(cfg.width):
+            window += (history[cfg.kept - (cfg.width - 1 - i) * cfg.dilation],)
+        y = _activated(_weighted(offset, weights, window, cfg), cfg)
         tl.store(out + (batch * length + token) * channels + channel, tl.where(slot >= 0, y, 0.0), inside)
         rows, target = history[1:], store_slot(token_slots, slot, batch, token, length, pool_size)
         if target >= 0:
