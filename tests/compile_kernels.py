@@ -31,9 +31,15 @@ def cases(everything):
     yield "delta_rule_step", steps.as_step(half.delta_rule(2, 1, (1, 2), (128, 128), gate="channel", state=True))
     yield "causal_conv_step", steps.as_step(half.causal_conv(state=True))
     yield "attention, every option", half.attention(1, (64, 64), (2, 1), (32, 32), **options)
+    yield "attention, ranges", half.attention(1, (64, 64), (2, 1), (128, 128), ranges="rows", holes=True)
+    yield "attention, ranges and blocks", half.attention(1, (64, 64), (2, 1), (32, 32), holes=True, **options)
+    yield "attention_step 512", steps.as_step(half.attention(2, (1, 600), (8, 2), (512, 512)))
+    yield "attention 512 in float32", full.attention(1, (64, 64), (2, 2), (512, 512))
+    numbers = torch.zeros(1, 64, dtype=torch.int32)
+    yield "causal_conv, dilated", half.causal_conv((1, 64, 512), 8, dilation=3).with_(seq_idx=numbers)
     yield "gated delta rule, split", half.delta_rule(1, 4096, (1, 2), (128, 128))
     yield "KDA 128", half.delta_rule(1, 64, (1, 1), (128, 128), gate="channel", **fused)
-    for size in (16, 32, 64, 128, 256) if everything else (128, 256):
+    for size in (16, 32, 64, 128, 256, 512) if everything else (128, 256, 512):
         yield f"attention {size}", half.attention(1, (64, 64), (2, 2), (size, size))
     if everything:
         for make in (half, Maker(torch.float16), full):

@@ -15,10 +15,11 @@ DELTA_LAYER = (
 )
 SIGNATURES = {
     "BlockMask": "blocks, block_size=128",
-    "attention": f"q, k, v, *, causal=False, scale=None, window=None, block_mask=None, dropout=0.0, {SCORES}, "
-    "cu_seqlens=None, cu_seqlens_k=None, return_lse=False, return_probs=False, deterministic=False, backend=None",
+    "attention": "q, k, v, *, causal=False, scale=None, window=None, key_ranges=None, key_mask=None, "
+    f"block_mask=None, dropout=0.0, {SCORES}, cu_seqlens=None, cu_seqlens_k=None, return_lse=False, "
+    "return_probs=False, deterministic=False, backend=None",
     "attention_step": "q, k=None, v=None, *, k_cache, v_cache, lengths, starts=None, slots=None, pages=None, "
-    f"causal=True, scale=None, window=None, {SCORES}, return_lse=False, backend=None",
+    f"key_mask=None, causal=True, scale=None, window=None, {SCORES}, return_lse=False, backend=None",
     "beta_sigmoid": "x, scale=1.0, *, backend=None",
     "causal_conv": f"x, weight, bias=None, *, activation=None, {STATES}, cu_seqlens=None, seq_idx=None, "
     "dilation=1, backend=None",
@@ -37,7 +38,7 @@ SIGNATURES = {
     "distributed.scan": f"gates, inputs, *, {SPLIT}, dim=1, **options",
     "hf.Report": "replaced=<factory>, left=<factory>",
     "hf.disable": "model",
-    "hf.enable": "model",
+    "hf.enable": "model, *, verify=False",
     "nn.Attention": "width, heads, *, key_heads=None, head_size=None, window=None, rotary_base=10000.0, dropout=0.0",
     "nn.DeltaNet": DELTA_LAYER,
     "nn.GatedDeltaNet": DELTA_LAYER,

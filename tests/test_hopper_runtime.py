@@ -16,12 +16,13 @@ from seqmix.ops.attention import hopper as attention
 from seqmix.ops.delta.hopper import ChannelWalks, HeadWalks
 from seqmix.runtime.hopper import compiler, launch
 
-# Attention's dtype, softcap and dropout. The dtype changes only which instructions convert and multiply.
+# Attention's dtype, softcap, dropout and ranges. The dtype changes only which instructions convert and multiply.
 FEATURES = (
-    (torch.bfloat16, False, False),
-    (torch.float16, True, False),
-    (torch.float16, False, True),
-    (torch.bfloat16, True, True),
+    (torch.bfloat16, False, False, False),
+    (torch.float16, True, False, False),
+    (torch.float16, False, True, False),
+    (torch.bfloat16, True, True, False),
+    (torch.bfloat16, False, False, True),
 )
 SOURCE = """
 #include "ptx.cuh"
@@ -44,8 +45,8 @@ def variants():
     # In float16, a product needs an accumulator of its own until its unit has been applied.
     yield from zip(HeadWalks.kernels(torch.float16), (80, 0, 84, 0))
     yield from zip(ChannelWalks.kernels(torch.float16), (110, 0, 0, 0, 480))
-    for sizes, (dtype, softcap, drops) in product(attention.SIZES, FEATURES):
-        for kernel in attention.kernels(dtype, *sizes, softcap, drops):
+    for sizes, (dtype, softcap, drops, ranged) in product(attention.SIZES, FEATURES):
+        for kernel in attention.kernels(dtype, *sizes, softcap, drops, ranged):
             # With heads of 256, the backward keeps one address in memory, outside its main loop.
             yield kernel, 128 if softcap and drops else 4 * (sizes[0] == 256 and "backward" in kernel.name)
 

@@ -52,7 +52,9 @@ def test_features(target, name):
 
 
 @over(MAIN)
-@pytest.mark.parametrize("sizes", [(8, 8), (100, 100), (128, 64), (64, 128), (192, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(8, 8), (100, 100), (128, 64), (64, 128), (192, 128), (256, 256), (512, 320)], ids=str
+)
 def test_head_sizes(target, sizes):
     target.check(target.make.attention(lengths=(65, 200), heads=(2, 1), sizes=sizes, causal=True))
 

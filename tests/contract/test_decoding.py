@@ -128,6 +128,15 @@ def test_attention_step(target, queries, page_size, start, options):
 
 
 @over(MAIN)
+def test_attention_step_with_a_key_mask(target):
+    case = target.make.attention(2, (3, 300), (2, 1), (512, 512), causal=True, window=200, holes=True, alibi=True)
+    step = steps.as_step(case.with_(backend=target.backend))
+    for name in ("k_cache", "v_cache"):
+        step[name][~case["key_mask"]] = torch.nan
+    target.close(step(), oracle.attention(**doubled(case.arguments)))
+
+
+@over(MAIN)
 def test_a_full_cache_stays_as_it_was(target):
     _, arguments = cached(target, 2, 600, [598, 598])
     arguments["lengths"] += torch.tensor([1, -999], device=target.device)

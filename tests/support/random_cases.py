@@ -72,6 +72,8 @@ class Draw:
             shapes = [(128, 128), (256, 128)] + ([] if self.on_hopper else [(16, 256), (64, 32), (48, 80)])
             planes = own.choice([(), (key_heads * group,), (count, 1), (count, key_heads * group)])
             options |= dict(blocks=recipe.choice(shapes), mask_planes=planes, density=own.choice([0.3, 0.7]))
+        if self.chance(0.35):
+            options |= dict(ranges=recipe.choice([None, "rows", "runs", "runs"]), holes=self.chance())
         heads = key_heads * group, key_heads
         return self.make.attention(batch, (queries, keys), heads, sizes, bounds=bounds, bounds_k=bounds_k, **options)
 
@@ -100,9 +102,9 @@ class Draw:
 
     def conv(self):
         batch, length, bounds = self.batch(self.longest)
-        shape, width = (batch, length, self.recipe.choice([3, 64, 130, 768])), self.recipe.randint(2, 4)
+        shape, width = (batch, length, self.recipe.choice([3, 64, 130, 768])), self.recipe.randint(2, 8)
         options = dict(bias=self.chance(), state=self.chance(), activation=self.recipe.choice([None, "silu"]))
-        return self.make.causal_conv(shape, width, bounds=bounds, **options)
+        return self.make.causal_conv(shape, width, bounds=bounds, dilation=self.recipe.choice([1, 1, 3]), **options)
 
     def norm(self):
         shape = self.own.randint(1, 3), self.length(self.longest), self.recipe.randint(1, 3), self.recipe.choice(SIZES)

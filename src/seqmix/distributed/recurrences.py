@@ -17,6 +17,7 @@ from seqmix.distributed.collectives import gather, tied
 from seqmix.distributed.shards import Group, Shards, without
 from seqmix.ops.conv.api import checked_options
 from seqmix.ops.delta.api import check_tokens
+from seqmix.ops.delta.problem import MAX_HEAD_SIZE
 from seqmix.ops.scan.api import checked_gates
 from seqmix.runtime import checks
 
@@ -72,7 +73,7 @@ def delta_rule(
 ) -> Tensor:
     """`seqmix.delta_rule` on this rank's tokens."""
     options = without(options, *_STATES)
-    q, k, v = checks.checked_qkv(q, k, v)
+    q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE)
     check_tokens(q, k, v, beta, log_decay)
     relay = _Relay(Shards(q, 1, group, cu_seqlens, shard_lengths))
     (batch, _, heads, value_size), key_size = v.shape, k.shape[3]

@@ -1,102 +1,151 @@
-"""seqmix as one of transformers' attention implementations."""
+"""What a switched attention layer calls: seqmix where that provably gives the same, and otherwise what it did before."""
 
-from types import FunctionType
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 import seqmix
-from seqmix.hf.packing import KEYWORD, end_to_end
+from seqmix.hf import masks, notices, packing
+from seqmix.hf.masks import Mask
+from seqmix.ops.attention.problem import MAX_HEAD_SIZE
+from seqmix.runtime.checks import FLOATS
 
-NAME = "seqmix"
-_MOST_STEPPED = 8
+_SERVED = frozenset("dropout scaling is_causal softcap s_aux deterministic output_attentions".split())
+# Layers pass on whatever the model was given. These are in the mask already, or are meant for other parts.
+_HARMLESS = frozenset(
+    f"""sliding_window position_ids cache_position cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k seq_idx
+    {packing.KEYWORD} use_cache return_dict output_hidden_states output_router_logits logits_to_keep labels shift_labels
+    num_items_in_batch token_type_ids mm_token_type_ids interpolate_pos_encoding position_embeddings""".split()
+)
 
 
-def switch(model: Any) -> str | None:
-    """Returns why the model's attention cannot be switched, or None once it is."""
-    from transformers import AttentionInterface, AttentionMaskInterface
+class Registry:
+    """Stands in for transformers' table of attention functions."""
 
-    if not (model._supports_flash_attn or model._supports_attention_backend):
-        return "the model needs masks other than causal, window and padding ones"
-    AttentionInterface.register(NAME, _attend)
-    AttentionMaskInterface.register(NAME, _key_mask)
-    before = model.config._attn_implementation
-    model.set_attn_implementation(NAME)
-    if model.config._attn_implementation != NAME:
-        return "the model does not use transformers' AttentionInterface"
-    model._seqmix_attention_before = before
+    def __init__(self, stock: Any) -> None:
+        self.stock = stock
+
+    def get_interface(self, attn_implementation: str, default: Callable[..., Any]) -> Callable[..., Any]:
+        if isinstance(default, partial) and default.func is attend:
+            default = default.args[0]
+        return partial(attend, self.stock.get_interface(attn_implementation, default), attn_implementation)
+
+    def __getitem__(self, implementation: str) -> Callable[..., Any]:
+        return partial(attend, self.stock[implementation], implementation)
+
+    def __contains__(self, implementation: str) -> bool:
+        return implementation in self.stock
+
+    def get(self, implementation: str, default: Any = None) -> Any:
+        return self[implementation] if implementation in self.stock else default
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stock, name)
+
+
+def attend(
+    stock: Callable[..., Any], implementation: str, /,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **more: Any,
+) -> Any:  # fmt: skip
+    """`query`, `key` and `value` are [batch, heads, time, dim]. The mask follows, by position or by name."""
+    mask = args[0] if args else more.get("attention_mask")
+    refusal = (
+        ("it passes options by position" if len(args) > 1 else None)
+        or _refuse_tensors(query, key, value)
+        or _refuse_keywords(implementation, module, query, more)
+        or _refuse_mask(implementation, module, query, key, mask, more)
+    )
+    if refusal is not None:
+        message = f"{type(module).__name__} runs on transformers' attention in some calls, as {refusal}"
+        notices.warn_once(notices.number_of(module), message)
+        more = {name: masks.as_stock(x) for name, x in more.items() if name != packing.KEYWORD}
+        return stock(module, query, key, value, *masks.as_stock(args), **more)
+
+    kind = query.device.type
+    narrowed = kind != "meta" and torch.is_autocast_enabled(kind) and value.dtype != torch.float64
+    q, k, v = (
+        x.transpose(1, 2).to(torch.get_autocast_dtype(kind) if narrowed else value.dtype) for x in (query, key, value)
+    )
+    options = {"scale": more.get("scaling"), "softcap": more.get("softcap"), "sinks": more.get("s_aux")}
+    dropout = more.get("dropout", 0.0) if module.training or implementation != "eager" else 0.0
+    if mask is None:
+        k, v, step, masking = _without_mask(implementation, module, q, k, v, more)
+    else:
+        step, masking = mask.step, mask.options
+    if step is not None and not dropout and not torch.is_grad_enabled():
+        return seqmix.attention_step(q, k_cache=k, v_cache=v, **_moved(step, q), **options), None
+    masking = _moved(mask.attention_options() if masking is None else masking, q)
+    deterministic = bool(more.get("deterministic"))
+    return seqmix.attention(q, k, v, dropout=dropout, deterministic=deterministic, **masking, **options), None
+
+
+def _moved(options: dict[str, Any], q: Tensor) -> dict[str, Any]:
+    return {name: x.to(q.device) if isinstance(x, Tensor) else x for name, x in options.items()}
+
+
+def _without_mask(implementation: str, module: Any, q: Tensor, k: Tensor, v: Tensor, more: dict[str, Any]) -> Any:
+    """k, v, and the options of a step and of attention, by what each implementation makes of no mask."""
+    causal = _is_causal(implementation, module, more)
+    if implementation.startswith("flash") and more.get("cu_seq_lens_q") is not None:
+        return (
+            k,
+            v,
+            None,
+            {"causal": causal, "cu_seqlens": more["cu_seq_lens_q"], "cu_seqlens_k": more["cu_seq_lens_k"]},
+        )
+    if causal and implementation == "sdpa" and q.shape[1] > 1:  # which aligns the first query with the first key
+        k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
+    step = None
+    if q.shape[1] <= masks.MOST_STEPPED and not torch.is_grad_enabled():
+        step = {"causal": causal, "lengths": torch.full(q.shape[:1], k.shape[1], device=q.device)}
+    return k, v, step, {"causal": causal}
+
+
+def _refuse_tensors(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    if not (q.dim() == k.dim() == v.dim() == 4 and q.numel() and k.numel() and v.numel() and v.dtype in FLOATS):
+        return "its tensors are not floats of shape [batch, heads, time, dim]"
+    if q.shape[0] != k.shape[0] or k.shape[:3] != v.shape[:3] or q.shape[1] % k.shape[1]:
+        return "its tensors are broadcast"
+    return f"its heads are wider than {MAX_HEAD_SIZE}" if max(q.shape[3], v.shape[3]) > MAX_HEAD_SIZE else None
+
+
+def _refuse_keywords(implementation: str, module: Any, q: Tensor, more: dict[str, Any]) -> str | None:
+    if implementation not in masks.IMPLEMENTATIONS:
+        return f"seqmix does not know what {implementation!r} computes"
+    for name, x in more.items():
+        if x is not None and name != "attention_mask" and name not in _SERVED and name not in _HARMLESS:
+            return f"it passes {name}"
+        if isinstance(x, Tensor) and name in _SERVED and (name != "s_aux" or x.shape != q.shape[1:2]):
+            return f"it passes {name} as a tensor of shape {list(x.shape)}"
+    if not 0 <= (more.get("dropout") or 0) < 1:
+        return "it drops every weight"
+    weights = more.get("output_attentions")
+    if weights is None:
+        weights = getattr(getattr(module, "config", None), "output_attentions", False)
+    return masks.WEIGHTS_WANTED if weights and implementation == "eager" else None
+
+
+def _refuse_mask(implementation: str, module: Any, q: Tensor, k: Tensor, mask: Any, more: dict[str, Any]) -> str | None:
+    if isinstance(mask, Mask):
+        fits = mask.shape[0] == q.shape[0] and mask.shape[2] == q.shape[2] and mask.shape[3] == k.shape[2]
+        return mask.refusal if fits else "its mask was made for other queries or keys"
+    if mask is not None:
+        return "it brings a mask of its own"
+    if implementation.startswith("flash"):  # which takes from keywords what others take from the mask
+        packed = more.get("cu_seq_lens_q") is not None
+        if more.get("sliding_window") is not None or (
+            q.shape[0] != 1 if packed else more.get("position_ids") is not None
+        ):
+            return "it has a window or positions, and no mask"
+    if implementation == "sdpa" and q.shape[2] > k.shape[2] and _is_causal(implementation, module, more):
+        return "it is causal with more queries than keys"
     return None
 
 
-def restore(model: Any) -> None:
-    if (before := model.__dict__.pop("_seqmix_attention_before", None)) is not None:
-        model.set_attn_implementation(before)
-
-
-def _key_mask(
-    batch_size: int, q_length: int, kv_length: int, q_offset: int = 0, kv_offset: int = 0,
-    attention_mask: Tensor | None = None, device: Any = None, **unused: Any,
-) -> Tensor | None:  # fmt: skip
-    """Which keys are real, [batch, keys], or None for all. It leaves out the unfilled end of a static cache."""
-    if unused.get("use_vmap") or _has_overlay(unused.get("mask_function")):
-        raise ValueError(
-            "model must use only causal, window and padding masks with seqmix, got a call that needs another: "
-            "undo the switch with seqmix.hf.disable(model)"
-        )
-    filled = int(q_offset + q_length - kv_offset) if unused.get("allow_is_bidirectional_skip") is None else kv_length
-    if attention_mask is None:
-        return None if filled >= kv_length else torch.ones(batch_size, filled, dtype=torch.bool, device=device)
-    mask = attention_mask[:, kv_offset : kv_offset + min(filled, kv_length)].bool()
-    return None if mask.shape[1] == kv_length and mask.all() else mask
-
-
-def _has_overlay(part: Any) -> bool:
-    """Whether one of the closures that make up a mask's function adds pairs to it, or cuts it into chunks."""
-    if isinstance(part, (tuple, list)):
-        return any(map(_has_overlay, part))
-    if not isinstance(part, FunctionType):
-        return False
-    inner = [cell.cell_contents for cell in part.__closure__ or ()]
-    return part.__qualname__.startswith(("or_masks", "chunked_overlay")) or _has_overlay(inner)
-
-
-def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, dropout: float = 0.0,
-    scaling: float | None = None, is_causal: bool | None = None, **more: Any,
-) -> tuple[Tensor, None]:  # fmt: skip
-    q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
-    options: dict[str, Any] = {
-        "causal": getattr(module, "is_causal", True) if is_causal is None else is_causal,
-        "scale": scaling,
-        "window": more.get("sliding_window"),
-        "softcap": more.get("softcap"),
-        "sinks": more.get("s_aux"),
-    }
-    if attention_mask is not None and attention_mask.dim() != 2:
-        raise ValueError(f"attention_mask must have shape [batch, keys] for seqmix, got {list(attention_mask.shape)}")
-    if attention_mask is not None:
-        k, v = k[:, : attention_mask.shape[1]], v[:, : attention_mask.shape[1]]
-    if (bounds := more.get(KEYWORD)) is not None:
-        key_bounds = more.get("cu_seq_lens_k")
-        out = seqmix.attention(
-            *map(end_to_end, (q, k, v)), cu_seqlens=bounds, cu_seqlens_k=key_bounds, dropout=dropout, **options
-        )
-        return out.view(*q.shape[:3], -1), None
-    if attention_mask is not None:
-        return _attend_padded(q, k, v, attention_mask, options | {"dropout": dropout}), None
-    if q.shape[1] <= _MOST_STEPPED and k.shape[1] and not dropout and not torch.is_grad_enabled():
-        lengths = torch.full(q.shape[:1], k.shape[1], device=q.device)
-        return seqmix.attention_step(q.to(k.dtype), k_cache=k, v_cache=v, lengths=lengths, **options), None
-    return seqmix.attention(q, k, v, dropout=dropout, **options), None
-
-
-def _attend_padded(q: Tensor, k: Tensor, v: Tensor, real_keys: Tensor, options: dict[str, Any]) -> Tensor:
-    """Pack the real tokens. Without a causal mask the queries may belong to another sequence, so all count."""
-    real = real_keys[:, -q.shape[1] :] if options["causal"] or options["window"] else real_keys.new_ones(q.shape[:2])
-    bounds, key_bounds = (F.pad(mask.sum(1).cumsum(0), (1, 0)) for mask in (real, real_keys))
-    packed = seqmix.attention(
-        q[real][None], k[real_keys][None], v[real_keys][None], cu_seqlens=bounds, cu_seqlens_k=key_bounds, **options
-    )
-    return packed.new_zeros(*q.shape[:3], v.shape[3]).index_put_((real,), packed[0])
+def _is_causal(implementation: str, module: Any, more: dict[str, Any]) -> bool:
+    """For a call with no mask."""
+    causal = getattr(module, "is_causal", True) if more.get("is_causal") is None else more["is_causal"]
+    return bool(causal) and implementation not in ("eager", "flex_attention")

@@ -1,12 +1,8 @@
-"""The delta rule, the convolution, the gated norm and the RG-LRU of transformers' hybrid models.
+"""The delta rule, the convolution, the gated norm and the RG-LRU, as transformers' hybrid models call them.
 
-Their layers call functions of their modelling module, which all models of a kind share. Those are replaced by
-wrappers that use seqmix only while an enabled layer is running on the calling thread, and are otherwise transparent.
+Each takes the function that it replaces as its first argument.
 """
 
-import functools
-import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -15,158 +11,136 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import seqmix
-from seqmix.hf.packing import KEYWORD, end_to_end, remember
+from seqmix.hf import notices
+from seqmix.hf.packing import KEYWORD, Packing, from_numbers
+from seqmix.ops.delta.problem import MAX_HEAD_SIZE
 
-_KINDS = ("GatedDeltaNet", "DeltaAttention", "RMSNormGated", "RecurrentGemmaRecurrentBlock", "Mixer")
-_ACTIVATIONS = {None: None, "silu": "silu", "swish": "silu"}
-
-
-class _Running(threading.local):
-    layer: Any = None
-    bounds: Tensor | None = None
-    length = 0
+Function = Callable[..., Any]
+_FUSED_ACTIVATIONS = {None: None, "silu": "silu", "swish": "silu"}
 
 
-_running = _Running()
+def _packing(more: dict[str, Any]) -> Packing | None:
+    """Some layers pass on only the keyword that transformers knows."""
+    if more.get(KEYWORD) is not None or more.get("seq_idx") is None:
+        return more.get(KEYWORD)
+    return from_numbers(more["seq_idx"])
 
 
-def is_mixer(module: Any) -> bool:
-    kind = type(module).__name__
-    return kind.endswith(_KINDS) or (kind.endswith("LinearAttention") and hasattr(module, "conv_kernel_size"))
-
-
-def switch(module: Any) -> str | None:
-    """Returns why a mixer cannot be switched, or None once it is."""
-    kind, home = type(module).__name__, sys.modules[type(module).__module__]
-    if kind == "RecurrentGemmaRecurrentBlock":
-        if not 2 <= module.conv1d_width <= 4:
-            return f"its convolution's width is {module.conv1d_width}, not 2 to 4"
-        _override(module.rg_lru, "_rnn_scan", _rnn_scan)
-        _override(module.conv_1d, "forward", functools.partial(_conv_module, module.conv_1d))
-    elif kind.endswith("RMSNormGated"):
-        if getattr(module, "activation", None) not in ("silu", "swish", "sigmoid") or not _has_delta_rule(home):
-            return "it is not the norm of a delta-rule layer"
-        _override(module, "forward", functools.partial(_gated_norm, module))
-        return None
-    elif not _has_delta_rule(home):
-        return "seqmix has no kernel for this kind of mixer"
-    elif not 2 <= module.conv_kernel_size <= 4 or module.activation not in _ACTIVATIONS:
-        return f"its convolution has width {module.conv_kernel_size} and {module.activation}, not 2 to 4 and SiLU"
-    else:
-        for name, ours in _FUNCTIONS.items():
-            if hasattr(home, name) and not hasattr(getattr(home, name), "seqmix_stock"):
-                setattr(home, name, _wrapped(getattr(home, name), ours))
-    hooks = (
-        module.register_forward_pre_hook(_enter, with_kwargs=True),
-        module.register_forward_hook(_leave, always_call=True),
-    )
-    remember(module, *hooks)
-    return None
-
-
-def _has_delta_rule(home: Any) -> bool:
-    return hasattr(home, "torch_chunk_gated_delta_rule") or hasattr(home, "chunk_kimi_delta_attention")
-
-
-def _override(module: Any, name: str, function: Callable[..., Any]) -> None:
-    setattr(module, name, function)
-    remember(module, name)
-
-
-def _enter(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    _running.layer, _running.bounds = layer, kwargs.get(KEYWORD)
-    _running.length = (
-        args[0] if args else kwargs["hidden_states" if "hidden_states" in kwargs else "input_states"]
-    ).shape[1]
-
-
-def _leave(layer: Any, args: Any, output: Any) -> None:
-    _running.layer = _running.bounds = None
-
-
-def _wrapped(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return (stock if _running.layer is None else ours)(*args, **kwargs)
-
-    wrapper.seqmix_stock = stock  # type: ignore[attr-defined]
-    return wrapper
-
-
-def _delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None = None,
-    output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False, **unused: Any,
+def delta_rule(
+    stock: Function, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, chunk_size: int = 64,
+    initial_state: Tensor | None = None, output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
+    **more: Any,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    tensors, bounds, (batch, length) = (q, k, v, beta, g), _running.bounds, q.shape[:2]
-    if bounds is not None:
-        if initial_state is not None:
-            raise ValueError("past_key_values must be empty for packed sequences, got a cache that holds a state")
-        out, states = seqmix.delta_rule(
-            *map(end_to_end, tensors), normalize_qk=use_qk_l2norm_in_kernel, cu_seqlens=bounds, return_state=True
-        )
-        # A cache holds one state a row: that of the row's last sequence.
-        last = torch.bucketize(torch.arange(1, batch + 1, device=q.device) * length, bounds.long()) - 1
-        return out.view_as(v), states[last.clamp(0, len(states) - 1)] if output_final_state else None
-    if length == 1 and initial_state is not None and not torch.is_grad_enabled():
-        state = initial_state.to(torch.promote_types(q.dtype, torch.float32), copy=True)
-        return seqmix.delta_rule_step(*tensors, state=state, normalize_qk=use_qk_l2norm_in_kernel), state
-    options = {
-        "initial_state": initial_state,
-        "normalize_qk": use_qk_l2norm_in_kernel,
-        "return_state": output_final_state,
-    }
-    results = seqmix.delta_rule(*tensors, **options)  # type: ignore[arg-type]
+    packing, (batch, length) = _packing(more), query.shape[:2]
+    fits = max(query.shape[3], value.shape[3]) <= MAX_HEAD_SIZE
+    tensors = query.to(value.dtype), key.to(value.dtype), value, beta
+    if packing is not None:
+        if fits and packing.boundaries is not None and initial_state is None and packing.starts.shape[1] == length:
+            bounds = packing.boundaries.to(query.device)
+            return _packed_delta_rule((*tensors, g), bounds, output_final_state, use_qk_l2norm_in_kernel)
+        # A decay of zero ends a sequence too, and needs no count of them. Stock's sums of gates must stay finite.
+        starts = packing.starts[:, :length].to(g.device).view(batch, length, *(1,) * (g.dim() - 2))
+        g = g.masked_fill(starts, -torch.inf if fits else -100)
+    if not fits:
+        notices.warn_once(0, f"a delta rule runs on transformers' code, as its heads are wider than {MAX_HEAD_SIZE}")
+        options = {"output_final_state": output_final_state, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
+        return stock(query, key, value, g=g, beta=beta, initial_state=initial_state, **options)
+    results = seqmix.delta_rule(
+        *tensors, g, initial_state=initial_state, normalize_qk=use_qk_l2norm_in_kernel, return_state=output_final_state
+    )
     return results if output_final_state else (results, None)
 
 
-def _conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **unused: Any
-) -> Tensor:
-    """On [batch, channels, time]. A cache may have put tokens in front, whose outputs the layer drops."""
-    x, activation = x.mT, _ACTIVATIONS[activation]
-    if _running.bounds is None:
-        return seqmix.causal_conv(x, weight, bias, activation=activation).mT
-    extra = x.shape[1] - _running.length
-    out = seqmix.causal_conv(end_to_end(x[:, extra:]), weight, bias, activation=activation, cu_seqlens=_running.bounds)
-    out = out.view(len(x), _running.length, -1)
-    return (F.pad(out, (0, 0, extra, 0)) if extra else out).mT
+def _packed_delta_rule(
+    tensors: tuple[Tensor, ...], bounds: Tensor, return_state: bool, normalize_qk: bool
+) -> tuple[Tensor, Tensor | None]:
+    q, k, v, beta, g = (x.flatten(0, 1)[None] for x in tensors)
+    results = seqmix.delta_rule(
+        q, k, v, beta, g, normalize_qk=normalize_qk, cu_seqlens=bounds, return_state=return_state
+    )
+    if not return_state:
+        return results.view(tensors[2].shape), None
+    # A cache holds one state a row: that of the row's last sequence.
+    (out, states), (batch, length) = results, tensors[0].shape[:2]
+    last = torch.bucketize(torch.arange(1, batch + 1, device=q.device) * length, bounds.long()) - 1
+    return out.view(tensors[2].shape), states[last.clamp(0, states.shape[0] - 1)]
 
 
-def _conv_update(
-    x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
-) -> Tensor:
-    if not torch.is_grad_enabled():
-        return seqmix.causal_conv_step(x.mT, weight, bias, state=state.mT, activation=_ACTIVATIONS[activation]).mT
-    history = torch.cat([state, x], -1)
-    state.copy_(history[..., -state.shape[-1] :])
-    return _conv(history, weight, bias, activation)[..., -x.shape[-1] :]
+def delta_rule_step(
+    stock: Function, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor,
+    initial_state: Tensor | None = None, output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
+    **more: Any,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    if initial_state is None or torch.is_grad_enabled() or max(query.shape[3], value.shape[3]) > MAX_HEAD_SIZE:
+        return delta_rule(
+            stock, query, key, value, g, beta, 64, initial_state, output_final_state, use_qk_l2norm_in_kernel
+        )
+    state = initial_state.to(torch.promote_types(value.dtype, torch.float32), copy=True)
+    q, k = query.to(value.dtype), key.to(value.dtype)
+    return seqmix.delta_rule_step(q, k, value, beta, g, state=state, normalize_qk=use_qk_l2norm_in_kernel), state
 
 
-def _conv_module(module: Any, x: Tensor) -> Tensor:
-    return _conv(x, module.weight[:, 0], module.bias)
+def _activated(x: Tensor, activation: str | None) -> Tensor:
+    """With the activation that the kernel lacks."""
+    if activation in _FUSED_ACTIVATIONS:
+        return x
+    from transformers.activations import ACT2FN
+
+    return ACT2FN[activation](x)
 
 
-def _gated_norm(module: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
-    activation = "sigmoid" if module.activation == "sigmoid" else "silu"
+def convolve(
+    stock: Function | None, hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None,
+    activation: str | None = None, dilation: int = 1, **more: Any,
+) -> Tensor:  # fmt: skip
+    """On [batch, channels, time]. A cache may have put tokens in front, which belong to each row's first sequence."""
+    packing, numbers = _packing(more), None
+    if packing is not None:
+        numbers = F.pad(packing.numbers.to(weight.device), (hidden_states.shape[2] - packing.numbers.shape[1], 0))
+    fused = _FUSED_ACTIVATIONS.get(activation)
+    out = seqmix.causal_conv(hidden_states.mT, weight, bias, activation=fused, seq_idx=numbers, dilation=dilation)
+    return _activated(out, activation).mT
+
+
+def convolve_step(
+    stock: Function, hidden_states: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:  # fmt: skip
+    if torch.is_grad_enabled():
+        history = torch.cat([conv_state, hidden_states], -1)
+        conv_state.copy_(history[..., -conv_state.shape[-1] :])
+        return convolve(stock, history, weight, bias, activation)[..., -hidden_states.shape[-1] :]
+    fused = _FUSED_ACTIVATIONS.get(activation)
+    out = seqmix.causal_conv_step(hidden_states.mT, weight, bias, state=conv_state.mT, activation=fused)
+    return _activated(out, activation).mT
+
+
+def gated_norm(stock: Function, module: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
+    activation = "sigmoid" if getattr(module, "activation", None) == "sigmoid" else "silu"
     return seqmix.gated_rms_norm(hidden_states, gate, module.weight, activation=activation, eps=module.variance_epsilon)
 
 
-def _rnn_scan(
-    hidden_states: Tensor, recurrent_gate: Tensor, reset: Tensor, recurrent_states: Tensor | None, **unused: Any
-) -> Any:
-    if _running.bounds is not None:
-        starts = reset.new_zeros(hidden_states.shape[0] * hidden_states.shape[1] + 1).index_fill_(
-            0, _running.bounds.long(), True
-        )
-        reset = reset | starts[:-1].view(*hidden_states.shape[:2], 1)
+def griffin_convolution(stock: Function, module: Any, x: Tensor, **more: Any) -> Tensor:
+    return convolve(None, x, module.weight[:, 0], module.bias, **more)
+
+
+def griffin_scan(
+    stock: Function, module: Any, hidden_states: Tensor, recurrent_gate: Tensor, reset: Tensor,
+    recurrent_states: Tensor | None, **unused: Any,
+) -> Any:  # fmt: skip
     return seqmix.scan(recurrent_gate * ~reset, hidden_states, initial_state=recurrent_states, return_state=True)
 
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "torch_chunk_gated_delta_rule": _delta_rule,
-    "torch_recurrent_gated_delta_rule": _delta_rule,
-    "chunk_kimi_delta_attention": _delta_rule,
-    "recurrent_kimi_delta_attention": _delta_rule,
-    "causal_conv1d_fn": _conv,
-    "causal_conv1d_update": _conv_update,
-}
+def griffin_block(
+    stock: Function, module: Any, input_states: Tensor, position_ids: Tensor, attention_mask: Any,
+    use_cache: bool = True, **more: Any,
+) -> Any:  # fmt: skip
+    """RecurrentGemma's block has no way to tell its convolution of packed sequences."""
+    if (packing := _packing(more)) is None:
+        return stock(module, input_states, position_ids, attention_mask, use_cache, **more)
+    x = module.linear_x(input_states).mT
+    module.conv1d_state = F.pad(x, (module.conv1d_width - 1 - x.shape[2], 0)) if use_cache else None
+    module.rg_lru.recurrent_states = None
+    x = module.conv_1d(x, **{KEYWORD: packing}).mT
+    x = module.rg_lru(x, torch.where(packing.starts, 0, position_ids))
+    return module.linear_out(x * module.act_fn(module.linear_y(input_states))), None

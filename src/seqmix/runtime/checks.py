@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
-MAX_HEAD_SIZE = 256
 # Kernels count tokens and programs in 32 bits, and need room for sums of a few lengths.
 MAX_TOKENS, MAX_SEQUENCES, MAX_PROGRAMS = 2**28, 2**24, 2**31 - 1
 
@@ -47,6 +46,15 @@ def check_integers(name: str, x: Tensor | None, device: torch.device, meaning: s
         check_tensor(name, x, device)
         if x.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"{name} must be int32 or int64, got {x.dtype}")
+        check_shape(name, x, meaning, shape)
+
+
+def check_booleans(name: str, x: Tensor | None, device: torch.device, meaning: str, shape: Sequence[int]) -> None:
+    """Check a mask that may be absent."""
+    if x is not None:
+        check_tensor(name, x, device)
+        if x.dtype != torch.bool:
+            raise TypeError(f"{name} must be torch.bool, got {x.dtype}")
         check_shape(name, x, meaning, shape)
 
 
@@ -90,7 +98,7 @@ def deterministic(asked: bool) -> bool:
     return bool(asked) or torch.are_deterministic_algorithms_enabled()
 
 
-def checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def checked_qkv(q: Tensor, k: Tensor, v: Tensor, max_size: int) -> tuple[Tensor, Tensor, Tensor]:
     """Check what attention and the delta rule both ask of q, k and v, and apply autocast to them."""
     check_float("q", q)
     device = q.device
@@ -107,8 +115,8 @@ def checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor
         shape = x.shape
         if len(shape) != 4 or shape[2] == 0:
             raise ValueError(f"{name} must have shape [batch, time, heads, dim] with heads > 0, got {list(shape)}")
-        if not 0 < shape[3] <= MAX_HEAD_SIZE:
-            raise ValueError(f"{name} must have a head size from 1 to {MAX_HEAD_SIZE}, got {shape[3]}")
+        if not 0 < shape[3] <= max_size:
+            raise ValueError(f"{name} must have a head size from 1 to {max_size}, got {shape[3]}")
         check_extent(name, shape[0], shape[1])
     return q, k, v
 

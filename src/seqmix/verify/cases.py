@@ -120,9 +120,11 @@ class Maker:
         self, batch: int = 1, lengths: tuple[int, int] = (70, 70), heads: tuple[int, int] = (2, 2),
         sizes: tuple[int, int] = (64, 64), *, bounds: Sequence[int] | None = None,
         bounds_k: Sequence[int] | None = None, alibi: bool = False, sinks: bool = False,
-        blocks: tuple[int, int] | None = None, mask_planes: Sequence[int] = (), density: float = 0.6, **options: Any,
+        blocks: tuple[int, int] | None = None, mask_planes: Sequence[int] = (), density: float = 0.6,
+        ranges: str | None = None, holes: bool = False, **options: Any,
     ) -> Case:  # fmt: skip
-        """`blocks` is the block shape of a random mask whose leading sizes are `mask_planes`."""
+        """`blocks` is the block shape of a random mask whose leading sizes are `mask_planes`. `ranges` is a kind of
+        `key_ranges`, and `holes` asks for a key mask."""
         (queries, keys), (query_heads, key_heads), (key_size, value_size) = lengths, heads, sizes
         arguments: dict[str, Any] = {
             "q": self.normal(batch, queries, query_heads, key_size),
@@ -139,4 +141,16 @@ class Maker:
             shape = (*mask_planes, -(-queries // blocks[0]), -(-keys // blocks[1]))
             chosen = torch.rand(shape, generator=self.generator, device=self.device) < density
             arguments["block_mask"] = seqmix.BlockMask(chosen, blocks)
+        if ranges is not None:
+            arguments["key_ranges"] = self.key_ranges(batch, queries, keys, {"rows": 1, "runs": 90}[ranges])
+        if holes:  # a long run and a few single keys
+            first, end = self.key_ranges(batch, 1, keys, 1).unbind(2)
+            key = torch.arange(keys, device=self.device)
+            arguments["key_mask"] = ((key < first) | (key >= (first + end) // 2)) & (self.normal(batch, keys) < 2.5)
         return Case("attention", arguments | options)
+
+    def key_ranges(self, batch: int, queries: int, keys: int, run: int) -> Tensor:
+        """Runs of queries share a range. Some pass the ends of the keys."""
+        shape, margin = (batch, -(-queries // run), 2), keys // 8 + 1
+        ranges = torch.randint(-margin, keys + margin, shape, generator=self.generator, device=self.device)
+        return ranges.sort(2).values.repeat_interleave(run, 1)[:, :queries]

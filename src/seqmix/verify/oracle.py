@@ -1,5 +1,7 @@
 """The operators' definitions behind the public functions' signatures, packed batches included."""
 
+import functools
+import operator
 from itertools import pairwise
 from typing import Any
 
@@ -75,7 +77,8 @@ def delta_rule(
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, window: Any = None, block_mask: Any = None, kept: Tensor | None = None,
     alibi_slopes: Tensor | None = None, cu_seqlens: Tensor | None = None, cu_seqlens_k: Tensor | None = None,
-    return_lse: bool = False, deterministic: bool = False, **options: Any,
+    key_ranges: Tensor | None = None, key_mask: Tensor | None = None, return_lse: bool = False,
+    deterministic: bool = False, **options: Any,
 ) -> Any:  # fmt: skip
     """`kept` is the dropout mask, as `return_probs` gives it."""
     if window is not None:
@@ -87,9 +90,15 @@ def attention(
             return x if x is None or x.dim() < rank or x.shape[0] == 1 else x[sequences]
 
         queries, keys = rows.stop - rows.start, columns.stop - columns.start
+        masks = [] if block_mask is None else [own(block_mask.to_dense(queries, keys), 4)]
+        if key_ranges is not None:
+            key = torch.arange(columns.start, columns.stop, device=q.device)
+            masks.append((key >= key_ranges[:, None, rows, :1]) & (key < key_ranges[:, None, rows, 1:]))
+        if key_mask is not None:
+            masks.append(key_mask[:, None, None, columns])
         return attention_reference.attention(
             q[:, rows], k[:, columns], v[:, columns],
-            mask=None if block_mask is None else own(block_mask.to_dense(queries, keys), 4),
+            mask=functools.reduce(operator.and_, masks) if masks else None,
             kept=None if kept is None else kept[sequences, :, :queries, :keys],
             alibi_slopes=own(alibi_slopes, 2), **options,
         )  # fmt: skip

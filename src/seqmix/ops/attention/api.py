@@ -8,7 +8,7 @@ from torch import Tensor
 from seqmix.ops.attention.block_mask import BlockMask
 from seqmix.ops.attention.eager import probabilities
 from seqmix.ops.attention.ops import OPERATOR, STEP
-from seqmix.ops.attention.problem import UNLIMITED, Problem, Step
+from seqmix.ops.attention.problem import MAX_HEAD_SIZE, UNLIMITED, Problem, Step
 from seqmix.runtime import backends, checks, sequences
 
 Window = int | tuple[int | None, int | None] | None
@@ -22,6 +22,8 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     window: Window = None,
+    key_ranges: Tensor | None = None,
+    key_mask: Tensor | None = None,
     block_mask: BlockMask | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
@@ -36,7 +38,8 @@ def attention(
 ) -> Any:
     """Exact softmax attention, in memory linear in the length.
 
-    The last query of a sequence is aligned with its last key. A query that sees no key gives zeros.
+    The last query of a sequence is aligned with its last key. A query sees the keys that all masks allow, and gives
+    zeros if there is none.
 
     Args:
         q: [batch, queries, H, D].
@@ -46,6 +49,9 @@ def attention(
         scale: multiplies q . k. D ** -0.5 by default.
         window: (left, right): how many keys a query sees on each side of its own position, None or -1 for all.
             A number n stands for (n - 1, n - 1): with `causal`, the last n keys.
+        key_ranges: [batch, queries, 2] integers (first, end): a query sees only the keys first <= j < end. In a packed
+            batch too, j counts along the time axis of `k`.
+        key_mask: [batch, keys] booleans: which keys are real.
         block_mask: the blocks that may attend. For a packed batch it must cover the longest sequence.
         dropout: the probability of dropping a weight, drawn from PyTorch's generator for the device.
         softcap: replace each scaled score s by `softcap * tanh(s / softcap)`.
@@ -62,8 +68,11 @@ def attention(
     Returns:
         The output [batch, queries, H, DV]; or a tuple of it and whichever of lse, weights and kept were asked for.
     """
-    q, k, v = checks.checked_qkv(q, k, v)
+    q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE)
     _check_keys(q, k, v)
+    if key_ranges is not None or key_mask is not None:
+        checks.check_integers("key_ranges", key_ranges, q.device, "[batch, queries, 2]", (*q.shape[:2], 2))
+        checks.check_booleans("key_mask", key_mask, q.device, "[batch, keys]", k.shape[:2])
     cu_seqlens_k = _checked_packing(q, k, cu_seqlens, cu_seqlens_k)
     count = sequences.count(q.shape[0], cu_seqlens)
     alibi_slopes, scale, softcap = _checked_scores(q, count, alibi_slopes, sinks, scale, softcap)
@@ -77,7 +86,7 @@ def attention(
         q, k, v,
         alibi_slopes,
         sinks,
-        blocks,
+        key_ranges, key_mask, blocks,
         torch.randint(2**32, (2,), device=q.device) if dropout > 0 else None,
         cu_seqlens, cu_seqlens_k,
         scale,
@@ -104,6 +113,7 @@ def attention_step(
     starts: Tensor | None = None,
     slots: Tensor | None = None,
     pages: Tensor | None = None,
+    key_mask: Tensor | None = None,
     causal: bool = True,
     scale: float | None = None,
     window: Window = None,
@@ -125,6 +135,7 @@ def attention_step(
         starts: [batch] integers: where they begin, for left padding. Zero by default.
         slots: [batch] integers: each sequence's slot, by default its own number. Below 0 marks padding.
         pages: [batch, most pages] integers: each sequence's pages, in order.
+        key_mask: [batch, a sequence's capacity] booleans: which of its keys are real, the new ones included.
 
     The other arguments are those of `attention`, but `causal` is on by default.
     """
@@ -133,9 +144,9 @@ def attention_step(
     checks.check_float("k_cache", k_cache)
     checks.check_float("v_cache", v_cache)
     if k is None or v is None:
-        q, _, _ = checks.checked_qkv(q, q, q)
+        q, _, _ = checks.checked_qkv(q, q, q, MAX_HEAD_SIZE)
     else:
-        q, k, v = checks.checked_qkv(q, k, v)
+        q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE)
         _check_keys(q, k, v)
     _check_caches(q, v, k_cache, v_cache)
     batch, device = q.shape[0], q.device
@@ -153,8 +164,10 @@ def attention_step(
         raise ValueError(f"k_cache must have a slot for each of {batch} sequences, got {k_cache.shape[0]}")
     alibi_slopes, scale, softcap = _checked_scores(q, batch, alibi_slopes, sinks, scale, softcap)
     left, right = _checked_window(window)
-    tensors = q, k, v, k_cache, v_cache, lengths, starts, pages, alibi_slopes, sinks
-    out, lse = STEP(Step(*tensors, scale, left, 0 if causal else right, softcap, backends.requested(backend)))
+    tensors = q, k, v, k_cache, v_cache, lengths, starts, pages, key_mask, alibi_slopes, sinks
+    step = Step(*tensors, scale, left, 0 if causal else right, softcap, backends.requested(backend))
+    checks.check_booleans("key_mask", key_mask, device, "[batch, capacity]", (batch, step.capacity))
+    out, lse = STEP(step)
     return (out, lse) if return_lse else out
 
 
@@ -171,8 +184,9 @@ def _check_caches(q: Tensor, v: Tensor | None, k_cache: Tensor, v_cache: Tensor)
         checks.check_tensor(name, cache, q.device)
         if cache.dtype != q.dtype:
             raise TypeError(f"{name} must have the dtype of q, {q.dtype}, got {cache.dtype}")
-        if cache.dim() != 4 or min(cache.shape[1:]) == 0 or cache.shape[3] > checks.MAX_HEAD_SIZE:
-            raise ValueError(f"{name} must have shape [slots, capacity, heads, dim <= 256], got {list(cache.shape)}")
+        if cache.dim() != 4 or min(cache.shape[1:]) == 0 or cache.shape[3] > MAX_HEAD_SIZE:
+            needed = f"[slots, capacity, heads, dim <= {MAX_HEAD_SIZE}]"
+            raise ValueError(f"{name} must have shape {needed}, got {list(cache.shape)}")
         checks.check_extent(name, 0, cache.shape[1])
         if v is not None:
             checks.check_writable(name, cache)

@@ -11,6 +11,7 @@ from seqmix.runtime.precision import wide
 
 # A side of the window that no sequence reaches. Sums of it with two lengths still fit in 32 bits.
 UNLIMITED = 2**29
+MAX_HEAD_SIZE = 512
 
 
 class Problem(NamedTuple):
@@ -19,6 +20,8 @@ class Problem(NamedTuple):
     v: Tensor
     alibi_slopes: Tensor | None  # [1 or sequences, heads]
     sinks: Tensor | None
+    key_ranges: Tensor | None  # [batch, queries, 2], along the time axis of k
+    key_mask: Tensor | None
     blocks: Tensor | None  # [1 or sequences, 1 or heads, query blocks, key blocks]
     seed: Tensor | None  # two 32-bit words, as int64, when there is dropout
     cu_seqlens: Tensor | None
@@ -40,6 +43,11 @@ class Problem(NamedTuple):
     @property
     def score_scale(self) -> float:
         return self.q.shape[3] ** -0.5 if self.scale is None else self.scale
+
+    @property
+    def ranged(self) -> bool:
+        """Whether tensors say which keys each query sees."""
+        return self.key_ranges is not None or self.key_mask is not None
 
     def new_results(self) -> list[Tensor]:
         """The output, and the log-sum-exp."""
@@ -79,6 +87,7 @@ class Step(NamedTuple):
     lengths: Tensor  # where each sequence's cached keys end
     starts: Tensor | None  # and where they begin
     pages: Tensor | None  # [batch, pages], or None for each sequence's own number
+    key_mask: Tensor | None  # [batch, capacity]
     alibi_slopes: Tensor | None
     sinks: Tensor | None
     scale: float | None
@@ -95,13 +104,13 @@ class Step(NamedTuple):
     def appended(self) -> int:
         return 0 if self.k is None else self.k.shape[1]
 
-    def dense(self, q: Tensor, k: Tensor, v: Tensor, alibi_slopes: Tensor | None) -> Problem:
+    def dense(self, q: Tensor, k: Tensor, v: Tensor, alibi_slopes: Tensor | None, key_mask: Tensor | None) -> Problem:
         """Attention with this step's options."""
         options = self.scale, self.left, self.right, 0, 0, 0.0, self.softcap, False, self.backend
-        return Problem(q, k, v, alibi_slopes, self.sinks, None, None, None, None, *options)
+        return Problem(q, k, v, alibi_slopes, self.sinks, None, key_mask, None, None, None, None, *options)
 
     def new_result(self) -> tuple[Tensor, ...]:
-        return tuple(self.dense(self.q, self.k_cache, self.v_cache, None).new_results())
+        return tuple(self.dense(self.q, self.k_cache, self.v_cache, None, None).new_results())
 
     def check_values(self) -> None:
         if not self.q.is_cpu or not len(self.lengths):

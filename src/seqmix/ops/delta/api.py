@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from seqmix.ops.delta.ops import OPERATOR, STEP
-from seqmix.ops.delta.problem import Problem, Step
+from seqmix.ops.delta.problem import MAX_HEAD_SIZE, Problem, Step
 from seqmix.runtime import backends, checks, sequences
 from seqmix.runtime.slots import check_slots
 
@@ -63,7 +63,7 @@ def delta_rule(
     Returns:
         The output, with the shape and dtype of `v`; or (output, final state) with `return_state`.
     """
-    q, k, v = checks.checked_qkv(q, k, v)
+    q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE)
     check_tokens(q, k, v, beta, log_decay)
     if cu_seqlens is not None:
         checks.check_cu_seqlens("cu_seqlens", cu_seqlens, q.device, q.shape[0])
@@ -109,7 +109,7 @@ def delta_rule_step(
 
     The other arguments are those of `delta_rule`.
     """
-    q, k, v = checks.checked_qkv(q, k, v)
+    q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE)
     check_tokens(q, k, v, beta, log_decay)
     checks.check_float("state", state, q.device)
     checks.check_shape(

@@ -8,7 +8,7 @@ from seqmix.runtime import sequences, slots
 from seqmix.runtime.operator import present
 from seqmix.runtime.precision import wide
 
-NORM_EPSILON = 1e-6
+MAX_HEAD_SIZE, NORM_EPSILON = 256, 1e-6
 
 
 class Problem(NamedTuple):

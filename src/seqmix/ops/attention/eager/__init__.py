@@ -23,7 +23,7 @@ def forward(p: Problem) -> list[Tensor]:
         return fused.forward(p)
     out, lse = (x.zero_() for x in p.new_results())
     for batch in batches(p):
-        v = batch.read(p.v, batch.keys)
+        v = batch.read_keys(p.v)
         rows = v.new_empty(*batch.q.shape[:3], v.shape[3])
         sums = v.new_empty(*batch.q.shape[:3], 1)
         for band in batch.bands():
@@ -45,7 +45,7 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
     row_sums = torch.zeros_like(lse)
     d_slopes = lse.new_zeros(sequences.count(p.q.shape[0], p.cu_seqlens), p.q.shape[2])
     for batch in batches(p):
-        q, k, v, d_out = batch.q, batch.k, batch.read(p.v, batch.keys), batch.read(grads[0], batch.queries)
+        q, k, v, d_out = batch.q, batch.k, batch.read_keys(p.v), batch.read(grads[0], batch.queries)
         sums = d_out.new_zeros(*q.shape[:3]) if grads[1] is None else -batch.read(grads[1].mT, batch.queries)
         d_q, d_k, d_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
         for band in batch.bands():
@@ -74,24 +74,38 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
 
 def step(p: Step) -> tuple[Tensor, Tensor]:
     """A sequence at a time, with its lengths and pages read on the host."""
-    (out, lse), (count, page_size) = p.new_result(), p.k_cache.shape[:2]
+    out, lse = p.new_result()
     starts = [0] * len(p.lengths) if p.starts is None else p.starts.tolist()
     for i, (start, length) in enumerate(zip(starts, p.lengths.tolist())):
         if not 0 <= length <= p.capacity - p.appended:
             out[i], lse[i] = torch.nan, torch.nan
             continue
-        position = torch.arange(length + p.appended, device=p.q.device)
-        page = torch.full_like(position, i) if p.pages is None else p.pages[i, position // page_size].long()
-        exists = (page >= 0) & (page < count)
+        total, first_seen = length + p.appended, max(start, length + p.appended - p.q.shape[1] - p.left, 0)
         if p.k is not None and p.v is not None:
-            new = exists & (position >= length)
+            page, place, exists = _find(p, i, length, total)
             for cache, x in ((p.k_cache, p.k), (p.v_cache, p.v)):
-                cache[page[new], position[new] % page_size] = x[i, new[length:]]
-        seen = exists & (position >= start)
-        k, v = (cache[page[seen], position[seen] % page_size][None] for cache in (p.k_cache, p.v_cache))
+                cache[page[exists], place[exists]] = x[i, exists]
+        page, place, exists = _find(p, i, min(first_seen, total), total)
+        if p.key_mask is not None:
+            exists &= p.key_mask[i, total - len(exists) : total]
+        k, v = (_gathered(cache, page, place, exists)[None] for cache in (p.k_cache, p.v_cache))
         slopes = None if p.alibi_slopes is None else p.alibi_slopes[i % len(p.alibi_slopes), None]
-        out[i : i + 1], lse[i : i + 1] = forward(p.dense(p.q[i : i + 1], k, v, slopes))
+        own = p.dense(p.q[i : i + 1], k, v, slopes, None if exists.all() else exists[None])
+        out[i : i + 1], lse[i : i + 1] = forward(own)
     return out, lse
+
+
+def _find(p: Step, sequence: int, first: int, end: int) -> tuple[Tensor, Tensor, Tensor]:
+    """For a run of a sequence's keys: their pages, their places in them, and which of those pages exist."""
+    (count, page_size), position = p.k_cache.shape[:2], torch.arange(first, end, device=p.q.device)
+    page = torch.full_like(position, sequence) if p.pages is None else p.pages[sequence, position // page_size].long()
+    return page, position % page_size, (page >= 0) & (page < count)
+
+
+def _gathered(cache: Tensor, page: Tensor, place: Tensor, exists: Tensor) -> Tensor:
+    rows = cache.new_zeros(len(page), *cache.shape[2:])
+    rows[exists] = cache[page[exists], place[exists]]
+    return rows
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from seqmix.ops.attention.problem import UNLIMITED, Problem
 
 
 def serves(p: Problem) -> bool:
-    extras = p.alibi_slopes, p.sinks, p.blocks, p.seed, p.cu_seqlens, p.softcap
+    extras = p.alibi_slopes, p.sinks, p.key_ranges, p.key_mask, p.blocks, p.seed, p.cu_seqlens, p.softcap
     # PyTorch aligns a causal mask with the first key, so only a square one is the same as ours.
     masked_alike = p.left == UNLIMITED and (p.right == UNLIMITED or (p.right == 0 and p.q.shape[1] == p.k.shape[1]))
     shaped = p.q.shape[3] == p.v.shape[3] and p.q.numel() > 0 and p.k.numel() > 0

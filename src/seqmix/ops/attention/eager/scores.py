@@ -29,7 +29,33 @@ class Batch:
     def __init__(self, p: Problem, numbers: Tensor, queries: Any, keys: Any) -> None:
         """`queries` and `keys` index the batch and time axes of q and of k."""
         self.p, self.numbers, self.queries, self.keys = p, numbers, queries, keys
-        self.q, self.k = self.read(p.q, queries), self.read(p.k, keys)
+        self.q = self.read(p.q, queries)
+        self.ranges, self.live = self._own_ranges(), None if p.key_mask is None else p.key_mask[keys]
+        if self.ranges is not None:
+            covered = _covered(self.ranges, self._key_count())
+            self.live = covered if self.live is None else self.live & covered
+        self.k = self.read_keys(p.k)
+
+    def _key_count(self) -> int:
+        return self.p.k.shape[1] if isinstance(self.keys, slice) else self.keys[1].shape[1]
+
+    def _own_ranges(self) -> Tensor | None:
+        """`key_ranges` [batch, queries, 2], counted from each sequence's first key and cut to the window."""
+        if self.p.key_ranges is None:
+            return None
+        ranges, keys = self.p.key_ranges[self.queries].long(), self._key_count()
+        ranges = ranges.clamp(0, self.p.k.shape[1])
+        if not isinstance(self.keys, slice) and keys:
+            ranges = ranges - self.keys[1][:, :1, None]
+        own = torch.arange(keys - self.q.shape[2], keys, device=ranges.device)
+        first = torch.maximum(ranges[..., 0], own - self.p.left).clamp(0, keys)
+        end = torch.minimum(ranges[..., 1], own + self.p.right + 1).clamp(max=keys)
+        return torch.stack([first, torch.maximum(end, first)], -1)
+
+    def read_keys(self, x: Tensor) -> Tensor:
+        """k or v, with zeros for the keys that no query sees: a product with zero would still spread their NaNs."""
+        x = self.read(x, self.keys)
+        return x if self.live is None else torch.where(self.live[:, None, :, None], x, 0)
 
     def read(self, x: Tensor, where: Any) -> Tensor:
         return x[where].transpose(1, 2).to(wide(x)).contiguous()
@@ -55,22 +81,45 @@ class Batch:
         for first in range(0, queries if len(self.numbers) else 0, height):
             rows = slice(first, min(first + height, queries))
             begin = min(max(rows.start + keys - queries - self.p.left, 0), keys)
-            yield self._band(rows, slice(begin, max(begin, min(rows.stop + keys - queries + self.p.right, keys))))
+            end = min(rows.stop + keys - queries + self.p.right, keys)
+            if self.ranges is not None and self.q.is_cpu:  # elsewhere, reading them would stall the device
+                firsts, ends = self.ranges[:, rows].unbind(-1)
+                begin, end = int(firsts.where(firsts < ends, keys).min()), int(ends.where(firsts < ends, 0).max())
+            yield self._band(rows, slice(begin, max(begin, end)))
+
+    def _in_blocks(self, rows: slice, reach: slice) -> Tensor:
+        """The keys within reach whose blocks any of the rows sees."""
+        p = self.p
+        assert p.blocks is not None
+        own = self.own(p.blocks[:, :, rows.start // p.block_queries : (rows.stop - 1) // p.block_queries + 1])
+        used = own.flatten(0, 2).any(0).nonzero()
+        keys = (used * p.block_keys + torch.arange(min(p.block_keys, reach.stop))).flatten()
+        return keys[(keys >= reach.start) & (keys < reach.stop)]
+
+    def _visible(self, rows: slice, i: Tensor, j: Tensor, ahead: Tensor) -> Tensor:
+        p = self.p
+        visible = (ahead >= -p.left) & (ahead <= p.right)
+        if self.ranges is not None:
+            firsts, ends = self.ranges[:, None, rows].split(1, -1)
+            visible = (j >= firsts) & (j < ends)
+        if self.live is not None:
+            visible = visible & self.live[:, None, None, j]
+        if p.blocks is not None:
+            row, column, (most_rows, most_columns) = i // p.block_queries, j // p.block_keys, p.blocks.shape[2:]
+            visible = visible & (row < most_rows)[:, None] & (column < most_columns)
+            if most_rows and most_columns:
+                pairs = row.clamp(max=most_rows - 1)[:, None], column.clamp(max=most_columns - 1)
+                visible = visible & self.own(p.blocks[:, :, pairs[0], pairs[1]])
+        return visible
 
     def _band(self, rows: slice, reach: slice) -> Band:
         p, device, heads = self.p, self.q.device, self.q.shape[1]
-        i, j = torch.arange(rows.start, rows.stop, device=device), torch.arange(reach.start, reach.stop, device=device)
-        columns: slice | Tensor = reach
-        allowed = None
-        if p.blocks is not None:
-            # One more row and column of False stands for everything beyond the mask.
-            blocks = torch.nn.functional.pad(self.own(p.blocks), (0, 1, 0, 1))
-            allowed = blocks[:, :, (i // p.block_queries).clamp(max=blocks.shape[2] - 1)]
-            allowed = allowed[..., (j // p.block_keys).clamp(max=blocks.shape[3] - 1)]
-            if self.q.is_cpu:  # elsewhere, counting the keys that are used would stall the device
-                used = allowed.flatten(0, 2).any(0)
-                allowed, j = allowed[..., used], j[used]
-                columns = j
+        i = torch.arange(rows.start, rows.stop, device=device)
+        columns: slice | Tensor
+        if p.blocks is not None and self.q.is_cpu:
+            columns = j = self._in_blocks(rows, reach)
+        else:
+            columns, j = reach, torch.arange(reach.start, reach.stop, device=device)
         scores = self.times(self.q[:, :, rows] * p.score_scale, self.k[:, :, columns].mT)
         ahead = j - (i + self.k.shape[2] - self.q.shape[2])[:, None]
         capped = None
@@ -79,8 +128,7 @@ class Batch:
             scores = capped * p.softcap
         if p.alibi_slopes is not None:
             scores -= self.own(p.alibi_slopes).to(scores.dtype)[..., None, None] * ahead.abs()
-        visible = (ahead >= -p.left) & (ahead <= p.right)
-        scores.masked_fill_(~(visible if allowed is None else visible & allowed), -torch.inf)
+        scores.masked_fill_(~self._visible(rows, i, j, ahead), -torch.inf)
         kept = None
         if p.seed is not None:
             streams = self.numbers[:, None] * heads + torch.arange(heads, device=device)
@@ -97,6 +145,13 @@ class Batch:
         weights = (scores - top).exp_()
         total = weights.sum(-1, keepdim=True) + (sink - top).exp()
         return weights.div_(total.masked_fill(total == 0, 1)), top + total.log()
+
+
+def _covered(ranges: Tensor, keys: int) -> Tensor:
+    """Which keys [batch, keys] lie in any range."""
+    (firsts, ends), changes = ranges.unbind(-1), ranges.new_zeros(len(ranges), keys + 1)
+    changes.scatter_add_(1, firsts, torch.ones_like(firsts)).scatter_add_(1, ends, torch.full_like(ends, -1))
+    return changes.cumsum(1)[:, :keys] > 0
 
 
 def batches(p: Problem) -> Iterator[Batch]:

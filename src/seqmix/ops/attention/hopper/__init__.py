@@ -28,11 +28,13 @@ _SECTION_BYTES = 2**25
 
 
 @functools.cache
-def kernels(dtype: torch.dtype, key_size: int, value_size: int, softcap: bool, drops: bool) -> tuple[Kernel, ...]:
+def kernels(
+    dtype: torch.dtype, key_size: int, value_size: int, softcap: bool, drops: bool, ranged: bool
+) -> tuple[Kernel, ...]:
     """The forward's and the backward's."""
     macros = (
         f"FORMAT={FORMATS[dtype]}", f"QK_SIZE={key_size}", f"V_SIZE={value_size}", f"SOFTCAP={softcap:d}",
-        f"DROPOUT={drops:d}", f"MIX_0={dropout.MIX[0]:#x}", f"MIX_1={dropout.MIX[1]:#x}",
+        f"DROPOUT={drops:d}", f"RANGED={ranged:d}", f"MIX_0={dropout.MIX[0]:#x}", f"MIX_1={dropout.MIX[1]:#x}",
         f"QUERY_STEP={dropout.QUERY_STEP:#x}", f"KEY_STEP={dropout.KEY_STEP:#x}",
     )  # fmt: skip
     names = "forward", "backward"
@@ -93,7 +95,7 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
 
 
 def _kernels(p: Problem) -> tuple[Kernel, ...]:
-    return kernels(p.q.dtype, int(p.q.shape[3]), int(p.v.shape[3]), p.softcap is not None, p.seed is not None)
+    return kernels(p.q.dtype, int(p.q.shape[3]), int(p.v.shape[3]), p.softcap is not None, p.seed is not None, p.ranged)
 
 
 def _launch(p: Problem, by_key: bool, tensors: tuple[Tensor, ...], pointers: tuple[Any, ...], *numbers: float) -> None:
@@ -111,7 +113,7 @@ def _launch(p: Problem, by_key: bool, tensors: tuple[Tensor, ...], pointers: tup
     mask = planes, mask_heads, *blocks[::order], *(blocks[1], 1)[::order], *portable.block_shape(p)[::order]
     cap = p.softcap or p.score_scale
     _kernels(p)[by_key].launch(
-        min(slots * tracks, processors), tensors, (*pointers, counter, *bounds, dense(p.blocks), p.seed),
+        min(slots * tracks, processors), tensors, (*pointers, counter, *bounds, dense(p.blocks), p.seed, *portable.list_ranges(p)),
         *[x is not None and x.dtype == torch.int64 for x in bounds], *totals,
         sequences.count(batch, p.cu_seqlens), heads, group, slots, tracks, min(section, tracks),
         *(p.left, p.right)[::order], *mask, dropout.threshold(p.dropout),

@@ -29,6 +29,7 @@ constexpr int KEYS = SHARES_KEYS ? 64 : 128, QUERIES = 64, STAGES = QK_SIZE > 64
 constexpr bool HOLDS_KEYS = QK_SIZE == 64;
 // dQ goes through shared memory to a bulk sum. Heads of 64 are faster without, and those of 256 have no room for it.
 #define STAGES_SUMS (QK_SIZE == 128 || QK_SIZE == 192)
+constexpr int PRODUCER_REGISTERS = RANGED && QK_SIZE < 256 ? 40 : 24, CONSUMER_REGISTERS = (504 - PRODUCER_REGISTERS) / 2;
 enum Barrier { WEIGHTS_READY = 8, JOB_DONE, SCORES_READY };  // the last is one of two, by the step's parity
 
 struct alignas(16) Step { int token, entry; DropoutKeys dropout; };
@@ -41,6 +42,10 @@ struct Shared {
   Sums d_q[QK_SIZE == 192 ? 3 : 2];
 #endif
   Statistics statistics[STAGES];
+#if RANGED
+  QueryRanges ranges[STAGES];  // of a PARTIAL tile
+  u64 live[4][KEYS / 64];      // with each of `jobs`
+#endif
   Step steps[STAGES];
   Job jobs[4];      // one is taken before its keys have room, and one is still read after they are released
   Ring<1> keys;
@@ -56,38 +61,54 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     const bool found = job.take<KEYS, QUERIES, true>(call, number == 0, args.wave);
     sync_warp();
     int steps = found ? 0 : -1;
-    _Pragma("unroll 1") for (int i = 0; found && i < call.group; ++i) steps += job.count_steps(call, job.at.head * call.group + i);
+    _Pragma("unroll 1") for (int i = 0; found && i < call.group; ++i) steps += job.count_steps<KEYS, QUERIES, true>(call, job.at.head * call.group + i);
     if (lane() == 0) job.steps = steps;
     shared.keys.await_room(number);
     if (!found) {
       if (lane() == 0) shared.keys.filled.arrive(number);
       return;
     }
+#if RANGED
+    u64* live = shared.live[u32(number) % 4];
+    if (lane() < KEYS / 64) live[lane()] = job.live(call, job.first + 64 * lane(), job.first + job.rows);
+    sync_warp();
+    const bool ragged = ~(live[0] & live[KEYS / 64 - 1]) != 0;
+    const auto clear = [&] {
+      _Pragma("unroll 1") for (int i = 0; i < KEYS / 64; ++i) clear_rows(shared.k[i], live[i]), clear_rows(shared.v[i], live[i]);
+    };
+#else
+    const bool ragged = call.bounds[0] && job.rows < KEYS;
+    const auto clear = [&] { clear_tile(shared.k, job.rows), clear_tile(shared.v, job.rows); };
+#endif
     filler.fill(
-        shared.keys.filled.at(number), sizeof(shared.k) + sizeof(shared.v), call.bounds[0] && job.rows < KEYS,
+        shared.keys.filled.at(number), sizeof(shared.k) + sizeof(shared.v), ragged,
         [&](u32 event) { load_tile(args.k, shared.k, job.at, event), load_tile(args.v, shared.v, job.at, event); },
-        [&] { clear_tile(shared.k, job.rows), clear_tile(shared.v, job.rows); });
+        clear);
 
     const int first_slot = call.first_slot(1, job.sequence, QUERIES);
-    const auto load_step = [&](int head, int token) {
-      const u32 stage = u32(step) % STAGES;
+    const auto load_step = [&](int head, int flagged) {
+      const u32 stage = u32(step) % STAGES, range_bytes = RANGED && flagged & PARTIAL ? sizeof(QueryRanges) : 0;
+      const int token = without_flag(flagged);
       const int entry = head * args.query_slots + first_slot + token / QUERIES, rows = job.inner.length - token;
       shared.queries.await_room(step);
-      if (lane() == 0) shared.steps[stage] = {token, entry, DropoutKeys::of(call, job.sequence, head)};
+      if (lane() == 0) shared.steps[stage] = {flagged, entry, DropoutKeys::of(call, job.sequence, head)};
       filler.fill(
-          shared.queries.filled.at(step++), sizeof(shared.q[0]) + sizeof(shared.d_out[0]) + sizeof(Statistics),
+          shared.queries.filled.at(step++), sizeof(shared.q[0]) + sizeof(shared.d_out[0]) + sizeof(Statistics) + range_bytes,
           call.bounds[0] && rows < QUERIES,
           [&](u32 event) {
             const Position at = {job.at.batch, job.inner.start + token, head, 0};
             load_tile(args.q, shared.q[stage], at, event), load_tile(args.d_out, shared.d_out[stage], at, event);
             bulk_load(address_of(&shared.statistics[stage]), args.statistics + entry, sizeof(Statistics), event);
+#if RANGED
+            if (range_bytes) bulk_load(address_of(&shared.ranges[stage]), call.ranges + first_slot + token / QUERIES, range_bytes, event);
+#endif
           },
           [&] { clear_tile(shared.q[stage], rows), clear_tile(shared.d_out[stage], rows); });
     };
     // Jobs stay in step only if they take all heads of a tile together, which heads with masks of their own cannot do.
     const int sharing = call.mask_heads > 1 || args.wave == 0 ? 1 : call.group;
     for (int first = job.at.head * call.group; first < (job.at.head + 1) * call.group; first += sharing)
-      job.each_tile(call, first, [&](int token) {
+      job.each_tile<KEYS, QUERIES, true>(call, first, [&](int token) {
         _Pragma("unroll 1") for (int i = 0; i < sharing; ++i) load_step(first + i, token);
       });
   }
@@ -111,8 +132,14 @@ template <bool FINDS_VALUES, bool FINDS_KEYS> struct Consumer {
   DEVICE Fragments<FORMAT, QUERIES> weigh(Accumulator<QUERIES>& s, const Scorer<QUERIES>& scorer, u32 stage) const {
     const Call& call = args.call;
     const Step step = shared.steps[stage];
+#if RANGED
+    cap_scores(call, s);
+    if (ballot(step.token & PARTIAL))
+      confine_keys(s, shared.ranges[stage], scorer.job.first + scorer.first_row, shared.live[&scorer.job - shared.jobs][key_box()]);
+#else
     scorer.score(call, s, step.token);
-    const int key = scorer.job.first + scorer.first_row + own_row(0), query = step.token + own_column(0);
+#endif
+    const int key = scorer.job.first + scorer.first_row + own_row(0), query = without_flag(step.token) + own_column(0);
     return fragments<FORMAT, QUERIES>([&](int pair) {
       const auto one = [&](int i, float lse) {
         float& x = s.x[2 * pair + i];
@@ -255,10 +282,10 @@ KERNEL(attention_backward, 3 * WARPGROUP, Shared, Arguments) {
   }
   sync_threads(0, 3 * WARPGROUP);
   if (warpgroup() == 2) {
-    shrink_registers<24>();
+    shrink_registers<PRODUCER_REGISTERS>();
     if (warp_uniform(warp()) == 0) produce(args, shared);
   } else {
-    grow_registers<240>();
+    grow_registers<CONSUMER_REGISTERS>();
     if constexpr (!SHARES_KEYS) Consumer<true, true>{args, shared, warpgroup()}.run();
     else if (warpgroup() == 0) Consumer<true, !SHARES_KEYS>{args, shared, 0}.run();
     else Consumer<!SHARES_KEYS, true>{args, shared, 1}.run();

@@ -18,7 +18,15 @@ constexpr int CONSUMERS = 2, QUERIES = 64 * CONSUMERS, KEYS = V_SIZE > 128 ? 64 
 // maximum has changed, where a wide one rescales while the scores' product runs.
 constexpr bool NARROW = QK_SIZE <= 128;
 
-struct Assignment { Job job; DropoutKeys dropout; float sink; };
+struct Assignment {
+  Job job;
+  DropoutKeys dropout;
+  float sink;
+#if RANGED
+  QueryRanges ranges[CONSUMERS];
+  QueryTile tiles[CONSUMERS];
+#endif
+};
 
 struct Shared {
   Box q[CONSUMERS][QK_BOXES];
@@ -27,6 +35,7 @@ struct Shared {
   Box out[CONSUMERS][QK_SIZE == 64 || QK_SIZE == 192 ? 1 : 2];
   Assignment assignments[2];           // a job's is still read after its queries are released
   int tokens[STAGES];
+  u64 live[STAGES][KEYS / 64];
   Ring<1> queries;
   Ring<STAGES> keys, values;
   Events<1> landed;
@@ -38,7 +47,7 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
   for (int number = 0, step = 0;; ++number) {
     Job job;
     const bool found = job.take<QUERIES, KEYS, false>(call, number == 0);
-    job.steps = found ? job.count_steps(call, job.at.head) : -1;
+    job.steps = found ? job.count_steps<QUERIES, KEYS, false>(call, job.at.head) : -1;
     shared.queries.await_room(number);
     if (lane() == 0) {
       Assignment& assignment = shared.assignments[number % 2];
@@ -46,7 +55,16 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
       if (found) {
         assignment.dropout = DropoutKeys::of(call, job.sequence, job.at.head);
         assignment.sink = args.sinks ? args.sinks[job.at.head] * LOG2_E : minus_infinity();
-        load_tile(args.q, shared.q, job.at, shared.queries.filled.expect(number, sizeof(shared.q)));
+#if RANGED
+        const int tiles = min((job.rows + 63) / 64, CONSUMERS), slot = job.query_slot + job.first / 64;
+        const u32 range_bytes = tiles * sizeof(QueryRanges), tile_bytes = tiles * sizeof(QueryTile);
+        const u32 event = shared.queries.filled.expect(number, sizeof(shared.q) + range_bytes + tile_bytes);
+        bulk_load(address_of(assignment.ranges), call.ranges + slot, range_bytes, event);
+        bulk_load(address_of(assignment.tiles), call.query_tiles + slot, tile_bytes, event);
+#else
+        const u32 event = shared.queries.filled.expect(number, sizeof(shared.q));
+#endif
+        load_tile(args.q, shared.q, job.at, event);
       } else {
         shared.queries.filled.arrive(number);
       }
@@ -54,29 +72,42 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     if (!found) return;
 
     const int key_head = job.at.head / call.group;
-    const auto load_values = [&](int step, int token) {
+    const auto load_values = [&](int step, int flagged) {
       auto& tile = shared.v[u32(step) % STAGES];
-      const int rows = job.inner.length - token;
+      const int token = without_flag(flagged), rows = job.inner.length - token;
       shared.values.await_room(step);
       filler.fill(
-          shared.values.filled.at(step), sizeof(tile), call.bounds[0] && rows < KEYS,
+          shared.values.filled.at(step), sizeof(tile), RANGED ? flagged & PARTIAL : call.bounds[0] && rows < KEYS,
           [&](u32 event) { load_tile(args.v, tile, {job.at.batch, job.inner.start + token, key_head, 0}, event); },
-          [&] { clear_tile(tile, rows); });
+          [&] {
+#if RANGED
+            UNROLL for (int i = 0; i < KEYS / 64; ++i) clear_rows(tile[i], job.live(call, token + 64 * i, job.inner.length));
+#else
+            clear_tile(tile, rows);
+#endif
+          });
     };
     // Values are needed one step later than their keys, so they are asked for one step later.
     int last_token = -1;
-    job.each_tile(call, job.at.head, [&](int token) {
+    job.each_tile<QUERIES, KEYS, false>(call, job.at.head, [&](int flagged) {
+      const int token = without_flag(flagged);
       shared.keys.await_room(step);
       if (lane() == 0) {
         auto& tile = shared.k[u32(step) % STAGES];
-        shared.tokens[u32(step) % STAGES] = token;
+        shared.tokens[u32(step) % STAGES] = flagged;
+#if RANGED
+        if (flagged & PARTIAL) {
+          UNROLL for (int i = 0; i < KEYS / 64; ++i)
+            shared.live[u32(step) % STAGES][i] = job.live(call, token + 64 * i, job.inner.length);
+        }
+#endif
         const u32 event = shared.keys.filled.expect(step, sizeof(tile));
         UNROLL for (int box = 0; box < QK_BOXES; ++box)
           UNROLL for (int i = 0; i < KEYS / 64; ++i)
             args.k.load<1>(&tile[box][i], {job.at.batch, job.inner.start + token + 64 * i, key_head, 64 * box}, event);
       }
       if (last_token >= 0) load_values(step - 1, last_token);
-      last_token = token, ++step;
+      last_token = flagged, ++step;
     });
     if (last_token >= 0) load_values(step - 1, last_token);
   }
@@ -125,7 +156,12 @@ DEVICE void consume(const Arguments& args, Shared& shared, int consumer) {
     const int steps = warp_uniform(job.steps);
     if (steps < 0) break;
     step = warp_uniform(step);
+#if RANGED
+    // A warpgroup with no rows gets no ranges, and may make of its scores what it likes.
+    const QueryRangeScorer<KEYS> scorer = {assignment.ranges[consumer], assignment.tiles[consumer].all};
+#else
     const Scorer<KEYS> scorer(job, 64 * consumer);
+#endif
     Softmax softmax(assignment.sink);
     Accumulator<V_SIZE> out = {};
     Accumulator<KEYS> s;
@@ -142,12 +178,17 @@ DEVICE void consume(const Arguments& args, Shared& shared, int consumer) {
       multiply(out, ADD, weights, down<V_BOXES>(shared.v[u32(step - 1) % STAGES][0]));
     };
     const auto weigh = [&](int token) {
+#if RANGED
+      scorer.score(call, s, token, shared.live[u32(step) % STAGES]);
+      shared.keys.release(step);
+#else
       shared.keys.release(step);
       scorer.score(call, s, token);
+#endif
       softmax.absorb(s, call.to_base_2);
       if constexpr (DROPOUT) {
         const DropoutKeys dropout = assignment.dropout;
-        const int query = job.first + 64 * consumer + own_row(0), key = token + own_column(0);
+        const int query = job.first + 64 * consumer + own_row(0), key = without_flag(token) + own_column(0);
         UNROLL for (int i = 0; i < KEYS / 2; ++i)
           s.x[i] = dropout.keeps(query + i / 2 % 2 * 8, key + i / 4 * 8 + i % 2, call.threshold) ? s.x[i] : 0;
       }

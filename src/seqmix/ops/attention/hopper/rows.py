@@ -39,9 +39,9 @@ def prepare_rows(
         tiles.matrix(out, out_strides, layout, sequence, head),
         tiles.matrix(d_out, d_out_strides, layout, sequence, head),
     )
-    if first < outs[2]:
+    if first < outs.rows:
         row = tl.arange(0, 64)
-        at, inside = tiles.row_start(layout, sequence, heads, head) + first + row, first + row < outs[2]
+        at, inside = tiles.row_start(layout, sequence, heads, head) + first + row, first + row < outs.rows
         o = tiles.load_tile(outs, first, 64, cfg.value_size, cfg.value_size, True)
         d_o = tiles.load_tile(d_outs, first, 64, cfg.value_size, cfg.value_size, True)
         logs = tl.load(lse + at, inside, other=float("-inf"))
@@ -71,4 +71,4 @@ def finish_rows(
             # [warp, eight columns, row of eight, pair of columns, upper rows, column of two]
             parts = tl.reshape(flat.to(d_q.dtype.element_ty), [4, 8, 8, 4, 2, 2])
             tile = tl.reshape(tl.permute(parts, [0, 4, 2, 1, 3, 5]), [64, 64])
-            tiles.store_tile((start + 64 * box, stride, length), first, tile, 64)
+            tiles.store_tile(tiles.Matrix(start + 64 * box, stride, length), first, tile, 64)

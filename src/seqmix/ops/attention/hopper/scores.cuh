@@ -22,6 +22,58 @@ struct DropoutKeys {
   }
 };
 
+template <int N> DEVICE void cap_scores(const Call& call, Accumulator<N>& s) {
+  if (SOFTCAP) {
+    UNROLL for (float& x : s.x) x = hyperbolic_tangent(x * call.cap_scale);
+  }
+}
+
+// Hides the columns of one of a thread's two rows that lie outside `seen`, which counts from the thread's first column.
+template <int N> DEVICE void confine_row(Accumulator<N>& s, int half, Range seen) {
+  UNROLL for (int i = 0; i < N / 4; ++i) {
+    const int column = i / 2 * 8 + i % 2;
+    float& x = s.x[i / 2 * 4 + 2 * half + i % 2];
+    x = column >= seen.first && column < seen.end ? x : minus_infinity();
+  }
+}
+
+// The forward's masks from the tables, for the 64 queries whose ranges these are.
+template <int N> struct QueryRangeScorer {
+  const QueryRanges& ranges;
+  const Range all;
+
+  // `live` has the bits of the tile's keys, if it is PARTIAL.
+  DEVICE void score(const Call& call, Accumulator<N>& s, int flagged, const u64* live) const {
+    const int token = without_flag(flagged);
+    cap_scores(call, s);
+    if (ballot(!all.holds(token, N))) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const Range own = ranges.of[own_row(half)];
+        confine_row(s, half, {own.first - token - own_column(0), own.end - token - own_column(0)});
+      }
+    }
+    if (ballot(flagged & PARTIAL)) {
+      UNROLL for (int word = 0; word < N / 32; ++word) {
+        const u32 bits = reinterpret_cast<const u32*>(live)[word] >> own_column(0);
+        UNROLL for (int i = 0; i < 16; ++i) {
+          float& x = s.x[16 * word + i];
+          x = bits >> (i / 4 * 8 + i % 2) & 1 ? x : minus_infinity();
+        }
+      }
+    }
+  }
+};
+
+// The backward's, on a PARTIAL tile of 64 keys from `first_key` on, whose bits are `live`.
+DEVICE void confine_keys(Accumulator<64>& s, const QueryRanges& ranges, int first_key, u64 live) {
+  int keys[2];
+  UNROLL for (int half = 0; half < 2; ++half) keys[half] = live >> own_row(half) & 1 ? first_key + own_row(half) : -1;
+  UNROLL for (int i = 0; i < 32; ++i) {
+    const Range own = ranges.of[own_column(i / 2) + i % 2];
+    s.x[i] = own.holds(keys[i / 2 % 2], 1) ? s.x[i] : minus_infinity();
+  }
+}
+
 // Turns products into scores, short of the factor `to_base_2`, for the 64 rows of a job from `first_row` on.
 template <int N> struct Scorer {
   const Job& job;
@@ -35,16 +87,12 @@ template <int N> struct Scorer {
   }
 
   DEVICE void score(const Call& call, Accumulator<N>& s, int token) const {
-    if (SOFTCAP) UNROLL for (float& x : s.x) x = hyperbolic_tangent(x * call.cap_scale);
+    cap_scores(call, s);
     if (!ballot(token < clear_low || token > clear_high)) return;
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = first_row + own_row(half), origin = token + own_column(0);
       const int low = job.low + row - origin, high = row < job.rows ? min(job.high + row, job.inner.length) - origin : 0;
-      UNROLL for (int i = 0; i < N / 4; ++i) {
-        const int column = i / 2 * 8 + i % 2;
-        float& x = s.x[i / 2 * 4 + 2 * half + i % 2];
-        x = column >= low && column < high ? x : minus_infinity();
-      }
+      confine_row(s, half, {low, high});
     }
   }
 };

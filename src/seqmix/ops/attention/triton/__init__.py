@@ -8,14 +8,14 @@ from torch import Tensor
 
 from seqmix.ops.attention import dropout, sinks
 from seqmix.ops.attention.problem import Problem
-from seqmix.ops.attention.triton import config
+from seqmix.ops.attention.triton import config, ranges
 from seqmix.ops.attention.triton.backward import key_gradients, query_gradients
 from seqmix.ops.attention.triton.forward import attend
 from seqmix.ops.attention.triton.masks import list_tiles
 from seqmix.ops.attention.triton.step import step as step
 from seqmix.runtime import sequences
 from seqmix.runtime.triton import hardware
-from seqmix.runtime.triton.launch import Kernel, ceil_div, dense, power_of_two, readable, unsupported_dtype
+from seqmix.runtime.triton.launch import Kernel, ceil_div, dense, power_of_two, readable, strides, unsupported_dtype
 from seqmix.runtime.triton.sequences import clear_padding
 
 
@@ -25,7 +25,7 @@ def unsupported(p: Problem) -> str | None:
 
 def forward(p: Problem) -> list[Tensor]:
     out, lse = p.new_results()
-    _launch(attend, _plan(p).forward, p, *_strided(p.q, p.k, p.v, out), lse, dense(p.sinks))
+    _launch(attend, _plan(p).forward, p, list_ranges(p), *_strided(p.q, p.k, p.v, out), lse, dense(p.sinks))
     if p.cu_seqlens is not None:
         clear_padding(dense(p.cu_seqlens), out, lse[0])
     return [out, lse]
@@ -40,11 +40,12 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
     slots = sequences.slots(batch, queries, p.cu_seqlens, tile)
     shared = *_strided(p.q, p.k, p.v, grads[0]), lse.new_empty((heads, slots, tile, 2)), slots
     rows = lse, dense(grads[1]), row_sums
-    _launch(query_gradients, plan.d_q, p, *shared, *_strided(out), *rows, *_strided(found["q"]), d_slopes)
+    tables = list_ranges(p)
+    _launch(query_gradients, plan.d_q, p, tables, *shared, *_strided(out), *rows, *_strided(found["q"]), d_slopes)
     d_k, d_v, neither = _strided(found["k"]), _strided(found["v"]), [None, None]
     # Past a head size of 128, a tile of both gradients no longer fits in registers, so each gets its own pass.
     for targets in (d_k + neither, neither + d_v) if plan.d_kv.keys + plan.d_kv.values > 256 else (d_k + d_v,):
-        _launch(key_gradients, plan.d_kv, p, *shared, *targets)
+        _launch(key_gradients, plan.d_kv, p, tables, *shared, *targets)
     clear_padding(dense(p.cu_seqlens), found["q"])
     clear_padding(dense(p.cu_seqlens_k), found["k"], found["v"])
     if p.sinks is not None and row_sums is not None:
@@ -57,7 +58,7 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
 def _plan(p: Problem) -> config.Plan:
     gpu, itemsize = hardware.describe(p.q.device), p.q.element_size()
     precision = hardware.fp32_products(gpu) if itemsize == 4 else "ieee"
-    features = p.softcap is not None, p.alibi_slopes is not None, p.seed is not None, p.score_scale > 0
+    features = p.softcap is not None, p.alibi_slopes is not None, p.seed is not None, p.score_scale > 0, p.ranged
     return config.choose(gpu, itemsize, precision, p.q.shape[3], p.v.shape[3], features, *block_shape(p))
 
 
@@ -71,7 +72,7 @@ def _strided(*tensors: Tensor) -> list[Any]:
     return [part for x in map(readable, tensors) for part in (x, x.stride())]
 
 
-def _launch(kernel: Kernel, cfg: config.Config, p: Problem, *tensors: Any) -> None:
+def _launch(kernel: Kernel, cfg: config.Config, p: Problem, tables: Any, *tensors: Any) -> None:
     (batch, queries, heads, _), (_, keys, key_heads, _) = p.q.shape, p.k.shape
     length, bounds, owners = (keys, p.cu_seqlens_k, key_heads) if cfg.by_key else (queries, p.cu_seqlens, heads)
     section = max(math.gcd(owners, 8), math.gcd(owners, 6))
@@ -81,8 +82,25 @@ def _launch(kernel: Kernel, cfg: config.Config, p: Problem, *tensors: Any) -> No
         p.score_scale, p.softcap or 0.0, dense(p.alibi_slopes), slopes_stride,
         p.seed, dropout.threshold(p.dropout), 1 / (1 - p.dropout), p.left, p.right,
         dense(p.cu_seqlens), dense(p.cu_seqlens_k), sequences.count(batch, p.cu_seqlens), queries, keys,
-        heads, heads // key_heads, section, *_tile_lists(p.blocks, cfg),
+        heads, heads // key_heads, section, *_tile_lists(p.blocks, cfg), *tables,
     )  # fmt: skip
+
+
+def list_ranges(p: Problem) -> tuple[Any, ...]:
+    if not p.ranged:
+        return None, None, None
+    (batch, queries, _, _), keys = p.q.shape, p.k.shape[1]
+    slots, key_slots = (
+        sequences.slots(batch, queries, p.cu_seqlens, 64),
+        sequences.slots(batch, keys, p.cu_seqlens_k, 64),
+    )
+    tables = [p.q.new_empty(shape, dtype=torch.int32) for shape in ((slots, 64, 2), (slots, 4), (key_slots, 4))]
+    layout = dense(p.cu_seqlens), dense(p.cu_seqlens_k), sequences.count(batch, p.cu_seqlens), queries, keys
+    ranges.list_ranges.launch(
+        slots, ranges.Config(), p.key_ranges, strides(p.key_ranges), *tables[:2], p.left, p.right, *layout
+    )
+    ranges.list_live_keys.launch(key_slots, ranges.Config(), p.key_mask, strides(p.key_mask), *tables, *layout)
+    return tuple(tables)
 
 
 def _tile_lists(blocks: Tensor | None, cfg: config.Config) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ is transposed into a product. Nothing is added across programs, so gradients rep
 import triton
 import triton.language as tl
 
-from seqmix.ops.attention.triton import masks, scores, tiles
+from seqmix.ops.attention.triton import masks, ranges, scores, tiles
 from seqmix.ops.attention.triton.forward import SIZES
 from seqmix.ops.attention.triton.scores import LOG2_E
 from seqmix.runtime.triton.launch import kernel
@@ -17,18 +17,17 @@ from seqmix.runtime.triton.launch import kernel
 
 @triton.jit
 def _score_gradients(
-    products: tl.tensor, d_weights: tl.tensor, lse: tl.tensor, delta: tl.tensor, context: tl.tuple, token: tl.tensor,
-    edge: tl.constexpr, cfg: tl.constexpr,
+    products: tl.tensor, d_weights: tl.tensor, lse: tl.tensor, delta: tl.tensor, walk: masks.Walk, rule: scores.Rule,
+    token: tl.tensor, edge: tl.constexpr, cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The weights, those that dropout kept, dS, and the softcap's derivative. `lse` is in base 2."""
-    walk, rule, first, keep_scale = context
-    s, derivative = scores.score(products, rule, first, token, cfg)
+    s, derivative = scores.score(products, rule, walk.first, token, cfg)
     weights = tl.exp2(s - lse)
     if edge:
         weights = tl.where(masks.visible(walk, token, cfg), weights, 0.0)
     if cfg.dropout:
-        used = tl.where(scores.kept(rule, first, token, cfg), weights, 0.0)
-        d_scores = used * (d_weights * keep_scale) - weights * delta
+        used = tl.where(scores.kept(rule, walk.first, token, cfg), weights, 0.0)
+        d_scores = used * (d_weights * rule.keep_scale) - weights * delta
     else:
         used, d_scores = weights, weights * (d_weights - delta)
     return weights, used, d_scores, derivative
@@ -36,50 +35,72 @@ def _score_gradients(
 
 @triton.jit
 def _walk_keys(
-    sums: tl.tuple, own: tl.tuple, keys: tl.tuple, values: tl.tuple, context: tl.tuple, edge: tl.constexpr,
-    cfg: tl.constexpr,
+    sums: tl.tuple, own: tl.tuple, keys: tiles.Matrix, values: tiles.Matrix, walk: masks.Walk, run: masks.Run,
+    rule: scores.Rule, edge: tl.constexpr, cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Beside dQ, ALiBi needs three sums per row: of -dS distance, of P distance, and of P dP, which is dO . O."""
     d_q, d_slope, mean_distance, exact = sums
     q, d_o, lse, delta = own
-    for step in range(masks.step_count(context[0], edge)):
-        token = masks.step_token(context[0], step, edge, cfg)
-        k = tiles.load_tile(keys, token, cfg.inner, cfg.key_size, cfg.keys, edge)
-        v = tiles.load_tile(values, token, cfg.inner, cfg.value_size, cfg.values, edge)
+    for step in range(masks.step_count(run, edge)):
+        token = masks.step_token(walk, run, step, edge, cfg)
+        k = tiles.load_keys(keys, walk.ranges, token, cfg.inner, cfg.key_size, cfg.keys, edge, cfg)
+        v = tiles.load_keys(values, walk.ranges, token, cfg.inner, cfg.value_size, cfg.values, edge, cfg)
         products = tl.dot(q, tl.trans(k), input_precision=cfg.precision)
         d_weights = tl.dot(d_o, tl.trans(v), input_precision=cfg.precision)
         weights, used, d_scores, derivative = _score_gradients(
-            products, d_weights, lse[:, None], delta[:, None], context, token, edge, cfg
+            products, d_weights, lse[:, None], delta[:, None], walk, rule, token, edge, cfg
         )
         if cfg.alibi:
-            distances = scores.distances(context[1], context[2], token, cfg)
+            distances = scores.distances(rule, walk.first, token, cfg)
             d_slope -= tl.sum(d_scores * distances, 1)
             mean_distance += tl.sum(weights * distances, 1)
-            exact += tl.sum(used * d_weights, 1) * context[3]
+            exact += tl.sum(used * d_weights, 1) * rule.keep_scale
         d_q = tl.dot((d_scores * derivative).to(k.dtype), k, d_q, input_precision=cfg.precision)
     return d_q, d_slope, mean_distance, exact
 
 
 @triton.jit
+def _run_of_keys(
+    sums: tl.tuple, own: tl.tuple, keys: tiles.Matrix, values: tiles.Matrix, walk: masks.Walk, run: masks.Run,
+    rule: scores.Rule, cfg: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    if not cfg.fine_mask:
+        sums = _walk_keys(sums, own, keys, values, walk, run, rule, False, cfg)
+    return _walk_keys(sums, own, keys, values, walk, run, rule, True, cfg)
+
+
+@triton.jit
 def _walk_queries(
-    sums: tl.tuple, own: tl.tuple, queries: tl.tuple, d_outs: tl.tuple, rows: tl.tensor, context: tl.tuple,
+    sums: tl.tuple, own: tl.tuple, inner: tl.tuple, walk: masks.Walk, run: masks.Run, rule: scores.Rule,
     edge: tl.constexpr, cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     d_k, d_v = sums
     k, v = own
-    for step in range(masks.step_count(context[0], edge)):
-        token = masks.step_token(context[0], step, edge, cfg)
+    queries, d_outs, rows = inner
+    for step in range(masks.step_count(run, edge)):
+        token = masks.step_token(walk, run, step, edge, cfg)
         q = tiles.load_tile(queries, token, cfg.inner, cfg.key_size, cfg.keys, edge)
         d_o = tiles.load_tile(d_outs, token, cfg.inner, cfg.value_size, cfg.values, edge)
         lse, delta = tl.split(tl.load(rows + 2 * token + (2 * tl.arange(0, cfg.inner)[:, None] + tl.arange(0, 2))))
         products = tl.dot(k, tl.trans(q), input_precision=cfg.precision)
         d_weights = tl.dot(v, tl.trans(d_o), input_precision=cfg.precision)
         _, used, d_scores, derivative = _score_gradients(
-            products, d_weights, lse[None, :], delta[None, :], context, token, edge, cfg
+            products, d_weights, lse[None, :], delta[None, :], walk, rule, token, edge, cfg
         )
         d_v = tl.dot(used.to(q.dtype), d_o, d_v, input_precision=cfg.precision)
         d_k = tl.dot((d_scores * derivative).to(q.dtype), q, d_k, input_precision=cfg.precision)
     return d_k, d_v
+
+
+@triton.jit
+def _run_of_queries(
+    sums: tl.tuple, own: tl.tuple, inner: tl.tuple, walk: masks.Walk, run: masks.Run, rule: scores.Rule,
+    cfg: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    sums = _walk_queries(sums, own, inner, walk, run, rule, True, cfg)
+    if not cfg.fine_mask:
+        sums = _walk_queries(sums, own, inner, walk, run, rule, False, cfg)
+    return sums
 
 
 @kernel(*SIZES, "slots")
@@ -93,24 +114,23 @@ def query_gradients(
     cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor, total_k: tl.tensor,
     heads: tl.tensor, group: tl.tensor, section: tl.tensor, lists: tl.tensor, blocks: tl.tensor,
     mask_planes: tl.tensor, mask_heads: tl.tensor, outer_blocks: tl.tensor, inner_blocks: tl.tensor,
-    cfg: tl.constexpr,
+    row_ranges: tl.tensor, query_tiles: tl.tensor, key_tiles: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """`delta`, if given, and `d_slopes`, each query's share of its slope's gradient, are shaped like lse."""
     layout, layout_k = (cu_seqlens, sequences, total_q), (cu_seqlens_k, sequences, total_k)
-    sparse = lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks
-    options = scale, softcap, slopes, slopes_stride, seed, threshold
+    sparse = masks.Blocks(lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks)
+    options = scores.Options(scale, softcap, slopes, slopes_stride, seed, threshold, keep_scale)
     sequence, head, first = tiles.assign(layout, heads, section, cfg)
     queries = tiles.matrix(q, q_strides, layout, sequence, head)
-    if first < queries[2]:
+    if first < queries.rows:
         keys = tiles.matrix(k, k_strides, layout_k, sequence, head // group)
         values = tiles.matrix(v, v_strides, layout_k, sequence, head // group)
         outs, d_outs = (
             tiles.matrix(out, out_strides, layout, sequence, head),
             tiles.matrix(d_out, d_out_strides, layout, sequence, head),
         )
-        lengths = queries[2], keys[2]
         row = first + tl.arange(0, cfg.outer)
-        at, inside = tiles.row_start(layout, sequence, heads, head) + row, row < queries[2]
+        at, inside = tiles.row_start(layout, sequence, heads, head) + row, row < queries.rows
         q_tile = tiles.load_tile(queries, first, cfg.outer, cfg.key_size, cfg.keys, True)
         d_o = tiles.load_tile(d_outs, first, cfg.outer, cfg.value_size, cfg.values, True)
         o = tiles.load_tile(outs, first, cfg.outer, cfg.value_size, cfg.values, True)
@@ -124,15 +144,19 @@ def query_gradients(
         pairs = tiles.statistics_start(statistics, layout, sequence, head, slots, cfg) + 2 * row
         tl.store(pairs, own[2])
         tl.store(pairs + 1, row_sums)
-        walk = masks.plan_walk(first, lengths, (left, right), sparse, sequence, head, cfg)
-        rule = scores.make_rule(options, lengths, sequence, heads, head, cfg)
+        own_ranges = ranges.of_sequence(row_ranges, query_tiles, key_tiles, layout, layout_k, sequence)
+        walk = masks.plan_walk(first, queries.rows, keys.rows, left, right, sparse, own_ranges, sequence, head, cfg)
+        rule = scores.make_rule(options, keys.rows - queries.rows, sequence, heads, head, cfg)
         zeros = tl.zeros([cfg.outer], tl.float32)
         sums = tl.zeros([cfg.outer, cfg.keys], tl.float32), zeros, zeros, zeros
-        if not cfg.fine_mask:
-            sums = _walk_keys(sums, own, keys, values, (walk, rule, first, keep_scale), False, cfg)
-        d_query, d_slope, mean_distance, exact = _walk_keys(
-            sums, own, keys, values, (walk, rule, first, keep_scale), True, cfg
-        )
+        if cfg.ranged:
+            start = walk.run.begin
+            while start < walk.run.end:
+                run = masks.next_run(walk, start, cfg)
+                sums, start = _run_of_keys(sums, own, keys, values, walk, run, rule, cfg), run.end
+        else:
+            sums = _run_of_keys(sums, own, keys, values, walk, walk.run, rule, cfg)
+        d_query, d_slope, mean_distance, exact = sums
         tiles.store_tile(tiles.matrix(d_q, d_q_strides, layout, sequence, head), first, d_query * scale, cfg.key_size)
         if cfg.alibi:
             if o.dtype != tl.float32:  # the distances would magnify the rounding of O in delta
@@ -150,32 +174,33 @@ def key_gradients(
     cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor, total_k: tl.tensor,
     heads: tl.tensor, group: tl.tensor, section: tl.tensor, lists: tl.tensor, blocks: tl.tensor,
     mask_planes: tl.tensor, mask_heads: tl.tensor, outer_blocks: tl.tensor, inner_blocks: tl.tensor,
-    cfg: tl.constexpr,
+    row_ranges: tl.tensor, query_tiles: tl.tensor, key_tiles: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     layout, layout_k = (cu_seqlens, sequences, total_q), (cu_seqlens_k, sequences, total_k)
-    sparse = lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks
-    options = scale, softcap, slopes, slopes_stride, seed, threshold
+    sparse = masks.Blocks(lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks)
+    options = scores.Options(scale, softcap, slopes, slopes_stride, seed, threshold, keep_scale)
     sequence, key_head, first = tiles.assign(layout_k, heads // group, section, cfg)
     keys = tiles.matrix(k, k_strides, layout_k, sequence, key_head)
-    if first < keys[2]:
+    if first < keys.rows:
         values = tiles.matrix(v, v_strides, layout_k, sequence, key_head)
-        k_tile = tiles.load_tile(keys, first, cfg.outer, cfg.key_size, cfg.keys, True)
-        own = k_tile, tiles.load_tile(values, first, cfg.outer, cfg.value_size, cfg.values, True)
+        own_ranges = ranges.of_sequence(row_ranges, query_tiles, key_tiles, layout, layout_k, sequence)
+        k_tile = tiles.load_keys(keys, own_ranges, first, cfg.outer, cfg.key_size, cfg.keys, True, cfg)
+        own = k_tile, tiles.load_keys(values, own_ranges, first, cfg.outer, cfg.value_size, cfg.values, True, cfg)
         sums = tl.zeros([cfg.outer, cfg.keys], tl.float32), tl.zeros([cfg.outer, cfg.values], tl.float32)
         for member in range(group):
             head = key_head * group + member
             queries = tiles.matrix(q, q_strides, layout, sequence, head)
             d_outs = tiles.matrix(d_out, d_out_strides, layout, sequence, head)
-            lengths, rows = (
-                (queries[2], keys[2]),
-                tiles.statistics_start(statistics, layout, sequence, head, slots, cfg),
-            )
-            walk = masks.plan_walk(first, lengths, (left, right), sparse, sequence, head, cfg)
-            rule = scores.make_rule(options, lengths, sequence, heads, head, cfg)
-            context = walk, rule, first, keep_scale
-            sums = _walk_queries(sums, own, queries, d_outs, rows, context, True, cfg)
-            if not cfg.fine_mask:
-                sums = _walk_queries(sums, own, queries, d_outs, rows, context, False, cfg)
+            inner = queries, d_outs, tiles.statistics_start(statistics, layout, sequence, head, slots, cfg)
+            walk = masks.plan_walk(first, queries.rows, keys.rows, left, right, sparse, own_ranges, sequence, head, cfg)
+            rule = scores.make_rule(options, keys.rows - queries.rows, sequence, heads, head, cfg)
+            if cfg.ranged:
+                start = walk.run.begin
+                while start < walk.run.end:
+                    run = masks.next_run(walk, start, cfg)
+                    sums, start = _run_of_queries(sums, own, inner, walk, run, rule, cfg), run.end
+            else:
+                sums = _run_of_queries(sums, own, inner, walk, walk.run, rule, cfg)
         # The products of a gradient that is not stored are dead code, and the compiler drops them.
         if d_k is not None:
             target = tiles.matrix(d_k, d_k_strides, layout_k, sequence, key_head)

@@ -24,6 +24,7 @@ class Config(NamedTuple):
     alibi: bool
     dropout: bool
     positive_scale: bool
+    ranged: bool
     outer_block: int  # the block mask's sizes, or 0
     inner_block: int
     fine_mask: bool  # a tile may straddle blocks of the mask
@@ -44,6 +45,9 @@ def _tiles(gpu: Gpu, itemsize: int, size: int, dropout: bool, sparse: bool) -> t
     if itemsize == 4:
         tiles = (32, 32 if size <= 64 else 16, 4, 1) if size <= 128 else (16, 16, 4, 1)
         return tiles, tiles, tiles
+    if size > 256:
+        roomy = gpu.shared_bytes >= 160 * 1024
+        return ((32, 32, 4, 2), (32, 32, 8, 1), (32, 32, 8, 1)) if roomy else ((16, 16, 4, 1),) * 3
     if not gpu.hopper:
         stages = 2 if gpu.vendor == "cuda" else 1
         if size > 128:
@@ -60,11 +64,13 @@ def _tiles(gpu: Gpu, itemsize: int, size: int, dropout: bool, sparse: bool) -> t
 
 @functools.cache
 def choose(
-    gpu: Gpu, itemsize: int, precision: str, key_size: int, value_size: int, features: tuple[bool, bool, bool, bool],
+    gpu: Gpu, itemsize: int, precision: str, key_size: int, value_size: int, features: tuple[bool, ...],
     block_queries: int, block_keys: int,
 ) -> Plan:  # fmt: skip
-    """`features` is (softcap, alibi, dropout, positive_scale)."""
+    """`features` is (softcap, alibi, dropout, positive_scale, ranged)."""
     keys, values = power_of_two(key_size, 16), power_of_two(value_size, 16)
+    if max(keys, values) > 256 and gpu.shared_bytes < 160 * 1024:
+        precision = "ieee"  # the tensor cores' float32 products need more shared memory
     configs = []
     for by_key, (outer, inner, warps, stages) in zip(
         (False, False, True), _tiles(gpu, itemsize, max(keys, values), features[2], block_queries > 0)

@@ -8,7 +8,7 @@ A sink is the starting m, with l = 1. Scores, m, l and O are float32. P is round
 import triton
 import triton.language as tl
 
-from seqmix.ops.attention.triton import masks, scores, tiles
+from seqmix.ops.attention.triton import masks, ranges, scores, tiles
 from seqmix.ops.attention.triton.scores import LOG2_E
 from seqmix.runtime.triton.launch import kernel
 
@@ -20,29 +20,39 @@ SIZES = (
 
 @triton.jit
 def _walk(
-    sums: tl.tuple, q: tl.tensor, keys: tl.tuple, values: tl.tuple, walk: tl.tuple, rule: tl.tuple, first: tl.tensor,
-    edge: tl.constexpr, cfg: tl.constexpr,
+    sums: tl.tuple, q: tl.tensor, keys: tiles.Matrix, values: tiles.Matrix, walk: masks.Walk, run: masks.Run,
+    rule: scores.Rule, edge: tl.constexpr, cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     top, total, out = sums
-    for step in range(masks.step_count(walk, edge)):
-        token = masks.step_token(walk, step, edge, cfg)
+    for step in range(masks.step_count(run, edge)):
+        token = masks.step_token(walk, run, step, edge, cfg)
         k = tiles.load_tile(keys, token, cfg.inner, cfg.key_size, cfg.keys, edge)
         products = tl.dot(q, tl.trans(k), input_precision=cfg.precision)
-        s, _ = scores.score(products, rule, first, token, cfg)
+        s, _ = scores.score(products, rule, walk.first, token, cfg)
         if edge:
             s = tl.where(masks.visible(walk, token, cfg), s, float("-inf"))
         if edge or cfg.softcap or cfg.alibi or not cfg.positive_scale:
             new_top = tl.maximum(top, tl.max(s, 1))
         else:
-            new_top = tl.maximum(top, tl.max(products, 1) * rule[0])  # so that scaling fuses with the subtraction
+            new_top = tl.maximum(top, tl.max(products, 1) * rule.scale)  # so that scaling fuses with the subtraction
         shift = tl.where(new_top == float("-inf"), 0.0, new_top)
         weights, rescale = tl.exp2(s - shift[:, None]), tl.exp2(top - shift)
         top, total = new_top, total * rescale + tl.sum(weights, 1)
         if cfg.dropout:
-            weights = tl.where(scores.kept(rule, first, token, cfg), weights, 0.0)
-        v = tiles.load_tile(values, token, cfg.inner, cfg.value_size, cfg.values, edge)
+            weights = tl.where(scores.kept(rule, walk.first, token, cfg), weights, 0.0)
+        v = tiles.load_keys(values, walk.ranges, token, cfg.inner, cfg.value_size, cfg.values, edge, cfg)
         out = tl.dot(weights.to(v.dtype), v, out * rescale[:, None], input_precision=cfg.precision)
     return top, total, out
+
+
+@triton.jit
+def _walk_run(
+    sums: tl.tuple, q: tl.tensor, keys: tiles.Matrix, values: tiles.Matrix, walk: masks.Walk, run: masks.Run,
+    rule: scores.Rule, cfg: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    if not cfg.fine_mask:
+        sums = _walk(sums, q, keys, values, walk, run, rule, False, cfg)
+    return _walk(sums, q, keys, values, walk, run, rule, True, cfg)
 
 
 @kernel(*SIZES)
@@ -54,29 +64,34 @@ def attend(
     cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor, total_k: tl.tensor,
     heads: tl.tensor, group: tl.tensor, section: tl.tensor, lists: tl.tensor, blocks: tl.tensor,
     mask_planes: tl.tensor, mask_heads: tl.tensor, outer_blocks: tl.tensor, inner_blocks: tl.tensor,
-    cfg: tl.constexpr,
+    row_ranges: tl.tensor, query_tiles: tl.tensor, key_tiles: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     layout, layout_k = (cu_seqlens, sequences, total_q), (cu_seqlens_k, sequences, total_k)
-    sparse = lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks
-    options = scale, softcap, slopes, slopes_stride, seed, threshold
+    sparse = masks.Blocks(lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks)
+    options = scores.Options(scale, softcap, slopes, slopes_stride, seed, threshold, keep_scale)
     sequence, head, first = tiles.assign(layout, heads, section, cfg)
     queries = tiles.matrix(q, q_strides, layout, sequence, head)
-    if first < queries[2]:
+    if first < queries.rows:
         keys = tiles.matrix(k, k_strides, layout_k, sequence, head // group)
         values = tiles.matrix(v, v_strides, layout_k, sequence, head // group)
-        lengths = queries[2], keys[2]
         q_tile = tiles.load_tile(queries, first, cfg.outer, cfg.key_size, cfg.keys, True)
-        walk = masks.plan_walk(first, lengths, (left, right), sparse, sequence, head, cfg)
-        rule = scores.make_rule(options, lengths, sequence, heads, head, cfg)
+        own_ranges = ranges.of_sequence(row_ranges, query_tiles, key_tiles, layout, layout_k, sequence)
+        walk = masks.plan_walk(first, queries.rows, keys.rows, left, right, sparse, own_ranges, sequence, head, cfg)
+        rule = scores.make_rule(options, keys.rows - queries.rows, sequence, heads, head, cfg)
         top, total = tl.full([cfg.outer], float("-inf"), tl.float32), tl.zeros([cfg.outer], tl.float32)
         if sinks is not None:
             top, total = total + tl.load(sinks + head).to(tl.float32) * LOG2_E, total + 1.0
         sums = top, total, tl.zeros([cfg.outer, cfg.values], tl.float32)
-        if not cfg.fine_mask:
-            sums = _walk(sums, q_tile, keys, values, walk, rule, first, False, cfg)
-        top, total, o = _walk(sums, q_tile, keys, values, walk, rule, first, True, cfg)
+        if cfg.ranged:
+            start = walk.run.begin
+            while start < walk.run.end:
+                run = masks.next_run(walk, start, cfg)
+                sums, start = _walk_run(sums, q_tile, keys, values, walk, run, rule, cfg), run.end
+        else:
+            sums = _walk_run(sums, q_tile, keys, values, walk, walk.run, rule, cfg)
+        top, total, o = sums
         o *= tl.where(total == 0, 0.0, keep_scale / total)[:, None]
         tiles.store_tile(tiles.matrix(out, out_strides, layout, sequence, head), first, o, cfg.value_size)
         row = first + tl.arange(0, cfg.outer)
         at = lse + tiles.row_start(layout, sequence, heads, head) + row
-        tl.store(at, (top + tl.log2(total)) * (1 / LOG2_E), row < queries[2])
+        tl.store(at, (top + tl.log2(total)) * (1 / LOG2_E), row < queries.rows)

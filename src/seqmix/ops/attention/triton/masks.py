@@ -1,14 +1,51 @@
 """Which inner tiles a program of attention visits, and which pairs inside them count.
 
-Causal masks, windows and sequence ends give a range of tiles. A block mask narrows that to a range within a list of
-the tiles that it touches. Tiles wholly inside the range are `clear` and skip all masking. The `edge` tiles lie on
-either side of them.
+Causal masks, windows and sequence ends give a run of tiles. A block mask narrows that to a run within a list of the
+tiles that it touches. Key ranges and a key mask cut it into shorter runs, and leave out what lies between them. Tiles
+in which every pair counts are `clear` and skip all masking. A run's `edge` tiles lie on either side of its clear ones.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from seqmix.ops.attention.triton import ranges
 from seqmix.runtime.triton.launch import kernel
+
+_SCANNED = tl.constexpr(256)  # the most tiles in a run that is cut by key ranges
+
+
+class Run(NamedTuple):
+    """Numbers of inner tiles, or with a block mask places in its list."""
+
+    begin: tl.tensor
+    clear_begin: tl.tensor
+    clear_end: tl.tensor
+    end: tl.tensor
+
+
+class Blocks(NamedTuple):
+    """A block mask [planes, heads, ...] as bytes, with its `list_tiles`. `rows` are outer blocks."""
+
+    lists: tl.tensor
+    allowed: tl.tensor
+    planes: tl.tensor
+    heads: tl.tensor
+    rows: tl.tensor
+    columns: tl.tensor
+
+
+class Walk(NamedTuple):
+    """What one outer tile sees. A mask that the call lacks is 0."""
+
+    run: Run
+    first: tl.tensor  # its first token
+    low: tl.tensor  # by the window, its row r sees the inner tokens from low + r up to high + r
+    high: tl.tensor
+    inner_length: tl.tensor
+    blocks: Blocks  # moved to its own list of tiles and its own plane
+    ranges: ranges.Ranges
 
 
 @triton.jit
@@ -26,76 +63,128 @@ def _allowed(
 
 
 @triton.jit
-def plan_walk(
-    first: tl.tensor, lengths: tl.tuple, window: tl.tuple, sparse: tl.tuple, sequence: tl.tensor, head: tl.tensor,
-    cfg: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """The walk of the outer tile that starts at token `first`. `lengths` and `window` are (queries, keys) and
-    (left, right); `sparse` is the mask's lists and bytes, then its sequences, heads, outer and inner blocks."""
+def _reach(own: ranges.Ranges, first: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """First and end of the inner tokens that meet the outer tile."""
+    token = first + tl.arange(0, cfg.outer)
     if cfg.by_key:
-        inner_length, outer_length = lengths
-        after, before = window
+        at, inside = own.key_tiles + token // ranges.TILE * ranges.FIELDS, ranges.is_live(own, token)
+        reach = tl.min(tl.load(at + 2, inside, other=ranges.FAR)), tl.max(tl.load(at + 3, inside, other=0))
     else:
-        outer_length, inner_length = lengths
-        before, after = window
+        firsts, ends = ranges.load_ranges(own, token)
+        reach = ranges.summarize(firsts, ends, token < own.queries)[:2]
+    return reach
+
+
+@triton.jit
+def plan_walk(
+    first: tl.tensor, queries: tl.tensor, keys: tl.tensor, left: tl.tensor, right: tl.tensor, blocks: Blocks,
+    own_ranges: ranges.Ranges, sequence: tl.tensor, head: tl.tensor, cfg: tl.constexpr,
+) -> Walk:  # fmt: skip
+    """The walk of the outer tile that starts at token `first`."""
+    if cfg.by_key:
+        outer_length, inner_length, before, after = keys, queries, right, left
+    else:
+        outer_length, inner_length, before, after = queries, keys, left, right
     low, high = first + inner_length - outer_length - before, first + inner_length - outer_length + after + 1
     last = tl.minimum(cfg.outer, outer_length - first) - 1
-    begin = tl.maximum(low, 0) // cfg.inner
-    end = tl.maximum(tl.cdiv(tl.maximum(tl.minimum(high + last, inner_length), 0), cfg.inner), begin)
+    if cfg.ranged:
+        first_seen, end_seen = _reach(own_ranges, first, cfg)
+    else:
+        first_seen, end_seen = tl.maximum(low, 0), tl.maximum(tl.minimum(high + last, inner_length), 0)
+    begin = first_seen // cfg.inner
+    end = tl.maximum(tl.cdiv(end_seen, cfg.inner), begin)
     clear_begin = tl.minimum(tl.cdiv(tl.maximum(low + last, 0), cfg.inner), end)
     clear_end = tl.maximum(tl.maximum(tl.minimum(high, inner_length), 0) // cfg.inner, clear_begin)
-    lists, blocks, planes, heads, rows, columns = sparse
     if cfg.outer_block > 0:
-        outer_tiles, inner_tiles = _tile_counts(rows, columns, cfg)
-        plane = (sequence % planes).to(tl.int64) * heads + head % heads
-        blocks += plane * rows * columns
-        lists += (plane * outer_tiles + first // cfg.outer) * (2 * inner_tiles + 1)
+        outer_tiles, inner_tiles = _tile_counts(blocks.rows, blocks.columns, cfg)
+        plane = (sequence % blocks.planes).to(tl.int64) * blocks.heads + head % blocks.heads
+        counts = blocks.lists + (plane * outer_tiles + first // cfg.outer) * (2 * inner_tiles + 1)
         covered = first // cfg.outer < outer_tiles
-        begin = tl.load(lists + tl.minimum(begin, inner_tiles), covered, other=0)
-        end = tl.load(lists + tl.minimum(end, inner_tiles), covered, other=0)
+        begin = tl.load(counts + tl.minimum(begin, inner_tiles), covered, other=0)
+        end = tl.load(counts + tl.minimum(end, inner_tiles), covered, other=0)
         if cfg.fine_mask:
             clear_begin, clear_end = begin, begin
         else:
-            clear_begin = tl.load(lists + tl.minimum(clear_begin, inner_tiles), covered, other=0)
-            clear_end = tl.load(lists + tl.minimum(clear_end, inner_tiles), covered, other=0)
-        listed = lists + inner_tiles + 1, blocks, rows, columns
+            clear_begin = tl.load(counts + tl.minimum(clear_begin, inner_tiles), covered, other=0)
+            clear_end = tl.load(counts + tl.minimum(clear_end, inner_tiles), covered, other=0)
+        allowed = blocks.allowed + plane * blocks.rows * blocks.columns
+        own_blocks = Blocks(counts + inner_tiles + 1, allowed, blocks.planes, blocks.heads, blocks.rows, blocks.columns)
     else:
-        listed = 0, 0, 0, 0
-    return (begin, clear_begin, clear_end, end), (first, low, high, inner_length), listed
+        own_blocks = 0
+    return Walk(Run(begin, clear_begin, clear_end, end), first, low, high, inner_length, own_blocks, own_ranges)
 
 
 @triton.jit
-def step_count(walk: tl.tuple, edge: tl.constexpr) -> tl.tensor:
-    begin, clear_begin, clear_end, end = walk[0]
-    return end - begin - (clear_end - clear_begin) if edge else clear_end - clear_begin
+def _classify(walk: Walk, token: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """For the inner tiles that start at these tokens: whether any pair may count, and whether all do."""
+    own, outer = walk.ranges, walk.first + tl.arange(0, cfg.outer)
+    if cfg.by_key:
+        tl.static_assert(cfg.inner <= ranges.TILE)
+        any_first, any_end = ranges.load_query_tiles(own, token, 0)
+        all_first, all_end = ranges.load_query_tiles(own, token, 2)
+        key, end_key = walk.first, walk.first + cfg.outer
+        any_live, all_live = True, tl.min(ranges.is_live(own, outer).to(tl.int32)) != 0
+    else:
+        firsts, ends = ranges.load_ranges(own, outer)
+        any_first, any_end, all_first, all_end = ranges.summarize(firsts, ends, outer < own.queries)
+        key, end_key = token, token + cfg.inner
+        word = ranges.live_words(own, token)
+        any_live, all_live = word != 0, word == -1
+        for offset in tl.static_range(32, cfg.inner, 32):
+            word = ranges.live_words(own, token + offset)
+            any_live, all_live = any_live | (word != 0), all_live & (word == -1)
+    return (any_first < end_key) & (any_end > key) & any_live, (all_first <= key) & (all_end >= end_key) & all_live
 
 
 @triton.jit
-def step_token(walk: tl.tuple, step: tl.tensor, edge: tl.constexpr, cfg: tl.constexpr) -> tl.tensor:
+def next_run(walk: Walk, start: tl.tensor, cfg: tl.constexpr) -> Run:
+    """With key ranges, the first run from `start` on. It may be empty, but it ends after `start`."""
+    place, limit = start + tl.arange(0, _SCANNED), tl.minimum(start + _SCANNED, walk.run.end)
+    tile = tl.load(walk.blocks.lists + place, place < limit, other=0) if cfg.outer_block > 0 else place
+    touched, clear = _classify(walk, tile * cfg.inner, cfg)
+    clear &= (place >= walk.run.clear_begin) & (place < walk.run.clear_end)
+    begin = tl.minimum(tl.min(tl.where(touched, place, limit)), limit)
+    end = tl.minimum(tl.min(tl.where(~touched & (place > begin), place, limit)), limit)
+    clear_begin = tl.minimum(tl.min(tl.where(clear & (place >= begin), place, end)), end)
+    clear_end = tl.minimum(tl.min(tl.where(~clear & (place > clear_begin), place, end)), end)
+    return Run(
+        begin, clear_begin, clear_end, tl.minimum(tl.min(tl.where(clear & (place > clear_end), place, end)), end)
+    )
+
+
+@triton.jit
+def step_count(run: Run, edge: tl.constexpr) -> tl.tensor:
+    return run.end - run.begin - (run.clear_end - run.clear_begin) if edge else run.clear_end - run.clear_begin
+
+
+@triton.jit
+def step_token(walk: Walk, run: Run, step: tl.tensor, edge: tl.constexpr, cfg: tl.constexpr) -> tl.tensor:
     """The first token of the `step`-th edge tile, or clear tile."""
-    begin, clear_begin, clear_end, _ = walk[0]
     if edge:
-        tile = begin + step + tl.where(begin + step < clear_begin, 0, clear_end - clear_begin)
+        tile = run.begin + step + tl.where(run.begin + step < run.clear_begin, 0, run.clear_end - run.clear_begin)
     else:
-        tile = clear_begin + step
+        tile = run.clear_begin + step
     if cfg.outer_block > 0:
-        tile = tl.load(walk[2][0] + tile)
+        tile = tl.load(walk.blocks.lists + tile)
     return tile * cfg.inner
 
 
 @triton.jit
-def visible(walk: tl.tuple, token: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+def visible(walk: Walk, token: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Which pairs [outer, inner] of an edge tile count."""
-    first, low, high, inner_length = walk[1]
     outer, inner = tl.arange(0, cfg.outer)[:, None], tl.arange(0, cfg.inner)[None, :]
-    mask = (inner >= low - token + outer) & (inner < tl.minimum(high + outer, inner_length) - token)
+    if cfg.ranged:
+        query, key = (token + inner, walk.first + outer) if cfg.by_key else (walk.first + outer, token + inner)
+        first, end = ranges.load_ranges(walk.ranges, query)
+        mask = (key >= first) & (key < end) & ranges.is_live(walk.ranges, key)
+    else:
+        mask = (inner >= walk.low - token + outer) & (inner < tl.minimum(walk.high + outer, walk.inner_length) - token)
     if cfg.fine_mask:
-        _, blocks, rows, columns = walk[2]
-        row = (first + outer) // cfg.outer_block
+        row = (walk.first + outer) // cfg.outer_block
         column = (token if cfg.inner_block % cfg.inner == 0 else token + inner) // cfg.inner_block
         if cfg.outer_block % cfg.outer == 0:
-            row = first // cfg.outer_block
-        mask &= _allowed(blocks, row, column, rows, columns, cfg)
+            row = walk.first // cfg.outer_block
+        mask &= _allowed(walk.blocks.allowed, row, column, walk.blocks.rows, walk.blocks.columns, cfg)
     return mask
 
 

@@ -1,8 +1,9 @@
 """From products q . k to scores in base 2, and dropout, on tiles [outer, inner].
 
-A `rule` is (scale, softcap and slope, each times log2 e; keys less queries; the dropout's two keys and threshold).
 `seqmix.ops.attention.dropout` defines the mask.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,6 +15,31 @@ MIX_0, MIX_1 = tl.constexpr(dropout.MIX[0]), tl.constexpr(dropout.MIX[1])
 QUERY_STEP, KEY_STEP = tl.constexpr(dropout.QUERY_STEP), tl.constexpr(dropout.KEY_STEP)
 
 
+class Options(NamedTuple):
+    """A kernel's arguments that shape its scores."""
+
+    scale: tl.tensor
+    softcap: tl.tensor
+    slopes: tl.tensor
+    slopes_stride: tl.tensor  # per sequence
+    seed: tl.tensor
+    threshold: tl.tensor
+    keep_scale: tl.tensor
+
+
+class Rule(NamedTuple):
+    """The same for one head of one sequence. The first three are times log2 e."""
+
+    scale: tl.tensor
+    softcap: tl.tensor
+    slope: tl.tensor
+    offset: tl.tensor  # keys less queries
+    query_salt: tl.tensor  # the dropout's two keys
+    key_salt: tl.tensor
+    threshold: tl.tensor
+    keep_scale: tl.tensor
+
+
 @triton.jit
 def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ x >> 16) * MIX_0
@@ -23,17 +49,16 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def make_rule(
-    options: tl.tuple, lengths: tl.tuple, sequence: tl.tensor, heads: tl.tensor, head: tl.tensor, cfg: tl.constexpr
-) -> tl.tuple:
-    """`options` is (scale, softcap, slopes, their stride per sequence, seed, threshold)."""
-    scale, softcap, slopes, slopes_stride, seed, threshold = options
-    slope, first, second = 0.0, 0, 0
+    options: Options, offset: tl.tensor, sequence: tl.tensor, heads: tl.tensor, head: tl.tensor, cfg: tl.constexpr
+) -> Rule:
+    slope, query_salt, key_salt = 0.0, 0, 0
     if cfg.alibi:
-        slope = tl.load(slopes + sequence * slopes_stride + head).to(tl.float32) * LOG2_E
+        slope = tl.load(options.slopes + sequence * options.slopes_stride + head).to(tl.float32) * LOG2_E
     if cfg.dropout:
-        first = _mix(tl.load(seed).to(tl.uint32) ^ _mix((sequence * heads + head + 1).to(tl.uint32)))
-        second = _mix(tl.load(seed + 1).to(tl.uint32) ^ first)
-    return scale * LOG2_E, softcap * LOG2_E, slope, lengths[1] - lengths[0], first, second, threshold
+        query_salt = _mix(tl.load(options.seed).to(tl.uint32) ^ _mix((sequence * heads + head + 1).to(tl.uint32)))
+        key_salt = _mix(tl.load(options.seed + 1).to(tl.uint32) ^ query_salt)
+    scale, softcap = options.scale * LOG2_E, options.softcap * LOG2_E
+    return Rule(scale, softcap, slope, offset, query_salt, key_salt, options.threshold, options.keep_scale)
 
 
 @triton.jit
@@ -51,30 +76,28 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def distances(rule: tl.tuple, first: tl.tensor, token: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+def distances(rule: Rule, first: tl.tensor, token: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     query, key = _positions(first - token, 0, cfg)
-    return tl.abs((query + rule[3]).to(tl.float32) - key.to(tl.float32))
+    return tl.abs((query + rule.offset).to(tl.float32) - key.to(tl.float32))
 
 
 @triton.jit
-def score(products: tl.tensor, rule: tl.tuple, first: tl.tensor, token: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+def score(products: tl.tensor, rule: Rule, first: tl.tensor, token: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     """The scores, and the softcap's derivative."""
-    scale, cap, slope = rule[0], rule[1], rule[2]
     if cfg.softcap:
-        capped = tanh(products * (scale / cap))
-        scores, derivative = capped * cap, 1.0 - capped * capped
+        capped = tanh(products * (rule.scale / rule.softcap))
+        scores, derivative = capped * rule.softcap, 1.0 - capped * capped
     else:
-        scores, derivative = products * scale, 1.0
+        scores, derivative = products * rule.scale, 1.0
     if cfg.alibi:
-        scores -= slope * distances(rule, first, token, cfg)
+        scores -= rule.slope * distances(rule, first, token, cfg)
     return scores, derivative
 
 
 @triton.jit
-def kept(rule: tl.tuple, first: tl.tensor, token: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    first_key, second_key, threshold = rule[4], rule[5], rule[6]
+def kept(rule: Rule, first: tl.tensor, token: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     query, key = _positions(first, token, cfg)
-    row, column = first_key + query.to(tl.uint32) * QUERY_STEP, second_key + key.to(tl.uint32) * KEY_STEP
+    row, column = rule.query_salt + query.to(tl.uint32) * QUERY_STEP, rule.key_salt + key.to(tl.uint32) * KEY_STEP
     x = (row ^ column).to(tl.uint64) * MIX_0
-    x = (x.to(tl.uint32) ^ (x >> 32).to(tl.uint32) ^ second_key) * MIX_1 + row
-    return x.to(tl.int32, bitcast=True) >= threshold
+    x = (x.to(tl.uint32) ^ (x >> 32).to(tl.uint32) ^ rule.key_salt) * MIX_1 + row
+    return x.to(tl.int32, bitcast=True) >= rule.threshold

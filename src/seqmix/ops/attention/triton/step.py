@@ -14,7 +14,7 @@ from torch import Tensor
 from seqmix.ops.attention.problem import Step
 from seqmix.ops.attention.triton.scores import LOG2_E, tanh
 from seqmix.runtime.triton import hardware
-from seqmix.runtime.triton.launch import ceil_div, dense, kernel, power_of_two, readable
+from seqmix.runtime.triton.launch import ceil_div, dense, kernel, power_of_two, readable, strides
 
 _MOST_SPLITS = tl.constexpr(64)
 
@@ -52,6 +52,15 @@ def _find(table: tl.tuple, batch: tl.tensor, position: tl.tensor, end: tl.tensor
         page = tl.load(pages + batch * width + position // cfg.page_size, position < end, other=-1).to(tl.int64)
     within = position if cfg.page_size == 0 else position % cfg.page_size
     return page, within.to(tl.int64), position < tl.where((page >= 0) & (page < count), end, 0)
+
+
+@triton.jit
+def _real(
+    key_mask: tl.tensor, strides: tl.tuple, batch: tl.tensor, position: tl.tensor, exists: tl.tensor
+) -> tl.tensor:
+    if key_mask is not None:
+        exists &= tl.load(key_mask + batch * strides[0] + position.to(tl.int64) * strides[1], exists, other=0) != 0
+    return exists
 
 
 @triton.jit
@@ -97,7 +106,8 @@ def _append(
 )
 def _attend_split(
     q: tl.tensor, q_strides: tl.tuple, k_cache: tl.tensor, k_strides: tl.tuple, v_cache: tl.tensor, v_strides: tl.tuple,
-    shares: tl.tensor, share_lse: tl.tensor, starts: tl.tensor, slopes: tl.tensor, slopes_stride: tl.tensor,
+    shares: tl.tensor, share_lse: tl.tensor, starts: tl.tensor, key_mask: tl.tensor,
+    key_mask_strides: tl.tuple, slopes: tl.tensor, slopes_stride: tl.tensor,
     scale: tl.tensor, softcap: tl.tensor, left: tl.tensor, right: tl.tensor, lengths: tl.tensor,
     pages: tl.tensor, width: tl.tensor, count: tl.tensor, capacity: tl.tensor, appended: tl.tensor,
     key_heads: tl.tensor, group: tl.tensor, queries: tl.tensor, splits: tl.tensor, cfg: tl.constexpr,
@@ -115,24 +125,26 @@ def _attend_split(
     share = tl.cdiv(total - start, splits * cfg.inner) * cfg.inner
     begin, end = start + split * share, tl.minimum(start + (split + 1) * share, total)
 
-    key_mask = tl.arange(0, cfg.keys)[None, :] < cfg.key_size
-    value_mask = tl.arange(0, cfg.values)[None, :] < cfg.value_size
+    in_key = tl.arange(0, cfg.keys)[None, :] < cfg.key_size
+    in_value = tl.arange(0, cfg.values)[None, :] < cfg.value_size
     q_tile = tl.load(
-        _at(q, q_strides, batch, query.to(tl.int64), head, cfg.keys), (query < queries) & key_mask, other=0.0
+        _at(q, q_strides, batch, query.to(tl.int64), head, cfg.keys), (query < queries) & in_key, other=0.0
     )
     top, sums = tl.full([cfg.rows], float("-inf"), tl.float32), tl.zeros([cfg.rows], tl.float32)
     out = tl.zeros([cfg.rows, cfg.values], tl.float32)
     for first in range(begin, end, cfg.inner):
         position = first + tl.arange(0, cfg.inner)
         page, within, exists = _find(table, batch, position[:, None], end, cfg)
-        k = tl.load(_at(k_cache, k_strides, page, within, key_head, cfg.keys), exists & key_mask, other=0.0)
-        v = tl.load(_at(v_cache, v_strides, page, within, key_head, cfg.values), exists & value_mask, other=0.0)
+        exists = _real(key_mask, key_mask_strides, batch, position[:, None], exists)
+        k = tl.load(_at(k_cache, k_strides, page, within, key_head, cfg.keys), exists & in_key, other=0.0)
+        v = tl.load(_at(v_cache, v_strides, page, within, key_head, cfg.values), exists & in_value, other=0.0)
         s, ahead = tl.dot(q_tile, tl.trans(k), input_precision=cfg.precision) * scale, position[None, :] - own
         if cfg.softcap:
             s = softcap * tanh(s / softcap)
         if slopes is not None:
             s -= tl.load(slopes + batch * slopes_stride + head).to(tl.float32) * tl.abs(ahead)
         _, _, visible = _find(table, batch, position[None, :], end, cfg)
+        visible = _real(key_mask, key_mask_strides, batch, position[None, :], visible)
         s = tl.where(visible & (ahead >= -left) & (ahead <= right), s * LOG2_E, float("-inf"))
         new_top = tl.maximum(top, tl.max(s, 1))
         shift = tl.where(new_top == float("-inf"), 0.0, new_top)
@@ -141,7 +153,7 @@ def _attend_split(
         out = tl.dot(weights.to(v.dtype), v, out * rescale[:, None], input_precision=cfg.precision)
     index = ((batch * queries + query) * (key_heads * group) + head) * splits + split
     out *= tl.where(sums == 0, 0.0, 1 / sums)[:, None]
-    tl.store(shares + index * cfg.value_size + tl.arange(0, cfg.values)[None, :], out, (query < queries) & value_mask)
+    tl.store(shares + index * cfg.value_size + tl.arange(0, cfg.values)[None, :], out, (query < queries) & in_value)
     tl.store(share_lse + index, tl.where(fits, top + tl.log2(sums), float("nan"))[:, None], query < queries)
 
 
@@ -173,7 +185,7 @@ def step(p: Step) -> tuple[Tensor, Tensor]:
     group, width, itemsize = heads // key_heads, 1 if p.pages is None else p.pages.shape[1], p.q.element_size()
     keys, values = power_of_two(key_size, 16), power_of_two(value_size, 16)
     cfg = _Config(
-        16 if queries * group <= 16 or itemsize == 4 else 32, min(64, 16384 // (max(keys, values) * itemsize)),
+        16 if queries * group <= 16 or itemsize == 4 else 32, min(64, max(16384 // (max(keys, values) * itemsize), 16)),
         key_size, value_size, keys, values, 0 if width == 1 else page_size, p.softcap is not None,
         hardware.fp32_products(gpu) if itemsize == 4 else "ieee", 3 if gpu.shared_bytes >= 160 * 1024 else 1,
     )  # fmt: skip
@@ -190,7 +202,7 @@ def step(p: Step) -> tuple[Tensor, Tensor]:
     tensors = [part for x in (readable(p.q), p.k_cache, p.v_cache) for part in (x, x.stride())]
     slopes_stride = 0 if p.alibi_slopes is None or p.alibi_slopes.shape[0] == 1 else heads
     _attend_split.launch(
-        programs * splits, cfg, *tensors, shares, share_lse, dense(p.starts), dense(p.alibi_slopes), slopes_stride,
+        programs * splits, cfg, *tensors, shares, share_lse, dense(p.starts), p.key_mask, strides(p.key_mask), dense(p.alibi_slopes), slopes_stride,
         key_size**-0.5 if p.scale is None else p.scale, p.softcap or 0.0, p.left, p.right, *table, group, queries,
         splits,
     )  # fmt: skip

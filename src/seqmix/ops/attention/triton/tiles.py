@@ -1,9 +1,20 @@
 """Which tile a program of attention owns, and its loads and stores."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
+from seqmix.ops.attention.triton import ranges
 from seqmix.runtime.triton.sequences import first_slot, locate, span
+
+
+class Matrix(NamedTuple):
+    """One head of one sequence."""
+
+    start: tl.tensor
+    stride: tl.tensor
+    rows: tl.tensor
 
 
 @triton.jit
@@ -20,10 +31,9 @@ def assign(layout: tl.tuple, heads: tl.tensor, section: tl.tensor, cfg: tl.const
 
 
 @triton.jit
-def matrix(x: tl.tensor, strides: tl.tuple, layout: tl.tuple, sequence: tl.tensor, head: tl.tensor) -> tl.tuple:
-    """One head of one sequence, as (first row, row stride, rows)."""
+def matrix(x: tl.tensor, strides: tl.tuple, layout: tl.tuple, sequence: tl.tensor, head: tl.tensor) -> Matrix:
     batch, start, length = span(layout, sequence)
-    return x + batch * strides[0] + start * strides[1] + head.to(tl.int64) * strides[2], strides[1], length
+    return Matrix(x + batch * strides[0] + start * strides[1] + head.to(tl.int64) * strides[2], strides[1], length)
 
 
 @triton.jit
@@ -47,10 +57,10 @@ def statistics_start(
 
 @triton.jit
 def load_tile(
-    source: tl.tuple, first: tl.tensor, rows: tl.constexpr, size: tl.constexpr, padded: tl.constexpr,
+    source: Matrix, first: tl.tensor, rows: tl.constexpr, size: tl.constexpr, padded: tl.constexpr,
     ragged: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Rows of a `matrix`, padded with zeros. Only a `ragged` tile may pass the last row."""
+    """Rows of a matrix, padded with zeros. Only a `ragged` tile may pass the last row."""
     x, stride, length = source
     row, channel = tl.arange(0, rows)[:, None], tl.arange(0, padded)[None, :]
     at = x + tl.cast(first, tl.int64) * stride + (row * stride + channel)
@@ -64,7 +74,22 @@ def load_tile(
 
 
 @triton.jit
-def store_tile(target: tl.tuple, first: tl.tensor, tile: tl.tensor, size: tl.constexpr) -> None:
+def load_keys(
+    source: Matrix, own: ranges.Ranges, first: tl.tensor, rows: tl.constexpr, size: tl.constexpr, padded: tl.constexpr,
+    edge: tl.constexpr, cfg: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`load_tile` for k and v, with zeros for the keys that are not live."""
+    if edge and cfg.ranged:
+        row, channel = tl.arange(0, rows)[:, None], tl.arange(0, padded)[None, :]
+        at = source.start + tl.cast(first, tl.int64) * source.stride + (row * source.stride + channel)
+        tile = tl.load(at, ranges.is_live(own, first + row) & (channel < size), other=0.0)
+    else:
+        tile = load_tile(source, first, rows, size, padded, edge)
+    return tile
+
+
+@triton.jit
+def store_tile(target: Matrix, first: tl.tensor, tile: tl.tensor, size: tl.constexpr) -> None:
     x, stride, length = target
     row, channel = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
     tl.store(

@@ -2,10 +2,10 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 from seqmix import hf
-
-transformers = pytest.importorskip("transformers")
+from tests.survey import compare
 
 SMALL = dict(vocab_size=97, hidden_size=32, intermediate_size=48, num_attention_heads=4, num_key_value_heads=2)
 TOKENS = dict(pad_token_id=0, bos_token_id=1, eos_token_id=2)
@@ -52,16 +52,9 @@ def assert_close(got, want):
 
 
 def operators_used(model, **inputs):
-    used = set()
-
-    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            used.add(str(op))
-            return op(*args, **kwargs or {})
-
-    with Watch():
+    with compare.Operators() as operators:
         model(**inputs)
-    return {name.split(".")[1] for name in used if name.startswith("seqmix")}
+    return operators.used
 
 
 def test_logits_and_gradients_match(models):
@@ -152,13 +145,3 @@ def test_real_weights(name):
     logits, text = run()
     assert_close(logits, want_logits)
     assert torch.equal(text, want_text)
-
-
-def test_a_mask_that_seqmix_lacks_is_refused():
-    sizes = dict(hidden_size=32, intermediate_size=32, intermediate_size_mlp=32, head_dim=16, vocab_size=50)
-    counts = dict(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, num_local_experts=1)
-    config = transformers.AutoConfig.for_model("llama4_text", **sizes, **counts, attention_chunk_size=4, pad_token_id=0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    assert "attention" in hf.enable(model).replaced
-    with pytest.raises(ValueError, match="^model must use only causal"):
-        model(torch.zeros(1, 9, dtype=torch.long))

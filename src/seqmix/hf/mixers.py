@@ -1,0 +1,178 @@
+"""Finding a model's token mixers, and for each what to replace or why to leave it."""
+
+import copy
+import inspect
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from seqmix.hf import methods, recurrent, routes
+from seqmix.hf.methods import Function
+from seqmix.ops.conv.problem import MAX_WIDTH
+
+# Mixers that call nothing which seqmix knows can only be told by their classes' names.
+_MIXER = re.compile(
+    r"Att(entio)?n|Mixer|Mamba|Recurren|LSTM|GRU|RNN|Fourier|Retention|DeltaNet|Compressor|Indexer|Rwkv"
+)
+_NO_MIXER = re.compile(r"Norm|MLP|Mlp|Output|Embed|Rotary|Projection|Gate$|Bias|Adapter|Residual|(?<!Rwkv)FeedForward")
+_PICKS_KEYS = re.compile(r"Indexer|Compressor")
+_BACK_ENDS = "_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn", "_supports_attention_backend"
+
+
+@dataclass
+class Part:
+    """A module that mixes tokens, or a gated norm that follows one."""
+
+    name: str
+    module: nn.Module
+    job: str
+    # Each is a module, the name of its method, and the function to call in its place, if the rerouted one is not all.
+    replacements: list[tuple[nn.Module, str, Function | None]] = field(default_factory=list)
+    left: str | None = None  # why all or some of it stays as it is
+    leaks: bool = False  # whether it may mix packed sequences
+
+
+def jobs_of(module: nn.Module) -> dict[str, frozenset[str]]:
+    """The module's methods that would call seqmix once rerouted, and for what."""
+    own = [kind for kind in type(module).__mro__ if not _is_framework(kind)]
+    names = {name for kind in own for name, x in vars(kind).items() if inspect.isroutine(x) and name[:2] != "__"}
+    found = {name: routes.reroute(methods.function_of(module, name)).jobs for name in sorted(names)}
+    return {name: jobs for name, jobs in found.items() if jobs}
+
+
+def _is_framework(kind: type) -> bool:
+    package, _, rest = kind.__module__.partition(".")
+    return package in ("torch", "builtins", "peft") or (package == "transformers" and not rest.startswith("models."))
+
+
+def find(module: nn.Module, name: str = "", owner: Any = None, seen: set[int] | None = None) -> list[Part]:
+    """`owner` is the innermost transformers model around the module."""
+    seen = set() if seen is None else seen
+    if id(module) in seen:
+        return []
+    seen.add(id(module))
+    owner = module if hasattr(type(module), "_supports_sdpa") else owner
+    inner = [
+        part
+        for child_name, child in module.named_children()
+        for part in find(child, f"{name}.{child_name}".lstrip("."), owner, seen)
+    ]
+    jobs = {method: found - {routes.MASK} for method, found in jobs_of(module).items() if found != {routes.MASK}}
+    every_job = frozenset[str]().union(*jobs.values())
+    replacements: list[Any] = [(module, method, None) for method in jobs]
+    kind = type(module).__name__
+    others = [part for part in inner if not (isinstance(part.module, nn.Conv1d) and part.module in module.children())]
+    if kind == "RecurrentGemmaRecurrentBlock":
+        return [_griffin(name, module)]
+    if hasattr(type(module), "patch_reduce"):  # so what padding's queries give, which no rule defines, matters
+        left = "it pools its tokens into patches, padding included"
+        return [
+            Part(own, x, "other", [], left, True) for own, x in [(name, module), *((p.name, p.module) for p in inner)]
+        ]
+    if routes.ATTENTION in every_job:
+        left = _why_not_attention(module, owner)
+        return [Part(name, module, routes.ATTENTION, [] if left else replacements, left, bool(left)), *inner]
+    if every_job:
+        return [*_recurrent(name, module, every_job, replacements), *others]
+    if isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1:
+        return [Part(name, module, routes.CONVOLUTION, [], "the model calls this convolution itself", True)]
+    if module is not owner and _MIXER.search(kind) and not _NO_MIXER.search(kind):
+        is_wrapper = any(part.job != routes.CONVOLUTION or _MIXER.search(type(part.module).__name__) for part in others)
+        if not is_wrapper and not any(
+            id(x) in seen and _MIXER.search(type(x).__name__) for x in _shared(module, inner)
+        ):
+            return [_unknown(name, module), *others]
+    return inner
+
+
+def _shared(module: nn.Module, inner: list[Part]) -> Iterator[nn.Module]:
+    """Layers below a module that another has listed already."""
+    return (x for x in module.modules() if x is not module and not inner and not _NO_MIXER.search(type(x).__name__))
+
+
+def _unknown(name: str, module: nn.Module) -> Part:
+    kind = type(module)
+    is_attention = bool(re.search(r"Att(entio)?n", kind.__name__)) and not re.search(
+        "Lightning|Linear|Rwkv", kind.__name__
+    )
+    if kind.__module__.startswith("fla."):
+        left = "it is one of fla's own layers, which call fla's kernels themselves"
+    elif methods.function_of(module, "forward") is None:
+        left = "another library has replaced its forward"
+    elif is_attention:
+        left = "it does not use transformers' AttentionInterface"
+    else:
+        left = "seqmix has no kernel for this kind of mixer"
+    return Part(name, module, routes.ATTENTION if is_attention else "other", [], left, True)
+
+
+def _why_not_attention(module: nn.Module, owner: Any) -> str | None:
+    if any(_PICKS_KEYS.search(type(child).__name__) for child in module.children()):
+        return "an indexer or a compressor picks its keys"
+    if not any(getattr(owner, name, False) for name in _BACK_ENDS):
+        return "the model works with its own eager attention only"
+    forward = methods.function_of(module, "forward")
+    code = inspect.unwrap(forward or type(module).forward).__code__
+    if "prev_topk_indices" in code.co_varnames:
+        return "an earlier layer's indexer picks its keys"
+    # Bytecode keeps the names of its calls' keywords among its constants.
+    keywords = {name for x in code.co_consts for name in (x if isinstance(x, tuple) else (x,))}
+    return "it adds a bias to its scores" if "position_bias" in keywords else None
+
+
+def _why_not_convolution(module: nn.Module) -> str | None:
+    for child in module.children():
+        if isinstance(child, nn.Conv1d) and not 2 <= child.kernel_size[0] <= MAX_WIDTH:
+            return f"its convolution's width is {child.kernel_size[0]}, not 2 to {MAX_WIDTH}"
+    return None
+
+
+def _recurrent(name: str, module: nn.Module, jobs: frozenset[str], replacements: list[Any]) -> Iterator[Part]:
+    job = routes.DELTA_RULE if routes.DELTA_RULE in jobs else routes.CONVOLUTION
+    if left := _why_not_convolution(module):
+        yield Part(name, module, job, [], left, True)
+    elif job == routes.CONVOLUTION and _MIXER.search(type(module).__name__):
+        convolution = next((own for own, x in module.named_children() if isinstance(x, nn.Conv1d)), "conv1d")
+        yield Part(f"{name}.{convolution}", module, job, replacements)
+        yield Part(
+            name, module, "other", [], "seqmix has no kernel for its scan; only its convolution is replaced", True
+        )
+    else:
+        yield Part(name, module, job, replacements)
+    for own, child in module.named_children():
+        if job == routes.DELTA_RULE and re.search("Norm.*Gated|Gated.*Norm", type(child).__name__):
+            if _is_gated_norm(child):
+                yield Part(f"{name}.{own}", child, "norm", [(child, "forward", recurrent.gated_norm)])
+            else:
+                yield Part(f"{name}.{own}", child, "norm", [], "it is not the norm that seqmix has")
+
+
+def _is_gated_norm(module: Any) -> bool:
+    """Norms of one name differ, for instance in adding 1 to their weight. So try this one, with a weight of our own."""
+    forward = methods.function_of(module, "forward")
+    if forward is None or not hasattr(module, "variance_epsilon") or list(module._parameters) != ["weight"]:
+        return False
+    if list(inspect.signature(forward).parameters)[1:] != ["hidden_states", "gate"] or module.weight.dim() != 1:
+        return False
+    with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        weight, x, gate = torch.randn(3, 2, len(module.weight), generator=torch.Generator().manual_seed(0)).float()
+        trial = copy.copy(module)
+        trial._parameters = {"weight": weight[0]}
+        got = torch.rms_norm(x, x.shape[1:], weight[0], module.variance_epsilon)
+        got *= gate.sigmoid() if getattr(module, "activation", None) == "sigmoid" else nn.functional.silu(gate)
+        return torch.allclose(forward(trial, x, gate), got, rtol=1e-4, atol=1e-5)
+
+
+def _griffin(name: str, module: Any) -> Part:
+    if left := _why_not_convolution(module):
+        return Part(name, module, "scan", [], left, True)
+    replacements: list[Any] = [
+        (module, "forward", recurrent.griffin_block),
+        (module.conv_1d, "forward", recurrent.griffin_convolution),
+        (module.rg_lru, "_rnn_scan", recurrent.griffin_scan),
+    ]
+    return Part(name, module, "scan", replacements)

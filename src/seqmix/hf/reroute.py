@@ -1,0 +1,104 @@
+"""Copies of transformers' functions that call seqmix's.
+
+A layer calls globals of its modelling module, which every model of its kind shares. A copy of its `forward` runs the
+same bytecode, but reads some globals under other names, which stand beside the originals. So the model's own code
+still decides what happens, other models see no change, and `torch.compile` traces an ordinary function.
+"""
+
+import dis
+import functools
+import inspect
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType
+from typing import Any, NamedTuple
+
+_PREFIX = "_seqmix_"
+_SHARED_HELPERS = ("transformers.masking_utils", "transformers.models.")
+
+
+class Rerouted(NamedTuple):
+    """What stands in for a value, and the jobs that it gives to seqmix."""
+
+    value: Any
+    jobs: frozenset[str] = frozenset()
+
+
+class Rerouter:
+    """`route(name, value)` says what stands in for a global, or gives None to keep it."""
+
+    def __init__(self, route: Callable[[str, Any], Rerouted | None]) -> None:
+        self.route = route
+        self.known: dict[FunctionType, Rerouted] = {}
+
+    def __call__(self, value: Any) -> Rerouted:
+        """A function's copy, or a table of copies. What reaches no route comes back as it is."""
+        if isinstance(value, FunctionType):
+            if value not in self.known:
+                self.known[value] = Rerouted(value)  # for a function that calls itself
+                self.known[value] = self._function(value)
+            return self.known[value]
+        if type(value) is functools.partial and (inner := self(value.func)).value is not value.func:
+            return Rerouted(functools.partial(inner.value, *value.args, **value.keywords), inner.jobs)
+        if type(value) is dict and all(callable(x) or type(x) is dict for x in value.values()):
+            entries = {key: self(x) for key, x in value.items()}
+            if any(entries[key].value is not x for key, x in value.items()):
+                jobs = frozenset[str]().union(*(entry.jobs for entry in entries.values()))
+                return Rerouted({key: entry.value for key, entry in entries.items()}, jobs)
+        return Rerouted(value)
+
+    def _function(self, function: FunctionType) -> Rerouted:
+        jobs: set[str] = set()
+        code = self._code(function.__code__, function.__globals__, jobs)
+        cells = function.__closure__ or ()
+        own_cells = tuple(self._cell(cell, jobs) for cell in cells)
+        if code is function.__code__ and all(own is cell for own, cell in zip(own_cells, cells)):
+            return Rerouted(function)
+        copy = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, own_cells)
+        copy.__kwdefaults__ = function.__kwdefaults__
+        return Rerouted(functools.update_wrapper(copy, function), frozenset(jobs))
+
+    def _cell(self, cell: CellType, jobs: set[str]) -> CellType:
+        """A decorator keeps the function that it wraps in a cell."""
+        if cell == CellType() or not isinstance(cell.cell_contents, FunctionType):
+            return cell
+        inner = self(cell.cell_contents)
+        jobs |= inner.jobs
+        return cell if inner.value is cell.cell_contents else CellType(inner.value)
+
+    def _code(self, code: CodeType, home: dict[str, Any], jobs: set[str]) -> CodeType:
+        renamed = {}
+        for name in code.co_names:
+            if name not in home:
+                continue
+            value = _unwrapped(home[name])
+            found = self.route(name, value) or (self(value) if _is_helper(value, home) else Rerouted(value))
+            if found.value is not value and _is_only_global(name, code):
+                renamed[name] = _PREFIX + name
+                home[_PREFIX + name] = found.value
+                jobs |= found.jobs
+        constants = tuple(self._code(x, home, jobs) if isinstance(x, CodeType) else x for x in code.co_consts)
+        if not renamed and all(own is x for own, x in zip(constants, code.co_consts)):
+            return code
+        return code.replace(co_names=tuple(renamed.get(name, name) for name in code.co_names), co_consts=constants)
+
+
+def _unwrapped(value: Any) -> Any:
+    """Where the package `kernels` is installed, transformers turns some functions into modules that call them."""
+    forward = vars(type(value)).get("forward")
+    if isinstance(forward, FunctionType) and forward.__module__.startswith("kernels."):
+        return inspect.getclosurevars(forward).nonlocals.get("func", value)
+    return value
+
+
+def _is_helper(value: Any, home: dict[str, Any]) -> bool:
+    """Whether to look inside a global: libraries that a model merely uses are not followed."""
+    if not isinstance(value, FunctionType):
+        return type(value) is dict
+    module, package = value.__module__ or "", home.get("__package__") or home.get("__name__") or ""
+    return module.startswith(_SHARED_HELPERS) or (package != "transformers" and module.startswith(package))
+
+
+def _is_only_global(name: str, code: CodeType) -> bool:
+    """Bytecode has one table for the names of globals and of attributes."""
+    uses = {op.opname for op in dis.get_instructions(code) if op.opcode in dis.hasname and op.argval == name}
+    return uses == {"LOAD_GLOBAL"}

@@ -1,0 +1,49 @@
+"""Which of transformers' globals a switched layer reads from seqmix instead."""
+
+from functools import partial
+from typing import Any
+
+from seqmix.hf import attention, masks, packing, recurrent, rules
+from seqmix.hf.reroute import Rerouted, Rerouter
+
+ATTENTION, MASK, CONVOLUTION, DELTA_RULE = "attention", "mask", "convolution", "delta rule"
+
+# Each takes transformers' own function as its first argument.
+_FUNCTIONS = {
+    "causal_conv1d_fn": (recurrent.convolve, CONVOLUTION),
+    "causal_conv1d_update": (recurrent.convolve_step, CONVOLUTION),
+    "torch_chunk_gated_delta_rule": (recurrent.delta_rule, DELTA_RULE),
+    "chunk_kimi_delta_attention": (recurrent.delta_rule, DELTA_RULE),
+    "torch_recurrent_gated_delta_rule": (recurrent.delta_rule_step, DELTA_RULE),
+    "recurrent_kimi_delta_attention": (recurrent.delta_rule_step, DELTA_RULE),
+}
+_MASK_FUNCTIONS = {
+    "find_packed_sequence_indices": packing.find_sequences,
+    "create_recurrent_attention_mask": masks.recurrent_mask,
+    **rules.FACTORIES,
+}
+
+
+def _route(name: str, value: Any) -> Rerouted | None:
+    from transformers import AttentionInterface, masking_utils
+
+    if isinstance(value, AttentionInterface):
+        return Rerouted(attention.Registry(value), frozenset([ATTENTION]))
+    if value is masking_utils.ALL_MASK_ATTENTION_FUNCTIONS:
+        return Rerouted(masks.Registry(value), frozenset([MASK]))
+    if name == "eager_attention_forward":
+        return Rerouted(partial(attention.attend, value, "eager"))
+    if name in _FUNCTIONS and getattr(value, "__module__", "").startswith("transformers.models."):
+        ours, job = _FUNCTIONS[name]
+        return Rerouted(partial(ours, value), frozenset([job]))
+    if value is getattr(masking_utils, name, None):
+        if name in _MASK_FUNCTIONS:
+            return Rerouted(partial(_MASK_FUNCTIONS[name], value))
+        if name in rules.WINDOWS:
+            return Rerouted(rules.Window(value, *rules.WINDOWS[name]))
+        if name == "_preprocess_mask_arguments":
+            return Rerouted(partial(masks.preprocess, reroute(value).value))
+    return None
+
+
+reroute = Rerouter(_route)
