@@ -11,7 +11,8 @@ from tests.survey import compare, tiny
 # One of each way to build masks, pack sequences or mix tokens. CI runs these on the oldest transformers too.
 SAMPLE = """
     llama mistral phimoe stablelm gemma2 gemma3 gemma4_text gpt_oss gpt2 opt falcon llama4_text deepseek_v3 deepseek_v32
-    deepseek_v4 qwen3_5_text qwen3_next olmo_hybrid kimi_linear lfm2 recurrent_gemma bamba granitemoehybrid minimax mamba2
+    deepseek_v4 qwen3_5_text qwen3_next olmo_hybrid kimi_linear lfm2 recurrent_gemma bamba granitemoehybrid minimax
+    mamba2
     bloom
 """.split()
 # These use transformers' AttentionInterface, but with picked keys, masks of their own or eager attention alone.

@@ -63,7 +63,8 @@ def test_a_copy_is_switched_and_runs_on_its_own_weights(model):
 
 def test_a_pickle_loads_in_a_new_process(model, tmp_path):
     torch.save((model, PACKED, model(**PACKED).logits.detach()), tmp_path / "model.pt")
-    script = "import sys, torch; m, x, y = torch.load(sys.argv[1], weights_only=False); torch.testing.assert_close(m(**x).logits, y)"
+    script = "import sys, torch; m, x, y = torch.load(sys.argv[1], weights_only=False)"
+    script += "; torch.testing.assert_close(m(**x).logits, y)"
     subprocess.run([sys.executable, "-c", script, tmp_path / "model.pt"], check=True)
 
 

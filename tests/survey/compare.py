@@ -148,7 +148,7 @@ class Comparison:
 
     @torch.no_grad()
     def check_report(self):
-        """Each module that is seen to mix tokens lies in one that is reported, and what is reported as replaced runs."""
+        """Each module seen to mix tokens lies in one that is reported, and what is reported as replaced runs."""
         report, inputs, calls = self.outcome.report, {"input_ids": tokens(2, LENGTH), "use_cache": False}, {}
 
         def note(module, args, kwargs):

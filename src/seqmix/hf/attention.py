@@ -1,4 +1,4 @@
-"""What a switched attention layer calls: seqmix where that provably gives the same, and otherwise what it did before."""
+"""What a switched attention layer calls: seqmix where that provably gives the same, and otherwise what it had."""
 
 from collections.abc import Callable
 from functools import partial
@@ -69,7 +69,7 @@ def attend(
     q, k, v = (
         x.transpose(1, 2).to(torch.get_autocast_dtype(kind) if narrowed else value.dtype) for x in (query, key, value)
     )
-    options = {"scale": more.get("scaling"), "softcap": more.get("softcap"), "sinks": more.get("s_aux")}
+    options: Any = {"scale": more.get("scaling"), "softcap": more.get("softcap"), "sinks": more.get("s_aux")}
     dropout = more.get("dropout", 0.0) if module.training or implementation != "eager" else 0.0
     if mask is None:
         k, v, step, masking = _without_mask(implementation, module, q, k, v, more)
@@ -77,7 +77,7 @@ def attend(
         step, masking = mask.step, mask.options
     if step is not None and not dropout and not torch.is_grad_enabled():
         return seqmix.attention_step(q, k_cache=k, v_cache=v, **_moved(step, q), **options), None
-    masking = _moved(mask.attention_options() if masking is None else masking, q)
+    masking = _moved(mask.attention_options() if mask is not None and masking is None else masking, q)
     deterministic = bool(more.get("deterministic"))
     return seqmix.attention(q, k, v, dropout=dropout, deterministic=deterministic, **masking, **options), None
 

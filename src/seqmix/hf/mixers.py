@@ -69,9 +69,9 @@ def find(module: nn.Module, name: str = "", owner: Any = None, seen: set[int] | 
     if kind == "RecurrentGemmaRecurrentBlock":
         return [_griffin(name, module)]
     if hasattr(type(module), "patch_reduce"):  # so what padding's queries give, which no rule defines, matters
-        left = "it pools its tokens into patches, padding included"
+        why = "it pools its tokens into patches, padding included"
         return [
-            Part(own, x, "other", [], left, True) for own, x in [(name, module), *((p.name, p.module) for p in inner)]
+            Part(own, x, "other", [], why, True) for own, x in [(name, module), *((p.name, p.module) for p in inner)]
         ]
     if routes.ATTENTION in every_job:
         left = _why_not_attention(module, owner)

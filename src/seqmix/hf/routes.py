@@ -9,7 +9,7 @@ from seqmix.hf.reroute import Rerouted, Rerouter
 ATTENTION, MASK, CONVOLUTION, DELTA_RULE = "attention", "mask", "convolution", "delta rule"
 
 # Each takes transformers' own function as its first argument.
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Any] = {
     "causal_conv1d_fn": (recurrent.convolve, CONVOLUTION),
     "causal_conv1d_update": (recurrent.convolve_step, CONVOLUTION),
     "torch_chunk_gated_delta_rule": (recurrent.delta_rule, DELTA_RULE),
@@ -17,7 +17,7 @@ _FUNCTIONS = {
     "torch_recurrent_gated_delta_rule": (recurrent.delta_rule_step, DELTA_RULE),
     "recurrent_kimi_delta_attention": (recurrent.delta_rule_step, DELTA_RULE),
 }
-_MASK_FUNCTIONS = {
+_MASK_FUNCTIONS: dict[str, Any] = {
     "find_packed_sequence_indices": packing.find_sequences,
     "create_recurrent_attention_mask": masks.recurrent_mask,
     **rules.FACTORIES,
@@ -36,7 +36,7 @@ def _route(name: str, value: Any) -> Rerouted | None:
     if name in _FUNCTIONS and getattr(value, "__module__", "").startswith("transformers.models."):
         ours, job = _FUNCTIONS[name]
         return Rerouted(partial(ours, value), frozenset([job]))
-    if value is getattr(masking_utils, name, None):
+    if callable(value) and value is getattr(masking_utils, name, None):
         if name in _MASK_FUNCTIONS:
             return Rerouted(partial(_MASK_FUNCTIONS[name], value))
         if name in rules.WINDOWS:

@@ -64,8 +64,8 @@ def _tiles(gpu: Gpu, itemsize: int, size: int, dropout: bool, sparse: bool) -> t
 
 @functools.cache
 def choose(
-    gpu: Gpu, itemsize: int, precision: str, key_size: int, value_size: int, features: tuple[bool, ...],
-    block_queries: int, block_keys: int,
+    gpu: Gpu, itemsize: int, precision: str, key_size: int, value_size: int,
+    features: tuple[bool, bool, bool, bool, bool], block_queries: int, block_keys: int,
 ) -> Plan:  # fmt: skip
     """`features` is (softcap, alibi, dropout, positive_scale, ranged)."""
     keys, values = power_of_two(key_size, 16), power_of_two(value_size, 16)
