@@ -17,7 +17,7 @@ from seqmix.verify.cases import Maker
 from tests.support import offline
 
 
-def cases(everything):
+def cases(chip, everything):
     half, full = Maker(torch.bfloat16), Maker(torch.float32)
     packed = dict(bounds=[0, 1, 64])
     fused = dict(formula="softplus", beta_logits=True, state=True, **packed)
@@ -39,6 +39,12 @@ def cases(everything):
     yield "causal_conv, dilated", half.causal_conv((1, 64, 512), 8, dilation=3).with_(seq_idx=numbers)
     yield "gated delta rule, split", half.delta_rule(1, 4096, (1, 2), (128, 128))
     yield "KDA 128", half.delta_rule(1, 64, (1, 1), (128, 128), gate="channel", **fused)
+    if chip == "sm_90":
+        hopper = dict(backend="hopper", bounds=[0, 1, 4096])
+        yield "around Hopper's attention", half.attention(1, (4096, 4096), (2, 1), sinks=True, **hopper)
+        for gate in ("head", "channel"):
+            case = half.delta_rule(1, 4096, (1, 3), (128, 128), gate=gate, formula="softplus", **hopper)
+            yield f"around Hopper's delta rule, {gate}", case
     for size in (16, 32, 64, 128, 256, 512) if everything else (128, 256, 512):
         yield f"attention {size}", half.attention(1, (64, 64), (2, 2), (size, size))
     if everything:
@@ -54,8 +60,7 @@ def cases(everything):
 
 def compile_case(job):
     chip, name, case = job
-    with offline.compiling_for(chip) as binaries:
-        offline.forward_and_backward(case)
+    binaries = offline.binaries(chip, case)
     shared, limit = max(binary.metadata.shared for binary in binaries), offline.CHIPS[chip][1].shared_bytes
     verdict = "" if shared <= limit else " TOO MANY"
     print(f"{chip:7} {name:36} {len(binaries):2} kernels, {shared:6} of {limit} bytes{verdict}", flush=True)
@@ -66,7 +71,7 @@ def main(arguments):
     chips = [name for name in arguments if name != "--all"] or offline.CHIPS
     print(f"Triton {triton.__version__}")
     torch.set_num_threads(1)
-    jobs = [(chip, *named) for chip in chips for named in cases("--all" in arguments)]
+    jobs = [(chip, *named) for chip in chips for named in cases(chip, "--all" in arguments)]
     with ProcessPoolExecutor(os.cpu_count()) as pool:
         passed = sum(pool.map(compile_case, jobs))
     print(f"{passed} passed, {len(jobs) - passed} failed")

@@ -8,8 +8,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from seqmix.runtime import replay
-from tests.support.targets import GPU, TRITON, hopper_serves
+from seqmix.runtime import private
+from seqmix.runtime.plans import executor
+from tests.support.targets import GPU, TRITON
 
 if TRITON and not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
@@ -63,10 +64,21 @@ def other_dtypes(tests):
 
 def pytest_collection_modifyitems(config, items):
     left_out = set() if config.getoption("--thorough") else other_dtypes(items)
-    items[:] = [
-        test for test in items if test not in left_out and (backend_of(test) != "hopper" or hopper_serves(test))
-    ]
+    items[:] = [test for test in items if test not in left_out]
     gc.freeze()  # so that no later collection walks all that has been imported
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Every test is tried on the hopper back end, which itself says what it serves. test_routing.py pins that."""
+    try:
+        return (yield)
+    except ValueError as error:
+        if backend_of(item) == "hopper" and str(error).startswith(
+            ("backend 'hopper' cannot", "backend must be one of")
+        ):
+            pytest.skip(str(error))
+        raise
 
 
 def pytest_unconfigure():
@@ -83,9 +95,9 @@ def shared_gpu():
 
 
 @pytest.fixture(autouse=True)
-def no_old_recordings():
-    """Some tests patch the functions whose choices a replay would repeat."""
-    replay.forget()
+def no_old_plans():
+    """Some tests patch the functions that make plans."""
+    executor.forget()
 
 
 @pytest.fixture(autouse=True)
@@ -96,10 +108,13 @@ def poisoned_memory(monkeypatch):
         @functools.wraps(allocate)
         def wrapper(*args, **kwargs):
             x = allocate(*args, **kwargs)
-            with torch._C.DisableTorchFunction():  # or no call could be replayed
-                return x.fill_(torch.nan) if type(x) is torch.Tensor and x.is_floating_point() else x
+            if type(x) is torch.Tensor and (x.is_floating_point() or x.dtype == torch.uint8):
+                x.fill_(255 if x.dtype == torch.uint8 else torch.nan)  # bytes of all ones are NaN in every format
+            return x
 
         return wrapper
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
-    monkeypatch.setattr(torch, "empty_like", poisoning(torch.empty_like))
+    allocator = private.allocator
+    monkeypatch.setattr(private, "allocator", lambda device: poisoning(allocator(device)))
+    for owner, name in ((torch.Tensor, "new_empty"), (torch.Tensor, "new_empty_strided"), (torch, "empty_like")):
+        monkeypatch.setattr(owner, name, poisoning(getattr(owner, name)))

@@ -29,6 +29,7 @@ SIGNATURES = {
     "recompute=False, deterministic=False, backend=None",
     "delta_rule_step": "q, k, v, beta, log_decay=None, *, state, slots=None, token_slots=None, scale=None, "
     f"{FUSED}, backend=None",
+    "explain": "function, /, *args, **kwargs",
     "gated_rms_norm": "x, gate, weight, *, activation='silu', eps=1e-06, backend=None",
     "scan": f"gates, inputs, *, dim=1, {STATES}, reverse=False, log_gates=False, cu_seqlens=None, "
     "deterministic=False, backend=None",

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import seqmix
+from seqmix.verify import steps
 from seqmix.verify.cases import Maker
 from tests.support.targets import TRITON, needs_gpu
 
@@ -27,7 +28,8 @@ BAD = {
         *[("dropout", {"dropout": value}) for value in (-0.1, 1, float("nan"), "0.1")],
         *[("window", {"window": value}) for value in (0, (1, 2, 3), (-2, 0), 1.5)],
         ("scale", {"scale": float("inf")}),
-        ("softcap", {"softcap": -1}),
+        ("scale", {"scale": 1e39}),
+        *[("softcap", {"softcap": value}) for value in (-1, 1e39, 1e-50)],
         ("sinks", {"sinks": Z(3)}),
         ("alibi_slopes", {"alibi_slopes": Z(2, 2)}),
         ("key_ranges", {"key_ranges": Z(1, 70, 2)}),
@@ -57,6 +59,7 @@ BAD = {
         ("dt_bias", {"dt_bias": Z(1)}),
         ("dt_bias", {"A_log": Z(1), "dt_bias": Z(64)}),
         ("lower_bound", {"A_log": Z(1), "lower_bound": 5}),
+        ("lower_bound", {"A_log": Z(1), "lower_bound": -1e39}),
     ],
     "scan": [
         ("gates", {"gates": Z(2, 37, 4)}),
@@ -66,6 +69,7 @@ BAD = {
         ("initial_state", {"initial_state": Z(2, 37)}),
     ],
     "beta_sigmoid": [("x", {"x": Z(3).long()}), ("scale", {"scale": None})],
+    "gated_rms_norm": [("eps", {"eps": -1}), ("eps", {"eps": 1e39})],
 }
 
 
@@ -82,6 +86,49 @@ def test_the_error_names_the_argument(operator, name, changes):
 def test_a_bad_block_mask(name, blocks, size):
     with pytest.raises((ValueError, TypeError), match=rf"^{name} .*, got "):
         seqmix.BlockMask(blocks, size)
+
+
+def stepping(operator):
+    make, T = Maker(), torch.tensor
+    if operator == "paged":  # two sequences of 20 cached keys, in pages of 16
+        step = steps.as_step(make.attention(2, (1, 1)))
+        caches = {name: make.normal(4, 16, 2, 64) for name in ("k_cache", "v_cache")}
+        return step.with_(**caches, lengths=T([20, 20]), pages=T([[0, 1], [2, 3]]))
+    cases = {"attention": make.attention(2, (2, 9)), "delta": make.delta_rule(2, 2, state=True)}
+    return steps.as_step(cases.get(operator, make.causal_conv((2, 2, 4), state=True)))
+
+
+SHARED = Z(2, 9, 2, 64)
+
+
+@pytest.mark.parametrize(
+    ("operator", "name", "changes"),
+    [
+        ("paged", "pages", dict(pages=[[-1, 1], [2, 3]])),
+        ("paged", "pages", dict(pages=[[0, -1], [2, 3]])),
+        ("paged", "pages", dict(pages=[[0, 1], [2, 1]])),
+        ("attention", "v_cache", dict(k_cache=SHARED, v_cache=SHARED)),
+        ("attention", "v_cache", dict(k_cache=SHARED, v_cache=SHARED[:])),
+        *[(operator, "slots", dict(slots=[1, 1])) for operator in ("attention", "delta", "conv")],
+        *[(operator, "token_slots", dict(token_slots=[[0, 0], [-1, 0]])) for operator in ("delta", "conv")],
+        ("delta", "token_slots", dict(token_slots=[[-1, 1], [-1, -1]])),
+    ],
+)
+def test_steps_whose_writes_would_collide_or_be_lost(operator, name, changes):
+    step = stepping(operator).with_(**{key: torch.as_tensor(x) for key, x in changes.items()})
+    before = {key: x.clone() for key, x in step.floats.items()}
+    with pytest.raises(ValueError, match=rf"^{name} .*, got "):
+        step()
+    torch.testing.assert_close(step.floats, before, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "changes", [dict(pages=[[0, 1], [-1, -1]]), dict(pages=[[-1, 1], [2, 3]], window=5), dict(pages=[[0, 1], [0, 3]])]
+)
+def test_pages_may_be_padding_freed_or_shared(changes):
+    pages = torch.tensor(changes["pages"])
+    want = stepping("paged")(window=changes.get("window"))
+    assert torch.equal(stepping("paged")(pages=pages, window=changes.get("window"))[0], want[0])
 
 
 def test_a_forced_back_end_says_why_it_cannot_serve(monkeypatch):

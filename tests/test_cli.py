@@ -1,8 +1,11 @@
 import json
+from unittest import mock
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
+from seqmix.bench import runner
 from seqmix.cli import app
 from seqmix.ops.scan import eager
 from seqmix.runtime import backends
@@ -78,3 +81,60 @@ def test_bench_refuses_a_file_that_is_no_report(text, tmp_path):
     result = run("bench", "--load", str(tmp_path / "other.json"))
     assert result.exit_code == 2
     assert "--load" in result.output
+
+
+def test_bench_checks_the_size_that_it_times(monkeypatch):
+    forward = eager.forward
+
+    def wrong_when_large(p):
+        out, final = forward(p)
+        return [out * (1.01 if p.inputs.shape[2] > 1000 and out.dtype != torch.float64 else 1), final]
+
+    monkeypatch.setattr(eager, "forward", wrong_when_large)
+    result = run("bench", "-k", "scan-wide")
+    assert result.exit_code == 1
+    assert "wrong out" in result.output
+
+
+@pytest.mark.parametrize(("error", "status", "records"), [(MemoryError, 1, 3), (KeyboardInterrupt, 130, 1)])
+def test_bench_keeps_what_it_has(error, status, records, tmp_path, monkeypatch):
+    measure = runner.run
+
+    def failing(workload, *rest):
+        if workload.name == "scan-long":
+            raise error
+        return measure(workload, *rest)
+
+    monkeypatch.setattr(runner, "run", failing)
+    filters = ["-k", "scan-wide", "-k", "scan-long", "-k", "scan-short"]
+    assert run("bench", *filters, "--json", str(tmp_path / "out.json")).exit_code == status
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert len(results) == records
+    assert "forward" in results[0]
+
+
+def test_bench_names_a_bad_variable_or_path(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    for option, path in (("--json", "x" * 300), ("--plot", "file/below")):
+        result = run("bench", option, str(tmp_path / path))
+        assert (result.exit_code, option in result.output) == (2, True)
+    monkeypatch.setenv("SEQMIX_BACKEND", "cuda")
+    result = run("bench")
+    assert (result.exit_code, "SEQMIX_BACKEND" in result.output) == (2, True)
+
+
+@pytest.mark.parametrize("figure", [None, 0])
+def test_bench_shows_a_report_that_lacks_figures(figure, tmp_path):
+    timed = dict(kernel_ms=1.0, wall_ms=2.0, host_us=30.0, peak_mib=4.0, floor_ms=0.5)
+    lacking = [timed | {key: figure} for key in timed] + [dict.fromkeys(timed, figure)]
+    results = [dict(workload="w", library="seqmix", error=figure, forward=x, forward_backward=timed) for x in lacking]
+    report = dict(format=1, machine=dict(device="d", torch="2"), results=results)
+    (path := tmp_path / "in.json").write_text(json.dumps(report | {"ceilings": dict(bytes_per_second=figure, flops=1)}))
+    result = run("bench", "--load", str(path), "--plot", str(tmp_path / "plots"))
+    assert result.exit_code == 0
+    assert "30 / 30" in result.output
+
+
+def test_check_prints_whole_messages(monkeypatch):
+    monkeypatch.setattr(eager, "forward", mock.Mock(side_effect=RuntimeError("long " * 50 + "end")))
+    assert "long " * 50 + "end" in CliRunner().invoke(app, ["check"], env={"COLUMNS": "80"}).output

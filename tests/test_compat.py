@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -149,3 +151,53 @@ def test_causal_conv1d_with_a_ring_for_a_state(make):
         assert_close(out[0], want[0, :, start:end])
     assert torch.equal(rings[2, :, (3 + torch.arange(32, 37)) % 5], x[0, :, 32:])
     assert not rings[:2].any()
+
+
+def test_causal_conv1d_with_padding_and_a_state_compiles(make):
+    case, numbers = make.causal_conv((1, 12, 6), state=True), torch.tensor([[0] * 5 + [1] * 4 + [-1] * 3])
+    x, state, parameters = case["x"].mT, case["initial_state"].mT, (case["weight"], case["bias"])
+    function = causal_conv1d.causal_conv1d_fn
+    want = [function(x[..., :5], *parameters, None, state), function(x[..., 5:9], *parameters), 0 * x[..., 9:]]
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(x, *parameters, numbers, state), torch.cat(want, 2))
+
+
+@pytest.mark.parametrize("slots", [[0, 3], [1, 1]])
+def test_causal_conv1d_checks_a_ring_s_slots(make, slots):
+    case, rings = make.causal_conv(), make.normal(3, 24, 5)
+    with pytest.raises(ValueError, match="^conv_state_indices"):
+        causal_conv1d.causal_conv1d_update(
+            case["x"].mT, rings, case["weight"], None, None, torch.tensor([0, 0]), torch.tensor(slots)
+        )
+
+
+def test_flash_attn_finds_probabilities_only_if_they_are_read(make):
+    case = make.attention(causal=True, window=(9, -1))
+    q, k, v = (case[name] for name in "qkv")
+    _, want_lse, want, _ = case(return_lse=True, return_probs=True)
+    options = dict(causal=True, window_size=torch.tensor([9, -1]), return_attn_probs=True)
+    with mock.patch("seqmix.ops.attention.api.probabilities", side_effect=AssertionError):
+        (_, lse, read), (_, _, unread) = (flash_attn.flash_attn_func(q, k, v, **options) for _ in "12")
+    assert read.shape == want.shape
+    assert_close((lse, read, torch.cat([read, read])[1:]), (want_lse, want, want))
+    k += 1
+    with pytest.raises(RuntimeError, match="before k is changed"):
+        unread.sum()
+
+
+def test_fla_takes_every_form_of_its_arguments(make):
+    case = make.delta_rule(1, 40, (2, 2), (8, 12), gate="channel", formula="softplus", state=True, bounds=[0, 40])
+    q, k, v, g, beta, state = (case[name] for name in ("q", "k", "v", "log_decay", "beta", "initial_state"))
+    options = dict(output_final_state=True, use_qk_l2norm_in_kernel=True, use_gate_in_kernel=True)
+    options |= dict(initial_state=state.mT, transpose_state_layout=True, chunk_indices=torch.zeros(1, 2))
+    for given, A_log in (case["A_log"].view(1, 1, 2, 1), case["A_log"]), (None, torch.zeros(2).double()):
+        for function in (fla.chunk_kda, fla.fused_recurrent_kda):
+            out, last = function(q, k, v, g, beta, A_log=given, dt_bias=case["dt_bias"][None], **options)
+            assert_close((out, last.mT), case(A_log=A_log))
+    out, _ = fla.chunk_gated_delta_rule(q.float(), k.float(), v.half(), -g[..., 0].abs(), beta, None, None, False, True)
+    want = seqmix.delta_rule(q, k, v.half().double(), beta, -g[..., 0].abs(), normalize_qk=True)
+    assert_close(out, want.half())
+    every = None, None, False, True, False, False, False, False, None, False, False, False, case["cu_seqlens"], None
+    assert_close(
+        fla.chunk_kda(q, k, v, -g.abs(), beta, *every)[0], seqmix.delta_rule(q, k, v, beta, -g.abs(), normalize_qk=True)
+    )

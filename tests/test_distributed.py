@@ -10,16 +10,25 @@ import seqmix
 from tests.support.targets import needs_gpu
 
 ROOT = Path(__file__).parent.parent
-LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+ON_GPU = [needs_gpu, pytest.mark.gpu]
 
 
 @pytest.mark.parametrize(
-    ("size", "device"), [(2, "cpu"), (3, "cpu"), pytest.param(2, "cuda", marks=[needs_gpu, pytest.mark.gpu])]
+    ("size", "device", "backend"),
+    [
+        (2, "cpu", "gloo"),
+        (3, "cpu", "gloo"),
+        pytest.param(2, "cuda", "gloo", marks=ON_GPU),
+        pytest.param(min(max(torch.cuda.device_count(), 1), 3), "cuda", "nccl", marks=ON_GPU),
+    ],
 )
-def test_ranks_equal_one_process(size, device, tmp_path):
+def test_ranks_equal_one_process(size, device, backend, tmp_path):
     command = [sys.executable, "-m", "tests.support.ranks", tmp_path / "store"]
     options = dict(cwd=ROOT, env=LOOPBACK, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    ranks = [subprocess.Popen([*command, str(rank), str(size), device], **options) for rank in range(size)]
+    ranks = [subprocess.Popen([*command, str(rank), str(size), device, backend], **options) for rank in range(size)]
     outputs = [rank.communicate()[0] for rank in ranks]
     assert all("passed" in output for output in outputs), "\n".join(outputs)
 

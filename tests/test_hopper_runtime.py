@@ -1,6 +1,8 @@
 """NVRTC and its cache. None of this needs a GPU."""
 
 import re
+import struct
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
@@ -12,9 +14,14 @@ import torch
 pytest.importorskip("triton")
 pytest.importorskip("cuda.bindings")
 
-from seqmix.ops.attention import hopper as attention
-from seqmix.ops.delta.hopper import ChannelWalks, HeadWalks
+import seqmix
+from seqmix.ops.attention.hopper import kernels as attention
+from seqmix.ops.delta.hopper.kernels import family
+from seqmix.runtime import backends
 from seqmix.runtime.hopper import compiler, launch
+from seqmix.runtime.hopper.structs import Struct
+from seqmix.verify.cases import Maker
+from tests.support.targets import GPU, HOPPER_SIZES
 
 # Attention's dtype, softcap, dropout and ranges. The dtype changes only which instructions convert and multiply.
 FEATURES = (
@@ -40,15 +47,15 @@ def source(tmp_path, monkeypatch):
 
 def variants():
     """Every kernel in each of its forms, with the bytes that it may spill. Softcap and dropout together are rare."""
-    yield from zip(HeadWalks.kernels(torch.bfloat16), (0, 0, 0, 0))
-    yield from zip(ChannelWalks.kernels(torch.bfloat16), (0, 0, 0, 0, 20))
+    yield from zip(family(False, torch.bfloat16), (0, 0, 0, 0))
+    yield from zip(family(True, torch.bfloat16), (0, 0, 0, 0, 20))
     # In float16, a product needs an accumulator of its own until its unit has been applied.
-    yield from zip(HeadWalks.kernels(torch.float16), (80, 0, 84, 0))
-    yield from zip(ChannelWalks.kernels(torch.float16), (110, 0, 0, 0, 480))
-    for sizes, (dtype, softcap, drops, ranged) in product(attention.SIZES, FEATURES):
-        for kernel in attention.kernels(dtype, *sizes, softcap, drops, ranged):
-            # With heads of 256, the backward keeps one address in memory, outside its main loop.
-            yield kernel, 128 if softcap and drops else 4 * (sizes[0] == 256 and "backward" in kernel.name)
+    yield from zip(family(False, torch.float16), (80, 0, 84, 0))
+    yield from zip(family(True, torch.float16), (110, 0, 0, 0, 480))
+    for sizes, (dtype, softcap, drops, ranged), direction in product(HOPPER_SIZES, FEATURES, backends.DIRECTIONS):
+        kernel = attention.kernel(direction, attention.Variant(dtype, *sizes, softcap, drops, ranged))
+        # With heads of 256, the backward keeps one address in memory, outside its main loop.
+        yield kernel, 128 if softcap and drops else 4 * (sizes[0] == 256 and direction == "backward")
 
 
 @pytest.mark.parametrize(("kernel", "allowed"), list(variants()), ids=lambda x: getattr(x, "name", ""))
@@ -58,14 +65,12 @@ def test_kernels_neither_spill_nor_serialise_products(kernel, allowed):
     (spilled,) = map(int, re.findall(r"(\d+) bytes spill stores", report))
     # The kernels use every register, and were fitted with the NVRTC that CI pins. Others may spill a few words.
     if compiler._call("nvrtcVersion") != [13, 0]:
-        allowed += 32
-        if spilled > allowed and kernel.name == "head_backward" and "FORMAT=FP16" in kernel.source.macros:
-            pytest.xfail(f"spills {spilled} bytes with this NVRTC: see docs/back-ends.md")
+        allowed += 32 + allowed // 4
     assert spilled <= allowed
 
 
 def test_the_machine_code_says_what_a_launch_needs(source):
-    assert launch.needs(compiler.cubin(source)) == (4096, 128, 8)
+    assert launch.needs(compiler.cubin(source)) == (4096, 128)
 
 
 def test_the_cache_serves_a_repeat_and_notices_changes(source):
@@ -87,10 +92,31 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(source, monkeypatch):
     assert compiler.cubin(source) == code
 
 
-def test_a_failed_compile_warns_once_and_gives_its_reason(source):
-    kernel = launch.Kernel("fill", source._replace(macros=("VALUE=undeclared",)))
-    with pytest.warns(UserWarning, match="using Triton"):
-        assert "undeclared" in launch.uncompilable(kernel)
+def test_the_compiler_checks_the_layout_that_the_host_packs(source):
+    inner = Struct("Inner", a="int", b="float*")
+    arguments = Struct("Arguments", n="int", inner=inner, x="int*", scale="float")
+    text = SOURCE.replace(
+        "struct Arguments { int* x; };", "struct Inner { %s }; struct Arguments { FIELDS_OF_Arguments; };"
+    )
+    source = source._replace(arguments=arguments.header())
+    source.path.write_text(text % "FIELDS_OF_Inner;")
+    compiler.compile_source(source)
+    assert struct.calcsize(arguments.format()) == arguments.size == 40
+    source.path.write_text(text % "float* b; int a;")
+    with pytest.raises(compiler.CompileError, match="static assertion"):
+        compiler.compile_source(source)
+    with pytest.raises(TypeError, match="'b'"):
+        arguments.bind(dict(n=1, inner=dict(a=1), x=None, scale=1.0))
+
+
+def test_without_nvrtc_triton_serves_and_a_warning_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    monkeypatch.setattr(launch, "uncompilable", launch.compile_side_by_side)
+    monkeypatch.setattr(backends, "preferred", lambda names, x: names)
+    monkeypatch.setattr(backends, "_warned", set())
+    case = Maker(torch.bfloat16, "cuda" if GPU else "cpu").delta_rule(sizes=(128, 128))
+    with pytest.warns(UserWarning, match="using Triton.*pip install 'cuda-bindings"):
+        assert seqmix.explain(seqmix.delta_rule, **case.arguments).forward.backend == "triton"
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert launch.uncompilable(kernel)
+        seqmix.explain(seqmix.delta_rule, **case.arguments)

@@ -1,7 +1,9 @@
 from itertools import pairwise
 
+import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from seqmix import nn
 from tests.support.targets import GPU
@@ -65,3 +67,74 @@ def test_rotary_attention_matches_complex_rotation():
     q, k = (torch.view_as_real(torch.complex(*y.chunk(2, -1)) * turns).flatten(-2) for y in (q, k))
     want = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
     assert_close(layer(x), layer.out(want.transpose(1, 2).flatten(2)))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("each_module", [False, True])
+def test_a_layer_from_the_meta_device_is_like_a_fresh_one(name, each_module):
+    def summary(layers):
+        values = zip(*(x.parameters() for x in layers))
+        return [torch.stack(x).float().flatten().quantile(torch.tensor([0.1, 0.5, 0.9])) for x in values]
+
+    def from_meta():
+        with torch.device("meta"):
+            layer = LAYERS[name]().bfloat16()
+        for x in layer.to_empty(device="cpu").parameters():
+            x.detach().fill_(torch.nan)
+        for module in layer.modules() if each_module else [layer]:
+            if list(module.parameters(recurse=False)) or module is layer:
+                module.reset_parameters()
+        assert all(x.isfinite().all() for x in layer.parameters())
+        return layer
+
+    torch.manual_seed(0)
+    for got, want in zip(summary([from_meta() for _ in range(300)]), summary([LAYERS[name]() for _ in range(300)])):
+        assert (got - want).abs().max() <= 0.2 * (want[2] - want[0])
+
+
+@pytest.mark.parametrize("how", ["plain", "reentrant", "compiled"])
+def test_a_cache_is_refused_under_checkpointing(layer, how):
+    x, cache = torch.randn(2, 20, 32, device=DEVICE, requires_grad=True), layer.new_cache(2, 50)
+    torch.compiler.reset()
+    call = torch.compile(layer, backend="aot_eager") if how == "compiled" else layer
+    out = checkpoint(lambda y: call(y, cache=cache).square(), x, use_reentrant=how == "reentrant")
+    once = {name: part.clone() for name, part in cache.items()}
+    with pytest.raises(RuntimeError, match="^cache .*checkpointing"):
+        out.sum().backward()
+    torch.testing.assert_close(cache, once, rtol=0, atol=0)
+
+
+def test_a_cache_made_inside_a_checkpoint_is_allowed():
+    layer, x = LAYERS["gated-delta"]().to(DEVICE), torch.randn(2, 20, 32, device=DEVICE, requires_grad=True)
+    out = checkpoint(lambda y: layer(y, cache=layer.new_cache(2)), x, use_reentrant=False)
+    assert_close(*(torch.autograd.grad(y.sum(), x) for y in (out, layer(x))))
+
+
+def test_a_call_that_fails_late_leaves_the_cache_unchanged(layer):
+    cache, x = layer.new_cache(2, 50), torch.randn(2, 20, 32, device=DEVICE)
+    if isinstance(layer, nn.Attention):
+        layer, x = layer.bfloat16(), x.bfloat16()
+    else:
+        layer.out.bfloat16()
+    with pytest.raises((TypeError, RuntimeError)):
+        layer(x, cache=cache)
+    assert not any(part.any() for part in cache.values())
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *[(nn.GatedDeltaNet, x) for x in ({"key_size": 9999}, {"value_size": 9999}, {"eps": -1}, {"beta_scale": "2"})],
+        *[(nn.Attention, x) for x in ({"head_size": 9998}, {"window": 0}, {"dropout": 1}, {"rotary_base": -1.0})],
+        (nn.RGLRU, {"conv_width": 4.5}),
+    ],
+)
+def test_a_bad_option_is_refused_when_the_layer_is_built(kind, options):
+    with pytest.raises((ValueError, TypeError), match=f"^{next(iter(options))} .*, got "):
+        kind(32, 2, **options)
+
+
+@pytest.mark.parametrize("kind", [nn.Attention, nn.KimiDeltaAttention, nn.RGLRU])
+def test_numpy_sizes(kind):
+    layer = kind(np.int64(32), np.int32(2))
+    assert layer(torch.ones(1, 3, 32), cache=layer.new_cache(np.int64(1), np.int64(3))).shape == (1, 3, 32)

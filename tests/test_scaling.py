@@ -3,9 +3,11 @@
 from itertools import accumulate
 
 import pytest
+import torch
 from torch.profiler import profile
 
-from seqmix.verify import compare
+import seqmix
+from seqmix.verify import compare, steps
 from seqmix.verify.cases import Maker
 
 SMALL = dict(heads=(1, 1), sizes=(16, 16))
@@ -13,6 +15,7 @@ SMALL = dict(heads=(1, 1), sizes=(16, 16))
 CALLS = {
     "attention": (lambda make, n: make.attention(1, (n, n), **SMALL, causal=True, sinks=True), 100),
     "window": (lambda make, n: make.attention(1, (n, n), **SMALL, causal=True, window=32), 10),
+    "diagonal-blocks": (lambda make, n: make.attention(1, (n, n), **SMALL, block_mask=diagonal(n)), 10),
     "gated-delta": (lambda make, n: make.delta_rule(1, n, **SMALL), 10),
     "packed-kda": (lambda make, n: make.delta_rule(1, n, **SMALL, gate="channel", bounds=[0, n // 4, n]), 10),
     "scan": (lambda make, n: make.scan((1, n, 16)), 10),
@@ -20,10 +23,14 @@ CALLS = {
 }
 
 
-def cost(case):
+def diagonal(length):
+    return seqmix.BlockMask(torch.eye(length // 128, dtype=torch.bool))
+
+
+def cost(case, run=compare.evaluate):
     """Peak bytes and floating-point operations, of the forward and the backward."""
     with profile(profile_memory=True, with_flops=True) as profiler:
-        compare.evaluate(case)
+        run(case)
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
     return peak, sum(event.flops() for event in events)
@@ -35,3 +42,9 @@ def test_growth(name):
     (memory, work), (more_memory, more_work) = (cost(call(Maker(), n)) for n in (1024, 10240))
     assert 1 < more_memory / memory <= 11
     assert 1 < more_work / work <= 1.1 * growth
+
+
+def test_a_windowed_step_costs_the_same_on_any_cache():
+    cases = (steps.as_step(Maker().attention(1, (1, n), **SMALL, causal=True, window=128)) for n in (2000, 200000))
+    short, long = (cost(case, lambda step: step()) for case in cases)
+    assert short == long > (0, 0)

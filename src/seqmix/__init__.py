@@ -10,6 +10,7 @@ from seqmix.ops.conv.api import causal_conv, causal_conv_step
 from seqmix.ops.delta.api import delta_rule, delta_rule_step
 from seqmix.ops.norm.api import gated_rms_norm
 from seqmix.ops.scan.api import scan
+from seqmix.runtime.explain import explain
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "causal_conv_step",
     "delta_rule",
     "delta_rule_step",
+    "explain",
     "gated_rms_norm",
     "scan",
 ]

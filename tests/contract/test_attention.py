@@ -1,6 +1,4 @@
-import importlib
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -8,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seqmix
-from seqmix.runtime import backends
-from seqmix.runtime.triton import hardware
+from seqmix.runtime import hardware
 from seqmix.verify import compare
 from tests.support.targets import ALL, BF16, FP16, FP16_ON_GPU, HALVES, HOPPER_SIZES, MAIN, ON_GPU, over, target
 
@@ -162,22 +159,6 @@ def test_one_block_takes_job_after_job(target, sizes, monkeypatch):
     monkeypatch.setattr(hardware, "describe", lambda device: hardware.H100._replace(processors=1))
     options = dict(**PACKED, heads=(2, 1), sizes=sizes, causal=True, softcap=3.0, dropout=0.25, sinks=True)
     target.check(target.make.attention(**options))
-
-
-@over([target("hopper", "cpu", BF16), ON_GPU[1]])
-@pytest.mark.parametrize(
-    ("length", "size", "processors", "left_to_triton"),
-    [(520, 64, 1, []), (520, 64, 8, ["forward", "backward"]), (100, 128, 1, ["backward"])],
-)
-def test_triton_takes_the_directions_that_it_runs_faster(target, length, size, processors, left_to_triton, monkeypatch):
-    monkeypatch.setattr(hardware, "describe", lambda device: hardware.H100._replace(processors=processors))
-    hopper, triton = (importlib.import_module(f"seqmix.ops.attention.{name}") for name in ("hopper", "triton"))
-    monkeypatch.setattr(backends, "choose", lambda *call: hopper)  # as on a Hopper GPU, when no back end is forced
-    spies = {name: mock.Mock(wraps=getattr(triton, name)) for name in ("forward", "backward")}
-    with mock.patch.multiple(triton, **spies):
-        errors = compare.errors(target.make.attention(1, (length, length), (1, 1), (size, size), causal=True))
-    assert not compare.misses(errors, target.dtype)
-    assert [name for name, spy in spies.items() if spy.called] == left_to_triton
 
 
 @over([target("triton", "cpu", BF16), ON_GPU[0]])

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seqmix
-from seqmix.runtime.triton import hardware
+from seqmix.runtime import hardware
 from seqmix.verify import compare
 from tests.support.targets import ALL, BF16, FP16, FP16_ON_GPU, HALVES, MAIN, ON_GPU, large, over, target
 
@@ -139,9 +139,9 @@ def test_error_bounds_in_bfloat16(target, gate, factor):
 
 @over([target("eager", "cpu", BF16), *ON_GPU])
 @pytest.mark.parametrize("gate", GATES[1:])
-@pytest.mark.parametrize(("beta", "bounds"), [(0.99, (0.032, 0.060)), (1.98, (0.12, 0.23))])
+@pytest.mark.parametrize(("beta", "bounds"), [(0.99, (0.020, 0.0225)), (1.98, (0.04125, 0.045))])
 def test_error_bounds_with_nearly_equal_keys(target, gate, beta, bounds):
-    """The bounds are the worst that other libraries reach on the benchmark's 32 heads, with their range of decays."""
+    """On the benchmark's 32 heads, with their range of decays. The bounds are 1.25 times the errors on an H100."""
     case = target.make.delta_rule(1, 256, (16, 32) if gate == "head" else (32, 32), (128, 128), gate=gate)
     k = case["k"][:, :1] + 0.05 * case["k"]
     case = case.with_(backend=target.backend, k=k, beta=torch.full_like(case["beta"], beta))

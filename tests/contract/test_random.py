@@ -3,7 +3,7 @@
 import pytest
 
 from seqmix.verify import compare
-from tests.support.random_cases import VARIATIONS, Draw
+from tests.support.random_cases import CANCELLED, VARIATIONS, Draw, size_of
 from tests.support.targets import BF16, MAIN, ON_GPU, over
 
 # The cases on a GPU in which one gradient is a sum that all but cancels, so that one rounding of its terms exceeds the
@@ -31,6 +31,14 @@ def test_a_random_call(target, number):
     draw = Draw(target.backend, target.device, number)
     missed = draw.misses()
     assert not missed, f"{draw}: {missed}"
+
+
+@pytest.mark.parametrize("number", range(0, 60 * VARIATIONS, VARIATIONS))
+def test_a_planted_error_of_a_tenth_fails(number):
+    draw = Draw("eager", "cpu", number)
+    want = compare.expected(draw.case)
+    planted = {name: x * 1.1 for name, x in want.items() if size_of(x) >= CANCELLED}
+    assert not planted or set(draw.misses(planted, want)) == set(planted)
 
 
 @over(ON_GPU)

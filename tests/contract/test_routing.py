@@ -1,21 +1,13 @@
 """Where no back end is forced, the hopper back end may leave a call, or one direction of it, to Triton."""
 
-from unittest import mock
-
 import pytest
 
-from seqmix.runtime import backends
+import seqmix
+from seqmix.runtime import backends, hardware
 from seqmix.verify import compare
-from tests.support.targets import BF16, FP16, ON_GPU, over, target
+from tests.support.targets import BF16, FP16, FP32, HOPPER_SIZES, ON_GPU, over, target
 
-pytest.importorskip("triton")
-
-from seqmix.ops.attention import hopper
-from seqmix.ops.attention import triton as portable
-from seqmix.ops.delta import hopper as delta_hopper
-from seqmix.ops.delta.ops import OPERATOR as DELTA
-from seqmix.runtime.triton import hardware
-
+ON_HOPPER = [target("hopper", "cpu", BF16), ON_GPU[1]]
 # The second sequence has no keys, and the first has queries that see none.
 PACKED = dict(lengths=(200, 150), bounds=[0, 140, 150, 195], bounds_k=[0, 100, 100, 150], causal=True, return_lse=True)
 OPTIONS = dict(dropout=0.25, softcap=3.0, sinks=True)
@@ -32,20 +24,40 @@ ROUTES = {
 }  # fmt: skip
 
 
-@over([target("hopper", "cpu", BF16), ON_GPU[1]])
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(backends, "preferred", lambda names, x: names)
+
+
+def explained(case):
+    return seqmix.explain(getattr(seqmix, case.operator), **case.arguments)
+
+
+@over(ON_HOPPER)
 @pytest.mark.parametrize("name", ROUTES)
 def test_attention_is_right_on_each_route(target, name, monkeypatch):
     options, expected = ROUTES[name]
     case = target.make.attention(**options)
-    want = compare.expected(case)
     monkeypatch.setattr(hardware, "describe", lambda device: hardware.H100._replace(processors=2))
-    if target.device == "cpu":  # where only eager serves unasked
-        monkeypatch.setattr(backends, "choose", lambda *arguments: hopper)
-    spies = {direction: mock.Mock(wraps=getattr(portable, direction)) for direction in ("forward", "backward")}
-    with mock.patch.multiple(portable, **spies):
-        got = compare.evaluate(case)
-    assert {direction for direction, spy in spies.items() if spy.called} == expected
-    assert not compare.misses({name: compare.error(got[name], want[name]) for name in want}, target.dtype)
+    found = explained(case)
+    assert {name for name in backends.DIRECTIONS if getattr(found, name).backend == "triton"} == expected
+    assert all("faster" in getattr(found, name).refused["hopper"] for name in expected)
+    assert not compare.misses(compare.errors(case), target.dtype)
+
+
+@over(ON_HOPPER)
+def test_what_hopper_serves(target):
+    """The other tests are skipped where it refuses, so this one keeps it from refusing more."""
+    make = target.make
+    options = dict(blocks=(128, 256), softcap=3.0, dropout=0.1, sinks=True, ranges="rows", holes=True, window=9)
+    cases = [make.attention(sizes=sizes, bounds=[0, 70], deterministic=True, **options) for sizes in HOPPER_SIZES]
+    options = dict(formula="bounded", state=True, bounds=[0, 70], beta_logits=True, deterministic=True)
+    cases += [make.delta_rule(heads=(1, 3), gate=gate, **options) for gate in (None, "head", "channel")]
+    for case in cases:
+        for dtype in (BF16, FP16, FP32):
+            found = explained(case.with_(**{name: case[name].to(dtype) for name in "qkv"}))
+            reason = found.forward.refused.get("hopper", "")
+            assert "bfloat16 or float16" in reason if dtype == FP32 else not reason
 
 
 @over([target("hopper", "cpu", BF16), target("hopper", "cpu", FP16)])
@@ -60,7 +72,6 @@ def test_attention_is_right_on_each_route(target, name, monkeypatch):
         ("head", 1024, {}, ()),
     ],
 )
-def test_only_small_kda_calls_go_to_triton(target, gate, length, options, refused_in, monkeypatch):
-    monkeypatch.setattr(DELTA, "_run", lambda problem: [delta_hopper.unsupported(problem)])
-    reason = target.make.delta_rule(1, length, gate=gate, **options)()
-    assert (reason is not None) == (target.dtype in refused_in)
+def test_only_small_kda_calls_go_to_triton(target, gate, length, options, refused_in):
+    found = explained(target.make.delta_rule(1, length, gate=gate, **options))
+    assert found.forward.backend == found.backward.backend == ("triton" if target.dtype in refused_in else "hopper")

@@ -105,3 +105,20 @@ def test_large_shapes_match_eager_and_repeat(target, shape, dim, reverse):
     for name in want:
         target.close(got[name], want[name])
         assert torch.equal(got[name], again[name])
+
+
+@over(MAIN)
+@pytest.mark.parametrize("length", [256, 5000])
+@pytest.mark.parametrize("dim", [1, 2])
+def test_growing_gates_leave_zeros_at_zero(target, length, dim):
+    inputs = target.tensor([0.0] * (length - 1) + [1.0]).view(1, *((-1, 1) if dim == 1 else (1, -1)))
+    gates = torch.full_like(inputs, 2.0).requires_grad_()
+    out = seqmix.scan(gates, inputs, dim=dim, backend=target.backend)
+    assert torch.equal(out, inputs)
+    assert not torch.autograd.grad(out.flatten()[0], gates)[0].any()
+
+
+@over(MAIN[:1])
+def test_eager_is_exact_where_only_the_gates_product_overflows(target):
+    gates, inputs = target.tensor([[2.0] * 201 + [0.5] * 200]), target.tensor([[2.0**-100] + [0.0] * 400])
+    assert torch.equal(seqmix.scan(gates, inputs)[0, ::200], target.tensor([2.0**-100, 2.0**100, 2.0**-100]))

@@ -145,6 +145,8 @@ def test_a_training_step_is_one_graph(model_type, batch):
     assert not differs(got, gradients(model, model, BATCHES[batch]))
 
 
+# transformers' own layers set a context variable, with the switch or without.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_checkpointed_layers_compile():
     model = tiny.build("mistral").train()
     hf.enable(model)

@@ -14,6 +14,12 @@ from tests.support.targets import BF16, FP16, FP32
 
 VARIATIONS = 12
 SIZES = (8, 16, 24, 32, 48, 64, 64, 72, 96, 100, 128, 128, 128, 160, 192, 200, 256)
+MOST_ERROR = 0.07
+CANCELLED = 1e-12  # what float64 leaves of terms of size 1
+
+
+def size_of(x):
+    return x.nan_to_num(0, 0, 0).square().mean().sqrt().item() if x.numel() else 0.0
 
 
 class Draw:
@@ -110,17 +116,22 @@ class Draw:
         shape = self.own.randint(1, 3), self.length(self.longest), self.recipe.randint(1, 3), self.recipe.choice(SIZES)
         return self.make.gated_rms_norm(shape, activation=self.recipe.choice(["silu", "sigmoid"]))
 
-    def misses(self):
-        """Inputs are of size 1, so a result that is far smaller has cancelled, and is held to the error of its terms.
-
-        That happens in short sequences: a query with one key has a gradient of exactly zero.
-        """
-        want, terms = compare.expected(self.case), math.prod(next(iter(self.case.floats.values())).shape[:2])
+    def misses(self, got=None, want=None):
+        want, got = want or compare.expected(self.case), got or compare.evaluate(self.case)
         found = {
-            name: compare.error(x.cpu(), want[name].cpu(), 0.1 * (terms**0.5 if name in compare.SUMMED else 1))
-            for name, x in compare.evaluate(self.case).items()
+            name: compare.error(x.cpu(), want[name].cpu(), self.floor(name, want[name])) for name, x in got.items()
         }
         return compare.misses(found, self.make.dtype)
+
+    def floor(self, name, want):
+        """Inputs are of size 1, so a result that is far smaller has partly cancelled, and carries the error of its terms.
+
+        That never excuses more than MOST_ERROR, unless it has cancelled to zero, like the gradient of a query with one key.
+        """
+        tokens, summed = math.prod(next(iter(self.case.floats.values())).shape[:2]), name in compare.SUMMED
+        of_terms, size = 0.1 * (tokens**0.5 if summed else 1), size_of(want)
+        tolerance = compare.TOLERANCES[self.make.dtype] * (compare.SUMMED_FACTOR if summed else 1)
+        return of_terms if size < CANCELLED else min(of_terms, size * MOST_ERROR / tolerance)
 
     def __repr__(self):
         def brief(x):

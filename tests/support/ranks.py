@@ -1,10 +1,11 @@
 """One rank of the distributed tests. Each also computes the whole on its own, and compares its part.
 
-python -m tests.support.ranks STORE RANK SIZE DEVICE
+python -m tests.support.ranks STORE RANK SIZE DEVICE BACKEND
 """
 
 import copy
 import datetime
+import os
 import sys
 from unittest import mock
 
@@ -23,24 +24,27 @@ from seqmix.verify.cases import Maker
 LENGTH = 160
 PER_TOKEN = "q", "k", "v", "beta", "log_decay", "gates", "inputs", "x"
 # Even and uneven shards, one shorter than a convolution, and empty ones.
-SPLITS = {2: [(80, 80), (159, 1), (0, 160)], 3: [(48, 64, 48), (79, 1, 80), (96, 0, 64)]}
+SPLITS = {1: [(160,)], 2: [(80, 80), (159, 1), (0, 160)], 3: [(48, 64, 48), (79, 1, 80), (96, 0, 64)]}
 # Sequences that pass through a shard, end at a cut, are empty, and leave tokens over.
 PACKINGS = [None, [0, 30, 150, 160], [2, 48, 48, 80, 81, 97, 155]]
 
 
-def calls(make, bounds):
+def calls(make, bounds, state=False):
     batch = 1 if bounds else 2
 
     def slow(case, name):  # a memory longer than a shard
         return case.with_(**{name: case[name] / 32})
 
-    sizes = (128, 128) if make.device.type == "cuda" else (8, 12)
-    yield slow(make.delta_rule(batch, LENGTH, (1, 2), sizes, bounds=bounds), "log_decay")
-    yield make.delta_rule(batch, LENGTH, (2, 2), (16, 32), gate="channel", formula="softplus", bounds=bounds)
-    yield slow(make.scan((batch, LENGTH, 16), log_gates=True, bounds=bounds), "gates")
-    scan = make.scan((batch, LENGTH, 2, 8), reverse=True, bounds=bounds)
+    sizes, both = (128, 128) if make.device.type == "cuda" else (8, 12), dict(bounds=bounds, state=state)
+    yield slow(make.delta_rule(batch, LENGTH, (1, 2), sizes, **both), "log_decay")
+    yield make.delta_rule(batch, LENGTH, (2, 2), (16, 32), gate="channel", formula="softplus", **both)
+    yield slow(make.scan((batch, LENGTH, 16), log_gates=True, **both), "gates")
+    scan = make.scan((batch, LENGTH, 2, 8), reverse=True, **both)
     yield scan.with_(gates=scan["gates"] ** 0.1)
-    yield make.causal_conv((batch, LENGTH, 16), bounds=bounds)
+    yield make.causal_conv((batch, LENGTH, 16), dilation=1 + state, **both)
+    if state:
+        yield make.attention(batch, (LENGTH, LENGTH), (4, 4), bounds=bounds, ranges="runs", holes=True)
+        return
     yield make.attention(batch, (LENGTH, LENGTH), (8, 4), bounds=bounds, causal=True, sinks=True, return_lse=True)
     yield make.attention(batch, (LENGTH, LENGTH), (6, 1), bounds=bounds, alibi=True, blocks=(64, 64), mask_planes=(6,))
 
@@ -50,21 +54,26 @@ def shard(x, lengths):
 
 
 def summed(x):
-    dist.all_reduce(total := x.double().cpu().contiguous())
+    dist.all_reduce(
+        total := x.to("cuda" if dist.get_backend() == "nccl" else "cpu", torch.float64, copy=True).contiguous()
+    )
     return total.to(x.device)
 
 
-def check_operator(case, lengths):
+def check_operator(case, lengths, wrap=lambda function: function, **more):
+    """Every rank's loss has the whole final state in it, so each takes a share of its weight."""
     leaves = {name: x.detach().requires_grad_() for name, x in case.floats.items()}
     own = {name: shard(x, lengths) if name in PER_TOKEN else x for name, x in leaves.items()}
-    results = []
-    for found in (getattr(distributed, case.operator)(**case.arguments | own), case(**leaves)):
-        results.append([found[0], found[1].mT] if isinstance(found, tuple) else [found])
+    results, by_token = [], [True, case.operator == "attention"]
+    for found in (wrap(getattr(distributed, case.operator))(**case.arguments | own | more), case(**leaves)):
+        results.append([found[0], found[1].mT if by_token[1] else found[1]] if isinstance(found, tuple) else [found])
     got, want = results
     weights = [Maker(x.dtype, x.device).normal(*x.shape) for x in want]
-    d_got = torch.autograd.grad(got, list(leaves.values()), [shard(x, lengths) for x in weights])
+    own_weights = [shard(x, lengths) if cut else x / len(lengths) for x, cut in zip(weights, by_token)]
+    d_got = torch.autograd.grad(got, list(leaves.values()), own_weights)
     d_want = torch.autograd.grad(want, list(leaves.values()), weights)
-    errors = {f"result {i}": compare.error(x, shard(y, lengths)) for i, (x, y) in enumerate(zip(got, want))}
+    own_want = [shard(x, lengths) if cut else x for x, cut in zip(want, by_token)]
+    errors = {f"result {i}": compare.error(x, y) for i, (x, y) in enumerate(zip(got, own_want))}
     errors |= {f"d_{name}": compare.error(summed(x), y) for name, x, y in zip(leaves, d_got, d_want)}
     assert not compare.misses(errors, want[0].dtype), (case.operator, lengths, case["cu_seqlens"], errors)
 
@@ -73,8 +82,40 @@ def check_operators(device, splits):
     make = Maker(torch.bfloat16 if device == "cuda" else torch.float64, device)
     for lengths in splits:
         for bounds in PACKINGS:
-            for case in calls(make, bounds):
+            for case in (*calls(make, bounds), *calls(make, bounds, state=True)):
                 check_operator(case, list(lengths))
+
+
+def compiled(function, backend="aot_eager"):
+    torch.compiler.reset()
+    return torch.compile(function, fullgraph=True, backend=backend)
+
+
+def check_compiled(device, splits):
+    """With an empty shard too, and with the lengths given or exchanged."""
+    make = Maker(torch.bfloat16 if device == "cuda" else torch.float64, device)
+    for lengths, bounds, state, given in ((splits[0], None, False, True), (splits[-1], PACKINGS[2], True, False)):
+        for case in calls(make, bounds, state):
+            check_operator(case, list(lengths), compiled, shard_lengths=list(lengths) if given else None)
+    with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
+        for case in (make.scan((2, LENGTH, 4)), make.causal_conv((1, LENGTH, 4), bounds=PACKINGS[1])):
+            check_operator(case, list(splits[-1]), lambda f: compiled(f, "inductor"), shard_lengths=splits[-1])
+
+
+def check_no_waiting(device, lengths):
+    make = Maker(torch.bfloat16, device)
+    for case in (*calls(make, PACKINGS[1]), *calls(make, None, state=True)):
+        for bounds in {
+            case["cu_seqlens"],
+            case["cu_seqlens"] if case["cu_seqlens"] is None else case["cu_seqlens"].cpu(),
+        }:
+            own = {name: shard(x, lengths).requires_grad_() for name, x in case.floats.items() if name in PER_TOKEN}
+            torch.cuda.set_sync_debug_mode("error")
+            out = getattr(distributed, case.operator)(
+                **case.arguments | own | {"cu_seqlens": bounds}, shard_lengths=lengths
+            )
+            torch.autograd.grad((out[0] if isinstance(out, tuple) else out).sum(), list(own.values()))
+            torch.cuda.set_sync_debug_mode("default")
 
 
 def check_isolation(device, lengths):
@@ -105,16 +146,17 @@ def check_dropout(device):
     """With q = 0 and v = identity, the output shows which weights were kept."""
     size = dist.get_world_size()
     v = shard(torch.eye(24, device=device)[None, :, None].expand(1, 24, size, 24), [24 // size] * size)
-    torch.manual_seed(0)
-    kept = distributed.attention(v * 0, v, v, dropout=0.5) > 0
-    assert 0.3 < (kept[:, :, 0] == kept[:, :, 1]).float().mean() < 0.7
+    for function in (distributed.attention, compiled(distributed.attention)):
+        torch.manual_seed(0)
+        kept = function(v * 0, v, v, dropout=0.5) > 0
+        assert 0.3 < (kept[:, :, 0] == kept[:, :, 1]).float().mean() < 0.7
 
 
 def check_errors(device):
     make, layer = Maker(torch.float32, device), nn.RGLRU(8, 1).to(device)
     for name, case in (
         ("shard_lengths", make.scan().with_(shard_lengths=[37])),
-        ("initial_state", make.delta_rule(state=True)),
+        ("initial_state", make.delta_rule().with_(initial_state=make.normal(2, 1, 64, 64))),
         ("beta", make.delta_rule().with_(beta=make.normal(1, 69, 1))),
         ("cu_seqlens", make.causal_conv((1, 9, 4), bounds=[0, 100])),
         ("q", make.attention(heads=(1, 1))),
@@ -123,6 +165,23 @@ def check_errors(device):
             getattr(distributed, case.operator)(**case.arguments)
     with pytest.raises(ValueError, match="^cache"):
         layer(make.normal(1, 4, 8), cache=layer.new_cache(1), group=dist.group.WORLD)
+
+
+def check_disagreement(device):
+    """Every rank raises, so that none is left waiting."""
+    rank, size, x = dist.get_rank(), dist.get_world_size(), torch.ones(1, 20, 4, device=device)
+    for pattern, y, options in (
+        ("dtype", x.half() if rank else x.bfloat16(), {}),
+        ("shape", x[..., : 3 + bool(rank)], {}),
+        ("options", x, {"reverse": rank == 0}),
+        ("^cu_seqlens", x, {"cu_seqlens": torch.tensor([0, 5 + rank, 20])}),
+        ("^shard_lengths", x, {"shard_lengths": [25 if rank else 20] + [20] * (size - 1)}),
+    ):
+        for function in (distributed.scan, compiled(distributed.scan))[: 2 if pattern == "dtype" else 1]:
+            with pytest.raises(ValueError, match=pattern), mock.patch.dict(os.environ, SEQMIX_CHECK_RANKS="1"):
+                function(y, y, **options)
+    with pytest.warns(UserWarning, match="boundaries in the whole"):
+        distributed.scan(x, x, cu_seqlens=torch.tensor([0, 5, 20]), shard_lengths=[20] * size)
 
 
 class Model(torch.nn.Module):
@@ -149,7 +208,7 @@ def check_layers(device, lengths):
     torch.manual_seed(0)
     whole, x = Model().to(device, torch.float64), torch.randn(1, LENGTH, 32, dtype=torch.float64).to(device)
     wrappers = torch.nn.parallel.DistributedDataParallel, lambda model: sharded(model, device)
-    for wrap, bounds in zip(wrappers, (torch.tensor(PACKINGS[1]), None)):
+    for wrap, bounds in zip(wrappers, (torch.tensor(PACKINGS[1], device=device), None)):
         model = wrap(copy.deepcopy(whole))
         got, want = model(shard(x, lengths), cu_seqlens=bounds, group=dist.group.WORLD), whole(x, cu_seqlens=bounds)
         torch.testing.assert_close(got, shard(want, lengths))
@@ -158,18 +217,54 @@ def check_layers(device, lengths):
             torch.testing.assert_close(own.grad.full_tensor() if hasattr(own.grad, "full_tensor") else own.grad, d_want)
 
 
-def main(store, rank, size, device):
+def check_compiled_layers(device, lengths):
+    torch.manual_seed(0)
+    model, x = Model().to(device, torch.float64), torch.randn(1, LENGTH, 32, dtype=torch.float64).to(device)
+    for bounds, given in ((torch.tensor(PACKINGS[1], device=device), None), (None, lengths)):
+        got = compiled(model)(shard(x, lengths), cu_seqlens=bounds, group=dist.group.WORLD, shard_lengths=given)
+        grads = (torch.autograd.grad(y.square().sum(), model.parameters()) for y in (got, model(x, cu_seqlens=bounds)))
+        for own, want in zip(*grads):
+            torch.testing.assert_close(summed(own), want)
+
+
+def check_training_from_meta(device):
+    with torch.device("meta"):
+        model = sharded(Model(), device)
+    for parameter in model.to_empty(device=device).parameters():
+        parameter.detach().fill_(torch.nan)
+    for module in model.modules():
+        getattr(module, "reset_parameters", lambda: None)()
+    x, optimizer, losses = torch.randn(2, 40, 32, device=device), torch.optim.AdamW(model.parameters(), 3e-3), []
+    for _ in range(5):
+        losses.append(model(x).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < losses[0]
+
+
+def main(store, rank, size, device, backend):
     torch.set_num_threads(1)
-    wait = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{store}", timeout=wait, world_size=int(size), rank=int(rank))
+    if backend == "nccl":
+        torch.cuda.set_device(int(rank))
+    wait = datetime.timedelta(seconds=180)
+    dist.init_process_group(backend, f"file://{store}", timeout=wait, world_size=int(size), rank=int(rank))
     splits = SPLITS[int(size)]
     check_operators(device, splits)
-    check_isolation(device, list(splits[0]))
+    if backend == "nccl":
+        check_no_waiting(device, list(splits[0]))
+    else:
+        check_isolation(device, list(splits[0]))
     if device == "cpu":
         check_traffic(device)
         check_dropout(device)
         check_errors(device)
+        check_disagreement(device)
         check_layers(device, list(splits[1]))
+    if (device, size) == ("cpu", "2") or backend == "nccl":
+        check_compiled(device, splits)
+        check_compiled_layers(device, list(splits[0]))
+        check_training_from_meta(device)
     dist.barrier()
     dist.destroy_process_group()
     print(f"seqmix {seqmix.__version__} passed on rank {rank}")

@@ -1,7 +1,6 @@
 """A target is a back end, a device and a dtype. The contract suite runs over all that this machine has."""
 
 import importlib.util
-import re
 import shutil
 from dataclasses import dataclass
 
@@ -31,21 +30,6 @@ class HopperMaker(Maker):
         sizes = sizes if sizes in HOPPER_SIZES else (64, 64)
         blocks = blocks and tuple(-(-n // 128) * 128 for n in blocks)
         return super().attention(batch, lengths, heads, sizes, blocks=blocks, **options)
-
-
-def hopper_serves(test):
-    """Whether a collected test is about what the hopper back end has."""
-    given = test.callspec.params
-    if "operator" in given:
-        kind = given["operator"]
-    elif test.path.name in ("test_random.py", "test_replay.py"):
-        return True
-    else:
-        kind = re.search(r"test_(attention|dropout|delta_rule)(?!_step)|$", test.nodeid)[1]
-    if kind in ("attention", "dropout"):
-        refused = re.search(r"slope|alibi|(negative|zero|tiny)-scale|(tiny|huge)-softcap", test.name)
-        return not refused and given.get("sizes", (64, 64)) in HOPPER_SIZES and "decoding" not in test.nodeid
-    return kind in ("gated-delta", "kda", "delta_rule") and "sizes" not in given
 
 
 @dataclass(frozen=True)

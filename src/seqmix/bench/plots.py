@@ -16,7 +16,7 @@ _PEER_COLOURS = "#E69F00", "#999999", "#009E73", "#CC79A7", "#56B4E9", "#D55E00"
 
 def draw(report: dict[str, Any], folder: Path) -> list[Path]:
     """Write whichever of peers.png and sweeps.png the report has results for."""
-    timed = [record for record in report["results"] if "forward_backward" in record]
+    timed = [record for record in report["results"] if all(_is_timed(record, which) for which in PASSES)]
     peers = dict.fromkeys(record["library"] for record in timed if record["library"] != "seqmix")
     colours = {"seqmix": "#0072B2"} | {name: _PEER_COLOURS[i % len(_PEER_COLOURS)] for i, name in enumerate(peers)}
     written = []
@@ -27,6 +27,10 @@ def draw(report: dict[str, Any], folder: Path) -> list[Path]:
             figure.savefig(path := folder / f"{name}.png", dpi=110)
             written.append(path)
     return written
+
+
+def _is_timed(record: Record, which: str) -> bool:
+    return which in record and bool(record[which]["floor_ms"] and _milliseconds(record, which))
 
 
 def _milliseconds(record: Record, which: str) -> float:

@@ -16,12 +16,12 @@ from seqmix.bench.workloads import (
     least_bytes,
     least_flops,
 )
-from seqmix.verify import compare, steps
+from seqmix.verify import compare, full, steps
 from seqmix.verify.cases import Case, Maker
 
 FORMAT = 1
 PASSES = ("forward", "forward_backward")
-# By how much lengths are divided on a CPU, and for the check, whose reference is slow and quadratic.
+# By how much lengths are divided on a CPU, and for the check of the reference against the slow definition.
 _CPU_SHRINK, _CHECK_SHRINK = 32, 128
 
 
@@ -32,14 +32,13 @@ def workloads(device: torch.device, sweeps: bool) -> tuple[Workload, ...]:
 def run(
     workload: Workload, device: torch.device, ceilings: timing.Ceilings, backend: str | None, with_peers: bool
 ) -> Iterator[dict[str, Any]]:
-    """One record for seqmix, then one for each peer. Nothing is timed if the check misses."""
+    """One record for seqmix, then one for each peer. Nothing is timed unless the very same call gives right results."""
     on_gpu = device.type == "cuda"
     dtype = workload.dtype if on_gpu else torch.float32
     case = workload.build(Maker(dtype, device), 1 if on_gpu else _CPU_SHRINK).with_(backend=backend)
-    errors = _errors(workload, dtype, device, backend)
-    label = {"workload": workload.name} | ({"sweep": workload.sweep, "at": workload.at} if workload.sweep else {})
+    errors, label = (full.step_errors if workload.decoding else full.errors)(case), label_of(workload)
     record: dict[str, Any] = label | {"library": "seqmix", "error": max(e.whole for e in errors.values())}
-    if missed := compare.misses(errors, dtype):
+    if missed := compare.misses(errors, dtype) | compare.misses(_reference_errors(workload, device), torch.float64):
         yield record | {"failure": f"wrong {', '.join(missed)}"}
         return
     if workload.decoding:
@@ -57,13 +56,19 @@ def run(
             if (function := adapt(case)) is not None:
                 yield record | _timings(function, case, floors, device)
         except Exception as error:  # a peer's refusal or crash is a result too
-            yield record | {"failure": f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"}
+            yield record | failure_of(error)
 
 
-def _errors(
-    workload: Workload, dtype: torch.dtype, device: torch.device, backend: str | None
-) -> dict[str, compare.Error]:
-    small = _shortened(workload.build(Maker(dtype, device), _CHECK_SHRINK)).with_(backend=backend)
+def label_of(workload: Workload) -> dict[str, Any]:
+    return {"workload": workload.name} | ({"sweep": workload.sweep, "at": workload.at} if workload.sweep else {})
+
+
+def failure_of(error: Exception) -> dict[str, str]:
+    return {"failure": f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"}
+
+
+def _reference_errors(workload: Workload, device: torch.device) -> dict[str, compare.Error]:
+    small = _shortened(workload.build(Maker(torch.float64, device), _CHECK_SHRINK)).with_(backend="eager")
     return (steps if workload.decoding else compare).errors(small)
 
 

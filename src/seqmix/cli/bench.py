@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,8 +14,10 @@ from rich.table import Table
 
 from seqmix.bench import runner, timing
 from seqmix.cli import machine
+from seqmix.runtime import backends
 
 Report = dict[str, Any]
+_INTERRUPTED = 130  # the exit status after Ctrl-C
 
 
 def bench(
@@ -36,18 +39,20 @@ def bench(
     peers: Annotated[bool, typer.Option(help="Also time the peers that are installed.")] = True,
 ) -> None:
     """Check, then time, the standard workloads: at full size on a GPU, and small on a CPU."""
-    for option, path in (("--json", output), ("--plot", plot)):
-        if path is not None and not path.parent.is_dir():
-            raise typer.BadParameter(f"the folder {path.parent} does not exist", param_hint=option)
+    _check_writable("--json", output)
+    _check_writable("--plot", plot)
     if plot is not None and importlib.util.find_spec("matplotlib") is None:
         raise typer.BadParameter("it needs matplotlib, which the extra seqmix[plot] brings", param_hint="--plot")
     console = Console(highlight=False)
-    report = _loaded(load, only) if load else _measured(console, only, sweeps or plot is not None, backend, peers)
-    records, ceilings = report["results"], timing.Ceilings(**report["ceilings"])
-    console.print(machine.summary(report["machine"]))
-    console.print(
-        f"copies {ceilings.bytes_per_second / 1e9:.0f} GB/s, multiplies at {ceilings.flops / 1e12:.3g} TFLOP/s"
-    )
+    report, interrupted = _loaded(load, only) if load else _new_report(backend), False
+    if not load:
+        try:
+            _measure(report, console, only, sweeps or plot is not None, backend, peers)
+        except KeyboardInterrupt:
+            interrupted = True
+            console.print("interrupted: these are the results so far")
+    records = report["results"]
+    console.print(_heading(report))
     console.print(_table(records))
     if output is not None:
         output.write_text(json.dumps(report, indent=1) + "\n")
@@ -55,7 +60,24 @@ def bench(
         plot.mkdir(exist_ok=True)
         for path in importlib.import_module("seqmix.bench.plots").draw(report, plot):
             console.print(f"drew {escape(str(path))}")
-    raise typer.Exit(int(any("failure" in record and record["library"] == "seqmix" for record in records)))
+    failed = any("failure" in record and record["library"] == "seqmix" for record in records)
+    raise typer.Exit(_INTERRUPTED if interrupted else int(failed))
+
+
+def _check_writable(option: str, path: Path | None) -> None:
+    """Before the measuring, whose results would otherwise be lost."""
+    if path is None:
+        return
+    try:
+        if option == "--plot" and path.is_dir():
+            tempfile.TemporaryFile(dir=path).close()
+        elif path.exists():
+            path.open("a").close()
+        else:
+            path.touch()
+            path.unlink()
+    except OSError as error:
+        raise typer.BadParameter(f"{path} cannot be written: {error.strerror}", param_hint=option) from error
 
 
 def _chosen(names: list[str], only: list[str] | None) -> list[str]:
@@ -65,24 +87,35 @@ def _chosen(names: list[str], only: list[str] | None) -> list[str]:
     return chosen
 
 
-def _measured(console: Console, only: list[str] | None, sweeps: bool, backend: str | None, peers: bool) -> Report:
+def _new_report(backend: str | None) -> Report:
     device = machine.default_device()
+    try:
+        forced = backends.requested(backend)
+        if forced and (reason := backends.unavailable(forced, device)):
+            raise ValueError(f"the {forced} back end cannot run here: {reason}")
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--backend" if backend else "SEQMIX_BACKEND") from error
+    ceilings = timing.ceilings(device)._asdict()
+    return {"format": runner.FORMAT, "machine": machine.describe(device), "ceilings": ceilings, "results": []}
+
+
+def _measure(
+    report: Report, console: Console, only: list[str] | None, sweeps: bool, backend: str | None, peers: bool
+) -> None:
+    """Adds each record to `report` as it comes."""
+    device, ceilings = machine.default_device(), timing.Ceilings(**report["ceilings"])
     known = {workload.name: workload for workload in runner.workloads(device, sweeps)}
-    chosen, ceilings = _chosen(list(known), only), timing.ceilings(device)
-    records: list[dict[str, Any]] = []
+    chosen = _chosen(list(known), only)
     with Progress(console=console, transient=True) as progress:
-        task = progress.add_task("", total=len(chosen))
-        for name in chosen:
-            progress.update(task, description=name)
+        for name in progress.track(chosen):
+            progress.update(progress.task_ids[0], description=name)
             try:
-                records += runner.run(known[name], device, ceilings, backend, peers)
-            except ValueError as error:
-                if backend is None:
-                    raise
-                raise typer.BadParameter(str(error), param_hint="--backend") from error
-            progress.advance(task)
-    setting = {"format": runner.FORMAT, "machine": machine.describe(device), "ceilings": ceilings._asdict()}
-    return setting | {"results": records}
+                for record in runner.run(known[name], device, ceilings, backend, peers):
+                    report["results"].append(record)
+            except Exception as error:  # such as running out of memory. The other workloads may still fit.
+                report["results"].append(
+                    runner.label_of(known[name]) | {"library": "seqmix"} | runner.failure_of(error)
+                )
 
 
 def _loaded(path: Path, only: list[str] | None) -> Report:
@@ -90,18 +123,34 @@ def _loaded(path: Path, only: list[str] | None) -> Report:
         report = json.loads(path.read_bytes())
         if report["format"] != runner.FORMAT:
             raise ValueError(f"its format is {report['format']}, and this version reads {runner.FORMAT}")
-        machine.summary(report["machine"]), timing.Ceilings(**report["ceilings"]), _table(report["results"])
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        _heading(report), _table(report["results"])
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise typer.BadParameter(f"{path} is not a report of --json: {error!r}", param_hint="--load") from error
     chosen = _chosen([record["workload"] for record in report["results"]], only)
     return report | {"results": [record for record in report["results"] if record["workload"] in chosen]}
+
+
+def _figure(x: float | None, form: str = ".0f", unit: float = 1) -> str:
+    """A report may lack a figure, as when the profiler saw no kernel."""
+    return "-" if x is None else format(x / unit, form)
+
+
+def _heading(report: Report) -> str:
+    copies, multiplies = timing.Ceilings(**report["ceilings"])
+    speeds = f"copies {_figure(copies, unit=1e9)} GB/s, multiplies at {_figure(multiplies, '.3g', 1e12)} TFLOP/s"
+    return escape(f"{machine.summary(report['machine'])}\n{speeds}")
+
+
+def _share_of_floor(timed: dict[str, Any]) -> str:
+    taken = timed["kernel_ms"] or timed["wall_ms"]
+    return _figure(timed["floor_ms"], unit=taken / 100) if taken else "-"
 
 
 def _table(records: list[dict[str, Any]]) -> Table:
     on_gpu = any(record["forward"]["kernel_ms"] is not None for record in records if "forward" in record)
     table = Table("workload", "library", box=None, caption="forward / forward + backward")
     for title in ["kernel ms"] * on_gpu + ["wall ms", "floor %"] + ["host us", "peak MiB"] * on_gpu + ["error"]:
-        table.add_column(title, justify="right")
+        table.add_column(title, justify="right", overflow="fold")
     for record in records:
         cells = [record["workload"] if record["library"] == "seqmix" else "", record["library"]]
         if "failure" in record:
@@ -109,8 +158,9 @@ def _table(records: list[dict[str, Any]]) -> Table:
             continue
         both = [record[name] for name in runner.PASSES if name in record]
         for key in ["kernel_ms"] * on_gpu + ["wall_ms"]:
-            cells.append(" / ".join(f"{t[key]:.3g}" if t[key] < 1000 else f"{t[key]:.0f}" for t in both))
-        cells.append(" / ".join(f"{100 * t['floor_ms'] / (t['kernel_ms'] or t['wall_ms']):.0f}" for t in both))
-        cells += [f"{both[0]['host_us']:.0f}", f"{both[-1]['peak_mib']:.0f}"] if on_gpu else []
-        table.add_row(*cells, f"{record['error']:.1e}" if "error" in record else "")
+            cells.append(" / ".join(_figure(t[key], ".3g" if (t[key] or 0) < 1000 else ".0f") for t in both))
+        cells.append(" / ".join(map(_share_of_floor, both)))
+        if on_gpu:
+            cells += [" / ".join(_figure(t["host_us"]) for t in both), _figure(both[-1]["peak_mib"])]
+        table.add_row(*cells, _figure(record["error"], ".1e") if "error" in record else "")
     return table

@@ -1,20 +1,36 @@
 """`seqmix check`."""
 
+import contextlib
+import multiprocessing
+import os
 from collections.abc import Iterator
+from concurrent.futures import Future, ProcessPoolExecutor, wait
+from typing import Any, NamedTuple
 
 import torch
 import typer
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import track
-from rich.table import Table
 
+import seqmix
 from seqmix.cli import machine
 from seqmix.runtime import backends
+from seqmix.runtime.explain import plans_of
 from seqmix.verify import compare, steps
 from seqmix.verify.cases import Case, Maker
 
 _ON_HOPPER = "attention", "attention, sparse", "DeltaNet", "Gated DeltaNet", "KDA"
+_SHARES = 8  # among which a call's Triton kernels are dealt out for compiling
+_MOST_WORKERS, _WORKER_BYTES = 16, 2**30  # each holds a context on the GPU
+_ROW = "{:19}{:14}{:10}{:9}{:10}{:7}{}"
+
+
+class _Job(NamedTuple):
+    name: str
+    backend: str
+    device: torch.device
+    dtype: torch.dtype
+
+    def case(self) -> Case:
+        return dict(_cases(Maker(self.dtype, self.device)))[self.name].with_(backend=self.backend)
 
 
 def _cases(make: Maker) -> Iterator[tuple[str, Case]]:
@@ -46,41 +62,58 @@ def _targets() -> Iterator[tuple[str, torch.device, torch.dtype]]:
 
 def check() -> None:
     """Compare every operator and back end with its float64 definition, forward and backward."""
-    console = Console()
-    console.print(machine.summary(machine.describe(machine.default_device())), highlight=False)
-    table = Table(
-        "operator",
-        "back end",
-        "dtype",
-        "output",
-        "the rest",
-        "bound",
-        "",
-        box=None,
-        caption="relative L2 errors: the rest is the worst gradient or state",
-    )
+    names = [name for name, _ in _cases(Maker())]
     jobs = [
-        ((backend, device, dtype), name, case)
-        for backend, device, dtype in _targets()
-        for name, case in _cases(Maker(dtype, device))
-        if backend != "hopper" or name in _ON_HOPPER
+        _Job(name, *target) for target in _targets() for name in names if target[0] != "hopper" or name in _ON_HOPPER
     ]
+    jobs.sort(key=lambda job: job.backend != "eager")  # which run while the others compile
+    typer.echo(machine.summary(machine.describe(machine.default_device())))
+    typer.echo("Relative L2 errors. The rest is the worst gradient or state.")
+    typer.echo(_ROW.format("operator", "back end", "dtype", "output", "the rest", "bound", ""))
     failures = 0
-    for (backend, device, dtype), name, case in track(jobs, "checking", console=console, transient=True):
-        try:
-            errors = (steps if name.endswith("_step") else compare).errors(case.with_(backend=backend))
-            rest = max(error.whole for result, error in errors.items() if result != "out")
-            figures, problem = (
-                (f"{errors['out'].whole:.1e}", f"{rest:.1e}"),
-                ", ".join(compare.misses(errors, dtype)),
-            )
-        except Exception as error:  # report it, and still check the rest
-            figures, problem = ("", ""), f"{type(error).__name__}: {error}"
-        failures += bool(problem)
-        table.add_row(
-            name, f"{backend}, {device.type}", str(dtype).removeprefix("torch."), *figures,
-            f"{compare.TOLERANCES[dtype]:.0e}", f"[red]MISS {escape(problem)}" if problem else "[green]ok",
-        )  # fmt: skip
-    console.print(table)
-    console.print(f"{len(jobs) - failures} passed, {failures} failed", highlight=False)
+    with _compiling([job for job in jobs if job.backend != "eager" and job.device.type == "cuda"]) as pending:
+        for job in jobs:
+            wait(pending.get(job, []))
+            failures += not _report(job)
+    typer.echo(f"{len(jobs) - failures} passed, {failures} failed")
     raise typer.Exit(1 if failures else 0)
+
+
+def _report(job: _Job) -> bool:
+    try:
+        errors = (steps if job.name.endswith("_step") else compare).errors(job.case())
+        rest = max(error.whole for result, error in errors.items() if result != "out")
+        figures, problem = [f"{errors['out'].whole:.1e}", f"{rest:.1e}"], ", ".join(compare.misses(errors, job.dtype))
+    except Exception as error:  # report it, and still check the rest
+        figures, problem = ["", ""], f"{type(error).__name__}: {error}"
+    verdict = typer.style(f"MISS {problem}", fg="red") if problem else typer.style("ok", fg="green")
+    where, dtype = f"{job.backend}, {job.device.type}", str(job.dtype).removeprefix("torch.")
+    typer.echo(_ROW.format(job.name, where, dtype, *figures, f"{compare.TOLERANCES[job.dtype]:.0e}", verdict))
+    return not problem
+
+
+@contextlib.contextmanager
+def _compiling(jobs: list[_Job]) -> Iterator[dict[_Job, list[Future[None]]]]:
+    """Fill the caches on disk from other processes. What fails there fails again in the check, which reports it."""
+    if not jobs:
+        yield {}
+        return
+    workers = max(min(os.cpu_count() or 1, _MOST_WORKERS, torch.cuda.mem_get_info()[0] // _WORKER_BYTES - 1), 1)
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+    try:
+        # Planning for hopper compiles its CUDA, which one process should do.
+        shares = {job: 1 if job.backend == "hopper" else _SHARES for job in jobs}
+        yield {job: [pool.submit(_compile, job, slice(i, None, n)) for i in range(n)] for job, n in shares.items()}
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _compile(job: _Job, share: slice) -> None:
+    case = job.case()
+    if job.name.endswith("_step"):
+        case = steps.as_step(case)
+    else:
+        case = case.with_(**{name: x.requires_grad_() for name, x in case.floats.items()})
+    plans: list[Any] = [x.plan for x in plans_of(getattr(seqmix, case.operator), **case.arguments)[1].values()]
+    for launch in [step for plan in plans for step in plan.steps if getattr(step, "config", None)][share]:
+        launch.kernel.compile(launch)[0][(1, 1, 1)]  # indexing builds the launcher too

@@ -5,6 +5,7 @@ from torch import Tensor
 
 import seqmix
 from seqmix.runtime import checks
+from seqmix.runtime.slots import check_values
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
@@ -19,22 +20,16 @@ def causal_conv1d_fn(
     final_states_out: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """States are [batch, channels, width - 1]. A sequence ends wherever `seq_idx` [batch, time] changes."""
-    activation = "silu" if activation == "swish" else activation
-    if seq_idx is not None:
-        if initial_states is not None or return_final_states:
-            raise ValueError("seq_idx cannot go with initial_states or return_final_states, got both")
-        if seq_idx.shape != x.shape[::2]:
-            raise ValueError(f"seq_idx must have shape [batch, time] = {list(x.shape[::2])}, got {list(seq_idx.shape)}")
-        starts = torch.ones_like(seq_idx, dtype=torch.bool)
-        starts[:, 1:] = seq_idx.diff() != 0
-        bounds = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero()[:, 0]
-        out = seqmix.causal_conv(x.mT.flatten(0, 1)[None], weight, bias, activation=activation, cu_seqlens=bounds)
-        return out.view(x.mT.shape).mT
-    state = None if initial_states is None else initial_states.mT
+    """States are [batch, channels, width - 1]. `seq_idx` [batch, time] numbers the sequences, with padding below 0."""
+    checks.check_tensor("x", x)
+    if x.dim() != 3:
+        raise ValueError(f"x must have shape [batch, channels, time], got {list(x.shape)}")
+    if seq_idx is not None and return_final_states:
+        raise ValueError("seq_idx cannot go with return_final_states, got both")
     results = seqmix.causal_conv(
-        x.mT, weight, bias, activation=activation, initial_state=state, return_state=return_final_states
-    )
+        x.mT, weight, bias, activation="silu" if activation == "swish" else activation, seq_idx=seq_idx,
+        initial_state=None if initial_states is None else initial_states.mT, return_state=return_final_states,
+    )  # fmt: skip
     if not return_final_states:
         return results.mT
     return results[0].mT, results[1].mT if final_states_out is None else final_states_out.copy_(results[1].mT)
@@ -55,6 +50,13 @@ def causal_conv1d_update(
     """
     if cache_seqlens is not None:
         checks.check_integers("cache_seqlens", cache_seqlens, x.device, "[batch]", x.shape[:1])
+        checks.check_float("conv_state", conv_state, x.device)
+        checks.check_writable("conv_state", conv_state)
+        checks.check_integers("conv_state_indices", conv_state_indices, x.device, "[batch]", x.shape[:1])
+        if conv_state_indices is None and len(conv_state) < len(x):
+            raise ValueError(f"conv_state must have a slot for each of {len(x)} sequences, got {len(conv_state)}")
+        if not torch.compiler.is_compiling():
+            check_values(len(conv_state), 1, conv_state_indices, None, "conv_state_indices")
         return _update_ring(x, conv_state, (weight, bias, activation), cache_seqlens, conv_state_indices)
     out = seqmix.causal_conv_step(
         x[:, None] if x.dim() == 2 else x.mT, weight, bias, state=conv_state.mT, slots=conv_state_indices,

@@ -21,7 +21,16 @@ __all__ = [
     "fused_recurrent_kda",
 ]
 
-_HINTS = ("cu_seqlens_cpu", "chunk_size", "safe_gate", "disable_recompute", "max_seqlen", "max_num_seqs", "use_graph")
+_HINTS = (
+    "cu_seqlens_cpu",
+    "chunk_indices",
+    "chunk_size",
+    "safe_gate",
+    "disable_recompute",
+    "max_seqlen",
+    "max_num_seqs",
+    "use_graph",
+)
 # Features that seqmix lacks, which callers often pass switched off.
 _ONLY_OFF = ("head_first", "return_intermediate_states", "cp_context")
 Result = tuple[Tensor, Tensor | None]
@@ -41,6 +50,7 @@ def chunk_delta_rule(
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
     **hints: Any,
 ) -> Result:
     _check_hints(hints)
@@ -62,16 +72,24 @@ def chunk_gated_delta_rule(
     allow_neg_eigval: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: None = None,
+    return_intermediate_states: bool = False,
+    disable_recompute: bool = False,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
     *,
     use_gate_in_kernel: bool = False,
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     **hints: Any,
 ) -> Result:
-    _check_hints(hints)
+    state_v_first = _v_first(state_v_first, hints)
+    _check_hints(hints | {"cp_context": cp_context, "return_intermediate_states": return_intermediate_states})
     _check_gate(g, 3, "[batch, time, value heads]")
     options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens}
-    options |= _beta(use_beta_sigmoid_in_kernel, allow_neg_eigval) | _gate(use_gate_in_kernel, A_log, dt_bias, None)
+    options |= _beta(use_beta_sigmoid_in_kernel, allow_neg_eigval) | _gate(use_gate_in_kernel, g, A_log, dt_bias, None)
     return _run((q, k, v, beta, g), initial_state, output_final_state, state_v_first, options)
 
 
@@ -90,19 +108,27 @@ def chunk_kda(
     allow_neg_eigval: bool = False,
     safe_gate: bool = False,
     lower_bound: float | None = None,
-    *,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: None = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    *,
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     **hints: Any,
 ) -> Result:
-    _check_hints(hints)
+    state_v_first = _v_first(state_v_first, hints)
+    _check_hints(hints | {"cp_context": cp_context, "return_intermediate_states": return_intermediate_states})
     _check_gate(g, 4, "[batch, time, value heads, K]")
     options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens}
-    options |= _beta(use_beta_sigmoid_in_kernel, allow_neg_eigval) | _gate(
-        use_gate_in_kernel, A_log, dt_bias, lower_bound
-    )
+    if use_gate_in_kernel and A_log is None:
+        A_log = g.new_zeros(g.shape[2], dtype=torch.float32)
+    options |= _beta(use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    options |= _gate(use_gate_in_kernel, g, A_log, dt_bias, lower_bound)
     return _run((q, k, v, beta, g), initial_state, output_final_state, state_v_first, options)
 
 
@@ -134,6 +160,7 @@ def fused_recurrent_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     **hints: Any,
 ) -> Result:
+    state_v_first = _v_first(state_v_first, hints)
     _check_hints(hints)
     _check_gate(g, 3, "[batch, time, value heads]")
     if gv is not None:
@@ -142,7 +169,7 @@ def fused_recurrent_gated_delta_rule(
         raise ValueError("gk must be None with use_gate_in_kernel, got a tensor")
     gate = g if gk is None else gk if g is None else gk + g[..., None]
     options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens}
-    options |= _beta(use_beta_sigmoid_in_kernel, allow_neg_eigval) | _gate(use_gate_in_kernel, A_log, dt_bias, None)
+    options |= _beta(use_beta_sigmoid_in_kernel, allow_neg_eigval) | _gate(use_gate_in_kernel, g, A_log, dt_bias, None)
     tensors = q, k, v, v.new_ones(v.shape[:3]) if beta is None else beta, gate
     return _run(tensors, initial_state, output_final_state, state_v_first, options)
 
@@ -174,6 +201,13 @@ def fused_recurrent_kda(
     )  # fmt: skip
 
 
+def _v_first(state_v_first: bool, hints: dict[str, Any]) -> bool:
+    """Takes the older name of this option out of `hints`."""
+    if "transpose_state_layout" in hints and state_v_first:
+        raise ValueError("transpose_state_layout is the older name of state_v_first, got both")
+    return hints.pop("transpose_state_layout", state_v_first)
+
+
 def _check_hints(hints: dict[str, Any]) -> None:
     for name, value in hints.items():
         if name not in _HINTS and not (name in _ONLY_OFF and (value is None or value is False)):
@@ -191,16 +225,24 @@ def _beta(logits: bool, allow_neg_eigval: bool) -> dict[str, Any]:
     return {"beta_logits": logits, "beta_scale": 2.0 if allow_neg_eigval else 1.0}
 
 
-def _gate(raw: bool, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None) -> dict[str, Any]:
-    """As in fla, the formula's parameters have no effect on gates that are already log decays."""
-    if raw and A_log is None:
-        raise ValueError("use_gate_in_kernel needs A_log of shape [value heads], got None")
-    return {"A_log": A_log, "dt_bias": dt_bias, "lower_bound": lower_bound} if raw else {}
+def _gate(raw: bool, g: Any, A_log: Any, dt_bias: Any, lower_bound: float | None) -> dict[str, Any]:
+    """As in fla, the formula's parameters may have any shape, and have no effect on gates that are already log decays."""
+    if not raw:
+        return {}
+    if A_log is None or g is None:
+        raise ValueError(f"use_gate_in_kernel needs g and A_log, got {'A_log' if A_log is None else 'g'}=None")
+    A_log, dt_bias = (x.flatten() if isinstance(x, Tensor) else x for x in (A_log, dt_bias))
+    return {"A_log": A_log, "dt_bias": dt_bias, "lower_bound": lower_bound}
 
 
 def _run(
     tensors: tuple[Any, ...], state: Tensor | None, return_state: bool, v_first: bool, options: dict[str, Any]
 ) -> Result:
+    dtypes = [x.dtype for x in tensors[:3] if isinstance(x, Tensor) and x.is_floating_point()]
+    if len(dtypes) == 3 and len(set(dtypes)) > 1 and not torch.is_autocast_enabled(tensors[0].device.type):
+        widest = torch.promote_types(torch.promote_types(*dtypes[:2]), dtypes[2])
+        out, state = _run((*(x.to(widest) for x in tensors[:3]), *tensors[3:]), state, return_state, v_first, options)
+        return out.to(dtypes[2]), state
     state = state.mT if v_first and state is not None else state
     q, decoding = tensors[0], state is not None and options["cu_seqlens"] is None and not torch.is_grad_enabled()
     if state is not None and decoding and q.dim() == 4 and q.shape[1] == 1 and len(state) == len(q):

@@ -1,7 +1,8 @@
 """The functions of flash-attn 2, and the block-sparse function of FlashAttention 1.
 
 With `return_attn_probs` each returns (output, log-sum-exp, probabilities). The probabilities are
-[sequences, heads, queries, keys], normalised, and negative where dropped. Maximum lengths are hints, and ignored.
+[sequences, heads, queries, keys], normalised, and negative where dropped. Without dropout they are computed only if they
+are read. Maximum lengths are hints, and ignored.
 
 The packed-tensor variants take the later arguments of `flash_attn_func`, by position or by name.
 """
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor
 
 import seqmix
+from seqmix.compat.lazy import lazy
+from seqmix.runtime import checks
 
 __all__ = [
     "flash_attn_func",
@@ -138,19 +141,19 @@ def flash_attn_with_kvcache(
         if k is not None:
             raise ValueError("cache_seqlens must say where to append k and v, got None")
         cache_seqlens = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
-    lengths = (
-        torch.full(q.shape[:1], cache_seqlens, device=q.device) if isinstance(cache_seqlens, int) else cache_seqlens
-    )
+    lengths: Any = cache_seqlens
+    if checks.is_integer(lengths):
+        lengths = torch.full(q.shape[:1], lengths, device=q.device)
+    scores = _scores(softmax_scale, window_size, softcap)
     if rotary_cos is not None or rotary_sin is not None:
         if rotary_cos is None or rotary_sin is None or k is None:
             raise ValueError("rotary_cos needs rotary_sin and new keys k too, got only some of them")
         # Without a causal mask or a window, every query stands at the first new position.
-        step = int(causal or tuple(window_size) != (-1, -1))
+        step = int(causal or scores["window"] != (-1, -1))
         q, k = (_rotated(x, lengths, n, rotary_cos, rotary_sin, rotary_interleaved) for x, n in ((q, step), (k, 1)))
     out, lse = seqmix.attention_step(
         q, k, v, k_cache=k_cache, v_cache=v_cache, lengths=lengths, starts=cache_leftpad, slots=cache_batch_idx,
-        pages=block_table, causal=causal, scale=softmax_scale, window=window_size, softcap=softcap,
-        alibi_slopes=alibi_slopes, return_lse=True,
+        pages=block_table, causal=causal, alibi_slopes=alibi_slopes, return_lse=True, **scores,
     )  # fmt: skip
     return (out, lse.masked_fill(lse == -torch.inf, torch.inf)) if return_softmax_lse else out
 
@@ -173,14 +176,35 @@ def _unpacked(name: str, x: Tensor, rank: int, parts: int) -> tuple[Tensor, ...]
     return x.unbind(-3)
 
 
+def _scores(scale: Any, window: Any, softcap: Any) -> dict[str, Any]:
+    """flash-attn takes tensors for these numbers too, and any negative side or softcap for none."""
+    sides = window.tolist() if hasattr(window, "tolist") else window
+    if isinstance(sides, (tuple, list)):
+        sides = [side.item() if isinstance(side, Tensor) else side for side in sides]
+        sides = tuple([max(side, -1) if checks.is_integer(side) else side for side in sides])
+    scale, softcap = (x.item() if isinstance(x, Tensor) else x for x in (scale, softcap))
+    return {"scale": scale, "window": sides, "softcap": softcap and max(softcap, 0.0)}
+
+
 def _attend(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
-    names = "dropout", "scale", "causal", "window", "softcap", "alibi_slopes", "deterministic", "return_probs"
-    results = seqmix.attention(q, k, v, **dict(zip(names, rest)), return_lse=rest[-1], **options)
-    if not rest[-1]:
+    dropout, scale, causal, window, softcap, slopes, deterministic, return_probs = rest
+    options |= _scores(scale, window, softcap) | {"causal": causal, "alibi_slopes": slopes}
+    wanted = {"return_lse": return_probs, "return_probs": return_probs and bool(dropout)}
+    results = seqmix.attention(q, k, v, dropout=dropout, deterministic=deterministic, **wanted, **options)
+    if not return_probs:
         return results
-    out, lse, weights, kept = results
+    out, lse = results[:2]
+    if dropout:
+        signed = torch.where(results[3], results[2], -results[2]).to(out.dtype)
+    else:
+        signed = lazy("the probabilities", _probabilities, q=q.to(out.dtype), k=k.to(out.dtype), **options)
     # flash-attn marks a row with no key by a log-sum-exp of +inf.
-    return out, lse.masked_fill(lse == -torch.inf, torch.inf), torch.where(kept, weights, -weights).to(out.dtype)
+    return out, lse.masked_fill(lse == -torch.inf, torch.inf), signed
+
+
+def _probabilities(q: Tensor, k: Tensor, **options: Any) -> Tensor:
+    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+        return seqmix.attention(q, k, k, return_probs=True, **options)[1].to(q.dtype)
 
 
 def _attend_packed(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:

@@ -1,64 +1,80 @@
-"""Collectives with gradients."""
+"""Collectives with gradients, as operators that a compiler neither drops nor reorders.
 
-import math
-from collections.abc import Sequence
+Ranks compile different graphs, and one may use nothing of a collective in which it must still take part. PyTorch's
+functional collectives are pure, so such a one would be dropped. These are declared to have an ordered effect.
+"""
+
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from seqmix.distributed.shards import Group
+from seqmix.runtime import private
 
 
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
-        ctx.group, parts = group, x.new_empty((dist.get_world_size(group), *x.shape))
-        dist.all_gather(list(parts), x.contiguous(), group)
-        return parts
-
-    @staticmethod
-    def backward(ctx: Any, d_parts: Tensor) -> tuple[Tensor, None]:
-        received = d_parts.new_empty(d_parts.shape)
-        dist.all_to_all_single(received, d_parts.contiguous(), group=ctx.group)
-        return received.sum(0), None
+@private.ordered_op("seqmix::gather")
+def gather(x: Tensor, ranks: int, group: str) -> Tensor:
+    """Every rank's `x`, stacked."""
+    parts = x.new_empty((ranks, *x.shape))
+    dist.all_gather(list(parts), x.contiguous(), private.process_group(group))
+    return parts
 
 
-class _Trade(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, flat: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
-        ctx.reverse, result = (received, sent, group), flat.new_empty(sum(received))
-        dist.all_to_all_single(result, flat.contiguous(), received, sent, group)
-        return result
+@private.ordered_op("seqmix::add_up")
+def add_up(x: Tensor, group: str) -> Tensor:
+    """The sum of every rank's `x`."""
+    total = x.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=private.process_group(group))
+    return total
 
-    @staticmethod
-    def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Trade.apply(d_result, *ctx.reverse), None, None, None
+
+@private.ordered_op("seqmix::trade")
+def trade(flat: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
+    """Send each rank so many elements of `flat`, and receive so many from each."""
+    result = flat.new_empty(sum(received))
+    dist.all_to_all_single(result, flat.contiguous(), received, sent, private.process_group(group))
+    return result
+
+
+def _keep_options(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.options = inputs[1:]
+
+
+def _gather_backward(ctx: Any, d_parts: Tensor) -> tuple[Tensor, None, None]:
+    ranks, group = ctx.options
+    sizes = [d_parts[0].numel()] * ranks
+    return trade(d_parts.flatten(), sizes, sizes, group).view(d_parts.shape).sum(0), None, None
+
+
+def _add_up_backward(ctx: Any, d_total: Tensor) -> tuple[Tensor, None]:
+    return add_up(d_total, *ctx.options), None
+
+
+def _trade_backward(ctx: Any, d_result: Tensor) -> tuple[Tensor, None, None, None]:
+    sent, received, group = ctx.options
+    return trade(d_result, received, sent, group), None, None, None
+
+
+gather.register_fake(lambda x, ranks, group: x.new_empty((ranks, *x.shape)))
+add_up.register_fake(lambda x, group: x.new_empty(x.shape))
+trade.register_fake(lambda flat, sent, received, group: flat.new_empty(sum(received)))
+gather.register_autograd(_gather_backward, setup_context=_keep_options)
+add_up.register_autograd(_add_up_backward, setup_context=_keep_options)
+trade.register_autograd(_trade_backward, setup_context=_keep_options)
 
 
 class _Tie(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, other: Tensor) -> Tensor:
+        ctx.shape, ctx.dtype = other.shape, other.dtype
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, d_x: Tensor) -> tuple[Tensor, None]:
-        return d_x, None
-
-
-def gather(x: Tensor, group: Group) -> Tensor:
-    """Every rank's `x`, stacked."""
-    return _Gather.apply(x, group)
+    def backward(ctx: Any, d_x: Tensor) -> tuple[Tensor, Tensor]:
+        return d_x, d_x.new_zeros(ctx.shape, dtype=ctx.dtype)
 
 
 def tied(x: Tensor, other: Tensor) -> Tensor:
     """`x`, such that its backward reaches `other`: a rank that used nothing of a collective must still take part."""
     return _Tie.apply(x, other)
-
-
-def trade(parts: Sequence[Tensor], shapes: Sequence[Sequence[int]], group: Group) -> list[Tensor]:
-    """Send one part to each rank, and receive one of the given shape from each."""
-    sizes = [math.prod(shape) for shape in shapes]
-    flat = _Trade.apply(torch.cat([x.flatten() for x in parts]), [x.numel() for x in parts], sizes, group)
-    return [x.view(shape) for x, shape in zip(flat.split(sizes), shapes)]

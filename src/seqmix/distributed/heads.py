@@ -1,5 +1,6 @@
 """Attention across ranks: each trades its tokens of all heads for all tokens of some heads, and back."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,8 @@ from torch import Tensor
 
 import seqmix
 from seqmix.distributed.collectives import trade
-from seqmix.distributed.shards import Group, Shards, without
+from seqmix.distributed.shards import Group, Shards, find_shards, without
+from seqmix.ops.attention.dropout import Stream
 from seqmix.ops.attention.problem import MAX_HEAD_SIZE
 from seqmix.runtime import checks
 
@@ -29,33 +31,55 @@ def attention(
     (batch, length, heads, size), (_, _, key_heads, value_size) = q.shape, v.shape
     checks.check_shape("k", k, "[batch, queries, key heads, D]", (batch, length, key_heads, size))
     checks.check_shape("v", v, "[batch, queries, key heads, DV]", (batch, length, key_heads, value_size))
-    shards = Shards(q, 1, group, cu_seqlens, shard_lengths)
-    ranks = len(shards.lengths)
+    shards = find_shards("attention", {"q": q, "v": v}, 1, options, group, cu_seqlens, shard_lengths)
+    ranks = shards.ranks
     if heads < ranks or heads % key_heads != 0:
         raise ValueError(f"q must have at least {ranks} heads, and a multiple of the {key_heads} of k, got {heads}")
 
     # What is shared out is a key head with its query heads. With too few, each is copied for some of its query heads.
-    units = next(n for n in range(key_heads, heads + 1, key_heads) if n >= ranks and heads % n == 0)
+    units = min([n for n in range(key_heads, heads + 1, key_heads) if n >= ranks and heads % n == 0])
     sharing, widths = heads // units, (heads // units * size, size, value_size)
     k, v = (x.repeat_interleave(units // key_heads, 2) if units > key_heads else x for x in (k, v))
-    parts = torch.cat([q.unflatten(2, (units, sharing)).flatten(3), k, v], 3).tensor_split(ranks, 2)
-    counts = [part.shape[2] for part in parts]
-    first, count = sharing * sum(counts[: shards.rank]), counts[shards.rank]
+    counts = [units // ranks + (rank < units % ranks) for rank in range(ranks)]
+    first, count, total = sharing * sum(counts[: shards.rank]), counts[shards.rank], sum(shards.lengths)
     own_options = _for_heads(options, slice(first, first + sharing * count), heads, q.device)
-    q, k, v = torch.cat(trade(parts, [(batch, n, count, sum(widths)) for n in shards.lengths], group), 1).split(
-        widths, 3
-    )
+    if options.get("dropout"):  # ranks that were seeded alike must still drop different weights
+        own_options["dropout"] = Stream(options["dropout"], shards.rank)
+    _check_masks(options, total, cu_seqlens is not None)
 
-    bounds = None if cu_seqlens is None else cu_seqlens.to(q.device)
-    _skip_seeds(options, q.device, shards.rank)
-    results = seqmix.attention(q.unflatten(3, (sharing, size)).flatten(2, 3), k, v, cu_seqlens=bounds, **own_options)
-    _skip_seeds(options, q.device, ranks - 1 - shards.rank)
+    # Time comes first on the way, so that the runs of tokens join up without a copy.
+    fused = torch.cat([q.unflatten(2, (units, sharing)).flatten(3), k, v], 3).transpose(0, 1)
+    sent = torch.cat([part.flatten() for part in fused.split(counts, 2)])
+    received = trade(sent, *_sizes(shards, counts, batch * sum(widths)), shards.group)
+    q, k, v = received.view(total, batch, count, sum(widths)).transpose(0, 1).split(widths, 3)
+    q = q.unflatten(3, (sharing, size)).flatten(2, 3)
+    results = seqmix.attention(q, k, v, cu_seqlens=shards.bounds, **own_options)
 
     def by_tokens(x: Tensor) -> Tensor:
-        shapes = [(batch, length, sharing * n, *x.shape[3:]) for n in counts]
-        return torch.cat(trade(x.split(shards.lengths, 1), shapes, group), 2)
+        by_heads, by_time = _sizes(shards, counts, batch * sharing * math.prod(x.shape[3:]))
+        parts = trade(x.transpose(0, 1).flatten(), by_time, by_heads, shards.group).split(by_heads)
+        shaped = [part.view(length, batch, sharing * n, *x.shape[3:]) for part, n in zip(parts, counts)]
+        return torch.cat([part.transpose(0, 1) for part in shaped], 2)
 
     return (by_tokens(results[0]), by_tokens(results[1].mT).mT) if options.get("return_lse") else by_tokens(results)
+
+
+def _sizes(shards: Shards, counts: list[int], width: int) -> tuple[list[int], list[int]]:
+    """The elements of this rank's tokens for each rank's heads, and of each rank's tokens for this rank's heads."""
+    own_tokens, own_heads = shards.lengths[shards.rank], counts[shards.rank]
+    return [own_tokens * n * width for n in counts], [n * own_heads * width for n in shards.lengths]
+
+
+def _check_masks(options: dict[str, Any], total: int, packed: bool) -> None:
+    """Masks are those of the whole. A compiler learns that here, as it cannot compare with lengths that were exchanged."""
+    if not torch.compiler.is_compiling():
+        return
+    for name in ("key_ranges", "key_mask"):
+        if options.get(name) is not None:
+            torch._check(total == options[name].shape[1])
+    if (mask := options.get("block_mask")) is not None and not packed:
+        for size, blocks in zip(mask.block_shape, mask.blocks.shape[-2:]):
+            torch._check((total + size - 1) // size == blocks)
 
 
 def _for_heads(options: dict[str, Any], own: slice, heads: int, device: torch.device) -> dict[str, Any]:
@@ -72,9 +96,3 @@ def _for_heads(options: dict[str, Any], own: slice, heads: int, device: torch.de
         checks.check_shape("block_mask", mask.blocks, "[..., heads, rows, columns]", (*shape[:-3], heads, *shape[-2:]))
         changed["block_mask"] = seqmix.BlockMask(mask.blocks[..., own, :, :], mask.block_size)
     return options | changed
-
-
-def _skip_seeds(options: dict[str, Any], device: torch.device, count: int) -> None:
-    """Ranks that were seeded alike must still drop different weights, and their generators must stay in step."""
-    for _ in range(count if options.get("dropout") else 0):
-        torch.randint(2**32, (2,), device=device)

@@ -1,31 +1,79 @@
 """Where the ranks' shards lie among the sequences."""
 
-from bisect import bisect_right
+import os
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from seqmix.runtime import checks, sequences
+from seqmix.distributed.agreement import exchange_lengths, place_boundaries
+from seqmix.runtime import checks
 
 Group = dist.ProcessGroup | None
 
 
-def checked_lengths(x: Tensor, time: int, group: Group, given: Sequence[int] | None) -> list[int]:
-    """Each rank's number of tokens."""
-    if not dist.is_initialized() or (rank := dist.get_rank(group)) < 0:
-        raise ValueError(f"group must be an initialised process group that holds this rank, got {group}")
-    size, own = dist.get_world_size(group), x.shape[time]
-    if given is None:
-        lengths = x.new_empty((size, 1), dtype=torch.int64)
-        dist.all_gather(list(lengths), lengths.new_full((1,), own), group)
-        return lengths.flatten().tolist()
-    if len(given) != size or given[rank] != own or not all(isinstance(n, int) and n >= 0 for n in given):
-        raise ValueError(f"shard_lengths must have {size} lengths, with {own} for rank {rank}, got {given}")
-    return list(given)
+class Shards:
+    """Rank r holds the tokens from `cuts[r]` up to `cuts[r + 1]`.
+
+    Attributes:
+        lengths: of the shards. Under a compiler, exchanged ones are symbols on which nothing may branch.
+        bounds, cuts: on the tensors' device for a packed batch, and otherwise None.
+        own: a run of sequences that holds all with a token, or an end, in this rank's shard.
+    """
+
+    def __init__(
+        self, tensors: dict[str, Tensor], time: int, flags: str, group: Group, cu_seqlens: Tensor | None,
+        lengths: Sequence[int] | None,
+    ) -> None:  # fmt: skip
+        if not dist.is_initialized() or dist.get_rank(group) < 0:
+            raise ValueError(f"group must be an initialised process group that holds this rank, got {group}")
+        self.group: str = (dist.group.WORLD if group is None else group).group_name  # type: ignore[union-attr]
+        self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
+        x = next(iter(tensors.values()))
+        if cu_seqlens is not None:
+            checks.check_tensor("cu_seqlens", cu_seqlens)
+            checks.check_cu_seqlens("cu_seqlens", cu_seqlens, cu_seqlens.device, x.shape[0])
+        if lengths is not None:
+            lengths = [checks.checked_integer("shard_lengths", n, 0, None) for n in lengths]
+        if lengths is None or os.environ.get("SEQMIX_CHECK_RANKS") == "1":
+            own = [y.detach() for y in tensors.values()]
+            found = exchange_lengths(own, " ".join(tensors), time, flags, cu_seqlens, lengths, self.ranks, self.group)
+            lengths = _as_sizes(found) if lengths is None else lengths
+        elif len(lengths) != self.ranks or lengths[self.rank] != x.shape[time]:
+            needed = f"{self.ranks} lengths, with {x.shape[time]} for rank {self.rank}"
+            raise ValueError(f"shard_lengths must have {needed}, got {lengths}")
+        self.lengths = [x.shape[time] if rank == self.rank else n for rank, n in enumerate(lengths)]
+        self.first_token = sum(self.lengths[: self.rank])
+        self.bounds, self.cuts, self.own = None, None, slice(None)
+        if cu_seqlens is not None:
+            self.bounds, self.cuts = place_boundaries(cu_seqlens, self.lengths, x.device)
+            if cu_seqlens.is_cpu and not torch.compiler.is_compiling():
+                self.own = self._own_sequences(cu_seqlens.tolist())
+
+    def _own_sequences(self, bounds: list[int]) -> slice:
+        end = self.first_token + self.lengths[self.rank]
+        return slice(max(bisect_left(bounds, self.first_token) - 1, 0), bisect_right(bounds, end))
+
+
+def find_shards(
+    function: str, tensors: dict[str, Tensor], time: int, options: dict[str, Any], group: Group,
+    cu_seqlens: Tensor | None, lengths: Sequence[int] | Shards | None,
+) -> Shards:  # fmt: skip
+    """The shards of a call. A layer finds them once, and passes them to each operator in place of their lengths."""
+    if isinstance(lengths, Shards):
+        return lengths
+    on = [name for name in sorted(options) if options[name] is True or isinstance(options[name], Tensor)]
+    return Shards(tensors, time, " ".join([function, *on]), group, cu_seqlens, lengths)
+
+
+def _as_sizes(found: Tensor) -> list[int]:
+    sizes = found.tolist()
+    for n in sizes:
+        torch._check(n >= 0)
+    return sizes
 
 
 def without(options: dict[str, Any], *names: str) -> dict[str, Any]:
@@ -34,35 +82,3 @@ def without(options: dict[str, Any], *names: str) -> dict[str, Any]:
         if options.get(name) is not None and options[name] is not False:
             raise ValueError(f"{name} must be left out when sequences are split across ranks, got one")
     return {name: x for name, x in options.items() if name not in names}
-
-
-class Shards:
-    """Rank r holds the tokens from `cuts[r]` up to `cuts[r + 1]`. A dense batch has one pair of `bounds`."""
-
-    def __init__(
-        self, x: Tensor, time: int, group: Group, cu_seqlens: Tensor | None, lengths: Sequence[int] | None
-    ) -> None:
-        if cu_seqlens is not None:
-            checks.check_tensor("cu_seqlens", cu_seqlens)
-            checks.check_cu_seqlens("cu_seqlens", cu_seqlens, cu_seqlens.device, x.shape[0])
-            cu_seqlens = cu_seqlens.cpu()
-        self.lengths = checked_lengths(x, time, group, lengths)
-        self.group, self.rank, self.device = group, dist.get_rank(group), x.device
-        self.cuts, self.packed = [0, *accumulate(self.lengths)], cu_seqlens is not None
-        sequences.check_boundaries("cu_seqlens", cu_seqlens, self.cuts[-1])
-        self.bounds = [0, self.cuts[-1]] if cu_seqlens is None else cu_seqlens.tolist()
-
-    def crossing(self, cut: int) -> range:
-        """The tokens of the sequence that lies on both sides of `cuts[cut]`. Empty if there is none."""
-        after = bisect_right(self.bounds, self.cuts[cut])
-        inside = 0 < after < len(self.bounds) and self.bounds[after - 1] < self.cuts[cut]
-        return range(self.bounds[after - 1], self.bounds[after]) if inside else range(0)
-
-    def within(self, token: int, rank: int) -> int:
-        """A token's place in a rank's shard, or the nearer end of it."""
-        return min(max(token - self.cuts[rank], 0), self.lengths[rank])
-
-    def own_boundaries(self) -> Tensor | None:
-        """Of the parts of sequences that this rank holds."""
-        own = sorted({self.within(token, self.rank) for token in self.bounds})
-        return torch.tensor(own, dtype=torch.int32, device=self.device) if self.packed else None

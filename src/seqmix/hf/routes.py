@@ -36,7 +36,7 @@ def _route(name: str, value: Any) -> Rerouted | None:
     if name in _FUNCTIONS and getattr(value, "__module__", "").startswith("transformers.models."):
         ours, job = _FUNCTIONS[name]
         return Rerouted(partial(ours, value), frozenset([job]))
-    if callable(value) and value is getattr(masking_utils, name, None):
+    if value is getattr(masking_utils, name, object()):
         if name in _MASK_FUNCTIONS:
             return Rerouted(partial(_MASK_FUNCTIONS[name], value))
         if name in rules.WINDOWS:

@@ -6,8 +6,11 @@ import torch
 from torch import Tensor, nn
 
 import seqmix
-from seqmix.nn.parts import Cache, Layout, Mixer, carried, check_sizes
-from seqmix.runtime import sequences
+from seqmix.nn.cache import Cache, checked_count, new_cache
+from seqmix.nn.parts import Layout, Mixer, carried, checked_size
+from seqmix.ops.attention.api import checked_dropout, checked_window
+from seqmix.ops.attention.problem import MAX_HEAD_SIZE
+from seqmix.runtime import checks, sequences
 
 
 class Attention(Mixer):
@@ -35,9 +38,13 @@ class Attention(Mixer):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        check_sizes(width=width, heads=heads)
-        key_heads, size = key_heads or heads, head_size or width // heads
-        check_sizes(key_heads=key_heads, head_size=size)
+        width, heads = checked_size("width", width), checked_size("heads", heads)
+        key_heads = checked_size("key_heads", key_heads or heads)
+        size = checked_size("head_size", head_size or width // heads, MAX_HEAD_SIZE)
+        checked_window(window)
+        checked_dropout(dropout)
+        if rotary_base is not None and checks.check_number("rotary_base", rotary_base) <= 0:
+            raise ValueError(f"rotary_base must be positive, or None, got {rotary_base}")
         if heads % key_heads != 0:
             raise ValueError(f"key_heads must divide heads, {heads}, got {key_heads}")
         if rotary_base is not None and size % 2 != 0:
@@ -50,11 +57,13 @@ class Attention(Mixer):
 
     def new_cache(self, sequences: int, capacity: int) -> Cache:
         """An empty cache with room for `capacity` tokens of each sequence."""
-        check_sizes(capacity=capacity)
-        k, v = (self.out.weight.new_zeros(sequences, capacity, *self.key_shape) for _ in "kv")
-        return {"k": k, "v": v, "lengths": k.new_zeros(sequences, dtype=torch.int32)}
+        shape = checked_count(sequences), checked_size("capacity", capacity, checks.MAX_TOKENS), *self.key_shape
+        k, v = (self.out.weight.new_zeros(shape) for _ in "kv")
+        return new_cache(k=k, v=v, lengths=k.new_zeros(sequences, dtype=torch.int32))
 
     def _mix(self, x: Tensor, layout: Layout, cache: Cache | None) -> Tensor:
+        if cache is not None and cache["k"].dtype != x.dtype and not torch.is_autocast_enabled(x.device.type):
+            raise TypeError(f"cache must have the dtype of x, {x.dtype}, got {cache['k'].dtype}")
         if cache is not None and layout["cu_seqlens"] is not None:
             return self._fill_cache(x, layout["cu_seqlens"], cache)
         key_heads, size = self.key_shape
@@ -64,14 +73,14 @@ class Attention(Mixer):
         q, k = qk.split([self.heads, key_heads], 2)
         if cache is None:
             dropout = self.dropout if self.training else 0.0
-            out = carried("attention", None, q, k, v, causal=True, window=self.window, dropout=dropout, **layout)
+            out = carried("attention", None, "", q, k, v, causal=True, window=self.window, dropout=dropout, **layout)
         else:
             with torch.autocast(x.device.type, enabled=False):  # the cache has the parameters' dtype
                 q, k, v = (part.to(cache["k"].dtype) for part in (q, k, v))
                 out = seqmix.attention_step(
                     q, k, v, k_cache=cache["k"], v_cache=cache["v"], lengths=cache["lengths"], window=self.window
                 )
-            cache["lengths"] += x.shape[1]
+            cache["lengths"] = cache["lengths"] + x.shape[1]
         return self.out(out.flatten(2))
 
     def _fill_cache(self, x: Tensor, cu_seqlens: Tensor, cache: Cache) -> Tensor:
@@ -82,18 +91,19 @@ class Attention(Mixer):
             raise ValueError(f"cache must have room for {needed.max().item()} tokens, got a capacity of {capacity}")
         out = torch.zeros_like(x)
         for i, (start, end) in enumerate(pairwise(bounds.tolist())):
-            out[:, start:end] = self.forward(
-                x[:, start:end], cache={name: part[i : i + 1] for name, part in cache.items()}
-            )
+            own = {name: part[i : i + 1] for name, part in cache.items()}
+            out[:, start:end] = self._mix(x[:, start:end], {"cu_seqlens": None}, own)
+        cache["lengths"] = cache["lengths"] + cu_seqlens.diff()
         return out
 
 
 def _positions(x: Tensor, layout: Layout, cache: Cache | None) -> Tensor:
     """Each token's position in its sequence, [1 or batch, time]."""
-    first = sum(layout["shard_lengths"][: torch.distributed.get_rank(layout["group"])]) if "group" in layout else 0
-    tokens = torch.arange(first, first + x.shape[1], device=x.device)[None]
-    if layout["cu_seqlens"] is not None:
-        bounds = layout["cu_seqlens"].to(x.device, torch.int64).contiguous()
+    tokens, bounds = torch.arange(x.shape[1], device=x.device)[None], layout["cu_seqlens"]
+    if (shards := layout.get("shard_lengths")) is not None:
+        tokens, bounds = tokens + shards.first_token, shards.bounds
+    if bounds is not None:
+        bounds = bounds.long().contiguous()
         return tokens - bounds[(torch.bucketize(tokens, bounds, right=True) - 1).clamp(min=0)]
     return tokens if cache is None else tokens + cache["lengths"][:, None]
 

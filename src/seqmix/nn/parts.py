@@ -8,19 +8,25 @@ from torch import Tensor, nn
 
 import seqmix
 from seqmix import distributed
-from seqmix.distributed.shards import Group, checked_lengths
+from seqmix.distributed.shards import Group, find_shards
+from seqmix.nn.cache import Cache, check_cache, commit
 from seqmix.ops.conv.problem import MAX_WIDTH
-from seqmix.runtime import checks, sequences
+from seqmix.runtime import checks
 
-Cache = dict[str, Tensor]
 Layout = dict[str, Any]  # the operators' keywords for where the sequences lie
 _MOST_STEPPED = 8
 
 
-def check_sizes(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if not isinstance(size, int) or size < 1:
-            raise ValueError(f"{name} must be a positive integer, got {size!r}")
+def checked_size(name: str, size: int, most: int | None = None) -> int:
+    if not checks.is_integer(size) or size < 1:
+        raise ValueError(f"{name} must be a positive integer, got {size!r}")
+    return checks.checked_integer(name, int(size), 1, most)
+
+
+def uniform_like(parameter: Tensor, low: float, high: float) -> Tensor:
+    """In float32 at least: in bfloat16 a draw near 1 would round to it, and its logarithm to 0."""
+    dtype = torch.promote_types(parameter.dtype, torch.float32)
+    return torch.empty_like(parameter, dtype=dtype).uniform_(low, high)
 
 
 class Mixer(nn.Module):
@@ -28,6 +34,13 @@ class Mixer(nn.Module):
 
     width: int
     cache_shapes: dict[str, tuple[int, ...]]
+
+    def reset_parameters(self) -> None:
+        """Initialise the layer afresh, its submodules included."""
+        for module in self.modules():
+            if module is not self and hasattr(module, "reset_parameters"):
+                module.reset_parameters()  # type: ignore[operator]
+        self._reset_own_parameters()
 
     def forward(
         self,
@@ -49,26 +62,24 @@ class Mixer(nn.Module):
         if group is not None:
             if cache is not None:
                 raise ValueError("cache must be None when sequences are split across ranks, got one")
-            layout |= {"group": group, "shard_lengths": checked_lengths(x, 1, group, shard_lengths)}
+            shards = find_shards(type(self).__name__, {"x": x}, 1, {}, group, cu_seqlens, shard_lengths)
+            layout |= {"group": group, "shard_lengths": shards}
         elif shard_lengths is not None:
             raise ValueError("shard_lengths needs a process group, got group=None")
-        elif cache is not None:
-            _check_cache(x, cu_seqlens, cache, self.cache_shapes)
-        return self._mix(x, layout, cache)
+        if cache is None:
+            return self._mix(x, layout, None)
+        check_cache(x, cu_seqlens, cache, self.cache_shapes)
+        staged = dict(cache)
+        out = self._mix(x, layout, staged)
+        commit(cache, staged)
+        return out
+
+    def _reset_own_parameters(self) -> None:
+        """Those outside its submodules, if it has any."""
 
     def _mix(self, x: Tensor, layout: Layout, cache: Cache | None) -> Tensor:
+        """Only a decoding kernel writes into the tensors of `cache`. Anything else replaces them."""
         raise NotImplementedError
-
-
-def _check_cache(x: Tensor, cu_seqlens: Tensor | None, cache: Cache, shapes: dict[str, Any]) -> None:
-    """Check everything before any part of the cache is written."""
-    if cache.keys() != shapes.keys():
-        raise ValueError(f"cache must come from this layer's new_cache, with {list(shapes)}, got {list(cache)}")
-    count = sequences.count(x.shape[0], cu_seqlens)
-    for name, last in shapes.items():
-        checks.check_tensor(f"cache[{name!r}]", cache[name], x.device)
-        free = cache[name].shape[1 : cache[name].dim() - len(last)]
-        checks.check_shape(f"cache[{name!r}]", cache[name], "[sequences, ...]", (count, *free, *last))
 
 
 def can_step(x: Tensor, layout: Layout) -> bool:
@@ -76,29 +87,35 @@ def can_step(x: Tensor, layout: Layout) -> bool:
     return x.shape[1] <= _MOST_STEPPED and layout["cu_seqlens"] is None and not torch.is_grad_enabled()
 
 
-def carried(name: str, state: Tensor | None, *args: Any, **options: Any) -> Tensor:
-    """Call an operator: across ranks if given a group, and going on from `state` and updating it, if there is one."""
+def carried(name: str, cache: Cache | None, key: str, *args: Any, **options: Any) -> Tensor:
+    """Call an operator: across ranks if given a group, and going on from `cache[key]` if there is a cache."""
     operator = getattr(distributed if "group" in options else seqmix, name)
-    if state is None:
+    if cache is None:
         return operator(*args, **options)
-    out, final = operator(*args, **options, initial_state=state.clone(), return_state=True)
-    state.copy_(final.detach())
+    out, cache[key] = operator(*args, **options, initial_state=cache[key].clone(), return_state=True)
     return out
 
 
 class ShortConvolution(nn.Module):
     def __init__(self, channels: int, width: int, activation: str | None, bias: bool) -> None:
         super().__init__()
-        if width not in range(2, MAX_WIDTH + 1):
+        if not checks.is_integer(width) or not 2 <= width <= MAX_WIDTH:
             raise ValueError(f"conv_width must be from 2 to {MAX_WIDTH}, got {width!r}")
-        self.activation, self.state_shape = activation, (width - 1, channels)
-        self.weight = nn.Parameter(torch.empty(channels, width).uniform_(-(width**-0.5), width**-0.5))
-        self.bias = nn.Parameter(torch.zeros(channels)) if bias else None
+        self.activation, self.state_shape = activation, (int(width) - 1, channels)
+        self.weight = nn.Parameter(torch.empty(channels, width))
+        self.bias = nn.Parameter(torch.empty(channels)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.weight.shape[1] ** -0.5
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
 
     def new_state(self, count: int) -> Tensor:
         return self.weight.new_zeros(count, *self.state_shape)
 
-    def forward(self, x: Tensor, layout: Layout, state: Tensor | None) -> Tensor:
-        if state is not None and can_step(x, layout):
-            return seqmix.causal_conv_step(x, self.weight, self.bias, state=state, activation=self.activation)
-        return carried("causal_conv", state, x, self.weight, self.bias, activation=self.activation, **layout)
+    def forward(self, x: Tensor, layout: Layout, cache: Cache | None, stepping: bool = False) -> Tensor:
+        if cache is not None and stepping:
+            return seqmix.causal_conv_step(x, self.weight, self.bias, state=cache["conv"], activation=self.activation)
+        return carried("causal_conv", cache, "conv", x, self.weight, self.bias, activation=self.activation, **layout)

@@ -6,12 +6,23 @@ import importlib.util
 import os
 import warnings
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from seqmix.runtime.hopper import launch
+
 NAMES = ("hopper", "triton", "eager")
+DIRECTIONS = ("forward", "backward")
 _warned: set[tuple[str, str]] = set()
+
+
+class Route(NamedTuple):
+    """The back end of each direction."""
+
+    forward: str
+    backward: str
+    refusals: dict[str, dict[str, str]]  # for each direction, why each faster back end does not take it
 
 
 def requested(backend: str | None) -> str:
@@ -48,24 +59,55 @@ def interpreting() -> bool:
 
 
 @functools.cache
-def _load(package: str, name: str) -> ModuleType:
+def load(package: str, name: str) -> ModuleType:
     return importlib.import_module(f"{package}.{name}")
 
 
-def choose(package: str, names: tuple[str, ...], problem: Any) -> ModuleType:
-    """The first of an operator's back ends that serves `problem`, or the one that `problem.backend` forces."""
-    device, forced = problem[0].device, problem.backend
+def preferred(names: tuple[str, ...], x: Any) -> tuple[str, ...]:
+    """The back ends that a call on `x` may take unasked. Triton's interpreter serves only when it is forced."""
+    return names if x.device.type == "cuda" else ("eager",)
+
+
+def choose(package: str, names: tuple[str, ...], problem: Any) -> Route:
+    """For each direction, the first of an operator's back ends that serves, or the one that `problem.backend` forces."""
+    forced = problem.backend
     if forced and forced not in names:
         raise ValueError(f"backend must be one of {names} for this operator, got {forced!r}")
-    reason = None
-    for name in (forced,) if forced else names if problem[0].is_cuda else ("eager",):
-        refusal = unavailable(name, device) or _load(package, name).unsupported(problem)
-        if refusal is None:
-            if name == "eager" and reason is not None:
-                warn_once(package, f"running the slow eager back end on a GPU, as triton cannot serve: {reason}")
-            return _load(package, name)
-        reason = refusal
-    raise ValueError(f"backend {name!r} cannot serve this call: {reason}")
+    chosen: dict[str, str] = {}
+    refusals: dict[str, dict[str, str]] = {direction: {} for direction in DIRECTIONS}
+    allowed = (forced,) if forced else preferred(names, problem[0])
+    for name in names:
+        open_directions = [direction for direction in DIRECTIONS if direction not in chosen]
+        if not open_directions:
+            break
+        if name in allowed:
+            reasons = _refusals(package, name, problem, open_directions)
+        else:
+            reason = f"{forced} is forced" if forced else f"it needs tensors on a GPU, got {problem[0].device}"
+            reasons = dict.fromkeys(open_directions, reason)
+        for direction in open_directions:
+            if direction in reasons:
+                refusals[direction][name] = reasons[direction]
+            else:
+                chosen[direction] = name
+    if len(chosen) < len(DIRECTIONS):
+        reason = next(found[forced] for found in refusals.values() if forced in found)
+        raise ValueError(f"backend {forced!r} cannot serve this call: {reason}")
+    return Route(chosen["forward"], chosen["backward"], refusals)
+
+
+def _refusals(package: str, name: str, problem: Any, directions: list[str]) -> dict[str, str]:
+    """Why a back end does not take each direction that it does not: it cannot, it would be slower, or NVRTC failed."""
+    if reason := unavailable(name, problem[0].device) or load(package, name).unsupported(problem):
+        return dict.fromkeys(directions, reason)
+    backend, reasons = load(package, name), {}
+    if hasattr(backend, "slower") and not problem.backend:
+        reasons = {direction: why for direction in directions if (why := backend.slower(problem, direction))}
+    if hasattr(backend, "cuda_kernels") and len(reasons) < len(directions):
+        if reason := launch.uncompilable(*backend.cuda_kernels(problem)):
+            warn_once("seqmix", f"using Triton instead of the faster hopper back end: {reason}")
+            return dict.fromkeys(directions, reason)
+    return reasons
 
 
 def warn_once(source: str, message: str) -> None:

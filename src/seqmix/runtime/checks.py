@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from numbers import Integral, Real
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 # Kernels count tokens and programs in 32 bits, and need room for sums of a few lengths.
 MAX_TOKENS, MAX_SEQUENCES, MAX_PROGRAMS = 2**28, 2**24, 2**31 - 1
+# The bounds of float32, with room for a change of base.
+SMALLEST, LARGEST = 1e-37, 1e38
 
 
 def check_tensor(name: str, x: object, device: torch.device | None = None) -> None:
@@ -67,23 +70,44 @@ def check_writable(name: str, x: Tensor) -> None:
             raise ValueError(f"{name} is updated in place and must not be expanded, got strides {x.stride()}")
 
 
-def check_number(name: str, x: float) -> float:
+def writing(*tensors: Tensor) -> AbstractContextManager[object]:
+    """The mode in which to update these: one made under `inference_mode` can be updated only under it."""
+    if not torch.compiler.is_compiling() and any(x.is_inference() for x in tensors):
+        return torch.inference_mode()
+    return torch.no_grad()
+
+
+def check_number(name: str, x: float, like: Tensor | None = None) -> float:
+    """A number that kernels hold in float32, or in float64 where `like` has that dtype."""
     if isinstance(x, bool) or not isinstance(x, (float, int, Real)):
         raise TypeError(f"{name} must be a number, got {type(x).__name__}")
-    if not -math.inf < x < math.inf:
-        raise ValueError(f"{name} must be finite, got {x}")
+    if not -LARGEST <= x <= LARGEST:
+        if not -math.inf < x < math.inf:
+            raise ValueError(f"{name} must be finite, got {x}")
+        if like is None or like.dtype != torch.float64:
+            raise ValueError(f"{name} must be from {-LARGEST} to {LARGEST}, to fit float32, got {x}")
     return float(x)
 
 
-def checked_integer(name: str, x: int, least: int, most: int) -> int:
-    if isinstance(x, bool) or not isinstance(x, (int, Integral)):
+def is_integer(x: object) -> bool:
+    """NumPy's integers count."""
+    return isinstance(x, (int, torch.SymInt, Integral))
+
+
+def checked_integer(name: str, x: int, least: int, most: int | None) -> int:
+    if isinstance(x, bool) or not is_integer(x):
         raise TypeError(f"{name} must be an integer, got {type(x).__name__}")
-    if not least <= x <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, got {x}")
-    return int(x)
+    if x < least or (most is not None and x > most):
+        raise ValueError(
+            f"{name} must be {f'at least {least}' if most is None else f'from {least} to {most}'}, got {x}"
+        )
+    return x if isinstance(x, (int, torch.SymInt)) else int(x)
 
 
 def check_extent(name: str, batch: int, length: int) -> None:
+    """Compiled code checks this when it runs. Before that, it would bound the lengths that the compiler may assume."""
+    if torch.compiler.is_compiling():
+        return
     if batch > MAX_SEQUENCES or length > MAX_TOKENS:
         limits = f"{MAX_SEQUENCES} sequences and {MAX_TOKENS} tokens along time"
         raise ValueError(f"{name} must have at most {limits}, got {batch} and {length}")
@@ -128,7 +152,6 @@ def check_cu_seqlens(name: str, cu_seqlens: Tensor, device: torch.device, batch:
         raise ValueError(f"{name} must be int32 or int64, got {cu_seqlens.dtype}")
     if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] < 1:
         raise ValueError(f"{name} must have shape [sequences + 1], got {list(cu_seqlens.shape)}")
-    if cu_seqlens.shape[0] > MAX_SEQUENCES + 1:
-        raise ValueError(f"{name} must describe at most {MAX_SEQUENCES} sequences, got {cu_seqlens.shape[0] - 1}")
+    check_extent(name, cu_seqlens.shape[0] - 1, 0)
     if batch != 1:
         raise ValueError(f"{name} describes a packed batch, which needs a batch size of 1, got {batch}")

@@ -1,190 +1,198 @@
-"""Registering an operator with PyTorch.
+"""An operator with a gradient. docs/architecture.md says what its problem and its back ends must have."""
 
-An operator is described by its problem: a NamedTuple of checked arguments, tensors first, with a `backend` field and
-
-    differentiable    the names of the tensors given that have gradients
-    new_results()     the results, allocated and not filled
-    new_gradient(n)   likewise the gradient of field n, with the strides that every back end gives it
-    check_values()    the checks that read tensors' values, and so cannot be traced
-
-A back end is a module with
-
-    unsupported(problem)                a reason, or None
-    new_saved(problem)                  optional: what it keeps for the backward, allocated and not filled
-    forward(problem)                    the results, then what it keeps
-    backward(problem, kept, grads)      a dict from field name to gradient
-
-In `backward`, `kept` starts with the results if the operator keeps them, and `grads` has one entry per result: None
-for a result that the loss does not use, except the first.
-"""
-
-from collections.abc import Callable, Sequence
-from typing import Any, get_type_hints
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from seqmix.runtime import backends, replay
+from seqmix.runtime import backends, private, transforms
+from seqmix.runtime.backends import Route
+from seqmix.runtime.plans.executor import Executor, Planned
+from seqmix.runtime.plans.plan import Plan, saved_bytes
+from seqmix.runtime.registration import LIBRARY, OPERATORS, Registered, define
 
-_LIBRARY = torch.library.Library("seqmix", "DEF")
-_REPLAYS = torch.version.hip is None and not backends.interpreting()
-_SCHEMA_TYPES = {
-    Tensor: "Tensor",
-    Tensor | None: "Tensor?",
-    float: "float",
-    float | None: "float?",
-    int: "int",
-    bool: "bool",
-    str: "str",
-}
+_SAVED_ALIGNMENT = 16
 
 
-def _schema(problem: Any, mutates: tuple[str, ...] = ()) -> str:
-    hints = get_type_hints(problem)
-    return ", ".join(
-        f"Tensor(a{i}!) {field}" if field in mutates else f"{_SCHEMA_TYPES[hints[field]]} {field}"
-        for i, field in enumerate(problem._fields)
-    )
+class Operator(Registered):
+    """The ops `seqmix::<name>` and `seqmix::<name>_backward`, and the quicker way round them.
 
-
-def _define(name: str, schema: str, run: Any, fake: Any) -> Any:
-    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"seqmix::{name}", fake, lib=_LIBRARY)
-    return getattr(torch.ops.seqmix, name).default
-
-
-def _is_watched(tensors: Sequence[Any]) -> bool:
-    """Whether anything would notice a call that skips PyTorch's dispatcher, which costs the host 40 us or more."""
-    for x in tensors:
-        if x is not None and (type(x) not in (Tensor, torch.nn.Parameter) or x.is_meta):
-            return True
-    return bool(
-        torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
-    )
-
-
-def _replayed(function: Callable[[Any], Any], problem: Any, tensors: int) -> Any:
-    """`function(problem)`, through `replay` where kernels are launched in the way that it knows."""
-    x = problem[0]
-    if not x.is_cuda or not _REPLAYS or (index := x.get_device()) != torch._C._cuda_getDevice():
-        return function(problem)
-    precision = x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision
-    return replay.run(function, problem, tensors, (index, precision))
-
-
-class Operator:
-    """The ops `seqmix::<name>` and `seqmix::<name>_backward`, with their fakes and their gradient."""
+    A forward gives the `results`, and then what its back end saves. The backward gets `kept`, which is the saved
+    tensors after the results if it `keeps_results`, and `grads`, which has None for a result that the loss does not use.
+    """
 
     def __init__(
-        self, name: str, problem: Any, package: str, names: tuple[str, ...], *, results: int, keeps_results: bool
-    ) -> None:
-        self.problem, self.package, self.backends = problem, package, names
-        self.results, self.first_kept = results, 0 if keeps_results else results
-        fields = _schema(problem)
-        self.tensors = fields.count("Tensor")
-        self.op = _define(name, f"({fields}) -> Tensor[]", self._forward, self._fake_forward)
-        schema = f"(Tensor[] kept, Tensor?[] grads, {fields}) -> Tensor[]"
-        self.backward_op = _define(f"{name}_backward", schema, self._backward, self._fake_backward)
-        torch.library.register_autograd(self.op, self._gradients, setup_context=self._keep, lib=_LIBRARY)
-        # `Function.apply` itself only adds checks for functorch, which `_is_watched` has made.
-        self.apply = super(torch.autograd.Function, self._classic_function(name)).apply  # type: ignore[misc]
+        self, name: str, problem: Any, package: str, names: tuple[str, ...], *, results: tuple[str, ...],
+        keeps_results: bool,
+    ) -> None:  # fmt: skip
+        super().__init__(name, problem, package, names)
+        self.result_names, self.results = results, len(results)
+        self.first_kept = 0 if keeps_results else self.results
+        self._backward_executors: dict[tuple[str, int], Executor] = {}
+        schema = f"({self.schema()}) -> Tensor[]"
+        self.op = define(name, schema, self._forward, self._fake_forward, transforms.looped(name))
+        schema, name = f"(Tensor[] kept, Tensor?[] grads, {self.schema()}) -> Tensor[]", f"{name}_backward"
+        self.backward_op = define(name, schema, self._backward, self._fake_backward, transforms.looped(name))
+        torch.library.register_autograd(self.op, self._op_gradients, setup_context=self.keep, lib=LIBRARY)
+        self._apply, self._transformable = private.unchecked_apply(self._function()), transforms.function(self)
+        OPERATORS[self.op] = self
 
     def __call__(self, problem: Any) -> Sequence[Tensor]:
         """Run the operator. The results come first."""
+        if private.in_forward_mode():
+            self.refuse_tangents(problem)
+        if torch.compiler.is_compiling():
+            return self.op(*problem)[: self.results]
         tensors = problem[: self.tensors]
-        if torch.compiler.is_compiling() or _is_watched(tensors):
-            return self.op(*problem)
-        if torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors]):  # noqa: C419
-            return self.apply(problem, *tensors)
-        return self._run(problem)
+        if private.is_watched(tensors):
+            return (self._transformable.apply if private.in_transform() else self.op)(*problem)[: self.results]
+        if torch.is_grad_enabled():
+            for x in tensors:
+                if x is not None and x.requires_grad:
+                    return self._apply(problem, *tensors)
+        return self._run(problem)[0][: self.results]
 
-    def _classic_function(self, name: str) -> Any:
+    # ---- Planning, on stand-ins
+
+    def plan_forward(self, *fields: Any) -> Planned:
+        problem = self.problem(*fields)
+        route = self.route(problem)
+        backend = self.backend(route.forward)
+        if route.forward == "eager":
+            return Planned(route, functools.partial(self._eager_forward, route))
+        plan = Plan(problem[0].device)
+        self._name_results(plan, dict(zip(self.result_names, backend.forward(plan, problem))))
+        return Planned(route, plan)
+
+    def plan_backward(self, route: Route, *arguments: Any) -> Planned:
+        problem, kept, grads = self._split(arguments)
+        plan, saved = Plan(problem[0].device), None
+        if len(kept) > self.results - self.first_kept:
+            *kept, saved = kept
+            if saved.stride()[0] != 1 or saved.data_ptr() % _SAVED_ALIGNMENT:
+                saved = plan.copy(saved)
+        found = self.backend(route.backward).backward(plan, problem, kept, grads)
+        if (None if saved is None else saved.shape[0]) != plan.saved_bytes:
+            raise RuntimeError(
+                f"what {self.name} saved for its backward does not come from the {route.backward} back end"
+            )
+        dtypes = {name: getattr(problem, name).dtype for name in problem.differentiable}
+        cast = {f"d_{n}": found[n] if found[n].dtype == x else plan.copy(found[n], x) for n, x in dtypes.items()}
+        self._name_results(plan, cast)
+        return Planned(route, plan, saved)
+
+    def backward_executor(self, route: Route, kept: int) -> Executor:
+        if (route.backward, kept) not in self._backward_executors:
+            more = [*(f"kept_{i}" for i in range(kept)), *(f"d_{name}" for name in self.result_names)]
+            executor = self.new_executor(functools.partial(self.plan_backward, route), *more)
+            self._backward_executors[route.backward, kept] = executor
+        return self._backward_executors[route.backward, kept]
+
+    def _split(self, arguments: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
+        fields = len(self.problem._fields)
+        kept, grads = arguments[fields : -self.results], arguments[-self.results :]
+        return self.problem(*arguments[:fields]), list(kept), list(grads)
+
+    @staticmethod
+    def _name_results(plan: Plan, results: dict[str, Any]) -> None:
+        for name, x in results.items():
+            plan.results[name], x.memory.name = x, name
+
+    # ---- Running
+
+    def _run(self, problem: Any) -> tuple[list[Tensor], Route]:
+        if problem[0].is_cuda:
+            return self.executor(problem)
+        problem.check_values()
+        route = self.route(problem)
+        return (self._eager_forward(route, *problem), route) if route.forward == "eager" else self.executor(problem)
+
+    def _eager_forward(self, route: Route, *fields: Any) -> list[Tensor]:
+        problem = self.problem(*fields)
+        self.warn_if_slow(route, problem)
+        return [x.detach() for x in self.backend("eager").forward(problem)]  # autograd forbids changing a view
+
+    def _run_backward(self, route: Route, problem: Any, kept: Sequence[Tensor], grads: Sequence[Any]) -> list[Tensor]:
+        if grads[0] is None:
+            grads = [problem.new_results()[0].zero_(), *grads[1:]]
+        if route.backward != "eager":
+            return self.backward_executor(route, len(kept))((*problem, *kept, *grads))[0]
+        found = self.backend("eager").backward(problem, list(kept), list(grads))
+        return [found[name].to(getattr(problem, name).dtype) for name in problem.differentiable]
+
+    # ---- Round the dispatcher
+
+    def _function(self) -> Any:
         def forward(ctx: Any, problem: Any, *tensors: Tensor | None) -> tuple[Tensor, ...]:
-            outputs = self._run(problem)
+            outputs, ctx.route = self._run(problem)
             self._save(ctx, problem, outputs)
             return tuple(outputs[: self.results])
 
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-            return None, *self._gradients(ctx, grads)[: self.tensors]
+            _refuse_higher_derivatives(grads)
+            saved = ctx.saved_tensors
+            problem, kept = self.problem(*saved[: self.tensors], *ctx.options), saved[self.tensors :]
+            if torch.compiler.is_compiling() or private.is_watched(saved + grads):
+                values = self.backward_op(kept, grads, *problem)
+            else:
+                values = self._run_backward(ctx.route, problem, kept, grads)
+            return None, *map(dict(zip(problem.differentiable, values)).get, problem._fields[: self.tensors])
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        return type(f"seqmix_{name}", (torch.autograd.Function,), methods)
-
-    def _run(self, problem: Any) -> list[Tensor]:
-        return _replayed(self._run_anew, problem, self.tensors)
-
-    def _run_anew(self, problem: Any) -> list[Tensor]:
-        problem.check_values()
-        return backends.choose(self.package, self.backends, problem).forward(problem)
-
-    def _forward(self, *fields: Any) -> list[Tensor]:
-        return self._run(self.problem(*fields))
-
-    def _fake_forward(self, *fields: Any) -> list[Tensor]:
-        problem = self.problem(*fields)
-        backend = backends.choose(self.package, self.backends, problem)
-        return problem.new_results() + (backend.new_saved(problem) if hasattr(backend, "new_saved") else [])
-
-    def _backward(self, kept: list[Tensor], grads: list[Tensor | None], *fields: Any) -> list[Tensor]:
-        problem = self.problem(*fields)
-        if grads[0] is None:
-            grads = [problem.new_results()[0].zero_(), *grads[1:]]
-        found = backends.choose(self.package, self.backends, problem).backward(problem, kept, grads)
-        return [found[name].to(getattr(problem, name).dtype) for name in problem.differentiable]
-
-    def _fake_backward(self, kept: list[Tensor], grads: list[Tensor | None], *fields: Any) -> list[Tensor]:
-        problem = self.problem(*fields)
-        return [problem.new_gradient(name) for name in problem.differentiable]
+        return type(f"seqmix_{self.name}", (torch.autograd.Function,), methods)
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         ctx.save_for_backward(*inputs[: self.tensors], *output[self.first_kept :])
         ctx.options = inputs[self.tensors :]
         ctx.set_materialize_grads(False)
 
-    def _keep(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    # ---- Through the dispatcher. An op returns only tensors, so its backward finds the route again, from the same sizes.
+
+    def _forward(self, *fields: Any) -> list[Tensor]:
+        return self._run(self._materialized(fields))[0]
+
+    def _backward(self, kept: list[Tensor], grads: list[Tensor | None], *fields: Any) -> list[Tensor]:
+        problem, given = self._materialized(fields), [x if x is None else private.materialized(x) for x in grads]
+        return self._run_backward(self.route(problem), problem, kept, given)
+
+    def _materialized(self, fields: Sequence[Any]) -> Any:
+        return self.problem(*(private.materialized(x) if isinstance(x, Tensor) else x for x in fields))
+
+    def _fake_forward(self, *fields: Any) -> list[Tensor]:
+        problem = self.problem(*fields)
+        if not getattr(problem, "save", False):
+            return problem.new_results()
+        name = backends.choose(self.package, self.backends, problem).forward
+        if name == "eager":
+            return problem.new_results() + self.backend(name).new_saved(problem)
+        size = saved_bytes(self.backend(name).saved_layout(problem))
+        return [*problem.new_results(), problem[0].new_empty(size, dtype=torch.uint8)]
+
+    def _fake_backward(self, kept: list[Tensor], grads: list[Tensor | None], *fields: Any) -> list[Tensor]:
+        problem = self.problem(*fields)
+        return [problem.new_gradient(name) for name in problem.differentiable]
+
+    def keep(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         self._save(ctx, inputs, output)
         ctx.mark_non_differentiable(*output[self.results :])
 
-    def _gradients(self, ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError("seqmix has no second derivatives: call backward without create_graph=True")
+    def gradients(self, ctx: Any, grads: Sequence[Tensor | None], backward_op: Any) -> tuple[Tensor | None, ...]:
+        """One for each field."""
         saved = ctx.saved_tensors
         problem = self.problem(*saved[: self.tensors], *ctx.options)
-        values = self.backward_op(saved[self.tensors :], grads[: self.results], *problem)
-        found = dict(zip(problem.differentiable, values))
-        return tuple(found.get(field) for field in problem._fields)
+        values = backward_op(saved[self.tensors :], grads[: self.results], *problem)
+        return tuple(map(dict(zip(problem.differentiable, values)).get, problem._fields))
+
+    def _op_gradients(self, ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        _refuse_higher_derivatives(grads)
+        return self.gradients(ctx, grads, self.backward_op)
 
 
-class InPlaceOperator:
-    """The op `seqmix::<name>` for decoding, which updates some arguments and has no gradient.
-
-    Its problem has `new_result()` and `check_values()`, and its back ends have `step(problem)`.
-    """
-
-    def __init__(
-        self, name: str, problem: Any, package: str, *, mutates: tuple[str, ...], returns: str = "Tensor"
-    ) -> None:
-        self.package, self.tensors = package, _schema(problem).count("Tensor")
-        schema = f"({_schema(problem, mutates)}) -> {returns}"
-        self.op = _define(
-            name, schema, lambda *fields: self._run(problem(*fields)), lambda *fields: problem(*fields).new_result()
-        )
-
-    def __call__(self, problem: Any) -> Any:
-        if torch.compiler.is_compiling() or _is_watched(problem[: self.tensors]):
-            with torch.no_grad():
-                return self.op(*problem)
-        return self._run(problem)
-
-    def _run(self, problem: Any) -> Any:
-        return _replayed(self._run_anew, problem, self.tensors)
-
-    def _run_anew(self, problem: Any) -> Any:
-        with torch.no_grad():
-            problem.check_values()
-            return backends.choose(self.package, ("triton", "eager"), problem).step(problem)
-
-
-def present(problem: Any, *names: str) -> list[str]:
-    return [name for name in names if getattr(problem, name) is not None]
+def _refuse_higher_derivatives(grads: Sequence[Tensor | None]) -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError(f"{transforms.NO_SECOND_DERIVATIVES}: call backward without create_graph=True")
+    if private.in_forward_mode():
+        for x in grads:
+            transforms.refuse_tangent("an output's gradient", x)

@@ -7,13 +7,15 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from seqmix.runtime.plans.buffers import Array
 
-def count(batch: int, cu_seqlens: Tensor | None) -> int:
+
+def count(batch: int, cu_seqlens: Array | None) -> int:
     """The number of sequences in a dense or packed batch."""
     return batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
 
 
-def slots(batch: int, length: int, cu_seqlens: Tensor | None, tile: int) -> int:
+def slots(batch: int, length: int, cu_seqlens: Array | None, tile: int) -> int:
     """A bound on the number of tiles in all sequences that needs no look at the boundaries.
 
     A dense sequence has ceil(length / tile) slots. Packed sequence i starts at slot cu_seqlens[i] // tile + i,

@@ -22,10 +22,31 @@ def check_slots(state: Tensor, x: Tensor, slots: Tensor | None, token_slots: Ten
         raise ValueError(f"state must have a slot for each of {x.shape[0]} sequences, got {state.shape[0]}")
 
 
-def check_values(size: int, **indices: Tensor | None) -> None:
-    for name, x in indices.items():
-        if x is not None and x.is_cpu and x.numel() and x.max() >= size:
-            raise ValueError(f"{name} must be below the pool's size, {size}, got {x.max().item()}")
+def check_range(name: str, indices: Tensor, size: int) -> None:
+    if indices.numel() and indices.max() >= size:
+        raise ValueError(f"{name} must be below the pool's size, {size}, got {indices.max().item()}")
+
+
+def check_values(size: int, length: int, slots: Tensor | None, token_slots: Tensor | None, name: str = "slots") -> None:
+    """On the CPU, refuse slots past the pool, and a slot that one sequence writes and another reads or writes."""
+    given = slots if token_slots is None else token_slots
+    if given is None or not given.is_cpu:
+        return
+    read = torch.arange(len(given)) if slots is None else slots
+    check_range(name, read, size)
+    name, written = (name, read[:, None]) if token_slots is None else ("token_slots", token_slots)
+    check_range(name, written, size)
+    writers: dict[int, int] = {}
+    rows = [
+        (i, slot, row) for i, (slot, row) in enumerate(zip(read.tolist(), written.tolist())) if slot >= 0 and length
+    ]
+    uses = [(i, slot, True) for i, _, row in rows for slot in row if slot >= 0] + [
+        (i, slot, False) for i, slot, _ in rows
+    ]
+    for sequence, slot, writes in uses:
+        if (writers.setdefault if writes else writers.get)(slot, sequence) != sequence:
+            both = f"sequences {writers[slot]} and {sequence}"
+            raise ValueError(f"{name} must give each sequence slots of its own to write, got slot {slot} for {both}")
 
 
 class Pool:

@@ -44,6 +44,12 @@ def evaluate(
     return {name: x.detach() for name, x in results.items()} | {f"d_{name}": x for name, x in zip(leaves, grads)}
 
 
+def seeded(case: Case) -> Any:
+    """The call, with the dropout mask that `evaluate` draws."""
+    torch.manual_seed(_SEED)
+    return case()
+
+
 def _weights(x: Tensor, seed: int) -> Tensor:
     """Normal numbers that every dtype holds exactly."""
     generator = torch.Generator(x.device).manual_seed(_SEED + seed)
@@ -53,8 +59,7 @@ def _weights(x: Tensor, seed: int) -> Tensor:
 def expected(case: Case, dtype: torch.dtype | None = torch.float64) -> dict[str, Tensor]:
     """`evaluate` on the definition. With `dtype` None, that is plain PyTorch in the case's own dtypes."""
     if case.arguments.get("dropout"):
-        torch.manual_seed(_SEED)
-        case = case.with_(kept=case(return_probs=True, backend="eager")[-1])
+        case = case.with_(kept=seeded(case.with_(return_probs=True, backend="eager"))[-1])
     arguments = {name: x for name, x in case.arguments.items() if name != "backend"}
     return evaluate(Case(case.operator, arguments), getattr(oracle, case.operator), dtype)
 

@@ -25,8 +25,15 @@ def as_step(case: Case) -> Case:
 
 def errors(case: Case) -> dict[str, compare.Error]:
     """Of the step's output, and of the state that it leaves."""
-    step, exact = as_step(case), case.with_(**{name: x.double() for name, x in case.floats.items()})
-    want = getattr(oracle, case.operator)(**{name: x for name, x in exact.arguments.items() if name != "backend"})
+    exact = case.arguments | {name: x.double() for name, x in case.floats.items()}
+    return errors_from(
+        case, getattr(oracle, case.operator)(**{name: x for name, x in exact.items() if name != "backend"})
+    )
+
+
+def errors_from(case: Case, want: Any) -> dict[str, compare.Error]:
+    """`want` is what the case's operator should give."""
+    step = as_step(case)
     if case.operator == "attention":
         return {"out": compare.error(step(), want), "state": compare.error(step["k_cache"], case["k"])}
     return {"out": compare.error(step(), want[0]), "state": compare.error(step["state"], want[1])}

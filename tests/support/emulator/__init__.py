@@ -3,17 +3,14 @@
 import ctypes
 import functools
 import hashlib
-import importlib
 import platform
 import struct
 import subprocess
 import tempfile
 from pathlib import Path
 
-import torch
-
 from seqmix.runtime import backends
-from seqmix.runtime.hopper import launch
+from seqmix.runtime.hopper import driver, launch
 
 _COMPILE = "g++ -std=c++17 -march=native -fno-strict-aliasing -U_FORTIFY_SOURCE -Wno-psabi -fPIC -fvisibility=hidden"
 _HERE = Path(__file__).parent
@@ -38,20 +35,23 @@ def _built(files, *arguments):
 @functools.cache
 def _library(source):
     headers = source.headers()
-    machine = _built({"types.cuh": headers["types.cuh"]}, "-O2", "-c", "machine.cpp")
+    machine = _built({"types.cuh": headers["types.cuh"], "arguments.cuh": b""}, "-O2", "-c", "machine.cpp")
     files, macros = headers | {"kernel.cpp": source.path.read_bytes()}, (f"-D{macro}" for macro in source.macros)
     return ctypes.CDLL(_built(files, "-O1", "-shared", *macros, "kernel.cpp", machine))
 
 
-def _launch(kernel, blocks, tensors, pointers, *numbers):
-    given, pack = launch.packing(tensors, pointers, numbers)
-    arguments = pack([x.data_ptr() for x in given])
-    finished = _library(kernel.source).launch(blocks, arguments, ctypes.c_size_t(len(arguments)))
-    assert finished, f"{kernel.name} deadlocked, used an empty tensor's map, or ended with work in flight"
+def _load(kernel, index):
+    def start(blocks, stream, argument):
+        failure = _library(kernel.source).launch
+        failure.restype = ctypes.c_char_p
+        if reason := failure(blocks, argument):
+            raise AssertionError(f"{kernel.name} {reason.decode()}")
+
+    return start
 
 
 def _tensor_map(index, address, sizes, strides):
-    assert all(n % 16 == 0 for n in (address, *strides)), "the copy engine needs 16-byte alignment"
+    assert all(n % 16 == 0 for n in (address, *strides)), "TMA needs 16-byte alignment"
     return struct.pack("P7q", address, *sizes, *strides).ljust(128, b"\0")
 
 
@@ -59,6 +59,5 @@ def install():
     """Let the hopper back end serve CPU tensors."""
     unavailable = backends.unavailable
     backends.unavailable = lambda name, device: unavailable("triton" if name == "hopper" else name, device)
-    launch.Kernel.launch, launch.tensor_map, launch._clear_word = _launch, _tensor_map, torch.Tensor.zero_
-    for operator in ("attention", "delta"):
-        importlib.import_module(f"seqmix.ops.{operator}.hopper").uncompilable = lambda *kernels: None
+    launch.Kernel.load, driver.tensor_map = _load, _tensor_map
+    launch.uncompilable = lambda *kernels: None

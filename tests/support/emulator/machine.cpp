@@ -1,7 +1,8 @@
 // Runs a kernel's blocks one after another, with a coroutine for each thread.
 //
-// To expose missing waits, loads land at once while stores and products happen as late as they may, shared memory
-// starts as NaN, and one warp at a time runs as far ahead as it can, in a seeded random order.
+// To expose missing waits, loads, stores and products happen as late as they may, and a load turns its target to NaN at
+// once. Shared memory starts as NaN too, and one warp at a time runs as far ahead as it can, in a seeded random order.
+// To expose missing fences, TMA and the tensor cores refuse what a warp has written since its last one.
 #include <setjmp.h>
 #include <ucontext.h>
 
@@ -11,6 +12,7 @@
 #include <functional>
 #include <map>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "ptx.cuh"
@@ -21,7 +23,7 @@ using Group = std::vector<std::function<void()>>;
 struct Deferred { Group open; std::deque<Group> committed; };
 struct Thread { jmp_buf place; std::vector<char> stack; std::array<Deferred, 2> queues; bool started, done; int exchanges; };
 struct Meeting { int arrived, round; };
-struct Barrier { int arrivals, missing, bytes, phase; };
+struct Barrier { int arrivals, missing, bytes, phase, unfenced_by; Group loads; };
 struct Map { char* data; i64 sizes[4], strides[3]; };  // what the tests put in a TensorMap
 
 alignas(1024) char shared[227 * 1024];
@@ -34,7 +36,35 @@ static jmp_buf scheduler;
 static void (*body)(const void*);
 static const void* arguments;
 static long progress;
-static bool illegal;
+static const char* fault;
+
+// For each 16 bytes of shared memory: what they last held, and a bit for each warp with an unfenced write to them.
+constexpr u32 LINE = 16, PAGE = 1024;
+static char seen[sizeof(shared)];
+static unsigned short unfenced[sizeof(shared) / LINE];
+static bool fencing;
+
+// Puts all changes since the last call down to one warp. If it has fenced since, that covers them.
+static void note_writes(int warp) {
+  for (u32 page = 0; page < sizeof(shared); page += PAGE) {
+    if (!std::memcmp(shared + page, seen + page, PAGE)) continue;
+    for (u32 at = page; at < page + PAGE; at += LINE)
+      if (std::memcmp(shared + at, seen + at, LINE)) unfenced[at / LINE] |= 1 << warp;
+    std::memcpy(seen + page, shared + page, PAGE);
+  }
+  if (!fencing) return;
+  for (auto& warps : unfenced) warps &= ~(1 << warp);
+  fencing = false;
+}
+static void check_fenced(u32 first, u32 bytes) {
+  if (fencing) note_writes(current / 32);
+  for (u32 at = first; at < first + bytes; at += LINE)
+    if (unfenced[at / LINE]) fault = "let TMA or a product read shared memory with no fence after its write";
+}
+static void note_load(u32 first, u32 bytes) {
+  std::memcpy(seen + first, shared + first, bytes);
+  std::memset(unfenced + first / LINE, 0, bytes / LINE * sizeof(*unfenced));
+}
 
 // `swapcontext` would make a system call each time, so contexts only start the threads.
 __attribute__((noinline)) static void yield() { if (!_setjmp(threads[current].place)) _longjmp(scheduler, 1); }
@@ -48,25 +78,32 @@ __attribute__((noinline)) static void resume() {
   makecontext(&context, [] { body(arguments), threads[current].done = true, ++progress, yield(); }, 0);
   setcontext(&context);
 }
-bool run(int blocks, int count, void (*kernel)(const void*), const void* given) {
-  body = kernel, arguments = given, threads.resize(count), illegal = false;
+const char* run(int blocks, int count, void (*kernel)(const void*), const void* given) {
+  body = kernel, arguments = given, threads.resize(count), fault = nullptr;
   for (block = 0; block < blocks; ++block) {
-    std::memset(shared, 0xff, sizeof(shared)), meetings = {}, barriers.clear();
+    std::memset(shared, 0xff, sizeof(shared)), meetings = {}, barriers.clear(), note_load(0, sizeof(shared));
     for (Thread& thread : threads)
       thread.stack.resize(1 << 16), thread.started = thread.done = false, thread.exchanges = 0, thread.queues = {};
     std::mt19937 random(block);
     for (int stuck = 0; stuck < 500;) {
       const int first = random() % (count / 32) * 32;
+      const long at_start = progress;
       for (long before = -1; before != progress; stuck = before == progress ? stuck + 1 : 0) {
         before = progress;
         for (current = first; current < first + 32; ++current) resume();
+        if (fencing) note_writes(first / 32);
       }
+      if (progress != at_start) note_writes(first / 32);
     }
-    for (Thread& thread : threads)
+    for (Thread& thread : threads) {
+      if (!thread.done) return "deadlocked";
       for (const Deferred& queue : thread.queues)
-        if (!thread.done || !queue.open.empty() || !queue.committed.empty()) return false;
+        if (!queue.open.empty() || !queue.committed.empty()) return "ended with a store or a product in flight";
+    }
+    for (const auto& [at, barrier] : barriers)
+      if (!barrier.loads.empty()) return "ended with a load in flight";
   }
-  return !illegal;
+  return fault;
 }
 
 void meet(int id, int count, bool waits) {
@@ -103,19 +140,22 @@ static unsigned short& swizzled(u32 at) { return *reinterpret_cast<unsigned shor
 template <class Visit> static void each_element(const TensorMap& tensor, Position at, u32 box, Visit visit) {
   Map map;
   std::memcpy(&map, &tensor, sizeof(map));
-  illegal |= !map.data;  // an empty tensor has no map
+  if (!map.data) fault = "used the map of an empty tensor, which has none";
   for (int row = 0; row < 64; ++row) {
     char* start = map.data + at.head * map.strides[0] + (at.token + row) * map.strides[1] + at.batch * map.strides[2];
     for (int i = 0; i < 64; ++i)
       visit(swizzled(box + 128 * row + 2 * i),
-            at.token + row < map.sizes[2] ? reinterpret_cast<unsigned short*>(start) + at.channel + i : nullptr);
+            at.token + row < map.sizes[2] && at.channel + i < map.sizes[0] ? reinterpret_cast<unsigned short*>(start) + at.channel + i : nullptr);
   }
 }
 // Term k of row or column `index` of the operand that a descriptor names.
-static inline float element(Format format, u32 descriptor, bool down, int index, int k) {
+static inline unsigned short& operand_at(u32 descriptor, bool down, int index, int k) {
   const u32 start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4;
   const int row = down ? k : index, column = down ? index : k;
-  return widen(format, swizzled(start + row * 128 + column / 64 * leading + column % 64 * 2));
+  return swizzled(start + row * 128 + column / 64 * leading + column % 64 * 2);
+}
+static inline float element(Format format, u32 descriptor, bool down, int index, int k) {
+  return widen(format, operand_at(descriptor, down, index, k));
 }
 // Term k of one of this thread's two rows, from a warp's left operand.
 static inline float term(Format format, const Words* lanes, int half, int k) {
@@ -146,37 +186,68 @@ template <Format F, bool B_DOWN> static void queue_product_of(const Product& p) 
     }
   });
 }
+// Checks an operand's 16 terms, for so many rows or columns from `first` on.
+static void check_operand(u32 descriptor, bool down, int first, int count) {
+  const int index_step = down ? 8 : 1, term_step = down ? 1 : 8;
+  for (int index = first; index < first + count; index += index_step)
+    for (int k = 0; k < 16; k += term_step)
+      check_fenced(reinterpret_cast<char*>(&operand_at(descriptor, down, index, k)) - shared, 1);
+}
 void queue_product(const Product& p) {
+  if (current % 32 == 0) {
+    if (!p.lanes) check_operand(p.a, p.a_down, current / 32 % 4 * 16, 16);
+    check_operand(p.b, p.b_down, 0, p.columns);
+  }
   if (p.format == FP16) return p.b_down ? queue_product_of<FP16, true>(p) : queue_product_of<FP16, false>(p);
   return p.b_down ? queue_product_of<BF16, true>(p) : queue_product_of<BF16, false>(p);
 }
 
+static void defer_load(u32 to, u32 bytes, u32 barrier, std::function<void()> copy) {
+  if (barriers.at(barrier).unfenced_by >= 0) fault = "gave TMA a barrier with no fence after its initialisation";
+  std::memset(shared + to, 0xff, bytes), note_load(to, bytes), ++progress;
+  barriers.at(barrier).loads.push_back([=] { copy(), note_load(to, bytes), update(barrier, 0, -bytes); });
+}
+static void defer_store(u32 from, u32 bytes, std::function<void()> copy) {
+  check_fenced(from, bytes);
+  defer(STORES, std::move(copy));
+}
+
 }  // namespace emulation
 
-void barrier_init(u32 at, int arrivals) { barriers[at] = {arrivals, arrivals, 0, 0}; }
+void barrier_init(u32 at, int arrivals) { barriers[at] = {arrivals, arrivals, 0, 0, current, {}}; }
 void barrier_arrive(u32 at) { update(at, 1, 0); }
 void barrier_expect(u32 at, u32 bytes) { update(at, 1, bytes); }
-void barrier_wait(u32 at, u32 parity) { while (barriers.at(at).phase == int(parity)) yield(); }
+void barrier_wait(u32 at, u32 parity) {
+  for (Barrier& barrier = barriers.at(at); barrier.phase == int(parity);) {
+    if (barrier.missing > 0 || barrier.loads.empty()) yield();
+    else for (auto& land : std::exchange(barrier.loads, {})) land();
+  }
+}
+void fence_shared_writes() {
+  fencing = true;
+  for (auto& [at, barrier] : barriers)
+    if (barrier.unfenced_by == current) barrier.unfenced_by = -1;
+}
 
+constexpr u32 BOX = 64 * 128;
 void tensor_load(u32 to, const TensorMap& map, Position at, u32 barrier) {
-  each_element(map, at, to, [](auto& near, auto* far) { near = far ? *far : 0; });
-  update(barrier, 0, -8192);
+  defer_load(to, BOX, barrier, [=] { each_element(map, at, to, [](auto& near, auto* far) { near = far ? *far : 0; }); });
 }
 void tensor_store(const TensorMap& map, Position at, u32 from) {
-  defer(STORES, [=] { each_element(map, at, from, [](auto& near, auto* far) { if (far) *far = near; }); });
+  defer_store(from, BOX, [=] { each_element(map, at, from, [](auto& near, auto* far) { if (far) *far = near; }); });
 }
 void tensor_add(const TensorMap& map, Position at, u32 from) {
   const auto add = [](auto& near, auto* far) { if (far) *far = narrow(BF16, widen(BF16, *far) + widen(BF16, near)); };
-  defer(STORES, [=] { each_element(map, at, from, add); });
+  defer_store(from, BOX, [=] { each_element(map, at, from, add); });
 }
 void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
-  std::memcpy(shared + to, from, bytes), update(barrier, 0, -bytes);
+  defer_load(to, bytes, barrier, [=] { std::memcpy(shared + to, from, bytes); });
 }
 void bulk_store(void* to, u32 from, u32 bytes) {
-  defer(STORES, [=] { std::memcpy(to, shared + from, bytes); });
+  defer_store(from, bytes, [=] { std::memcpy(to, shared + from, bytes); });
 }
 void bulk_add_floats(void* to, u32 from, u32 bytes) {
-  defer(STORES, [=] {
+  defer_store(from, bytes, [=] {
     for (u32 i = 0; i < bytes / 16; ++i) add_quad(static_cast<Quad*>(to) + i, reinterpret_cast<Quad*>(shared + from)[i]);
   });
 }

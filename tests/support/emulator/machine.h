@@ -13,8 +13,8 @@ struct Product { Format format; int columns; float* d; const Words* lanes; u32 a
 extern char shared[];
 extern int current, block;
 
-// False on a deadlock, on a copy with no map, or if a thread ends with work in flight.
-bool run(int blocks, int threads, void (*kernel)(const void*), const void* arguments);
+// Null, or what the kernel did wrong.
+const char* run(int blocks, int threads, void (*kernel)(const void*), const void* arguments);
 void meet(int id, int count, bool waits);
 // Every lane posts its words, and gets all the lanes'.
 const Words* exchange(Words words);

@@ -4,14 +4,16 @@
 
 #define DEVICE inline
 #define UNROLL
-#define KERNEL(name, threads, Shared, Arguments)                                                            \
-  static void name(const Arguments& args);                                                                  \
-  extern "C" __attribute__((visibility("default"))) int launch(int blocks, const void* bytes, u64 size) {   \
-    Arguments args = {};                                                                                    \
-    if (size > sizeof(args)) return false;                                                                  \
-    __builtin_memcpy(static_cast<void*>(&args), bytes, size);                                               \
-    return run(blocks, threads, [](const void* x) { name(*static_cast<const Arguments*>(x)); }, &args);     \
-  }                                                                                                         \
+#define NO_UNROLL
+#define OFFSET_OF __builtin_offsetof
+#define KERNEL(name, threads, Shared, Arguments)                                                          \
+  ASSERT_LAYOUTS                                                                                          \
+  static void name(const Arguments& args);                                                                \
+  extern "C" __attribute__((visibility("default"))) const char* launch(int blocks, const void* bytes) {   \
+    Arguments args;                                                                                       \
+    __builtin_memcpy(static_cast<void*>(&args), bytes, sizeof(args));                                     \
+    return run(blocks, threads, [](const void* x) { name(*static_cast<const Arguments*>(x)); }, &args);   \
+  }                                                                                                       \
   static void name(const Arguments& args)
 
 using namespace emulation;
@@ -57,7 +59,7 @@ void barrier_init(u32 at, int arrivals);
 void barrier_arrive(u32 at);
 void barrier_expect(u32 at, u32 bytes);
 void barrier_wait(u32 at, u32 parity);
-inline void fence_shared_writes() {}
+void fence_shared_writes();
 
 void tensor_load(u32 to, const TensorMap& map, Position at, u32 barrier);
 inline void tensor_prefetch(const TensorMap&, Position) {}

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from seqmix.ops.attention.block_mask import BlockMask
+from seqmix.ops.attention.dropout import Stream, new_seed
 from seqmix.ops.attention.eager import probabilities
 from seqmix.ops.attention.ops import OPERATOR, STEP
-from seqmix.ops.attention.problem import MAX_HEAD_SIZE, UNLIMITED, Problem, Step
+from seqmix.ops.attention.problem import MAX_HEAD_SIZE, UNLIMITED, Problem, Step, check_shared_cache
 from seqmix.runtime import backends, checks, sequences
 
 Window = int | tuple[int | None, int | None] | None
@@ -76,9 +77,9 @@ def attention(
     cu_seqlens_k = _checked_packing(q, k, cu_seqlens, cu_seqlens_k)
     count = sequences.count(q.shape[0], cu_seqlens)
     alibi_slopes, scale, softcap = _checked_scores(q, count, alibi_slopes, sinks, scale, softcap)
-    if not 0 <= checks.check_number("dropout", dropout) < 1:
-        raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
-    left, right = _checked_window(window)
+    dropout, stream = dropout if isinstance(dropout, Stream) else (dropout, 0)
+    dropout = checked_dropout(dropout)
+    left, right = checked_window(window)
     blocks = None if block_mask is None else _checked_blocks(block_mask, q, k.shape[1], count, cu_seqlens is not None)
     backend = backends.requested(backend)
 
@@ -87,12 +88,12 @@ def attention(
         alibi_slopes,
         sinks,
         key_ranges, key_mask, blocks,
-        torch.randint(2**32, (2,), device=q.device) if dropout > 0 else None,
+        new_seed(q.device, stream) if dropout > 0 else None,
         cu_seqlens, cu_seqlens_k,
         scale,
         left, 0 if causal else right,
         *((0, 0) if block_mask is None else block_mask.block_shape),
-        float(dropout),
+        dropout,
         softcap,
         checks.deterministic(deterministic),
         backend,
@@ -148,6 +149,8 @@ def attention_step(
     else:
         q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE)
         _check_keys(q, k, v)
+        if k_cache is v_cache:
+            check_shared_cache(k, v)
     _check_caches(q, v, k_cache, v_cache)
     batch, device = q.shape[0], q.device
     checks.check_tensor("lengths", lengths, device)
@@ -163,9 +166,9 @@ def attention_step(
     elif k_cache.shape[0] < batch:
         raise ValueError(f"k_cache must have a slot for each of {batch} sequences, got {k_cache.shape[0]}")
     alibi_slopes, scale, softcap = _checked_scores(q, batch, alibi_slopes, sinks, scale, softcap)
-    left, right = _checked_window(window)
+    left, right = checked_window(window)
     tensors = q, k, v, k_cache, v_cache, lengths, starts, pages, key_mask, alibi_slopes, sinks
-    step = Step(*tensors, scale, left, 0 if causal else right, softcap, backends.requested(backend))
+    step = Step(*tensors, scale, left, 0 if causal else right, softcap, slots is None, backends.requested(backend))
     checks.check_booleans("key_mask", key_mask, device, "[batch, capacity]", (batch, step.capacity))
     out, lse = STEP(step)
     return (out, lse) if return_lse else out
@@ -187,7 +190,6 @@ def _check_caches(q: Tensor, v: Tensor | None, k_cache: Tensor, v_cache: Tensor)
         if cache.dim() != 4 or min(cache.shape[1:]) == 0 or cache.shape[3] > MAX_HEAD_SIZE:
             needed = f"[slots, capacity, heads, dim <= {MAX_HEAD_SIZE}]"
             raise ValueError(f"{name} must have shape {needed}, got {list(cache.shape)}")
-        checks.check_extent(name, 0, cache.shape[1])
         if v is not None:
             checks.check_writable(name, cache)
     heads, size = (v_cache if v is None else v).shape[2:]
@@ -204,9 +206,10 @@ def _checked_scores(
     device, heads = q.device, q.shape[2]
     checks.check_optional("alibi_slopes", slopes, device, "[heads] or [sequences, heads]", (heads,), (count, heads))
     checks.check_optional("sinks", sinks, device, "[heads]", (heads,))
-    if softcap is not None and checks.check_number("softcap", softcap) < 0:
-        raise ValueError(f"softcap must be positive, or 0 or None for no cap, got {softcap}")
-    scale = None if scale is None else checks.check_number("scale", scale)
+    if softcap is not None and checks.check_number("softcap", softcap, q) != 0:
+        if softcap < 0 or (softcap < checks.SMALLEST and q.dtype != torch.float64):
+            raise ValueError(f"softcap must be at least {checks.SMALLEST}, or 0 or None for no cap, got {softcap}")
+    scale = None if scale is None else checks.check_number("scale", scale, q)
     return None if slopes is None else slopes.reshape(-1, heads), scale, float(softcap) if softcap else None
 
 
@@ -226,15 +229,25 @@ def _checked_packing(q: Tensor, k: Tensor, cu_seqlens: Tensor | None, cu_seqlens
     return cu_seqlens_k
 
 
-def _checked_window(window: Window) -> tuple[int, int]:
+def checked_dropout(dropout: float) -> float:
+    if not 0 <= checks.check_number("dropout", dropout) < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+    return float(dropout)
+
+
+def checked_window(window: Any) -> tuple[int, int]:
     if window is None:
         return UNLIMITED, UNLIMITED
-    sides = (window - 1, window - 1) if isinstance(window, int) and window > 0 else window
+    sides = (window - 1, window - 1) if checks.is_integer(window) and window > 0 else window
     if isinstance(sides, (tuple, list)) and len(sides) == 2:
         left, right = (-1 if side is None else side for side in sides)
-        if isinstance(left, int) and isinstance(right, int) and left >= -1 and right >= -1:
-            return UNLIMITED if left < 0 else min(left, UNLIMITED), UNLIMITED if right < 0 else min(right, UNLIMITED)
+        if checks.is_integer(left) and checks.is_integer(right) and left >= -1 and right >= -1:
+            return _side(left), _side(right)
     raise ValueError(f"window must be a positive integer, or (left, right) of integers >= -1 or None, got {window!r}")
+
+
+def _side(keys: int) -> int:
+    return UNLIMITED if keys < 0 else min(checks.checked_integer("window", keys + 0, 0, None), UNLIMITED)
 
 
 def _checked_blocks(block_mask: BlockMask, q: Tensor, keys: int, count: int, packed: bool) -> Tensor:

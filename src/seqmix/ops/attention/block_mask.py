@@ -30,15 +30,17 @@ class BlockMask:
         if not 2 <= self.blocks.dim() <= 4:
             shape = list(self.blocks.shape)
             raise ValueError(f"blocks must have 2 to 4 axes, the last two for query and key blocks, got {shape}")
-        sizes = self.block_shape
-        if len(sizes) != 2 or not all([isinstance(n, int) and n > 0 and n % 16 == 0 for n in sizes]):  # noqa: C419
+        size = self.block_size
+        sizes = size if isinstance(size, (tuple, list)) else (size, size)
+        if len(sizes) != 2 or not all([checks.is_integer(n) and n > 0 and n % 16 == 0 for n in sizes]):  # noqa: C419
             raise ValueError(f"block_size must be a positive multiple of 16 or two of them, got {self.block_size!r}")
 
     @property
     def block_shape(self) -> tuple[int, int]:
         """(queries, keys) in a block."""
         size = self.block_size
-        return size if isinstance(size, (tuple, list)) else (size, size)
+        rows, columns = size if isinstance(size, (tuple, list)) else (size, size)
+        return int(rows), int(columns)
 
     def to(self, device: torch.device | str) -> "BlockMask":
         return BlockMask(self.blocks.to(device), self.block_size)

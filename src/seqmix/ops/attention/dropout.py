@@ -5,13 +5,31 @@ come from the seed through a full avalanche mixer. A pair's word then costs five
 Philox, and no two pairs share a word's bits, so any register layout can compute it.
 """
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
+
+from seqmix.runtime.plans.symbols import arithmetic
 
 MIX = (0x85EBCA6B, 0xC2B2AE35)  # the multipliers of MurmurHash3's finaliser
 QUERY_STEP, KEY_STEP = 0x9E3779B1, 0x7FEB352D
 _WORD = 0xFFFFFFFF
 
 
+class Stream(NamedTuple):
+    """Stands for a probability of dropout, where callers whose generators agree need masks that do not."""
+
+    probability: float
+    number: int
+
+
+def new_seed(device: torch.device, stream: int) -> Tensor:
+    seed = torch.randint(2**32, (2,), device=device)
+    return seed ^ (stream * QUERY_STEP & _WORD) if stream else seed
+
+
+@arithmetic
 def threshold(probability: float) -> int:
     """A pair is kept when its word, read as a signed number, is at least this."""
     return min(round(probability * 2**32), _WORD) - 2**31

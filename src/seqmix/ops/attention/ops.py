@@ -2,9 +2,10 @@
 
 from seqmix.ops.attention.problem import Problem, Step
 from seqmix.runtime.backends import NAMES
-from seqmix.runtime.operator import InPlaceOperator, Operator
+from seqmix.runtime.operator import Operator
+from seqmix.runtime.step import StepOperator
 
-OPERATOR = Operator("attention", Problem, "seqmix.ops.attention", NAMES, results=2, keeps_results=True)
-STEP = InPlaceOperator(
-    "attention_step", Step, "seqmix.ops.attention", mutates=("k_cache", "v_cache"), returns="(Tensor, Tensor)"
+OPERATOR = Operator("attention", Problem, "seqmix.ops.attention", NAMES, results=("out", "lse"), keeps_results=True)
+STEP = StepOperator(
+    "attention_step", Step, "seqmix.ops.attention", mutates=("k_cache", "v_cache"), results=("out", "lse")
 )

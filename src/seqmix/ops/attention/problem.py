@@ -5,13 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqmix.runtime import sequences, slots
-from seqmix.runtime.operator import present
+from seqmix.runtime import checks, sequences, slots
 from seqmix.runtime.precision import wide
+from seqmix.runtime.registration import present
 
 # A side of the window that no sequence reaches. Sums of it with two lengths still fit in 32 bits.
 UNLIMITED = 2**29
 MAX_HEAD_SIZE = 512
+_LONGEST_UNCUT = 4096
 
 
 class Problem(NamedTuple):
@@ -49,6 +50,11 @@ class Problem(NamedTuple):
         """Whether tensors say which keys each query sees."""
         return self.key_ranges is not None or self.key_mask is not None
 
+    @property
+    def block_shape(self) -> tuple[int, int]:
+        """The block mask's sizes, or zeros. Tiles are listed for whole blocks, so one far longer than the batch is cut."""
+        return _cut(int(self.block_queries), self.q.shape[1]), _cut(int(self.block_keys), self.k.shape[1])
+
     def new_results(self) -> list[Tensor]:
         """The output, and the log-sum-exp."""
         q = self.q
@@ -62,8 +68,12 @@ class Problem(NamedTuple):
         x = getattr(self, name)
         return x.new_empty(x.shape)
 
+    def check_extent(self) -> None:
+        checks.check_extent("q", sequences.count(self.q.shape[0], self.cu_seqlens), self.q.shape[1])
+        checks.check_extent("k", 0, self.k.shape[1])
+
     def check_values(self) -> None:
-        if self.cu_seqlens is None or self.cu_seqlens_k is None or not self.q.is_cpu:
+        if self.cu_seqlens is None or self.cu_seqlens_k is None:
             return
         sequences.check_boundaries("cu_seqlens", self.cu_seqlens, self.q.shape[1])
         sequences.check_boundaries("cu_seqlens_k", self.cu_seqlens_k, self.k.shape[1])
@@ -74,6 +84,13 @@ class Problem(NamedTuple):
                 raise ValueError(
                     f"block_mask must cover the longest sequence's {longest} queries and keys, got {covered}"
                 )
+
+
+def _cut(block: int, length: int) -> int:
+    bound = _LONGEST_UNCUT
+    while bound < block and bound < length:
+        bound *= 2
+    return min(block, bound)
 
 
 class Step(NamedTuple):
@@ -94,6 +111,7 @@ class Step(NamedTuple):
     left: int
     right: int
     softcap: float | None
+    paged: bool  # else `pages` holds the caller's slots
     backend: str
 
     @property
@@ -109,16 +127,52 @@ class Step(NamedTuple):
         options = self.scale, self.left, self.right, 0, 0, 0.0, self.softcap, False, self.backend
         return Problem(q, k, v, alibi_slopes, self.sinks, None, key_mask, None, None, None, None, *options)
 
-    def new_result(self) -> tuple[Tensor, ...]:
-        return tuple(self.dense(self.q, self.k_cache, self.v_cache, None, None).new_results())
+    @property
+    def written(self) -> list[Tensor]:
+        return [] if self.k is None else [self.k_cache, self.v_cache]
+
+    def new_results(self) -> list[Tensor]:
+        return self.dense(self.q, self.k_cache, self.v_cache, None, None).new_results()
+
+    def check_extent(self) -> None:
+        checks.check_extent("q", *self.q.shape[:2])
+        checks.check_extent("k_cache", 0, self.k_cache.shape[1])
+        checks.check_extent("k", 0, self.appended)
 
     def check_values(self) -> None:
         if not self.q.is_cpu or not len(self.lengths):
             return
+        if self.k is not None and self.v is not None and self.k_cache.data_ptr() == self.v_cache.data_ptr():
+            check_shared_cache(self.k, self.v)
         most = self.capacity - self.appended
         if not 0 <= self.lengths.min() <= self.lengths.max() <= most:
             limits = f"from 0 to {most}, for {self.appended} more keys in a cache of {self.capacity}"
             raise ValueError(f"lengths must be {limits}, got {self.lengths.tolist()}")
         if self.pages is not None:
-            used = torch.arange(self.pages.shape[1]) * self.k_cache.shape[1] < self.lengths[:, None] + self.appended
-            slots.check_values(self.k_cache.shape[0], **{"pages or slots": self.pages[used]})
+            self._check_pages(self.pages, "pages" if self.paged else "slots")
+
+    def _check_pages(self, pages: Tensor, name: str) -> None:
+        """A sequence with no page at all is padding. Pages that no query sees may have been freed."""
+        (count, page_size), ends = self.k_cache.shape[:2], self.lengths[:, None] + self.appended
+        seen = (ends - self.q.shape[1] - self.left).clamp(min=0 * ends if self.starts is None else self.starts[:, None])
+        firsts = torch.arange(pages.shape[1]) * page_size
+        slots.check_range(name, pages[firsts < ends], count)
+        live = (pages >= 0).any(1, keepdim=True)
+        used = live & (firsts < ends) & (firsts + page_size > seen.minimum(self.lengths[:, None])) & (ends > 0)
+        if (pages[used] < 0).any():
+            row, column = (used & (pages < 0)).nonzero()[0].tolist()
+            raise ValueError(
+                f"{name} must name a page for all keys in use, got {name}[{row}, {column}] = {pages[row, column]}"
+            )
+        new = (self.lengths[:, None] + torch.arange(self.appended))[live[:, 0]]
+        places = pages[live[:, 0]].gather(1, new // page_size).long() * page_size + new % page_size
+        places, counts = places.unique(return_counts=True)
+        if (counts > 1).any():
+            shared = int(places[counts > 1][0]) // page_size
+            raise ValueError(f"{name} must give each new key a place of its own, got {shared} for two of them")
+
+
+def check_shared_cache(k: Tensor, v: Tensor) -> None:
+    """One cache can hold keys and values only if the values are the keys, or their first channels."""
+    if k is not v and (torch.compiler.is_compiling() or (k.data_ptr(), k.stride()) != (v.data_ptr(), v.stride())):
+        raise ValueError("v_cache must not share memory with k_cache when k and v differ, got one tensor for both")

@@ -3,4 +3,6 @@
 from seqmix.ops.beta.problem import Problem
 from seqmix.runtime.operator import Operator
 
-OPERATOR = Operator("beta_sigmoid", Problem, "seqmix.ops.beta", ("triton", "eager"), results=1, keeps_results=False)
+OPERATOR = Operator(
+    "beta_sigmoid", Problem, "seqmix.ops.beta", ("triton", "eager"), results=("out",), keeps_results=False
+)

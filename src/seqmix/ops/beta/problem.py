@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from seqmix.runtime.operator import present
 from seqmix.runtime.precision import wide
+from seqmix.runtime.registration import present
 
 
 class Problem(NamedTuple):
@@ -22,6 +22,9 @@ class Problem(NamedTuple):
 
     def new_gradient(self, name: str) -> Tensor:
         return self.x.new_empty(self.x.shape)
+
+    def check_extent(self) -> None:
+        """Every size is allowed."""
 
     def check_values(self) -> None:
         """Every value is allowed."""

@@ -1,21 +1,23 @@
 """`beta_sigmoid` in Triton: y = scale sigmoid(x) and dx = dy scale sigmoid(x) sigmoid(-x), in float32."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import triton.language as tl
-from torch import Tensor
 
 from seqmix.ops.beta.problem import Problem
+from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.triton.launch import ceil_div, kernel, unsupported_dtype
 
 
-class _Config(NamedTuple):
+@dataclass(frozen=True)
+class _Config:
     block: int = 1024
     warps: int = 4
     stages: int = 1
 
 
-@kernel()
+@kernel("seqmix_beta_sigmoid")
 def _sigmoid(
     x: tl.tensor, d_y: tl.tensor, out: tl.tensor, size: tl.tensor, scale: tl.tensor, cfg: tl.constexpr
 ) -> None:
@@ -32,15 +34,15 @@ def unsupported(p: Problem) -> str | None:
     return unsupported_dtype(p.x)
 
 
-def forward(p: Problem) -> list[Tensor]:
-    return [_run(p, None, p.new_results()[0])]
+def forward(plan: Plan, p: Problem) -> list[Any]:
+    return [_launch(plan, p, None, p.new_results()[0])]
 
 
-def backward(p: Problem, kept: list[Tensor], grads: list[Tensor]) -> dict[str, Tensor]:
-    return {"x": _run(p, grads[0].contiguous(), p.new_gradient("x"))}
+def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
+    return {"x": _launch(plan, p, plan.dense(grads[0]), p.new_gradient("x"))}
 
 
-def _run(p: Problem, d_y: Tensor | None, out: Tensor) -> Tensor:
+def _launch(plan: Plan, p: Problem, d_y: Any, out: Any) -> Any:
     cfg, size = _Config(), out.numel()
-    _sigmoid.launch(ceil_div(size, cfg.block), cfg, p.x.contiguous(), d_y, out, size, p.scale)
+    plan.launch(_sigmoid, ceil_div(size, cfg.block), cfg, x=plan.dense(p.x), d_y=d_y, out=out, size=size, scale=p.scale)
     return out

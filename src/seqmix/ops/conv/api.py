@@ -96,8 +96,7 @@ def checked_options(
     checks.check_float("weight", weight, x.device)
     if x.dim() != 3:
         raise ValueError(f"x must have shape [batch, time, channels], got {list(x.shape)}")
-    batch, length, channels = x.shape
-    checks.check_extent("x", batch, length)
+    channels = x.shape[2]
     if weight.dim() != 2 or weight.shape[0] != channels or not 2 <= weight.shape[1] <= MAX_WIDTH:
         needed = f"[channels, width] = [{channels}, 2 to {MAX_WIDTH}]"
         raise ValueError(f"weight must have shape {needed}, got {list(weight.shape)}")

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from seqmix.runtime import sequences, slots
-from seqmix.runtime.operator import present
+from seqmix.runtime import checks, sequences, slots
+from seqmix.runtime.registration import present
 
 MAX_WIDTH, MAX_DILATION = 8, 2**16
 
@@ -43,6 +43,9 @@ class Problem(NamedTuple):
         x = getattr(self, name)
         return x.new_empty(x.shape)
 
+    def check_extent(self) -> None:
+        checks.check_extent("x", self.state_shape[0], self.x.shape[1])
+
     def check_values(self) -> None:
         sequences.check_boundaries("cu_seqlens", self.cu_seqlens, self.x.shape[1])
 
@@ -62,8 +65,15 @@ class Step(NamedTuple):
     def reach(self) -> int:
         return (self.weight.shape[1] - 1) * self.dilation
 
-    def new_result(self) -> Tensor:
-        return self.x.new_empty(self.x.shape)
+    @property
+    def written(self) -> list[Tensor]:
+        return [self.state]
+
+    def new_results(self) -> list[Tensor]:
+        return [self.x.new_empty(self.x.shape)]
+
+    def check_extent(self) -> None:
+        checks.check_extent("x", *self.x.shape[:2])
 
     def check_values(self) -> None:
-        slots.check_values(self.state.shape[0], slots=self.slots, token_slots=self.token_slots)
+        slots.check_values(self.state.shape[0], self.x.shape[1], self.slots, self.token_slots)

@@ -67,7 +67,7 @@ def delta_rule(
     check_tokens(q, k, v, beta, log_decay)
     if cu_seqlens is not None:
         checks.check_cu_seqlens("cu_seqlens", cu_seqlens, q.device, q.shape[0])
-    options = _checked_options(scale, normalize_qk, beta_logits, beta_scale)
+    options = _checked_options(q, scale, normalize_qk, beta_logits, beta_scale)
     lower_bound = _checked_raw_gate(log_decay, A_log, dt_bias, lower_bound)
     if initial_state is not None:
         shape = (sequences.count(q.shape[0], cu_seqlens), v.shape[2], q.shape[3], v.shape[3])
@@ -75,7 +75,9 @@ def delta_rule(
 
     tensors = q, k, v, beta, log_decay, initial_state, A_log, dt_bias
     needs_grad = torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])  # noqa: C419
-    flags = bool(return_state), needs_grad and not recompute, checks.deterministic(deterministic)
+    # What is saved depends on the route, which an exported program must leave open.
+    save = needs_grad and not recompute and not torch.compiler.is_exporting()
+    flags = bool(return_state), save, checks.deterministic(deterministic)
     results = OPERATOR(Problem(*tensors, cu_seqlens, *options, lower_bound, *flags, backends.requested(backend)))
     return (results[0], results[1]) if return_state else results[0]
 
@@ -116,7 +118,7 @@ def delta_rule_step(
         "state", state, "[slots, value heads, K, V]", (*state.shape[:1], v.shape[2], q.shape[3], v.shape[3])
     )
     check_slots(state, q, slots, token_slots)
-    options = _checked_options(scale, normalize_qk, beta_logits, beta_scale)
+    options = _checked_options(q, scale, normalize_qk, beta_logits, beta_scale)
     lower_bound = _checked_raw_gate(log_decay, A_log, dt_bias, lower_bound)
     tensors = q, k, v, beta, log_decay, state, A_log, dt_bias, slots, token_slots
     return STEP(Step(*tensors, *options, lower_bound, backends.requested(backend)))
@@ -136,11 +138,11 @@ def check_tokens(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tenso
 
 
 def _checked_options(
-    scale: float | None, normalize_qk: bool, beta_logits: bool, beta_scale: float
+    q: Tensor, scale: float | None, normalize_qk: bool, beta_logits: bool, beta_scale: float
 ) -> tuple[float | None, bool, float | None]:
     if not beta_logits and beta_scale != 1:
         raise ValueError(f"beta_scale applies to logits and needs beta_logits=True, got beta_scale={beta_scale}")
-    scale = None if scale is None else checks.check_number("scale", scale)
+    scale = None if scale is None else checks.check_number("scale", scale, q)
     return scale, bool(normalize_qk), checks.check_number("beta_scale", beta_scale) if beta_logits else None
 
 
@@ -163,6 +165,6 @@ def _checked_raw_gate(
         checks.check_optional("dt_bias", dt_bias, raw.device, "[value heads, K], or flat", *shapes)
     if lower_bound is None:
         return None
-    if checks.check_number("lower_bound", lower_bound) >= 0:
+    if checks.check_number("lower_bound", lower_bound, raw) >= 0:
         raise ValueError(f"lower_bound must be negative, got {lower_bound}")
     return float(lower_bound)

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from seqmix.runtime import sequences, slots
-from seqmix.runtime.operator import present
+from seqmix.runtime import checks, sequences, slots
 from seqmix.runtime.precision import wide
+from seqmix.runtime.registration import present
 
-MAX_HEAD_SIZE, NORM_EPSILON = 256, 1e-6
+MAX_HEAD_SIZE = 256
 
 
 class Problem(NamedTuple):
@@ -52,6 +52,9 @@ class Problem(NamedTuple):
         x = getattr(self, name)
         return x.new_empty(x.shape)
 
+    def check_extent(self) -> None:
+        checks.check_extent("q", self.state_shape[0], self.q.shape[1])
+
     def check_values(self) -> None:
         sequences.check_boundaries("cu_seqlens", self.cu_seqlens, self.q.shape[1])
 
@@ -79,8 +82,15 @@ class Step(NamedTuple):
     def query_scale(self) -> float:
         return self.q.shape[3] ** -0.5 if self.scale is None else self.scale
 
-    def new_result(self) -> Tensor:
-        return self.v.new_empty(self.v.shape)
+    @property
+    def written(self) -> list[Tensor]:
+        return [self.state]
+
+    def new_results(self) -> list[Tensor]:
+        return [self.v.new_empty(self.v.shape)]
+
+    def check_extent(self) -> None:
+        checks.check_extent("q", *self.q.shape[:2])
 
     def check_values(self) -> None:
-        slots.check_values(self.state.shape[0], slots=self.slots, token_slots=self.token_slots)
+        slots.check_values(self.state.shape[0], self.q.shape[1], self.slots, self.token_slots)

@@ -27,6 +27,6 @@ def gated_rms_norm(
         checks.check_shape(name, tensor, meaning, shape)
     if activation not in ("silu", "sigmoid"):
         raise ValueError(f"activation must be 'silu' or 'sigmoid', got {activation!r}")
-    if checks.check_number("eps", eps) < 0:
+    if checks.check_number("eps", eps, x) < 0:
         raise ValueError(f"eps must be at least 0, got {eps}")
     return OPERATOR(Problem(x, gate, weight, activation == "silu", float(eps), backends.requested(backend)))[0]

@@ -3,4 +3,6 @@
 from seqmix.ops.norm.problem import Problem
 from seqmix.runtime.operator import Operator
 
-OPERATOR = Operator("gated_rms_norm", Problem, "seqmix.ops.norm", ("triton", "eager"), results=1, keeps_results=False)
+OPERATOR = Operator(
+    "gated_rms_norm", Problem, "seqmix.ops.norm", ("triton", "eager"), results=("out",), keeps_results=False
+)

@@ -24,5 +24,8 @@ class Problem(NamedTuple):
         x = getattr(self, name)
         return x.new_empty(x.shape)
 
+    def check_extent(self) -> None:
+        """Every size is allowed."""
+
     def check_values(self) -> None:
         """Every value is allowed."""

@@ -6,21 +6,24 @@ The backward finds the norm again, since it loads x anyway. Tensors are seen as 
 fused projection is read in place.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from seqmix.ops.norm.problem import Problem
-from seqmix.runtime.triton.hardware import describe
+from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.symbols import least
 from seqmix.runtime.triton.launch import ceil_div, kernel, power_of_two, unsupported_dtype
+from seqmix.runtime.triton.sums import sum_shares
 
 _LARGEST = 16384
+_FORWARD_TILE, _BACKWARD_TILE = 2048, 1024  # elements
 
 
-class _Config(NamedTuple):
+@dataclass(frozen=True)
+class _Config:
     size: int
     padded: int
     rows: int
@@ -54,7 +57,7 @@ def _weights(weight: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     return tl.load(weight + channel, channel < cfg.size, other=0.0).to(tl.float32)
 
 
-@kernel("rows", "heads")
+@kernel("seqmix_norm_forward", "rows", "heads")
 def _normalize(
     x: tl.tensor, x_strides: tl.tuple, gate: tl.tensor, gate_strides: tl.tuple, weight: tl.tensor, out: tl.tensor,
     eps: tl.tensor, rows: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
@@ -65,7 +68,7 @@ def _normalize(
     tl.store(out + at, values * _inverse_rms(values, eps, cfg) * _weights(weight, cfg) * activated, place[3])
 
 
-@kernel("rows", "heads")
+@kernel("seqmix_norm_backward", "rows", "heads")
 def _normalize_backward(
     x: tl.tensor, x_strides: tl.tuple, gate: tl.tensor, gate_strides: tl.tuple, d_out: tl.tensor,
     d_out_strides: tl.tuple, weight: tl.tensor, d_x: tl.tensor, d_gate: tl.tensor, shares: tl.tensor, eps: tl.tensor,
@@ -102,37 +105,37 @@ def unsupported(p: Problem) -> str | None:
     return unsupported_dtype(p.x)
 
 
-def forward(p: Problem) -> list[Tensor]:
-    (out,), cfg, sizes = p.new_results(), _config(p, 2048), _sizes(p)
-    _normalize.launch(
-        ceil_div(sizes[0], cfg.rows), cfg, *_strided(p.x, p.gate), p.weight.contiguous(), out, p.eps, *sizes
-    )
+def forward(plan: Plan, p: Problem) -> list[Any]:
+    (out,), cfg, shared = p.new_results(), _config(p, _FORWARD_TILE), _shared_arguments(plan, p)
+    plan.launch(_normalize, ceil_div(shared["rows"], cfg.rows), cfg, out=out, **shared)
     return [out]
 
 
-def backward(p: Problem, kept: list[Tensor], grads: list[Tensor]) -> dict[str, Tensor]:
-    d_x, d_gate, cfg, sizes = p.new_gradient("x"), p.new_gradient("gate"), _config(p, 1024), _sizes(p)
-    programs = min(ceil_div(sizes[0], cfg.rows), describe(p.x.device).processors * max(128 // cfg.warps**2, 1))
-    shares = p.x.new_empty((programs, cfg.size), dtype=torch.float32)
-    tensors = *_strided(p.x, p.gate, grads[0]), p.weight.contiguous(), d_x, d_gate, shares
-    _normalize_backward.launch(programs, cfg, *tensors, p.eps, *sizes)
-    return {"x": d_x, "gate": d_gate, "weight": shares.sum(0)}
+def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
+    found = {name: p.new_gradient(name) for name in p.differentiable}
+    cfg, shared = _config(p, _BACKWARD_TILE), _shared_arguments(plan, p)
+    programs = least(ceil_div(shared["rows"], cfg.rows), plan.gpu.processors * max(128 // cfg.warps**2, 1))
+    shares = plan.new("shares", (programs, 1, cfg.size))
+    plan.launch(
+        _normalize_backward, programs, cfg, d_out=_by_heads(plan, grads[0]), d_x=found["x"], d_gate=found["gate"],
+        shares=shares, **shared,
+    )  # fmt: skip
+    sum_shares(plan, shares, found["weight"])
+    return found
 
 
 def _config(p: Problem, elements: int) -> _Config:
-    padded = power_of_two(p.x.shape[-1], 16)
-    return _Config(p.x.shape[-1], padded, max(elements // padded, 1), p.silu, min(max(padded // 512, 4), 16))
+    padded = power_of_two(size := int(p.x.shape[-1]), 16)
+    return _Config(size, padded, max(elements // padded, 1), p.silu, min(max(padded // 512, 4), 16))
 
 
-def _sizes(p: Problem) -> tuple[int, int]:
-    """Rows, and heads."""
-    return p.x.numel() // p.x.shape[-1], max(p.x.shape[-2], 1) if p.x.dim() > 1 else 1
+def _shared_arguments(plan: Plan, p: Problem) -> dict[str, Any]:
+    x, gate = _by_heads(plan, p.x), _by_heads(plan, p.gate)
+    tokens, heads, _ = x.shape
+    return {"x": x, "gate": gate, "weight": plan.dense(p.weight), "eps": p.eps, "rows": tokens * heads, "heads": heads}
 
 
-def _strided(*tensors: Tensor) -> list[Any]:
-    parts: list[Any] = []
-    for x in tensors:
-        x = x if x.stride(-1) == 1 else x.contiguous()
-        x = x.flatten(0, -3) if x.dim() > 2 else torch.atleast_2d(x)[None]
-        parts += x, x.stride()
-    return parts
+def _by_heads(plan: Plan, x: Any) -> Any:
+    """`x` as [tokens, heads, dim], with its last axis contiguous."""
+    x = x if x.stride()[-1] == 1 else plan.dense(x)
+    return plan.merged(x, max(x.dim() - 2, 0), int(x.dim() > 1), 1)

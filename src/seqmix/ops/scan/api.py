@@ -60,10 +60,9 @@ def checked_gates(gates: Tensor, inputs: Tensor, dim: int) -> tuple[Tensor, int]
     checks.check_float("inputs", inputs)
     device, rank = inputs.device, inputs.dim()
     checks.check_float("gates", gates, device)
-    if not isinstance(dim, int) or not -rank <= dim < rank:
+    if not checks.is_integer(dim) or not -rank <= dim < rank:
         raise ValueError(f"dim must be an integer from {-rank} to {rank - 1} for {rank}-D inputs, got {dim!r}")
-    dim %= rank
-    checks.check_extent("inputs", 0, inputs.shape[dim])
+    dim = int(dim) % rank
     if gates.dim() != rank or gates.shape != inputs.shape:
         sizes = zip(reversed(gates.shape), reversed(inputs.shape))
         if gates.dim() > rank or any([a != 1 and a != b for a, b in sizes]):  # noqa: C419

@@ -10,6 +10,8 @@ from seqmix.ops.scan.problem import Problem
 from seqmix.runtime import sequences
 from seqmix.runtime.precision import wide
 
+_MOST_POWER = 2**29  # so that a sum of three fits 32 bits
+
 
 def unsupported(p: Problem) -> str | None:
     return None
@@ -44,19 +46,47 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
 
 
 def _scan(gates: Tensor, values: Tensor) -> Tensor:
-    """Scan along axis 0 from a zero state: merge neighbours, scan the pairs, then fill in between them.
+    """Scan along axis 0 from a zero state.
+
+    A product of gates above 1 may overflow where no state does, so then its power of two is kept apart. A GPU is not
+    asked whether there are such gates, as that would stall it.
+    """
+    if gates.is_cpu and not (gates.abs() > 1).any():
+        return _scan_pairs(gates, None, values)
+    return _scan_pairs(*torch.frexp(gates), values)
+
+
+def _scan_pairs(gates: Tensor, powers: Tensor | None, values: Tensor) -> Tensor:
+    """Merge neighbours, scan the pairs, then fill in between them. The true gates are `gates * 2 ** powers`.
 
     `addcmul` would round once in some elements and twice in others, depending on the size of the batch.
     """
     length = values.shape[0]
     if length <= 1:
         return values
-    even, odd = slice(0, length - 1, 2), slice(1, None, 2)
+
+    def gated(tokens: slice, x: Tensor) -> Tensor:
+        return gates[tokens] * x if powers is None else _scaled(gates[tokens] * x, powers[tokens])
+
+    even, odd, later = slice(0, length - 1, 2), slice(1, None, 2), slice(2, None, 2)
+    products, sums = gates[odd] * gates[even], None
+    if powers is not None:
+        products, sums = torch.frexp(products)
+        sums = (sums + powers[odd] + powers[even]).clamp(-_MOST_POWER, _MOST_POWER)
     out = torch.empty_like(values)
-    out[odd] = _scan(gates[odd] * gates[even], gates[odd] * values[even] + values[odd])
+    out[odd] = _scan_pairs(products, sums, gated(odd, values[even]) + values[odd])
     out[0] = values[0]
-    out[2::2] = gates[2::2] * out[1:-1:2] + values[2::2]
+    out[later] = gated(later, out[1:-1:2]) + values[later]
     return out
+
+
+def _scaled(x: Tensor, powers: Tensor) -> Tensor:
+    """x * 2 ** powers, in three steps that each fit the dtype. Together they span more than its range."""
+    most = 1022 if x.dtype == torch.float64 else 126
+    for _ in range(3):
+        step = powers.clamp(-most, most)
+        x, powers = x * step.to(x.dtype).exp2(), powers - step
+    return x
 
 
 class _Batch:

@@ -3,4 +3,6 @@
 from seqmix.ops.scan.problem import Problem
 from seqmix.runtime.operator import Operator
 
-OPERATOR = Operator("scan", Problem, "seqmix.ops.scan", ("triton", "eager"), results=2, keeps_results=True)
+OPERATOR = Operator(
+    "scan", Problem, "seqmix.ops.scan", ("triton", "eager"), results=("out", "state"), keeps_results=True
+)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqmix.runtime import sequences
-from seqmix.runtime.operator import present
+from seqmix.runtime import checks, sequences
+from seqmix.runtime.plans.buffers import contiguous_strides
 from seqmix.runtime.precision import wide
+from seqmix.runtime.registration import present
 
 
 def state_shape(inputs: Tensor, dim: int, cu_seqlens: Tensor | None) -> list[int]:
@@ -42,10 +43,17 @@ class Problem(NamedTuple):
         x = getattr(self, name)
         return x.new_empty(x.shape) if name == "initial_state" else self._like_inputs(x.dtype)
 
+    def check_extent(self) -> None:
+        checks.check_extent("inputs", sequences.count(1, self.cu_seqlens), self.inputs.shape[self.dim])
+
     def check_values(self) -> None:
         sequences.check_boundaries("cu_seqlens", self.cu_seqlens, self.inputs.shape[self.dim])
 
     def _like_inputs(self, dtype: torch.dtype) -> Tensor:
-        # Kernels address three axes in any order. More axes are merged, which needs them in order.
-        order = torch.preserve_format if self.inputs.dim() <= 3 else torch.contiguous_format
-        return torch.empty_like(self.inputs, dtype=dtype, memory_format=order)
+        """With no gaps, and the axes of `inputs` in their order in memory. More than three are merged, so keep theirs."""
+        shape, given = self.inputs.shape, self.inputs.stride()
+        order = list(range(len(shape)))
+        if len(shape) <= 3 and all(stride > 0 for stride in given):
+            order.sort(key=lambda axis: given[axis], reverse=True)
+        strides = contiguous_strides([shape[axis] for axis in order])
+        return self.inputs.new_empty_strided(shape, [strides[order.index(i)] for i in range(len(shape))], dtype=dtype)

@@ -7,6 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 INCLUDE = Path(__file__).parent / "include"
 _OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v")
 _DIGEST_BYTES = 32
@@ -17,17 +19,17 @@ class CompileError(RuntimeError):
 
 
 class Source(NamedTuple):
-    """A .cu file, which may include the headers beside it and those in INCLUDE, and its macros as "NAME=value"."""
+    """A .cu file, and its macros as "NAME=value". It may include the headers beside it, in `include` and in INCLUDE."""
 
     path: Path
     macros: tuple[str, ...] = ()
+    arguments: str = "#define ASSERT_LAYOUTS"  # the header "arguments.cuh", which `Struct.header` writes
+    include: tuple[Path, ...] = ()
 
     def headers(self) -> dict[str, bytes]:
-        return {
-            path.name: path.read_bytes()
-            for folder in (INCLUDE, self.path.parent)
-            for path in sorted(folder.glob("*.cuh"))
-        }
+        folders = INCLUDE, *self.include, self.path.parent
+        found = {path.name: path.read_bytes() for folder in folders for path in sorted(folder.glob("*.cuh"))}
+        return found | {"arguments.cuh": self.arguments.encode()}
 
 
 def cache_folder() -> Path:
@@ -81,7 +83,10 @@ def _call(function: str, *arguments: Any) -> list[Any]:
 
         status, *results = getattr(nvrtc, function)(*arguments)
     except (ImportError, OSError, RuntimeError) as error:
-        raise CompileError(f"NVRTC cannot be loaded: {error}") from error
+        major = (torch.version.cuda or "13").partition(".")[0]
+        nvrtc_package = "nvidia-cuda-nvrtc-cu12" if major == "12" else f"'nvidia-cuda-nvrtc=={major}.*'"
+        remedy = f"pip install 'cuda-bindings=={major}.*' {nvrtc_package}"
+        raise CompileError(f"NVRTC cannot be loaded ({error}). Install it with: {remedy}") from error
     if status:
         raise CompileError(f"{function} failed with {status.name}")
     return results

@@ -1,24 +1,29 @@
-"""Launching Triton kernels cheaply.
+"""Triton kernels as plans launch them.
 
-A kernel takes its run-time arguments, then one `cfg: tl.constexpr`: a NamedTuple of every compile-time choice, with
-the fields `warps` and `stages`, and on NVIDIA optionally a cap on `registers`. Its grid has one axis, since only the
-first may exceed 65,535.
+A kernel takes its run-time arguments, then one `cfg: tl.constexpr`: a frozen dataclass of every compile-time choice,
+with the fields `warps` and `stages`, and on NVIDIA optionally a cap on `registers`. Its grid has one axis, since only
+the first may exceed 65,535. A launch names every argument, except that `x_strides` comes with the buffer `x`.
 """
 
+import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from seqmix.runtime import checks, replay
+from seqmix.runtime import private
 from seqmix.runtime.backends import interpreting
+from seqmix.runtime.plans.buffers import Array, Buffer
+from seqmix.runtime.plans.plan import Launch, Plan
+from seqmix.runtime.plans.symbols import code_of, value_of
+from seqmix.runtime.plans.writer import Writer, tuple_code
 from seqmix.runtime.triton import miscompiles
 
-_MAX_REMEMBERED = 4096
-_PLAIN = frozenset((bool, int, float, tuple, type(None)))
+# Triton compiles for whether 16 divides an address or an integer, and loads vectors only if it does.
+VECTOR = 16
 # A tile's rows are addressed in 32 bits from a 64-bit base.
 _MAX_ROW_STRIDE = 2**31 // 512
 
@@ -28,11 +33,11 @@ class Constants:
 
     def __init__(self, config: Any) -> None:
         self._config = config
-        for name, value in config._asdict().items():
+        for name, value in vars(config).items():
             setattr(self, name, tl.constexpr(value))
 
     def __repr__(self) -> str:
-        return f"{type(self._config).__name__}_" + "_".join(map(str, self._config))
+        return f"{type(self._config).__name__}_" + "_".join(map(str, vars(self._config).values()))
 
     def __hash__(self) -> int:
         return hash(self._config)
@@ -41,101 +46,100 @@ class Constants:
         return isinstance(other, Constants) and self._config == other._config
 
 
+@dataclass
+class _Pointer:
+    dtype: torch.dtype
+    address: int
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
 class Kernel:
-    """A Triton kernel that remembers the binary which served each call, and skips Triton's search on a repeat."""
-
-    def __init__(self, function: Callable[..., None], sizes: tuple[str, ...]) -> None:
-        self.jit = triton.jit(function, do_not_specialize=sizes)
-        self._broken: dict[str, bool] = {}
+    def __init__(self, function: Callable[..., None], name: str, sizes: tuple[str, ...]) -> None:
+        self.name, self._sizes = name, sizes
+        self.parameters = list(inspect.signature(function).parameters)[:-1]
+        self.jit = triton.jit(function, do_not_specialize=sizes, repr=lambda _: name)
         self._interpreted = interpreting()
-        self._binaries: dict[tuple[Any, ...], Any] = {}
+        self._broken: dict[str, bool] = {}
 
-    def launch(self, programs: int, config: Any, *args: Any) -> None:
-        """Run on the current stream of the device of the first argument."""
-        if not 0 < programs <= checks.MAX_PROGRAMS:
-            return checks.check_programs(programs)
-        if self._interpreted:
-            self.jit[(programs,)](*args, config)
-        elif (index := args[0].get_device()) == torch._C._cuda_getDevice():
-            self._launch_here(index, programs, config, args)
-        else:
-            with torch.cuda.device(index):
-                self._launch_here(index, programs, config, args)
+    def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        implied = {f"{name}_strides": x and x.stride() for name, x in arguments.items() if isinstance(x, Buffer | None)}
+        given = implied | arguments
+        if wrong := [x for x in self.parameters if x not in given] + [x for x in arguments if x not in self.parameters]:
+            raise TypeError(f"{self.name} takes {self.parameters}, and got or missed {wrong}")
+        return {name: given[name] for name in self.parameters}
 
-    def compile(self, config: Any, *args: Any) -> Any:
+    def compile(self, launch: Launch) -> tuple[Any, dict[str, Any]]:
+        """The binary, and the options that gave it. This makes what Triton compiles for into conditions of the plan."""
+        config, examples = launch.config, [_example(x, name not in self._sizes) for name, x in launch.arguments.items()]
         options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": True}
         if getattr(config, "registers", None):
             options["maxnreg"] = config.registers
         for remedy in ({}, {"ptx_options": miscompiles.REMEDY}):
-            binary = self.jit.warmup(*args, Constants(config), grid=(1,), **options, **remedy)
+            binary = self.jit.warmup(*examples, Constants(config), grid=(1,), **options, **remedy)
             if binary.hash not in self._broken:
                 self._broken[binary.hash] = miscompiles.is_miscompiled(binary)
             if not self._broken[binary.hash]:
-                return binary
-        raise RuntimeError(f"Triton {triton.__version__} miscompiles {binary.name} with {config}; upgrade Triton")
+                return binary, options | remedy
+        raise RuntimeError(f"Triton {triton.__version__} miscompiles {self.name} with {config}; upgrade Triton")
 
-    def _launch_here(self, index: int, programs: int, config: Any, args: tuple[Any, ...]) -> None:
-        values, traits, tensors = [*args, None], [index, config, *args], []  # the last value stands for the constants
-        for i, x in enumerate(args):
-            if type(x) not in _PLAIN:
-                tensors.append(i)
-                values[i], traits[i + 2] = None, (x.dtype, x.data_ptr() & 15)
-        key = tuple(traits)
-        binary = self._binaries.get(key)
-        if binary is None:
-            if len(self._binaries) >= _MAX_REMEMBERED:
-                self._binaries.clear()
-            binary = self.compile(config, *args)
-            # On AMD a binary also depends on the size of each tensor's storage, which the key does not hold.
-            if torch.version.hip is None:
-                self._binaries[key] = binary
-        run = binary.run  # which loads it on the current device
-        # The three Nones are a launch's description and the profiler's hooks.
-        setting = binary.function, binary.packed_metadata, None, None, None
-
-        def launch(addresses: list[int]) -> None:
-            filled = values.copy()
-            for i, address in zip(tensors, addresses):
-                filled[i] = address
-            run(programs, 1, 1, torch._C._cuda_getCurrentRawStream(index), *setting, *filled)
-
-        replay.start(launch, [args[i] for i in tensors])
+    def statement(self, launch: Launch, writer: Writer) -> str:
+        refer, programs, arguments = writer.scope.refer, code_of(launch.programs), launch.arguments.values()
+        binary, options = (None, {}) if self._interpreted else self.compile(launch)
+        if binary is not None and private.can_launch_binaries(triton.__version__):
+            run, setting = private.binary_launcher(binary)
+            given = [*(refer("setting", x) for x in setting), *(_code(x, writer.address) for x in arguments)]
+            return f"{refer(self.name, run)}({programs}, 1, 1, {writer.stream()}, {', '.join(given)}, None)"
+        config = refer("config", launch.config if self._interpreted else Constants(launch.config))
+        given = [*(_code(x, writer.pointer) for x in arguments), config, f"**{options}"]
+        return f"{refer(self.name, self.jit)}[({programs},)]({', '.join(given)})"
 
 
-def kernel(*sizes: str) -> Callable[[Callable[..., None]], Kernel]:
-    """Declare a kernel. `sizes` names the integer arguments whose values must never cause a new compile."""
-    return lambda function: Kernel(function, sizes)
+def _example(x: Any, specialized: bool) -> Any:
+    """A value like `x` in all that Triton may compile for, and with nothing else that a compiler could make use of."""
+    if isinstance(x, Buffer):
+        return _Pointer(x.dtype, VECTOR if x.data_ptr() % VECTOR == 0 else 1)
+    if isinstance(x, tuple):
+        return tuple(_example(part, True) for part in x)
+    if type(value_of(x)) is not int:
+        return value_of(x)
+    plain = 3
+    if specialized and x % VECTOR == 0:
+        plain = VECTOR
+    elif specialized and x == 1:
+        return 1
+    return plain if x < 2**31 else 2**31 + plain
 
 
-def unsupported_dtype(*tensors: Tensor | None) -> str | None:
+def _code(x: Any, of_buffer: Callable[[Buffer], str]) -> str:
+    if isinstance(x, tuple):
+        return tuple_code([_code(part, of_buffer) for part in x])
+    return of_buffer(x) if isinstance(x, Buffer) else code_of(x)
+
+
+def kernel(name: str, *sizes: str) -> Callable[[Callable[..., None]], Kernel]:
+    """Declare a kernel, with its name in a profile. `sizes` are the integers whose values never cause a new compile."""
+    return lambda function: Kernel(function, name, sizes)
+
+
+def unsupported_dtype(*tensors: Array | None) -> str | None:
     for x in tensors:
         if x is not None and x.dtype == torch.float64:
             return "it has no float64 kernels"
     return None
 
 
-def readable(x: Tensor) -> Tensor:
+def readable(plan: Plan, x: Array) -> Any:
     """`x` [batch, time, ...] itself if kernels can read its rows in place, and otherwise a copy."""
     strides = x.stride()
-    if strides[-1] == 1 and strides[1] < _MAX_ROW_STRIDE:
-        return x
-    return x.new_empty(x.shape).copy_(x)
+    return x if strides[-1] == 1 and strides[1] < _MAX_ROW_STRIDE else plan.copy(x)
 
 
-def aligned(x: Tensor) -> Tensor:
+def aligned(plan: Plan, x: Array) -> Any:
     """As `readable`, but also a copy unless every row starts where Triton can tell that vector loads serve."""
-    batch, token, head, _ = (x := readable(x)).stride()
-    if x.shape[3] % 16 or (x.data_ptr() | batch | token | head) % 16 == 0:
-        return x
-    return x.new_empty(x.shape).copy_(x)
-
-
-def dense(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
-
-
-def strides(x: Tensor | None) -> tuple[int, ...] | None:
-    return None if x is None else x.stride()
+    batch, token, head, _ = (x := readable(plan, x)).stride()
+    return x if x.shape[3] % VECTOR or (x.data_ptr() | batch | token | head) % VECTOR == 0 else plan.copy(x)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -4,17 +4,23 @@ A `layout` is the tuple (cu_seqlens or None, number of sequences, length of the 
 the time axis, so bad ones give meaningless results but never a stray access.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from seqmix.runtime.triton.launch import ceil_div, kernel
+from seqmix.runtime import sequences
+from seqmix.runtime.plans.buffers import Array
+from seqmix.runtime.plans.plan import Plan
+
+
+def layout_arguments(plan: Plan, batch: int, length: int, cu_seqlens: Array | None) -> dict[str, Any]:
+    """The three arguments of which a kernel makes its `layout`."""
+    return {"cu_seqlens": plan.dense(cu_seqlens), "sequences": sequences.count(batch, cu_seqlens), "total": length}
 
 
 @triton.jit
-def _boundary(cu_seqlens: tl.tensor, i: tl.tensor, total: tl.tensor) -> tl.tensor:
+def boundary(cu_seqlens: tl.tensor, i: tl.tensor, total: tl.tensor) -> tl.tensor:
     return tl.minimum(tl.maximum(tl.load(cu_seqlens + i), 0), total).to(tl.int32)
 
 
@@ -25,9 +31,9 @@ def span(layout: tl.tuple, sequence: tl.tensor) -> tl.tuple:
     if cu_seqlens is None:
         batch, start, length = sequence.to(tl.int64), tl.zeros([], tl.int64), total
     else:
-        first = _boundary(cu_seqlens, sequence, total)
+        first = boundary(cu_seqlens, sequence, total)
         batch, start = tl.zeros([], tl.int64), first.to(tl.int64)
-        length = tl.maximum(_boundary(cu_seqlens, sequence + 1, total) - first, 0)
+        length = tl.maximum(boundary(cu_seqlens, sequence + 1, total) - first, 0)
     return batch, start, length
 
 
@@ -38,7 +44,7 @@ def first_slot(layout: tl.tuple, sequence: tl.tensor, tile: tl.tensor) -> tl.ten
     if cu_seqlens is None:
         slot = sequence * tl.cdiv(total, tile)
     else:
-        slot = _boundary(cu_seqlens, sequence, total) // tile + sequence
+        slot = boundary(cu_seqlens, sequence, total) // tile + sequence
     return slot
 
 
@@ -62,38 +68,19 @@ def locate(layout: tl.tuple, slot: tl.tensor, tile: tl.tensor) -> tl.tuple:
     return sequence, number
 
 
-class _Clear(NamedTuple):
-    tokens: int = 32
-    columns: int = 32
-    warps: int = 4
-    stages: int = 1
-
-
-@kernel("sequences", "total")
-def _clear_padding(
-    x: tl.tensor, strides: tl.tuple, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor,
-    outer: tl.tensor, inner: tl.tensor, cfg: tl.constexpr,
-) -> None:  # fmt: skip
-    first, last = _boundary(cu_seqlens, 0, total), _boundary(cu_seqlens, sequences, total)
-    begin = tl.program_id(0) * cfg.tokens
-    if (begin < first) | (tl.minimum(begin + cfg.tokens, total) > last):
-        tokens = (begin + tl.arange(0, cfg.tokens)).to(tl.int64)[:, None]
-        padding = ((tokens < first) | (tokens >= last)) & (tokens < total)
-        for block in range(tl.cdiv(outer * inner, cfg.columns)):
-            columns = (block * cfg.columns + tl.arange(0, cfg.columns)).to(tl.int64)[None, :]
-            at = columns // inner * strides[0] + tokens * strides[1] + columns % inner * strides[2]
-            tl.store(x + at, 0.0, mask=padding & (columns < outer * inner))
-
-
-def clear_padding(cu_seqlens: Tensor | None, *tensors: Tensor | None) -> None:
-    """Zero the tokens that lie in no sequence, in tensors [outer, time, ...] whose later axes are contiguous."""
+@triton.jit
+def locate_all(layout: tl.tuple, slots: tl.tensor, tile: tl.tensor) -> tl.tuple:
+    """`locate` for a vector of slots, each lane with a binary search of its own."""
+    cu_seqlens, sequences, total = layout
     if cu_seqlens is None:
-        return
-    for x in tensors:
-        if x is not None and x.numel() > 0:
-            outer, total = x.shape[:2]
-            strides = x.stride()
-            _clear_padding.launch(
-                ceil_div(total, _Clear().tokens), _Clear(), x, (strides[0], strides[1], strides[-1]), cu_seqlens,
-                cu_seqlens.shape[0] - 1, total, outer, x.numel() // (outer * total),
-            )  # fmt: skip
+        tiles = tl.cdiv(total, tile)
+        sequence, number = slots // tiles, slots % tiles
+    else:
+        sequence, candidates = tl.zeros_like(slots), sequences
+        while candidates > 1:
+            candidates = (candidates + 1) // 2
+            probe = tl.minimum(sequence + candidates, sequences - 1)
+            sequence = tl.where(first_slot(layout, probe, tile) <= slots, probe, sequence)
+        number = slots - first_slot(layout, sequence, tile)
+        number = tl.where(number < 0, total // tile + 1, number)
+    return sequence, number

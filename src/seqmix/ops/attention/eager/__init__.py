@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqmix.ops.attention import sinks
-from seqmix.ops.attention.eager import fused
+from seqmix.ops.attention.eager import fused, sinks
 from seqmix.ops.attention.eager.scores import batches
 from seqmix.ops.attention.problem import Problem, Step
 from seqmix.runtime import sequences
@@ -72,9 +71,9 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
     return found
 
 
-def step(p: Step) -> tuple[Tensor, Tensor]:
+def step(p: Step) -> list[Tensor]:
     """A sequence at a time, with its lengths and pages read on the host."""
-    out, lse = p.new_result()
+    out, lse = p.new_results()
     starts = [0] * len(p.lengths) if p.starts is None else p.starts.tolist()
     for i, (start, length) in enumerate(zip(starts, p.lengths.tolist())):
         if not 0 <= length <= p.capacity - p.appended:
@@ -92,7 +91,7 @@ def step(p: Step) -> tuple[Tensor, Tensor]:
         slopes = None if p.alibi_slopes is None else p.alibi_slopes[i % len(p.alibi_slopes), None]
         own = p.dense(p.q[i : i + 1], k, v, slopes, None if exists.all() else exists[None])
         out[i : i + 1], lse[i : i + 1] = forward(own)
-    return out, lse
+    return [out, lse]
 
 
 def _find(p: Step, sequence: int, first: int, end: int) -> tuple[Tensor, Tensor, Tensor]:

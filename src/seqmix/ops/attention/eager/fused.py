@@ -27,7 +27,7 @@ def forward(p: Problem) -> list[Tensor]:
 
 def backward(p: Problem, out: Tensor, lse: Tensor, d_out: Tensor) -> dict[str, Tensor]:
     grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        *_heads_first(d_out, p.q, p.k, p.v, out), lse, 0.0, p.right == 0, scale=p.score_scale
+        *_heads_first(d_out, p.q, p.k, p.v, out), lse.contiguous(), 0.0, p.right == 0, scale=p.score_scale
     )
     return {name: grad.transpose(1, 2).contiguous() for name, grad in zip("qkv", grads)}
 

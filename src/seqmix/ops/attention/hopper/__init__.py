@@ -3,42 +3,28 @@
 Both GPU back ends keep the same tensors for the backward, so either direction may be left to Triton.
 """
 
-import functools
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from seqmix.ops.attention import dropout, sinks
+from seqmix.ops.attention import dropout
 from seqmix.ops.attention import triton as portable
 from seqmix.ops.attention.hopper import config, rows
+from seqmix.ops.attention.hopper.config import slower as slower
+from seqmix.ops.attention.hopper.kernels import Variant, kernel
 from seqmix.ops.attention.problem import Problem
+from seqmix.ops.attention.triton import parameters, ranges
 from seqmix.runtime import sequences
-from seqmix.runtime.hopper.compiler import Source
-from seqmix.runtime.hopper.launch import FORMATS, Kernel, copyable, new_counter, uncompilable
-from seqmix.runtime.triton import hardware
-from seqmix.runtime.triton.launch import dense
-from seqmix.runtime.triton.sequences import clear_padding
+from seqmix.runtime.backends import DIRECTIONS
+from seqmix.runtime.hopper.launch import FORMATS, Kernel, for_tma
+from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.symbols import least
+from seqmix.runtime.triton.fills import zero_padding
+from seqmix.runtime.triton.sequences import layout_arguments
 
 SIZES = (64, 64), (128, 128), (192, 128), (256, 256)
-# The bytes that the jobs of one section of heads may share in the L2 cache.
-_SECTION_BYTES = 2**25
-
-
-@functools.cache
-def kernels(
-    dtype: torch.dtype, key_size: int, value_size: int, softcap: bool, drops: bool, ranged: bool
-) -> tuple[Kernel, ...]:
-    """The forward's and the backward's."""
-    macros = (
-        f"FORMAT={FORMATS[dtype]}", f"QK_SIZE={key_size}", f"V_SIZE={value_size}", f"SOFTCAP={softcap:d}",
-        f"DROPOUT={drops:d}", f"RANGED={ranged:d}", f"MIX_0={dropout.MIX[0]:#x}", f"MIX_1={dropout.MIX[1]:#x}",
-        f"QUERY_STEP={dropout.QUERY_STEP:#x}", f"KEY_STEP={dropout.KEY_STEP:#x}",
-    )  # fmt: skip
-    names = "forward", "backward"
-    return tuple(Kernel(f"attention_{name}", Source(Path(__file__).parent / f"{name}.cu", macros)) for name in names)
+_SINK_DTYPES = torch.bfloat16, torch.float16, torch.float32  # in the order of `Format`
 
 
 def unsupported(p: Problem) -> str | None:
@@ -48,74 +34,112 @@ def unsupported(p: Problem) -> str | None:
         return f"it needs head sizes (D, DV) among {SIZES}, got {(p.q.shape[3], p.v.shape[3])}"
     if p.alibi_slopes is not None:
         return "it has no ALiBi"
-    if p.block_queries % 128 or p.block_keys % 128:
+    if p.blocks is not None and (p.block_queries % 128 or p.block_keys % 128):
         return f"it needs a mask's blocks in multiples of 128, got {(p.block_queries, p.block_keys)}"
-    if not (1e-15 < p.score_scale < 1e15 and 1e-15 < (p.softcap or 1) < 1e15):
+    if not (1e-15 < p.score_scale < 1e15 and (p.softcap is None or 1e-15 < p.softcap < 1e15)):
         return f"it needs a scale and a softcap from 1e-15 to 1e15, got {p.score_scale} and {p.softcap}"
-    return uncompilable(*_kernels(p))
+    return None
 
 
-def forward(p: Problem) -> list[Tensor]:
-    if not p.backend and config.forward_is_slower(p):
-        return portable.forward(p)
+def cuda_kernels(p: Problem) -> list[Kernel]:
+    return [kernel(direction, _variant(p)) for direction in DIRECTIONS]
+
+
+def forward(plan: Plan, p: Problem) -> list[Any]:
     out, lse = p.new_results()
-    tensors = copyable(p.q), copyable(p.k), copyable(p.v), out
-    pointers = lse, None if p.sinks is None else p.sinks.float().contiguous()
-    _launch(p, False, tensors, pointers)
-    if p.cu_seqlens is not None:
-        clear_padding(dense(p.cu_seqlens), out, lse[0])
+    common, blocks = _common(plan, p, by_key=False)
+    portable.zero_forward_padding(plan, p, out, lse, common["counter"])
+    sink_dtype = p.sinks.dtype if p.sinks is not None and p.sinks.dtype in _SINK_DTYPES else torch.float32
+    plan.launch(
+        kernel("forward", _variant(p)), blocks, **_inputs(plan, p), out=out, lse=lse, common=common,
+        sinks=plan.dense(p.sinks, sink_dtype), sink_format=_SINK_DTYPES.index(sink_dtype),
+    )  # fmt: skip
     return [out, lse]
 
 
-def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tensor]:
-    # Here blocks add to dq in any order.
-    if p.deterministic or (not p.backend and config.backward_is_slower(p)):
-        return portable.backward(p, kept, grads)
-    out, lse, d_out = copyable(kept[0]), kept[1].contiguous(), copyable(grads[0])
-    (batch, queries, heads, size), bounds = p.q.shape, dense(p.cu_seqlens)
-    cfg, slots = rows.Config(size, p.v.shape[3]), sequences.slots(batch, queries, bounds, 64)
-    layout = bounds, sequences.count(batch, bounds), queries, heads
-    statistics, sums = lse.new_empty((heads, slots, 2, 64)), lse.new_empty((heads, slots, 64, size))
-    row_sums = None if p.sinks is None else torch.zeros_like(lse)
-    rows.prepare_rows.launch(
-        heads * slots, cfg, out, out.stride(), d_out, d_out.stride(), lse, dense(grads[1]), row_sums, statistics, sums,
-        *layout,
+def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
+    if p.deterministic:
+        return portable.backward(plan, p, kept, grads)
+    out, lse, d_out = for_tma(plan, kept[0]), plan.dense(kept[1]), for_tma(plan, grads[0])
+    found = {name: p.new_gradient(name) for name in "qkv"}
+    common, blocks = _common(plan, p, by_key=True)
+    (batch, queries, heads, _), variant = p.q.shape, _variant(p)
+    cfg, slots = rows.Config(variant.key_size, variant.value_size), sequences.slots(batch, queries, p.cu_seqlens, 64)
+    statistics, sums = plan.new("statistics", (heads, slots, 2, 64)), plan.new("sums", (heads, slots, 64, cfg.key_size))
+    delta = None if p.sinks is None else plan.new("delta", lse.shape)
+    layout = layout_arguments(plan, batch, queries, p.cu_seqlens)
+    plan.launch(
+        rows.prepare_rows, heads * slots, cfg, out=out, d_out=d_out, lse=lse, d_lse=plan.dense(grads[1]), delta=delta,
+        statistics=statistics, sums=sums, heads=heads, **layout,
     )  # fmt: skip
-    found = {name: p.new_gradient(name) for name in "kv"}
-    tensors = copyable(p.q), copyable(p.k), copyable(p.v), d_out, found["k"], found["v"]
-    _launch(p, True, tensors, (statistics, sums), slots, float(p.score_scale), config.wave(p))
-    del statistics, tensors, d_out  # before the peak of memory
-    found["q"] = d_q = p.new_gradient("q")
-    rows.finish_rows.launch(heads * slots, cfg, sums, d_q, d_q.stride(), p.score_scale, *layout)
-    clear_padding(bounds, d_q)
-    clear_padding(dense(p.cu_seqlens_k), found["k"], found["v"])
-    if p.sinks is not None and row_sums is not None:
-        found["sinks"] = sinks.gradient(p.sinks, lse, row_sums)
+    key_layout = layout_arguments(plan, batch, p.k.shape[1], p.cu_seqlens_k)
+    zero_padding(plan, key_layout, found["k"], found["v"], counter=common["counter"])
+    plan.launch(
+        kernel("backward", variant), blocks, **_inputs(plan, p), d_out=d_out, d_k=found["k"], d_v=found["v"],
+        statistics=statistics, d_q=sums, common=common, query_slots=slots, scale=p.score_scale, wave=config.wave(p),
+    )  # fmt: skip
+    plan.launch(
+        rows.finish_rows, heads * slots, cfg, sums=sums, d_q=found["q"], scale=p.score_scale, heads=heads, **layout
+    )
+    zero_padding(plan, layout, found["q"])
+    if delta is not None:
+        found["sinks"] = parameters.sink_gradient(plan, p, lse, delta)
     return found
 
 
-def _kernels(p: Problem) -> tuple[Kernel, ...]:
-    return kernels(p.q.dtype, int(p.q.shape[3]), int(p.v.shape[3]), p.softcap is not None, p.seed is not None, p.ranged)
+def _variant(p: Problem) -> Variant:
+    return Variant(p.q.dtype, int(p.q.shape[3]), int(p.v.shape[3]), p.softcap is not None, p.seed is not None, p.ranged)
 
 
-def _launch(p: Problem, by_key: bool, tensors: tuple[Tensor, ...], pointers: tuple[Any, ...], *numbers: float) -> None:
-    """`pointers` and `numbers` are the kernel's arguments before and after its `Call`."""
-    (batch, queries, heads, size), (_, keys, key_heads, value_size) = p.q.shape, p.v.shape
-    group, order = heads // key_heads, -1 if by_key else 1  # `order` puts the outer side first
-    bounds, totals = (dense(p.cu_seqlens), dense(p.cu_seqlens_k))[::order], (queries, keys)[::order]
-    slots = sequences.slots(1, totals[0], bounds[0], config.tile(p, by_key))
+def _inputs(plan: Plan, p: Problem) -> dict[str, Any]:
+    return {"q": for_tma(plan, p.q), "k": for_tma(plan, p.k), "v": for_tma(plan, p.v)}
+
+
+def _side(
+    plan: Plan, bounds: Any, total: int, window: int, mask_size: int, mask_stride: int, block: int
+) -> dict[str, Any]:
+    return {
+        "bounds": plan.dense(bounds),
+        "bounds_are_wide": bounds is not None and bounds.dtype == torch.int64,
+        "total": total,
+        "window": window,
+        "mask_size": mask_size,
+        "mask_stride": mask_stride,
+        "block_size": block,
+    }
+
+
+def _common(plan: Plan, p: Problem, by_key: bool) -> tuple[dict[str, Any], int]:
+    """The fields of `Common`, and the number of blocks."""
+    (batch, queries, heads, _), (_, keys, key_heads, _) = p.q.shape, p.k.shape
+    planes, mask_heads, mask_rows, mask_columns = (1, 1, 1, 1) if p.blocks is None else p.blocks.shape
+    block_queries, block_keys = p.block_shape
+    query_side = _side(plan, p.cu_seqlens, queries, p.left, mask_rows, mask_columns, block_queries)
+    key_side = _side(plan, p.cu_seqlens_k, keys, p.right, mask_columns, 1, block_keys)
+    outer, inner = (key_side, query_side) if by_key else (query_side, key_side)
+    slots = sequences.slots(1, outer["total"], outer["bounds"], config.tile(p, by_key))
     tracks = batch * (key_heads if by_key else heads)
-    walked = 2 * totals[1] * (size + value_size + 2 * size * by_key)  # the backward also adds to dq
-    section = max(_SECTION_BYTES // max(walked, 1), 4) * (1 if by_key else group)
-    processors = hardware.describe(p.q.device).processors
-    counter = new_counter(p.q) if slots * tracks > processors else None
-    planes, mask_heads, *blocks = (1, 1, 1, 1) if p.blocks is None else p.blocks.shape
-    mask = planes, mask_heads, *blocks[::order], *(blocks[1], 1)[::order], *portable.block_shape(p)[::order]
-    cap = p.softcap or p.score_scale
-    _kernels(p)[by_key].launch(
-        min(slots * tracks, processors), tensors, (*pointers, counter, *bounds, dense(p.blocks), p.seed, *portable.list_ranges(p)),
-        *[x is not None and x.dtype == torch.int64 for x in bounds], *totals,
-        sequences.count(batch, p.cu_seqlens), heads, group, slots, tracks, min(section, tracks),
-        *(p.left, p.right)[::order], *mask, dropout.threshold(p.dropout),
-        p.score_scale / cap, cap / math.log(2), 1 / (1 - p.dropout), *numbers,
-    )  # fmt: skip
+    cap, tables = p.score_scale if p.softcap is None else p.softcap, ranges.plan_tables(plan, p)
+    common = {
+        "outer": outer,
+        "inner": inner,
+        "counter": plan.new("counter", (1,), torch.int32) if slots * tracks > plan.gpu.processors else None,
+        "blocks": plan.dense(p.blocks),
+        "seed": plan.dense(p.seed),
+        "ranges": tables["row_ranges"],
+        "query_tiles": tables["query_tiles"],
+        "key_tiles": tables["key_tiles"],
+        "sequences": sequences.count(batch, p.cu_seqlens),
+        "heads": heads,
+        "group": heads // key_heads,
+        "slots": slots,
+        "tracks": tracks,
+        "section": least(config.section(p, by_key), tracks),
+        "mask_planes": planes,
+        "mask_heads": mask_heads,
+        "threshold": dropout.threshold(p.dropout if p.seed is not None else 0.0),
+        "cap_scale": p.score_scale / cap,
+        "to_base_2": cap / math.log(2),
+        "keep_scale": 1 / (1 - p.dropout),
+    }
+    return common, least(slots * tracks, plan.gpu.processors)

@@ -13,15 +13,7 @@ struct alignas(16) Statistics { float lse[64], delta[64]; };
 // 64 queries by 64 channels, in the order of the accumulators: [warp][eight columns][lane].
 struct Sums { Quad quads[4][8][32]; };
 
-struct Arguments {
-  Tensor q, k, v, d_out, d_k, d_v;
-  const Statistics* statistics;  // [heads][query slots]
-  Sums* d_q;                     // [heads][query slots][QK_BOXES]
-  Call call;
-  int query_slots;
-  float scale;
-  int wave;  // the jobs that run at once, if they are to keep in step, and else 0
-};
+struct Arguments { FIELDS_OF_Arguments; };  // see kernels.py
 
 constexpr bool SHARES_KEYS = QK_SIZE > 128;
 constexpr int KEYS = SHARES_KEYS ? 64 : 128, QUERIES = 64, STAGES = QK_SIZE > 64 ? 2 : 4;
@@ -54,14 +46,14 @@ struct Shared {
 };
 
 DEVICE void produce(const Arguments& args, Shared& shared) {
-  const Call& call = args.call;
+  const Common& common = args.common;
   Filler filler{shared.landed};
   for (int number = 0, step = 0;; ++number) {
     Job& job = shared.jobs[u32(number) % 4];  // this warp has few registers. All its lanes write the same.
-    const bool found = job.take<KEYS, QUERIES, true>(call, number == 0, args.wave);
+    const bool found = job.take<KEYS, QUERIES, true>(common, number == 0, args.wave);
     sync_warp();
     int steps = found ? 0 : -1;
-    _Pragma("unroll 1") for (int i = 0; found && i < call.group; ++i) steps += job.count_steps<KEYS, QUERIES, true>(call, job.at.head * call.group + i);
+    NO_UNROLL for (int i = 0; found && i < common.group; ++i) steps += job.count_steps<KEYS, QUERIES, true>(common, job.at.head * common.group + i);
     if (lane() == 0) job.steps = steps;
     shared.keys.await_room(number);
     if (!found) {
@@ -70,14 +62,14 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     }
 #if RANGED
     u64* live = shared.live[u32(number) % 4];
-    if (lane() < KEYS / 64) live[lane()] = job.live(call, job.first + 64 * lane(), job.first + job.rows);
+    if (lane() < KEYS / 64) live[lane()] = job.live(common, job.first + 64 * lane(), job.first + job.rows);
     sync_warp();
     const bool ragged = ~(live[0] & live[KEYS / 64 - 1]) != 0;
     const auto clear = [&] {
-      _Pragma("unroll 1") for (int i = 0; i < KEYS / 64; ++i) clear_rows(shared.k[i], live[i]), clear_rows(shared.v[i], live[i]);
+      NO_UNROLL for (int i = 0; i < KEYS / 64; ++i) clear_rows(shared.k[i], live[i]), clear_rows(shared.v[i], live[i]);
     };
 #else
-    const bool ragged = call.bounds[0] && job.rows < KEYS;
+    const bool ragged = common.packed() && job.rows < KEYS;
     const auto clear = [&] { clear_tile(shared.k, job.rows), clear_tile(shared.v, job.rows); };
 #endif
     filler.fill(
@@ -85,31 +77,31 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
         [&](u32 event) { load_tile(args.k, shared.k, job.at, event), load_tile(args.v, shared.v, job.at, event); },
         clear);
 
-    const int first_slot = call.first_slot(1, job.sequence, QUERIES);
+    const int first_slot = common.inner.first_slot(job.sequence, QUERIES);
     const auto load_step = [&](int head, int flagged) {
       const u32 stage = u32(step) % STAGES, range_bytes = RANGED && flagged & PARTIAL ? sizeof(QueryRanges) : 0;
       const int token = without_flag(flagged);
       const int entry = head * args.query_slots + first_slot + token / QUERIES, rows = job.inner.length - token;
       shared.queries.await_room(step);
-      if (lane() == 0) shared.steps[stage] = {flagged, entry, DropoutKeys::of(call, job.sequence, head)};
+      if (lane() == 0) shared.steps[stage] = {flagged, entry, DropoutKeys::of(common, job.sequence, head)};
       filler.fill(
           shared.queries.filled.at(step++), sizeof(shared.q[0]) + sizeof(shared.d_out[0]) + sizeof(Statistics) + range_bytes,
-          call.bounds[0] && rows < QUERIES,
+          common.packed() && rows < QUERIES,
           [&](u32 event) {
             const Position at = {job.at.batch, job.inner.start + token, head, 0};
             load_tile(args.q, shared.q[stage], at, event), load_tile(args.d_out, shared.d_out[stage], at, event);
             bulk_load(address_of(&shared.statistics[stage]), args.statistics + entry, sizeof(Statistics), event);
 #if RANGED
-            if (range_bytes) bulk_load(address_of(&shared.ranges[stage]), call.ranges + first_slot + token / QUERIES, range_bytes, event);
+            if (range_bytes) bulk_load(address_of(&shared.ranges[stage]), common.ranges + first_slot + token / QUERIES, range_bytes, event);
 #endif
           },
           [&] { clear_tile(shared.q[stage], rows), clear_tile(shared.d_out[stage], rows); });
     };
     // Jobs stay in step only if they take all heads of a tile together, which heads with masks of their own cannot do.
-    const int sharing = call.mask_heads > 1 || args.wave == 0 ? 1 : call.group;
-    for (int first = job.at.head * call.group; first < (job.at.head + 1) * call.group; first += sharing)
-      job.each_tile<KEYS, QUERIES, true>(call, first, [&](int token) {
-        _Pragma("unroll 1") for (int i = 0; i < sharing; ++i) load_step(first + i, token);
+    const int sharing = common.mask_heads > 1 || args.wave == 0 ? 1 : common.group;
+    for (int first = job.at.head * common.group; first < (job.at.head + 1) * common.group; first += sharing)
+      job.each_tile<KEYS, QUERIES, true>(common, first, [&](int token) {
+        NO_UNROLL for (int i = 0; i < sharing; ++i) load_step(first + i, token);
       });
   }
 }
@@ -130,21 +122,21 @@ template <bool FINDS_VALUES, bool FINDS_KEYS> struct Consumer {
   // Returns the weights that dropout kept. Leaves in `s` the factor of dS: P times the softcap's derivative, negated
   // where dropped.
   DEVICE Fragments<FORMAT, QUERIES> weigh(Accumulator<QUERIES>& s, const Scorer<QUERIES>& scorer, u32 stage) const {
-    const Call& call = args.call;
+    const Common& common = args.common;
     const Step step = shared.steps[stage];
 #if RANGED
-    cap_scores(call, s);
+    cap_scores(common, s);
     if (ballot(step.token & PARTIAL))
       confine_keys(s, shared.ranges[stage], scorer.job.first + scorer.first_row, shared.live[&scorer.job - shared.jobs][key_box()]);
 #else
-    scorer.score(call, s, step.token);
+    scorer.score(common, s, step.token);
 #endif
     const int key = scorer.job.first + scorer.first_row + own_row(0), query = without_flag(step.token) + own_column(0);
     return fragments<FORMAT, QUERIES>([&](int pair) {
       const auto one = [&](int i, float lse) {
         float& x = s.x[2 * pair + i];
-        const float weight = power_of_2(x * call.to_base_2 - lse), factor = SOFTCAP ? weight * fmaxf(1 - x * x, 0.f) : weight;
-        const bool kept = !DROPOUT || step.dropout.keeps(query + pair / 2 * 8 + i, key + pair % 2 * 8, call.threshold);
+        const float weight = power_of_2(x * common.to_base_2 - lse), factor = SOFTCAP ? weight * fmaxf(1 - x * x, 0.f) : weight;
+        const bool kept = !DROPOUT || step.dropout.keeps(query + pair / 2 * 8 + i, key + pair % 2 * 8, common.threshold);
         x = kept ? factor : -factor;
         return !DROPOUT || SOFTCAP ? (kept ? weight : 0) : fmaxf(x, 0.f);
       };
@@ -155,7 +147,7 @@ template <bool FINDS_VALUES, bool FINDS_KEYS> struct Consumer {
 
   DEVICE Fragments<FORMAT, QUERIES> score_gradients(const Accumulator<QUERIES>& factors, const Accumulator<QUERIES>& d_weights, u32 stage) const {
     const auto one = [&](float factor, float d_weight, float delta) {
-      return DROPOUT ? fabsf(factor) * ((factor > 0 ? args.call.keep_scale : 0) * d_weight - delta) : factor * (d_weight - delta);
+      return DROPOUT ? fabsf(factor) * ((factor > 0 ? args.common.keep_scale : 0) * d_weight - delta) : factor * (d_weight - delta);
     };
     return fragments<FORMAT, QUERIES>([&](int pair) {
       const Pair delta = at_columns(shared.statistics[stage].delta, pair);
@@ -266,7 +258,7 @@ template <bool FINDS_VALUES, bool FINDS_KEYS> struct Consumer {
       Position at = job.at;
       at.token += 64 * key_box();
       const int rows = job.rows - 64 * key_box();
-      const float keep_scale = args.call.keep_scale;
+      const float keep_scale = args.common.keep_scale;
       if constexpr (FINDS_VALUES) store_rows(args.d_v, at, rows, d_v, {keep_scale, keep_scale}, shared.pairs[consumer]);
       if constexpr (FINDS_KEYS) store_rows(args.d_k, at, rows, d_k, {args.scale, args.scale}, shared.pairs[consumer]);
     }
@@ -274,7 +266,7 @@ template <bool FINDS_VALUES, bool FINDS_KEYS> struct Consumer {
   }
 };
 
-KERNEL(attention_backward, 3 * WARPGROUP, Shared, Arguments) {
+KERNEL(seqmix_attention_hopper_backward, 3 * WARPGROUP, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
     shared.keys.init(8), shared.queries.init(8), shared.landed.init(1);

@@ -1,13 +1,24 @@
 """The Hopper kernels' tiles, and the calls that Triton's run faster, fitted on an H100."""
 
 from seqmix.ops.attention.problem import Problem
-from seqmix.runtime import sequences
-from seqmix.runtime.triton import hardware
+from seqmix.runtime import hardware, sequences
+from seqmix.runtime.plans.symbols import most
+
+# The bytes that the jobs of one section of heads may share in the L2 cache, and the fewest key heads in a section.
+_SECTION_BYTES, _LEAST_SECTION = 2**25, 4
 
 
 def tile(p: Problem, by_key: bool) -> int:
     """The tokens in a job: QUERIES of forward.cu, or KEYS of backward.cu."""
     return 64 if by_key and p.q.shape[3] > 128 else 128
+
+
+def section(p: Problem, by_key: bool) -> int:
+    """The tracks that run together."""
+    size, value_size = p.q.shape[3], p.v.shape[3]
+    channels = size + value_size + (2 * size if by_key else 0)  # the backward also adds to dq, in float32
+    walked = 2 * (p.q if by_key else p.k).shape[1] * channels
+    return most(_SECTION_BYTES // most(walked, 1), _LEAST_SECTION) * (1 if by_key else p.q.shape[2] // p.k.shape[2])
 
 
 def wave(p: Problem) -> int:
@@ -23,17 +34,22 @@ def _jobs(p: Problem, by_key: bool) -> float:
 
 
 def _mean_length(p: Problem, total: int) -> float:
-    return total / max(sequences.count(1, p.cu_seqlens), 1)
+    return total / most(sequences.count(1, p.cu_seqlens), 1)
 
 
-def forward_is_slower(p: Problem) -> bool:
+def slower(p: Problem, direction: str) -> str | None:
+    is_slower = _forward_is_slower if direction == "forward" else _backward_is_slower
+    return "Triton is faster on so small a call" if is_slower(p) else None
+
+
+def _forward_is_slower(p: Problem) -> bool:
     """For heads of 64, Triton's tiles are half as tall, and several share a processor."""
     if p.q.shape[3] > 64 or p.deterministic:  # which must keep to one kernel, whatever the batch
         return False
     return _mean_length(p, p.q.shape[1]) <= 64 or _jobs(p, False) <= 1
 
 
-def backward_is_slower(p: Problem) -> bool:
+def _backward_is_slower(p: Problem) -> bool:
     size, group = p.q.shape[3], p.q.shape[2] // p.k.shape[2]
     keys = _mean_length(p, p.k.shape[1])
     if size > 128:

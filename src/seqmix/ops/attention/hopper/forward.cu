@@ -6,12 +6,7 @@
 // softmax overlaps the product P V of the tile before, and the other warpgroups' products.
 #include "scores.cuh"
 
-struct Arguments {
-  Tensor q, k, v, out;
-  float* lse;
-  const float* sinks;  // or null
-  Call call;
-};
+struct Arguments { FIELDS_OF_Arguments; };  // see kernels.py
 
 constexpr int CONSUMERS = 2, QUERIES = 64 * CONSUMERS, KEYS = V_SIZE > 128 ? 64 : 128, STAGES = QK_SIZE > 64 ? 2 : 4;
 // A narrow head leaves registers for Q, and its softmax takes longer than its products. So it rescales O only when a
@@ -42,25 +37,25 @@ struct Shared {
 };
 
 DEVICE void produce(const Arguments& args, Shared& shared) {
-  const Call& call = args.call;
+  const Common& common = args.common;
   Filler filler{shared.landed};
   for (int number = 0, step = 0;; ++number) {
     Job job;
-    const bool found = job.take<QUERIES, KEYS, false>(call, number == 0);
-    job.steps = found ? job.count_steps<QUERIES, KEYS, false>(call, job.at.head) : -1;
+    const bool found = job.take<QUERIES, KEYS, false>(common, number == 0);
+    job.steps = found ? job.count_steps<QUERIES, KEYS, false>(common, job.at.head) : -1;
     shared.queries.await_room(number);
     if (lane() == 0) {
       Assignment& assignment = shared.assignments[number % 2];
       assignment.job = job;
       if (found) {
-        assignment.dropout = DropoutKeys::of(call, job.sequence, job.at.head);
-        assignment.sink = args.sinks ? args.sinks[job.at.head] * LOG2_E : minus_infinity();
+        assignment.dropout = DropoutKeys::of(common, job.sequence, job.at.head);
+        assignment.sink = args.sinks ? number_at(args.sinks, args.sink_format, job.at.head) * LOG2_E : minus_infinity();
 #if RANGED
         const int tiles = min((job.rows + 63) / 64, CONSUMERS), slot = job.query_slot + job.first / 64;
         const u32 range_bytes = tiles * sizeof(QueryRanges), tile_bytes = tiles * sizeof(QueryTile);
         const u32 event = shared.queries.filled.expect(number, sizeof(shared.q) + range_bytes + tile_bytes);
-        bulk_load(address_of(assignment.ranges), call.ranges + slot, range_bytes, event);
-        bulk_load(address_of(assignment.tiles), call.query_tiles + slot, tile_bytes, event);
+        bulk_load(address_of(assignment.ranges), common.ranges + slot, range_bytes, event);
+        bulk_load(address_of(assignment.tiles), common.query_tiles + slot, tile_bytes, event);
 #else
         const u32 event = shared.queries.filled.expect(number, sizeof(shared.q));
 #endif
@@ -71,17 +66,17 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     }
     if (!found) return;
 
-    const int key_head = job.at.head / call.group;
+    const int key_head = job.at.head / common.group;
     const auto load_values = [&](int step, int flagged) {
       auto& tile = shared.v[u32(step) % STAGES];
       const int token = without_flag(flagged), rows = job.inner.length - token;
       shared.values.await_room(step);
       filler.fill(
-          shared.values.filled.at(step), sizeof(tile), RANGED ? flagged & PARTIAL : call.bounds[0] && rows < KEYS,
+          shared.values.filled.at(step), sizeof(tile), RANGED ? flagged & PARTIAL : common.packed() && rows < KEYS,
           [&](u32 event) { load_tile(args.v, tile, {job.at.batch, job.inner.start + token, key_head, 0}, event); },
           [&] {
 #if RANGED
-            UNROLL for (int i = 0; i < KEYS / 64; ++i) clear_rows(tile[i], job.live(call, token + 64 * i, job.inner.length));
+            UNROLL for (int i = 0; i < KEYS / 64; ++i) clear_rows(tile[i], job.live(common, token + 64 * i, job.inner.length));
 #else
             clear_tile(tile, rows);
 #endif
@@ -89,7 +84,7 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     };
     // Values are needed one step later than their keys, so they are asked for one step later.
     int last_token = -1;
-    job.each_tile<QUERIES, KEYS, false>(call, job.at.head, [&](int flagged) {
+    job.each_tile<QUERIES, KEYS, false>(common, job.at.head, [&](int flagged) {
       const int token = without_flag(flagged);
       shared.keys.await_room(step);
       if (lane() == 0) {
@@ -98,7 +93,7 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
 #if RANGED
         if (flagged & PARTIAL) {
           UNROLL for (int i = 0; i < KEYS / 64; ++i)
-            shared.live[u32(step) % STAGES][i] = job.live(call, token + 64 * i, job.inner.length);
+            shared.live[u32(step) % STAGES][i] = job.live(common, token + 64 * i, job.inner.length);
         }
 #endif
         const u32 event = shared.keys.filled.expect(step, sizeof(tile));
@@ -147,7 +142,7 @@ struct Turns {
 };
 
 DEVICE void consume(const Arguments& args, Shared& shared, int consumer) {
-  const Call& call = args.call;
+  const Common& common = args.common;
   const Turns turns(consumer);
   for (int number = 0, step = 0;; ++number) {
     shared.queries.filled.wait(number);
@@ -179,18 +174,18 @@ DEVICE void consume(const Arguments& args, Shared& shared, int consumer) {
     };
     const auto weigh = [&](int token) {
 #if RANGED
-      scorer.score(call, s, token, shared.live[u32(step) % STAGES]);
+      scorer.score(common, s, token, shared.live[u32(step) % STAGES]);
       shared.keys.release(step);
 #else
       shared.keys.release(step);
-      scorer.score(call, s, token);
+      scorer.score(common, s, token);
 #endif
-      softmax.absorb(s, call.to_base_2);
+      softmax.absorb(s, common.to_base_2);
       if constexpr (DROPOUT) {
         const DropoutKeys dropout = assignment.dropout;
         const int query = job.first + 64 * consumer + own_row(0), key = without_flag(token) + own_column(0);
         UNROLL for (int i = 0; i < KEYS / 2; ++i)
-          s.x[i] = dropout.keeps(query + i / 2 % 2 * 8, key + i / 4 * 8 + i % 2, call.threshold) ? s.x[i] : 0;
+          s.x[i] = dropout.keeps(query + i / 2 % 2 * 8, key + i / 4 * 8 + i % 2, common.threshold) ? s.x[i] : 0;
       }
     };
     const auto rescale = [&] { out.fill([&](int pair) { return out[pair] * softmax.rescale[pair % 2]; }); };
@@ -233,11 +228,11 @@ DEVICE void consume(const Arguments& args, Shared& shared, int consumer) {
     Position at = job.at;
     at.token += 64 * consumer;
     const int rows = job.rows - 64 * consumer;
-    float* lse = args.lse + (i64(at.batch) * call.heads + at.head) * call.totals[0] + at.token;
+    float* lse = args.lse + (i64(at.batch) * common.heads + at.head) * common.outer.total + at.token;
     float factors[2];
     UNROLL for (int half = 0; half < 2; ++half) {
       const float total = row_sum(softmax.total[half]);
-      factors[half] = total == 0 ? 0 : call.keep_scale * reciprocal(total);
+      factors[half] = total == 0 ? 0 : common.keep_scale * reciprocal(total);
       if (lane() % 4 == 0 && own_row(half) < rows) lse[own_row(half)] = (softmax.top[half] + log_2(total)) * (1 / LOG2_E);
     }
     store_rows(args.out, at, rows, out, factors, shared.out[consumer]);
@@ -246,7 +241,7 @@ DEVICE void consume(const Arguments& args, Shared& shared, int consumer) {
   if (leads_warpgroup()) await_stores<0>();
 }
 
-KERNEL(attention_forward, (CONSUMERS + 1) * WARPGROUP, Shared, Arguments) {
+KERNEL(seqmix_attention_hopper_forward, (CONSUMERS + 1) * WARPGROUP, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
     shared.queries.init(4 * CONSUMERS), shared.keys.init(4 * CONSUMERS), shared.values.init(4 * CONSUMERS);

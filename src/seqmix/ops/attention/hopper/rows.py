@@ -1,6 +1,6 @@
 """The Triton kernels around the Hopper backward, each with a program per head and tile of 64 queries."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
@@ -11,7 +11,8 @@ from seqmix.runtime.triton.launch import kernel
 from seqmix.runtime.triton.sequences import locate
 
 
-class Config(NamedTuple):
+@dataclass(frozen=True)
+class Config:
     key_size: int
     value_size: int
     warps: int = 4
@@ -26,7 +27,7 @@ def _assign(layout: tl.tuple, heads: tl.tensor) -> tl.tuple:
     return sequence, head, number * 64, head.to(tl.int64) * (tl.num_programs(0) // heads) + slot
 
 
-@kernel("sequences", "total", "heads")
+@kernel("seqmix_attention_prepare_rows", "sequences", "total", "heads")
 def prepare_rows(
     out: tl.tensor, out_strides: tl.tuple, d_out: tl.tensor, d_out_strides: tl.tuple, lse: tl.tensor, d_lse: tl.tensor,
     delta: tl.tensor, statistics: tl.tensor, sums: tl.tensor,
@@ -56,7 +57,7 @@ def prepare_rows(
         tl.store(statistics + entry * 128 + 64 + row, row_sums)
 
 
-@kernel("sequences", "total", "heads")
+@kernel("seqmix_attention_finish_rows", "sequences", "total", "heads")
 def finish_rows(
     sums: tl.tensor, d_q: tl.tensor, d_q_strides: tl.tuple, scale: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,

@@ -10,10 +10,10 @@ struct DropoutKeys {
   u32 first, second;
 
   DEVICE static u32 mix(u32 x) { return x = (x ^ x >> 16) * MIX_0, x = (x ^ x >> 13) * MIX_1, x ^ x >> 16; }
-  DEVICE static DropoutKeys of(const Call& call, int sequence, int head) {
+  DEVICE static DropoutKeys of(const Common& common, int sequence, int head) {
     if (!DROPOUT) return {};
-    const u32 first = mix(u32(call.seed[0]) ^ mix(u32(sequence) * call.heads + head + 1));
-    return {first, mix(u32(call.seed[1]) ^ first)};
+    const u32 first = mix(u32(common.seed[0]) ^ mix(u32(sequence) * common.heads + head + 1));
+    return {first, mix(u32(common.seed[1]) ^ first)};
   }
   DEVICE bool keeps(u32 query, u32 key, int threshold) const {
     const u32 row = first + query * QUERY_STEP, column = second + key * KEY_STEP;
@@ -22,9 +22,9 @@ struct DropoutKeys {
   }
 };
 
-template <int N> DEVICE void cap_scores(const Call& call, Accumulator<N>& s) {
+template <int N> DEVICE void cap_scores(const Common& common, Accumulator<N>& s) {
   if (SOFTCAP) {
-    UNROLL for (float& x : s.x) x = hyperbolic_tangent(x * call.cap_scale);
+    UNROLL for (float& x : s.x) x = hyperbolic_tangent(x * common.cap_scale);
   }
 }
 
@@ -43,9 +43,9 @@ template <int N> struct QueryRangeScorer {
   const Range all;
 
   // `live` has the bits of the tile's keys, if it is PARTIAL.
-  DEVICE void score(const Call& call, Accumulator<N>& s, int flagged, const u64* live) const {
+  DEVICE void score(const Common& common, Accumulator<N>& s, int flagged, const u64* live) const {
     const int token = without_flag(flagged);
-    cap_scores(call, s);
+    cap_scores(common, s);
     if (ballot(!all.holds(token, N))) {
       UNROLL for (int half = 0; half < 2; ++half) {
         const Range own = ranges.of[own_row(half)];
@@ -86,8 +86,8 @@ template <int N> struct Scorer {
     clear_high = row + 15 < job.rows ? min(job.high + row, job.inner.length) - N : -1;
   }
 
-  DEVICE void score(const Call& call, Accumulator<N>& s, int token) const {
-    cap_scores(call, s);
+  DEVICE void score(const Common& common, Accumulator<N>& s, int token) const {
+    cap_scores(common, s);
     if (!ballot(token < clear_low || token > clear_high)) return;
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = first_row + own_row(half), origin = token + own_column(0);

@@ -103,7 +103,7 @@ def _run_of_queries(
     return sums
 
 
-@kernel(*SIZES, "slots")
+@kernel("seqmix_attention_query_gradients", *SIZES, "slots")
 def query_gradients(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     d_out: tl.tensor, d_out_strides: tl.tuple, statistics: tl.tensor, slots: tl.tensor,
@@ -164,7 +164,7 @@ def query_gradients(
             tl.store(d_slopes + at, d_slope, inside)
 
 
-@kernel(*SIZES, "slots")
+@kernel("seqmix_attention_key_gradients", *SIZES, "slots")
 def key_gradients(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     d_out: tl.tensor, d_out_strides: tl.tuple, statistics: tl.tensor, slots: tl.tensor,

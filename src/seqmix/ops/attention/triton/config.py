@@ -1,13 +1,15 @@
 """Attention's tiles, fitted on an H100."""
 
 import functools
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from seqmix.runtime.triton.hardware import Gpu
+from seqmix.runtime.hardware import Gpu
 from seqmix.runtime.triton.launch import power_of_two
 
 
-class Config(NamedTuple):
+@dataclass(frozen=True)
+class Config:
     """A program owns a tile of `outer` tokens of one side, and walks the other side `inner` tokens at a time."""
 
     outer: int
@@ -32,7 +34,7 @@ class Config(NamedTuple):
     registers: int | None = None
 
 
-class Plan(NamedTuple):
+class Configs(NamedTuple):
     forward: Config
     d_q: Config
     d_kv: Config
@@ -46,8 +48,7 @@ def _tiles(gpu: Gpu, itemsize: int, size: int, dropout: bool, sparse: bool) -> t
         tiles = (32, 32 if size <= 64 else 16, 4, 1) if size <= 128 else (16, 16, 4, 1)
         return tiles, tiles, tiles
     if size > 256:
-        roomy = gpu.shared_bytes >= 160 * 1024
-        return ((32, 32, 4, 2), (32, 32, 8, 1), (32, 32, 8, 1)) if roomy else ((16, 16, 4, 1),) * 3
+        return ((32, 32, 4, 2), (32, 32, 8, 1), (32, 32, 8, 1)) if gpu.roomy else ((16, 16, 4, 1),) * 3
     if not gpu.hopper:
         stages = 2 if gpu.vendor == "cuda" else 1
         if size > 128:
@@ -66,10 +67,10 @@ def _tiles(gpu: Gpu, itemsize: int, size: int, dropout: bool, sparse: bool) -> t
 def choose(
     gpu: Gpu, itemsize: int, precision: str, key_size: int, value_size: int,
     features: tuple[bool, bool, bool, bool, bool], block_queries: int, block_keys: int,
-) -> Plan:  # fmt: skip
+) -> Configs:  # fmt: skip
     """`features` is (softcap, alibi, dropout, positive_scale, ranged)."""
     keys, values = power_of_two(key_size, 16), power_of_two(value_size, 16)
-    if max(keys, values) > 256 and gpu.shared_bytes < 160 * 1024:
+    if max(keys, values) > 256 and not gpu.roomy:
         precision = "ieee"  # the tensor cores' float32 products need more shared memory
     configs = []
     for by_key, (outer, inner, warps, stages) in zip(
@@ -86,4 +87,4 @@ def choose(
         sizes = key_size, value_size, keys, values
         configs.append(Config(outer, inner, warps, stages, by_key, *sizes, precision, *features, *blocks, fine))
     forward, d_q, d_kv = configs
-    return Plan(forward, d_q._replace(row_tile=d_q.outer), d_kv._replace(row_tile=d_q.outer))
+    return Configs(forward, replace(d_q, row_tile=d_q.outer), replace(d_kv, row_tile=d_q.outer))

@@ -55,7 +55,7 @@ def _walk_run(
     return _walk(sums, q, keys, values, walk, run, rule, True, cfg)
 
 
-@kernel(*SIZES)
+@kernel("seqmix_attention_forward", *SIZES)
 def attend(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor, sinks: tl.tensor,

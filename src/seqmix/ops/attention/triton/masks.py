@@ -188,7 +188,7 @@ def visible(walk: Walk, token: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     return mask
 
 
-@kernel("rows", "columns")
+@kernel("seqmix_attention_list_tiles", "rows", "columns")
 def list_tiles(blocks: tl.tensor, lists: tl.tensor, rows: tl.tensor, columns: tl.tensor, cfg: tl.constexpr) -> None:
     """For each outer tile of a mask of `rows` outer and `columns` inner blocks, with n inner tiles, write the n + 1
     counts of touched tiles before each tile, and then the touched tiles' numbers."""

@@ -10,12 +10,16 @@ Tiles have the slots of `seqmix.runtime.sequences.slots`, and tokens count from 
 A key is live if it is real and lies in some query's range. The others are never read, so their NaNs stay out.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
-from seqmix.ops.attention.problem import UNLIMITED
+from seqmix.ops.attention.problem import UNLIMITED, Problem
+from seqmix.runtime import sequences
+from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.triton.launch import kernel
 from seqmix.runtime.triton.sequences import first_slot, locate, span
 
@@ -23,7 +27,8 @@ TILE, FIELDS, FAR = tl.constexpr(64), tl.constexpr(4), tl.constexpr(UNLIMITED)
 _SCANNED = tl.constexpr(128)  # query tiles at a time
 
 
-class Config(NamedTuple):
+@dataclass(frozen=True)
+class Config:
     warps: int = 1
     stages: int = 1
 
@@ -87,7 +92,7 @@ def summarize(first: tl.tensor, end: tl.tensor, inside: tl.tensor) -> tl.tuple:
     return any_first, any_end, tl.max(tl.where(inside, first, 0)), tl.min(tl.where(inside, end, FAR))
 
 
-@kernel("left", "right", "sequences", "total_q", "total_k")
+@kernel("seqmix_attention_list_ranges", "left", "right", "sequences", "total_q", "total_k")
 def list_ranges(
     key_ranges: tl.tensor, key_ranges_strides: tl.tuple, ranges: tl.tensor, query_tiles: tl.tensor, left: tl.tensor,
     right: tl.tensor, cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor,
@@ -127,7 +132,7 @@ def _seen_by(own: Ranges, first_query: tl.tensor, end_query: tl.tensor, key: tl.
     return seen != 0
 
 
-@kernel("sequences", "total_q", "total_k")
+@kernel("seqmix_attention_list_live_keys", "sequences", "total_q", "total_k")
 def list_live_keys(
     key_mask: tl.tensor, key_mask_strides: tl.tuple, ranges: tl.tensor, query_tiles: tl.tensor, key_tiles: tl.tensor,
     cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor, total_k: tl.tensor,
@@ -159,3 +164,30 @@ def list_live_keys(
     tl.store(at + 1, tl.xor_sum(tl.where(bit < 32, 0, bits), 0))
     tl.store(at + 2, first_query)
     tl.store(at + 3, tl.minimum(end_query, own.queries))
+
+
+def plan_tables(plan: Plan, p: Problem) -> dict[str, Any]:
+    """The three tables, or three Nones for a call with neither option."""
+    if not p.ranged:
+        return dict.fromkeys(("row_ranges", "query_tiles", "key_tiles"))
+    (batch, queries, _, _), keys = p.q.shape, p.k.shape[1]
+    slots = sequences.slots(batch, queries, p.cu_seqlens, TILE.value)
+    key_slots = sequences.slots(batch, keys, p.cu_seqlens_k, TILE.value)
+    ranges = plan.new("ranges", (slots, TILE.value, 2), torch.int32)
+    query_tiles = plan.new("query_tiles", (slots, FIELDS.value), torch.int32)
+    key_tiles = plan.new("key_tiles", (key_slots, FIELDS.value), torch.int32)
+    shared = {"ranges": ranges, "query_tiles": query_tiles, **layouts(plan, p)}
+    plan.launch(list_ranges, slots, Config(), key_ranges=p.key_ranges, left=p.left, right=p.right, **shared)
+    plan.launch(list_live_keys, key_slots, Config(), key_mask=p.key_mask, key_tiles=key_tiles, **shared)
+    return {"row_ranges": ranges, "query_tiles": query_tiles, "key_tiles": key_tiles}
+
+
+def layouts(plan: Plan, p: Problem) -> dict[str, Any]:
+    """The arguments of which a kernel makes the queries' `layout` and the keys'."""
+    return {
+        "cu_seqlens": plan.dense(p.cu_seqlens),
+        "cu_seqlens_k": plan.dense(p.cu_seqlens_k),
+        "sequences": sequences.count(p.q.shape[0], p.cu_seqlens),
+        "total_q": p.q.shape[1],
+        "total_k": p.k.shape[1],
+    }

@@ -4,22 +4,28 @@ A tile's rows are the queries of all the heads that share a key head. A sequence
 each of which gives a normalised output and a log-sum-exp, and `_combine` weighs those together.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from seqmix.ops.attention.problem import Step
 from seqmix.ops.attention.triton.scores import LOG2_E, tanh
-from seqmix.runtime.triton import hardware
-from seqmix.runtime.triton.launch import ceil_div, dense, kernel, power_of_two, readable, strides
+from seqmix.runtime import hardware
+from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.symbols import least, most
+from seqmix.runtime.triton.launch import ceil_div, kernel, power_of_two, readable
 
-_MOST_SPLITS = tl.constexpr(64)
+_MOST_SPLITS, _FEW_SPLITS = 64, 4
+_LEAST_SPLIT_KEYS = 256
+_PROGRAMS_PER_PROCESSOR = 8
+_TILE_BYTES = 16384  # of keys
+_TABLE_SIZES = "width", "count", "capacity", "appended", "key_heads"
 
 
-class _Config(NamedTuple):
+@dataclass(frozen=True)
+class _Config:
     rows: int
     inner: int
     key_size: int
@@ -70,9 +76,9 @@ def _at(
     return x + outer * strides[0] + head * strides[2] + token * strides[1] + tl.arange(0, padded)[None, :] * strides[3]
 
 
-@kernel("width", "count", "capacity", "appended", "key_heads")
+@kernel("seqmix_attention_append", *_TABLE_SIZES)
 def _append(
-    new: tl.tensor, new_strides: tl.tuple, cache: tl.tensor, strides: tl.tuple,
+    k: tl.tensor, k_strides: tl.tuple, k_cache: tl.tensor, k_cache_strides: tl.tuple,
     v: tl.tensor, v_strides: tl.tuple, v_cache: tl.tensor, v_cache_strides: tl.tuple, lengths: tl.tensor,
     pages: tl.tensor, width: tl.tensor, count: tl.tensor, capacity: tl.tensor, appended: tl.tensor,
     key_heads: tl.tensor, cfg: tl.constexpr,
@@ -84,29 +90,17 @@ def _append(
     if fits:
         page, within, exists = _find(table, batch, length + token, length + appended, cfg)
         mask = exists & (tl.arange(0, cfg.keys)[None, :] < cfg.key_size)
-        rows = tl.load(_at(new, new_strides, batch, token, head, cfg.keys), mask)
-        tl.store(_at(cache, strides, page, within, head, cfg.keys), rows, mask)
+        rows = tl.load(_at(k, k_strides, batch, token, head, cfg.keys), mask)
+        tl.store(_at(k_cache, k_cache_strides, page, within, head, cfg.keys), rows, mask)
         mask = exists & (tl.arange(0, cfg.values)[None, :] < cfg.value_size)
         rows = tl.load(_at(v, v_strides, batch, token, head, cfg.values), mask)
         tl.store(_at(v_cache, v_cache_strides, page, within, head, cfg.values), rows, mask)
 
 
-@kernel(
-    "width",
-    "count",
-    "capacity",
-    "appended",
-    "key_heads",
-    "group",
-    "queries",
-    "splits",
-    "left",
-    "right",
-    "slopes_stride",
-)
+@kernel("seqmix_attention_step", *_TABLE_SIZES, "group", "queries", "splits", "left", "right", "slopes_stride")
 def _attend_split(
-    q: tl.tensor, q_strides: tl.tuple, k_cache: tl.tensor, k_strides: tl.tuple, v_cache: tl.tensor, v_strides: tl.tuple,
-    shares: tl.tensor, share_lse: tl.tensor, starts: tl.tensor, key_mask: tl.tensor,
+    q: tl.tensor, q_strides: tl.tuple, k_cache: tl.tensor, k_cache_strides: tl.tuple, v_cache: tl.tensor,
+    v_cache_strides: tl.tuple, shares: tl.tensor, share_lse: tl.tensor, starts: tl.tensor, key_mask: tl.tensor,
     key_mask_strides: tl.tuple, slopes: tl.tensor, slopes_stride: tl.tensor,
     scale: tl.tensor, softcap: tl.tensor, left: tl.tensor, right: tl.tensor, lengths: tl.tensor,
     pages: tl.tensor, width: tl.tensor, count: tl.tensor, capacity: tl.tensor, appended: tl.tensor,
@@ -136,8 +130,8 @@ def _attend_split(
         position = first + tl.arange(0, cfg.inner)
         page, within, exists = _find(table, batch, position[:, None], end, cfg)
         exists = _real(key_mask, key_mask_strides, batch, position[:, None], exists)
-        k = tl.load(_at(k_cache, k_strides, page, within, key_head, cfg.keys), exists & in_key, other=0.0)
-        v = tl.load(_at(v_cache, v_strides, page, within, key_head, cfg.values), exists & in_value, other=0.0)
+        k = tl.load(_at(k_cache, k_cache_strides, page, within, key_head, cfg.keys), exists & in_key, other=0.0)
+        v = tl.load(_at(v_cache, v_cache_strides, page, within, key_head, cfg.values), exists & in_value, other=0.0)
         s, ahead = tl.dot(q_tile, tl.trans(k), input_precision=cfg.precision) * scale, position[None, :] - own
         if cfg.softcap:
             s = softcap * tanh(s / softcap)
@@ -157,7 +151,7 @@ def _attend_split(
     tl.store(share_lse + index, tl.where(fits, top + tl.log2(sums), float("nan"))[:, None], query < queries)
 
 
-@kernel("queries", "heads", "splits")
+@kernel("seqmix_attention_combine", "queries", "heads", "splits")
 def _combine(
     shares: tl.tensor, share_lse: tl.tensor, sinks: tl.tensor, out: tl.tensor, lse: tl.tensor, queries: tl.tensor,
     heads: tl.tensor, splits: tl.tensor, cfg: tl.constexpr,
@@ -179,33 +173,47 @@ def _combine(
     )
 
 
-def step(p: Step) -> tuple[Tensor, Tensor]:
-    (out, lse), gpu = p.new_result(), hardware.describe(p.q.device)
-    (batch, queries, heads, key_size), (count, page_size, key_heads, value_size) = p.q.shape, p.v_cache.shape
-    group, width, itemsize = heads // key_heads, 1 if p.pages is None else p.pages.shape[1], p.q.element_size()
-    keys, values = power_of_two(key_size, 16), power_of_two(value_size, 16)
-    cfg = _Config(
-        16 if queries * group <= 16 or itemsize == 4 else 32, min(64, max(16384 // (max(keys, values) * itemsize), 16)),
-        key_size, value_size, keys, values, 0 if width == 1 else page_size, p.softcap is not None,
-        hardware.fp32_products(gpu) if itemsize == 4 else "ieee", 3 if gpu.shared_bytes >= 160 * 1024 else 1,
-    )  # fmt: skip
-    table = dense(p.lengths), dense(p.pages), width, count, p.capacity, p.appended, key_heads
-    if p.k is not None and p.v is not None:
-        tensors = [part for x in (p.k, p.k_cache, p.v, p.v_cache) for part in (x, x.stride())]
-        _append.launch(batch * key_heads * ceil_div(p.appended, 16), cfg, *tensors, *table)
+def step(plan: Plan, p: Step) -> list[Any]:
+    (out, lse), (batch, queries, heads, _), (count, _, key_heads, _) = p.new_results(), p.q.shape, p.v_cache.shape
+    group, width = heads // key_heads, 1 if p.pages is None else p.pages.shape[1]
+    cfg = _config(plan.gpu, p, queries * group, width)
+    cache = {
+        "k_cache": p.k_cache, "v_cache": p.v_cache, "lengths": plan.dense(p.lengths), "pages": plan.dense(p.pages),
+        "width": width, "count": count, "capacity": p.capacity, "appended": p.appended, "key_heads": key_heads,
+    }  # fmt: skip
+    if p.k is not None:
+        plan.launch(_append, batch * key_heads * ceil_div(p.appended, 16), cfg, k=p.k, v=p.v, **cache)
 
     programs = batch * key_heads * ceil_div(queries * group, cfg.rows)
-    reach = min(p.capacity, queries + p.left)
-    splits = max(min(ceil_div(8 * gpu.processors, max(programs, 1)), reach // 256, _MOST_SPLITS.value), 1)
-    shares = p.q.new_empty((batch * queries * heads, splits, value_size), dtype=torch.float32)
-    share_lse = shares.new_empty(shares.shape[:2])
-    tensors = [part for x in (readable(p.q), p.k_cache, p.v_cache) for part in (x, x.stride())]
-    slopes_stride = 0 if p.alibi_slopes is None or p.alibi_slopes.shape[0] == 1 else heads
-    _attend_split.launch(
-        programs * splits, cfg, *tensors, shares, share_lse, dense(p.starts), p.key_mask, strides(p.key_mask), dense(p.alibi_slopes), slopes_stride,
-        key_size**-0.5 if p.scale is None else p.scale, p.softcap or 0.0, p.left, p.right, *table, group, queries,
-        splits,
+    filling = ceil_div(_PROGRAMS_PER_PROCESSOR * plan.gpu.processors, most(programs, 1))
+    splits = most(least(filling, least(p.capacity, queries + p.left) // _LEAST_SPLIT_KEYS, _MOST_SPLITS), 1)
+    rows = batch * queries * heads
+    shares, share_lse = plan.new("shares", (rows, splits, cfg.value_size)), plan.new("share_lse", (rows, splits))
+    shared = {"shares": shares, "share_lse": share_lse, "queries": queries, "splits": splits}
+    plan.launch(
+        _attend_split, programs * splits, cfg, **cache, **shared, q=readable(plan, p.q), group=group,
+        starts=plan.dense(p.starts), key_mask=p.key_mask, left=p.left, right=p.right,
+        scale=cfg.key_size**-0.5 if p.scale is None else p.scale, softcap=0.0 if p.softcap is None else p.softcap,
+        slopes=plan.dense(p.alibi_slopes),
+        slopes_stride=0 if p.alibi_slopes is None or p.alibi_slopes.shape[0] == 1 else heads,
     )  # fmt: skip
-    cfg = cfg._replace(rows=4 if splits <= 4 else _MOST_SPLITS.value, warps=1 if splits <= 4 else 4)
-    _combine.launch(len(shares), cfg, shares, share_lse, dense(p.sinks), out, lse, queries, heads, splits)
-    return out, lse
+    cfg = replace(cfg, rows=_FEW_SPLITS, warps=1) if splits <= _FEW_SPLITS else replace(cfg, rows=_MOST_SPLITS)
+    plan.launch(_combine, rows, cfg, **shared, sinks=plan.dense(p.sinks), out=out, lse=lse, heads=heads)
+    return [out, lse]
+
+
+def _config(gpu: hardware.Gpu, p: Step, rows: int, pages: int) -> _Config:
+    key_size, value_size, itemsize = int(p.q.shape[3]), int(p.v_cache.shape[3]), p.q.element_size()
+    keys, values = power_of_two(key_size, 16), power_of_two(value_size, 16)
+    return _Config(
+        rows=16 if rows <= 16 or itemsize == 4 else 32,
+        inner=min(64, max(_TILE_BYTES // (max(keys, values) * itemsize), 16)),
+        key_size=key_size,
+        value_size=value_size,
+        keys=keys,
+        values=values,
+        page_size=0 if pages == 1 else int(p.v_cache.shape[1]),
+        softcap=p.softcap is not None,
+        precision=hardware.fp32_products(gpu) if itemsize == 4 else "ieee",
+        stages=3 if gpu.roomy else 1,
+    )

@@ -2,16 +2,19 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from seqmix.ops.conv.problem import Problem, Step
 from seqmix.ops.conv.triton.kernels import Config, convolve, convolve_backward, convolve_step
 from seqmix.runtime import sequences
-from seqmix.runtime.triton.launch import Kernel, ceil_div, dense, readable, unsupported_dtype
-from seqmix.runtime.triton.sequences import clear_padding
+from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.triton.fills import fill, zero_padding
+from seqmix.runtime.triton.launch import Kernel, ceil_div, readable, unsupported_dtype
+from seqmix.runtime.triton.sequences import layout_arguments
+from seqmix.runtime.triton.sums import sum_shares
 
 _MOST_KEPT = 64  # a step holds its state in registers
+_STEP_CHANNELS = 256
 
 
 def unsupported(p: Problem | Step) -> str | None:
@@ -20,56 +23,69 @@ def unsupported(p: Problem | Step) -> str | None:
     return unsupported_dtype(p.x)
 
 
-def forward(p: Problem) -> list[Tensor]:
+def forward(plan: Plan, p: Problem) -> list[Any]:
     out, final = p.new_results()
-    if p.return_state and p.x.shape[1] == 0:  # no tile passes the state through
-        final.zero_() if p.initial_state is None else final.copy_(p.initial_state)
-    _launch(convolve, p, out, final if p.return_state else None)
-    clear_padding(dense(p.cu_seqlens), out)
+    layout = layout_arguments(plan, *p.x.shape[:2], p.cu_seqlens)
+    if p.return_state and p.x.shape[1] == 0:
+        _pass_through(plan, p.initial_state, final)
+    _launch(plan, convolve, p, **layout, out=out, final=final if p.return_state else None)
+    zero_padding(plan, layout, out)
     return [out, final]
 
 
-def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tensor]:
-    found = {name: p.new_gradient(name) for name in ("x", "initial_state") if name in p.differentiable}
-    d_out, d_final, d_initial = (
-        readable(grads[0]),
-        dense(grads[1]) if p.return_state else None,
-        found.get("initial_state"),
-    )
+def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
+    found = {name: p.new_gradient(name) for name in p.differentiable}
+    d_final, d_initial = plan.dense(grads[1]) if p.return_state else None, found.get("initial_state")
+    layout = layout_arguments(plan, *p.x.shape[:2], p.cu_seqlens)
     if d_initial is not None and p.x.shape[1] == 0:
-        d_initial.zero_() if d_final is None else d_initial.copy_(d_final)
-    (channels, width), tiles = p.weight.shape, _tiles(p, _config(p))
-    shares = p.x.new_empty((tiles, width + 1, channels), dtype=torch.float32)
-    _launch(convolve_backward, p, d_out, d_out.stride(), d_final, found["x"], d_initial, shares)
-    clear_padding(dense(p.cu_seqlens), found["x"])
-    sums = shares.sum(0)
-    return found | {"weight": p.new_gradient("weight").copy_(sums[:width].T), "bias": sums[width].clone()}
-
-
-def step(p: Step) -> Tensor:
-    x, out, (batch, length, channels) = readable(p.x), p.new_result(), p.x.shape
-    cfg = Config(p.weight.shape[1], p.silu, 256, p.dilation, kept=p.state.shape[1])
-    convolve_step.launch(
-        batch * ceil_div(channels, cfg.channels), cfg, x, x.stride(), dense(p.weight), dense(p.bias), p.state,
-        p.state.stride(), out, dense(p.slots), dense(p.token_slots), p.state.shape[0], length, channels,
+        _pass_through(plan, d_final, d_initial)
+    channels, width = p.weight.shape
+    shares = plan.new("shares", (_tiles(p, _config(p)), width + 1, channels))
+    _launch(
+        plan, convolve_backward, p, **layout, d_out=readable(plan, grads[0]), d_final=d_final, d_x=found["x"],
+        d_initial=d_initial, shares=shares,
     )  # fmt: skip
-    return out
+    zero_padding(plan, layout, found["x"])
+    sum_shares(plan, shares, found["weight"], found.get("bias"))
+    return found
+
+
+def step(plan: Plan, p: Step) -> list[Any]:
+    (out,), (batch, length, channels) = p.new_results(), p.x.shape
+    cfg = Config(int(p.weight.shape[1]), p.silu, _STEP_CHANNELS, int(p.dilation), kept=int(p.state.shape[1]))
+    plan.launch(
+        convolve_step, batch * ceil_div(channels, cfg.channels), cfg, **_inputs(plan, p), state=p.state, out=out,
+        slots=plan.dense(p.slots), token_slots=plan.dense(p.token_slots), pool_size=p.state.shape[0], length=length,
+    )  # fmt: skip
+    return [out]
+
+
+def _pass_through(plan: Plan, source: Any, target: Any) -> None:
+    """With no tokens, there is no tile to carry a state or its gradient."""
+    if source is None:
+        fill(plan, 0.0, target)
+    else:
+        plan.call(Tensor.copy_, target, source)
 
 
 def _config(p: Problem) -> Config:
     """Four channels a thread."""
     warps = 4 if p.x.shape[2] > 256 else 1
-    return Config(p.weight.shape[1], p.silu, 128 * warps, p.dilation, warps=warps)
+    return Config(int(p.weight.shape[1]), p.silu, 128 * warps, int(p.dilation), warps=warps)
 
 
 def _tiles(p: Problem, cfg: Config) -> int:
-    return sequences.slots(p.x.shape[0], p.x.shape[1], p.cu_seqlens, cfg.tokens * p.dilation) * p.dilation
+    return sequences.slots(p.x.shape[0], p.x.shape[1], p.cu_seqlens, cfg.tokens * cfg.dilation) * cfg.dilation
 
 
-def _launch(kernel: Kernel, p: Problem, *tensors: Any) -> None:
-    x, cfg, (batch, length, channels) = readable(p.x), _config(p), p.x.shape
-    kernel.launch(
-        _tiles(p, cfg) * ceil_div(channels, cfg.channels), cfg, x, x.stride(), dense(p.weight), dense(p.bias),
-        dense(p.initial_state), dense(p.seq_idx), *tensors,
-        dense(p.cu_seqlens), sequences.count(batch, p.cu_seqlens), length, channels,
+def _inputs(plan: Plan, p: Problem | Step) -> dict[str, Any]:
+    x, weight, bias = readable(plan, p.x), plan.dense(p.weight), plan.dense(p.bias)
+    return {"x": x, "strides": x.stride(), "weight": weight, "bias": bias, "channels": p.x.shape[2]}
+
+
+def _launch(plan: Plan, kernel: Kernel, p: Problem, **arguments: Any) -> None:
+    cfg = _config(p)
+    plan.launch(
+        kernel, _tiles(p, cfg) * ceil_div(p.x.shape[2], cfg.channels), cfg, **_inputs(plan, p),
+        initial=plan.dense(p.initial_state), seq_idx=plan.dense(p.seq_idx), **arguments,
     )  # fmt: skip

@@ -8,7 +8,7 @@ each row is loaded once, and the weights' gradients need no exchange between thr
 With a dilation D, a sequence is D interleaved strands of tokens, and each strand is convolved on its own.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
@@ -18,7 +18,8 @@ from seqmix.runtime.triton.sequences import locate, span
 from seqmix.runtime.triton.slots import slot_at, store_slot
 
 
-class Config(NamedTuple):
+@dataclass(frozen=True)
+class Config:
     width: int
     silu: bool
     channels: int
@@ -126,7 +127,7 @@ def _same_sequence(rows: tl.tuple, numbers: tl.tuple, own: tl.tensor, newest_fir
     return kept
 
 
-@kernel("sequences", "total")
+@kernel("seqmix_conv_forward", "sequences", "total")
 def convolve(
     x: tl.tensor, strides: tl.tuple, weight: tl.tensor, bias: tl.tensor, initial: tl.tensor, seq_idx: tl.tensor,
     out: tl.tensor, final: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor,
@@ -172,7 +173,7 @@ def _score_gradient(
     return d_y
 
 
-@kernel("sequences", "total")
+@kernel("seqmix_conv_backward", "sequences", "total")
 def convolve_backward(
     x: tl.tensor, strides: tl.tuple, weight: tl.tensor, bias: tl.tensor, initial: tl.tensor, seq_idx: tl.tensor,
     d_out: tl.tensor, d_out_strides: tl.tuple, d_final: tl.tensor, d_x: tl.tensor, d_initial: tl.tensor,
@@ -229,7 +230,7 @@ def convolve_backward(
     tl.store(shares + cfg.width * channels, d_bias, inside)
 
 
-@kernel("length", "pool_size")
+@kernel("seqmix_conv_step", "length", "pool_size")
 def convolve_step(
     x: tl.tensor, strides: tl.tuple, weight: tl.tensor, bias: tl.tensor, state: tl.tensor, state_strides: tl.tuple,
     out: tl.tensor, slots: tl.tensor, token_slots: tl.tensor, pool_size: tl.tensor, length: tl.tensor,

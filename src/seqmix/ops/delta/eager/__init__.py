@@ -67,9 +67,9 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
 
 
 @without_autocast
-def step(p: Step) -> Tensor:
+def step(p: Step) -> list[Tensor]:
     """Each stretch of tokens up to a store is taken in chunks."""
-    out, pool, first = p.new_result(), Pool(p.state, p.q.shape[0], p.slots), 0
+    out, pool, first = p.new_results()[0], Pool(p.state, p.q.shape[0], p.slots), 0
     state = pool.read().to(wide(p.q))
     for token, slots in pool.stores(p.q.shape[1], p.token_slots):
         x = Inputs(p, (slice(None), slice(first, token + 1)), min(token + 1 - first, 32))
@@ -78,7 +78,7 @@ def step(p: Step) -> Tensor:
         state, first = chunks.walk(v, state, states, errors), token + 1
         x.write(out, chunks.output(states, errors))
         pool.write(slots, state)
-    return pool.masked(out)
+    return [pool.masked(out)]
 
 
 def _walk(p: Problem, batch: _Batch, history: list[Tensor], out: Tensor | None) -> Tensor:

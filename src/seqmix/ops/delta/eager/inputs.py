@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqmix.ops.delta.problem import NORM_EPSILON, Problem, Step
+from seqmix.chunked.geometry import NORM_EPSILON
+from seqmix.ops.delta.problem import Problem, Step
 from seqmix.runtime.precision import wide
 
 

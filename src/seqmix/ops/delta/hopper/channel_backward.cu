@@ -6,12 +6,7 @@
 // Each warpgroup decays 64 key channels of q and k, and then takes 64 value channels. D is kept for `channel_gradients`.
 #include "channel_walk.cuh"
 
-struct Arguments {
-  Tensor q, k, gates, d_out, d_v, d_v_operand;  // the last is written only if SCALED
-  SavedState* d_states;
-  Units* d_units;  // of D and dV
-  Call call;
-};
+struct Arguments { FIELDS_OF_Arguments; };  // see kernels.py
 
 struct Shared {
   Box keys[2][2], gates[2][2];  // [q, k][half], and [half]
@@ -39,7 +34,7 @@ struct Walker {
   DEVICE int chunk_at(int step) const { return piece.chunks - 1 - step; }
   DEVICE void load_gates(int step) const {
     if (chunk_at(step) < 0) return;
-    const GateTile tile(args.call);
+    const GateTile tile(args.common);
     tile.fetch(args.gates, shared.gates, piece.values(chunk_at(step)), shared.gates_loaded.expect(step, tile.bytes()));
   }
   DEVICE void load_keys(int step) const {
@@ -53,14 +48,14 @@ struct Walker {
     if (chunk < 0) return;
     const u32 event = shared.loaded.expect(step, 3 * BOX_BYTES + sizeof(Factors));
     args.d_out.load<2>(shared.d_out[step & 1], piece.values(chunk), event);
-    bulk_load(address_of(&shared.both), args.call.walk.inverses + piece.entry(chunk), BOX_BYTES, event);
-    bulk_load(address_of(&shared.factors[step & 1]), args.call.walk.factors + piece.entry(chunk), sizeof(Factors), event);
+    bulk_load(address_of(&shared.both), args.common.walk.inverses + piece.entry(chunk), BOX_BYTES, event);
+    bulk_load(address_of(&shared.factors[step & 1]), args.common.walk.factors + piece.entry(chunk), sizeof(Factors), event);
   }
 
   // All of a chunk that needs no state. Returns whether its decay is mild.
   DEVICE bool prepare(int step, int rows) const {
     shared.gates_loaded.wait(step);
-    const Decays decays(args.call, piece.head, shared.gates[half], rows);
+    const Decays decays(args.common, piece.head, shared.gates[half], rows);
     shared.steepness.vote(decays);
     shared.loaded.wait(step);
     if (rows < CHUNK) clear_tail(shared.keys[0][half], rows), clear_tail(shared.keys[1][half], rows), clear_tail(shared.d_out[step & 1][half], rows);
@@ -103,7 +98,7 @@ struct Walker {
       if (leads_warpgroup()) bulk_store(args.d_states[entry].boxes[half], address_of(shared.d_state.boxes[half]), 2 * BOX_BYTES);
     }
     d_values.fill([&](int pair) { return d_values[pair] * at_columns(factors.writing, pair); });
-    multiply(d_values, ADD, d_out, down(&shared.squares[SCORES]), unit_at(&args.call.walk.units[entry].scores));
+    multiply(d_values, ADD, d_out, down(&shared.squares[SCORES]), unit_at(&args.common.walk.units[entry].scores));
     multiply(d_state, ADD, read, down(decayed.boxes[Q_IN]), read.unit * decayed.unit(Q_IN));
     finish<0>(d_values, d_state);
     Solve solve;
@@ -138,15 +133,15 @@ struct Walker {
       load_gates(0), load_keys(0), load_rest(0);
     }
     sync_block();
-    d_state = first_state(args.call.walk, piece, half);
+    d_state = first_state(args.common.walk, piece, half);
     for (int step = 0; step < piece.chunks; ++step) take_chunk(step);
-    if (args.call.walk.last && (MAPS || piece.opens)) store_last_state(args.call.walk, piece, half, d_state);
+    if (args.common.walk.last && (MAPS || piece.opens)) store_last_state(args.common.walk, piece, half, d_state);
     if (leads_warpgroup()) await_stores<0>();
   }
 };
 
-KERNEL(channel_backward, 2 * WARPGROUP, Shared, Arguments) {
-  const Piece piece(args.call.walk);
-  if (MAPS && skips_map(args.call.walk, piece, true)) return;
+KERNEL(seqmix_delta_channel_backward, 2 * WARPGROUP, Shared, Arguments) {
+  const Piece piece(args.common.walk);
+  if (MAPS && skips_map(args.common.walk, piece, true)) return;
   Walker{args, piece, shared_memory<Shared>(), warpgroup()}.run();
 }

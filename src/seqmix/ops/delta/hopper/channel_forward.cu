@@ -8,10 +8,7 @@
 #include "channel_walk.cuh"
 #include "inverse.cuh"
 
-struct Arguments {
-  Tensor q, k, gates, v, out;  // out may be absent
-  Call call;
-};
+struct Arguments { FIELDS_OF_Arguments; };  // see kernels.py
 
 constexpr u32 STAGES = 2, FACTOR_STAGES = 3;
 
@@ -42,7 +39,7 @@ struct Inverter {
     const u32 event = shared.keys_loaded.expect(chunk, (MAPS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
     args.k.load<2>(shared.keys[1], piece.keys(chunk), event);
     if (!MAPS) args.q.load<2>(shared.keys[0], piece.keys(chunk), event);
-    bulk_load(address_of(&shared.factors[chunk % FACTOR_STAGES]), args.call.walk.factors + piece.entry(chunk), GATE_BYTES, event);
+    bulk_load(address_of(&shared.factors[chunk % FACTOR_STAGES]), args.common.walk.factors + piece.entry(chunk), GATE_BYTES, event);
   }
 
   // Each buffer has room for one chunk, and is free only for a part of a step. So the loads that follow find theirs in L2.
@@ -54,7 +51,7 @@ struct Inverter {
   }
   DEVICE void load_gates(int chunk) const {
     if (chunk >= piece.chunks) return;
-    const GateTile tile(args.call);
+    const GateTile tile(args.common);
     tile.fetch(args.gates, shared.gates, piece.values(chunk), shared.gates_loaded.expect(chunk, tile.bytes()));
   }
 
@@ -66,8 +63,8 @@ struct Inverter {
       sync_warpgroup();
     }
     Accumulator<CHUNK> pairs;
-    find_factors(args.call.walk, shared.factors[chunk % FACTOR_STAGES], q, k, pairs);
-    if constexpr (!MAPS) multiply<SIZE, FORMAT>(pairs, OVERWRITE, along(q), along(k)), finish<0>(pairs);
+    find_factors(args.common.walk, shared.factors[chunk % FACTOR_STAGES], q, k, pairs);
+    if constexpr (!MAPS) multiply<KEY_SIZE, FORMAT>(pairs, OVERWRITE, along(q), along(k)), finish<0>(pairs);
     if (!MAPS && holds_diagonal()) UNROLL for (int i = 0; i < 2; ++i) shared.own_scores[own_row(i)] = diagonal(pairs, i);
     if (leads_warpgroup()) await_stores<0>();
     sync_warpgroup();
@@ -75,7 +72,7 @@ struct Inverter {
   }
 
   DEVICE void keep(int chunk) const {
-    const Walk& walk = args.call.walk;
+    const Walk& walk = args.common.walk;
     join_squares(shared.scratch, shared.squares[chunk % STAGES][SCORES], shared.squares[chunk % STAGES][INVERSE]);
     fence_shared_writes();
     sync_warpgroup();
@@ -98,7 +95,7 @@ struct Inverter {
       negated.fill([&](int pair) { return kept[pair]; });
       invert(shared.scratch, negated, shared.squares[chunk % STAGES][INVERSE]);
       sync_warpgroup();
-      if (!MAPS && args.call.walk.states) keep(chunk);
+      if (!MAPS && args.common.walk.states) keep(chunk);
     }
     if (leads_warpgroup()) shared.measured.arrive(piece.chunks);
   }
@@ -121,12 +118,12 @@ struct Walker {
 
   // Warpgroup 0 takes the rows of Q, and 1 those of K.
   template <int N> DEVICE void find_pairs(Accumulator<N>& pairs, const Decayed& decayed, Role columns, int first = 0) const {
-    multiply<SIZE, FORMAT>(pairs, OVERWRITE, along(decayed.boxes[MAPS ? K_IN : half]), along(decayed.boxes[columns], first));
+    multiply<KEY_SIZE, FORMAT>(pairs, OVERWRITE, along(decayed.boxes[MAPS ? K_IN : half]), along(decayed.boxes[columns], first));
     finish<0>(pairs);
   }
 
   DEVICE void pair_by_levels(Accumulator<CHUNK>& pairs, const Decayed& decayed, const Decays& decays, int lowest) const {
-    _Pragma("unroll 1") for (int number = lowest; number <= TOP_LEVEL; ++number) {
+    NO_UNROLL for (int number = lowest; number <= TOP_LEVEL; ++number) {
       const Level level(number, lowest);
       decayed.write<MAPS, K_IN>(shared.keys, half, [&](int, int pair) { return decays.level_factors(number, level.after_middle(), pair); });
       if (level.whole) decayed.write<K_OUT, K_OUT>(shared.keys, half, [&](int, int pair) { return decays.level_factors(number, 0, pair); });
@@ -156,7 +153,7 @@ struct Walker {
     } else if constexpr (!MAPS) {
       const auto scores = narrowed(shared.whole_scores, pairs);
       store(&shared.squares[chunk % STAGES][SCORES], scores), keep_unit(&shared.score_units[chunk % STAGES], scores.unit);
-      if (args.call.walk.states) keep_unit(&args.call.walk.units[piece.entry(chunk)].scores, scores.unit);
+      if (args.common.walk.states) keep_unit(&args.common.walk.units[piece.entry(chunk)].scores, scores.unit);
     }
     fence_shared_writes();
     sync_warp();
@@ -167,7 +164,7 @@ struct Walker {
   DEVICE bool prepare(int chunk) {
     const Decayed decayed = decayed_at(chunk);
     shared.gates_loaded.wait(chunk);
-    const Decays decays(args.call, piece.head, shared.gates[half], piece.rows(chunk));
+    const Decays decays(args.common, piece.head, shared.gates[half], piece.rows(chunk));
     shared.steepness.vote(decays);
     if (leads_warpgroup()) await_stores<1>();  // the state that was in `decayed`
     sync_block();
@@ -190,7 +187,7 @@ struct Walker {
   }
 
   DEVICE void advance(int chunk, bool mild) {
-    const Walk& walk = args.call.walk;
+    const Walk& walk = args.common.walk;
     const bool keeps = !MAPS && walk.states;
     const Decayed decayed = decayed_at(chunk);
     const Factors& factors = shared.factors[chunk % FACTOR_STAGES];
@@ -245,7 +242,7 @@ struct Walker {
     if constexpr (!MAPS) {
       if (args.out.data) args.out.store(piece.values(chunk, half), values, piece.rows(chunk));
       if (leads_warpgroup()) {
-        if (keeps) bulk_store(args.call.errors + 2 * piece.entry(chunk) + half, address_of(&squares[half]), BOX_BYTES);
+        if (keeps) bulk_store(args.common.errors + 2 * piece.entry(chunk) + half, address_of(&squares[half]), BOX_BYTES);
         commit_stores();
       }
     }
@@ -253,7 +250,7 @@ struct Walker {
   }
 
   DEVICE void run() {
-    state = first_state(args.call.walk, piece, half);
+    state = first_state(args.common.walk, piece, half);
     bool mild = false;
     for (int chunk = -1; chunk < piece.chunks; ++chunk) {
       bool next_mild = false;
@@ -267,14 +264,14 @@ struct Walker {
       if (chunk >= 0) advance(chunk, mild);
       mild = next_mild;
     }
-    if (args.call.walk.last && (MAPS || piece.closes)) store_last_state(args.call.walk, piece, half, state);
+    if (args.common.walk.last && (MAPS || piece.closes)) store_last_state(args.common.walk, piece, half, state);
   }
 };
 
-KERNEL(channel_forward, 3 * WARPGROUP, Shared, Arguments) {
+KERNEL(seqmix_delta_channel_forward, 3 * WARPGROUP, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
-  const Piece piece(args.call.walk);
-  if (MAPS && skips_map(args.call.walk, piece, false)) return;
+  const Piece piece(args.common.walk);
+  if (MAPS && skips_map(args.common.walk, piece, false)) return;
   if (thread_index() == 0) {
     shared.keys_loaded.init(1), shared.gates_loaded.init(1), shared.values_loaded[0].init(1), shared.values_loaded[1].init(1);
     shared.gates_read.init(1), shared.measured.init(1), shared.paired.init(8);

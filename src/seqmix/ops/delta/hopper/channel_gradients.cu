@@ -6,15 +6,7 @@
 // The keys and gates are needed to the end, so theirs come from L2 and overlap the next chunk's first products.
 #include "channel_gates.cuh"
 
-struct Arguments {
-  Tensor q, k, gates, d_out, d_v, d_q, d_k, d_gates;  // dV is the operand that `channel_backward` wrote
-  const SavedState* d_states;
-  const Units* d_units;  // of D and dV
-  float* token_sums;     // [entry, 3, CHUNK], of which the last is beta's gradient
-  float* gate_sums;      // [entry, 2, SIZE]: the shares of the gradients of A_log and dt_bias. Null without a formula.
-  Call call;             // whose work has a piece for each chunk slot
-  int entries, blocks;
-};
+struct Arguments { FIELDS_OF_Arguments; };  // see kernels.py
 
 struct Chunk {
   Position at;  // in a tensor of value heads
@@ -42,7 +34,7 @@ struct Shared {
   Box own[2][2];                  // [half][D_PAIRS, CARRIED]. The gates' gradients take their place on the way out.
   Factors factors[2];
   Chunk chunks[2];                // with no rows when none is left
-  float d_whole[SIZE];            // the gates' gradient through the whole chunk's decay
+  float d_whole[KEY_SIZE];            // the gates' gradient through the whole chunk's decay
   float diagonals[2][CHUNK];      // of dP with its row's norm, and of dV E^T
   float warp_sums[3][8][CHUNK];   // sums over channels: q dQ, k dK and k dW
   float along_keys[2][CHUNK];     // the multiples of q and k in their gradients
@@ -71,7 +63,7 @@ struct Worker {
   // The first chunk with rows from `entry` on.
   DEVICE void find_chunk(int entry, int step) const {
     Chunk chunk = {};
-    for (; entry < args.entries && (chunk = Chunk(args.call.walk, entry)).rows == 0;) entry += args.blocks;
+    for (; entry < args.entries && (chunk = Chunk(args.common.walk, entry)).rows == 0;) entry += args.blocks;
     shared.chunks[step & 1] = chunk;
   }
   template <class Load> DEVICE void by_warp(u32 number, int step, Load load) const {
@@ -81,9 +73,9 @@ struct Worker {
   DEVICE void load_values(int step) const {
     by_warp(1, step, [&](const Chunk& chunk) {
       const u32 event = shared.values_loaded.expect(step, 2 * sizeof(SavedState) + sizeof(Factors));
-      bulk_load(address_of(&shared.state), args.call.walk.states + chunk.entry, sizeof(SavedState), event);
+      bulk_load(address_of(&shared.state), args.common.walk.states + chunk.entry, sizeof(SavedState), event);
       bulk_load(address_of(&shared.d_state), args.d_states + chunk.entry, sizeof(SavedState), event);
-      bulk_load(address_of(&shared.factors[step & 1]), args.call.walk.factors + chunk.entry, sizeof(Factors), event);
+      bulk_load(address_of(&shared.factors[step & 1]), args.common.walk.factors + chunk.entry, sizeof(Factors), event);
     });
     by_warp(6, step, [&](const Chunk& chunk) {
       const u32 event = shared.values_loaded.expect(step, sizeof(shared.gradients));
@@ -93,23 +85,23 @@ struct Worker {
   DEVICE void load_errors(int step) const {
     by_warp(2, step, [&](const Chunk& chunk) {
       const u32 event = shared.values_loaded.expect(step, sizeof(shared.errors));
-      bulk_load(address_of(shared.errors), args.call.errors + 2 * i64(chunk.entry), sizeof(shared.errors), event);
+      bulk_load(address_of(shared.errors), args.common.errors + 2 * i64(chunk.entry), sizeof(shared.errors), event);
     });
   }
   DEVICE void prefetch_keys(int step) const {
-    by_warp(3, step, [&](const Chunk& chunk) { GateTile(args.call).prefetch(args.gates, chunk.at); });
+    by_warp(3, step, [&](const Chunk& chunk) { GateTile(args.common).prefetch(args.gates, chunk.at); });
     by_warp(5, step, [&](const Chunk& chunk) {
-      args.q.prefetch<2>(chunk.keys(args.call.walk)), args.k.prefetch<2>(chunk.keys(args.call.walk));
+      args.q.prefetch<2>(chunk.keys(args.common.walk)), args.k.prefetch<2>(chunk.keys(args.common.walk));
     });
   }
   DEVICE void load_keys(int step) const {
     by_warp(1, step, [&](const Chunk& chunk) {
-      const GateTile tile(args.call);
+      const GateTile tile(args.common);
       tile.fetch(args.gates, shared.gates, chunk.at, shared.keys_loaded.expect(step, tile.bytes()));
     });
     by_warp(6, step, [&](const Chunk& chunk) {
       const u32 event = shared.keys_loaded.expect(step, sizeof(shared.keys));
-      args.q.load<2>(shared.keys[0], chunk.keys(args.call.walk), event), args.k.load<2>(shared.keys[1], chunk.keys(args.call.walk), event);
+      args.q.load<2>(shared.keys[0], chunk.keys(args.common.walk), event), args.k.load<2>(shared.keys[1], chunk.keys(args.common.walk), event);
     });
   }
 
@@ -194,7 +186,7 @@ struct Worker {
       decay.fill([&](int pair) { return decays.in(true, pair); });
       return add_pairs(factors, shared.own[0][D_PAIRS], shared.own[1][D_PAIRS], own, inverse);
     }
-    _Pragma("unroll 1") for (int number = lowest; number <= TOP_LEVEL; ++number) {
+    NO_UNROLL for (int number = lowest; number <= TOP_LEVEL; ++number) {
       const Level level(number, lowest);
       auto d_pairs = load(shared.own[half][D_PAIRS]);
       UNROLL for (int pair = 0; pair < 16; ++pair) d_pairs.x[pair] &= halves(level.has(2 * pair), level.has(2 * pair + 1));
@@ -207,7 +199,7 @@ struct Worker {
   }
 
   DEVICE void store_gate_gradients(const Chunk chunk, int step) {
-    const GateTile tile(args.call);
+    const GateTile tile(args.common);
     const Narrowed<FORMAT, CHUNK> rounded_carried = {load<false, FORMAT>(shared.own[half][CARRIED]), carried_unit};
     Accumulator<CHUNK> carried;
     carried.fill([&](int pair) { return rounded_carried.value(pair); });
@@ -217,7 +209,7 @@ struct Worker {
     auto raw = tile.read(shared.gates[half]);
     d_running.fill([&](int pair) { return d_running[pair] + carried[pair]; });
     clear_after(chunk.rows, raw), clear_after(chunk.rows, d_running);
-    with_formula(args.call, chunk.at.head, [&](auto formula) {
+    with_formula(args.common, chunk.at.head, [&](auto formula) {
       float sums[2][2] = {};
       UNROLL for (int i = 0; i < 32; ++i) {
         const Gate gate = formula(raw.x[i], i);
@@ -225,8 +217,8 @@ struct Worker {
         d_running.x[i] = d_gate * gate.by_raw;
         sums[0][i / 2 % 2] += d_gate * gate.by_rate, sums[1][i / 2 % 2] += d_running.x[i];
       }
-      if (args.call.formula != GIVEN) UNROLL for (int i = 0; i < 2; ++i)
-        store_row_sums(args.gate_sums + (2 * i64(chunk.entry) + i) * SIZE + 64 * half, sums[i]);
+      if (args.common.formula != GIVEN) UNROLL for (int i = 0; i < 2; ++i)
+        store_row_sums(args.gate_sums + (2 * i64(chunk.entry) + i) * KEY_SIZE + 64 * half, sums[i]);
     });
     sync_warpgroup();  // no warp still reads W X
     tile.write(shared.own[half], d_running);
@@ -244,7 +236,7 @@ struct Worker {
   }
 
   DEVICE void store_key_gradients(const Chunk& chunk, const Factors& factors) {
-    const Walk& walk = args.call.walk;
+    const Walk& walk = args.common.walk;
     const auto q = load<true, FORMAT>(keys[0][half]), k = load<true, FORMAT>(keys[1][half]);
     sum_channels(0, OVERWRITE, [&](int pair) { return d_q[pair] * q[pair]; });
     sum_channels(1, OVERWRITE, [&](int pair) { return d_k[pair] * k[pair]; });
@@ -274,23 +266,23 @@ struct Worker {
     shared.values_loaded.wait(step);
     if (chunk.rows < CHUNK) clear_tail(shared.gradients[0][half], chunk.rows), clear_tail(shared.gradients[1][half], chunk.rows), sync_block();
 
-    const Units *units = args.call.walk.units + chunk.entry, *d_units = args.d_units + chunk.entry;
+    const Units *units = args.common.walk.units + chunk.entry, *d_units = args.d_units + chunk.entry;
     const Unit of_state = unit_at(&units->state), of_errors = unit_at(&units->errors);
     const Unit of_d_state = unit_at(&d_units->state), of_d_values = unit_at(&d_units->errors);
     Accumulator<CHUNK> d_pairs, both_states, d_w;
     const auto state = down<2>(&shared.state.boxes[0][half]), d_state = down<2>(&shared.d_state.boxes[0][half]);
-    multiply<SIZE>(d_pairs, OVERWRITE, along(shared.gradients[half]), down(shared.errors), half ? of_d_values * of_errors : of_errors);
-    multiply<SIZE>(both_states, OVERWRITE, state, d_state, of_state * of_d_state);
-    multiply<SIZE>(d_q, OVERWRITE, state, along(shared.gradients[0]), of_state);
-    multiply<SIZE>(d_k, OVERWRITE, state, along(shared.gradients[1]), of_state * of_d_values);
-    multiply<SIZE>(d_w, OVERWRITE, d_state, down(shared.errors), of_d_state * of_errors);
+    multiply<VALUE_SIZE>(d_pairs, OVERWRITE, along(shared.gradients[half]), down(shared.errors), half ? of_d_values * of_errors : of_errors);
+    multiply<VALUE_SIZE>(both_states, OVERWRITE, state, d_state, of_state * of_d_state);
+    multiply<VALUE_SIZE>(d_q, OVERWRITE, state, along(shared.gradients[0]), of_state);
+    multiply<VALUE_SIZE>(d_k, OVERWRITE, state, along(shared.gradients[1]), of_state * of_d_values);
+    multiply<VALUE_SIZE>(d_w, OVERWRITE, d_state, down(shared.errors), of_d_state * of_errors);
     finish<3>(d_pairs, both_states);
     const float d_whole[2] = {diagonal(both_states, 0), diagonal(both_states, 1)};
     if (leads_warpgroup()) await_stores<0>();
     sync_warpgroup();
     store_pairs(factors, d_pairs);
     shared.keys_loaded.wait(step);
-    const Decays decays(args.call, chunk.at.head, shared.gates[half], chunk.rows);
+    const Decays decays(args.common, chunk.at.head, shared.gates[half], chunk.rows);
     shared.steepness.vote(decays);
     finish<0>(d_q, d_k, d_w);
     if (chunk.rows < CHUNK) clear_tail(keys[0][half], chunk.rows), clear_tail(keys[1][half], chunk.rows);
@@ -319,4 +311,4 @@ struct Worker {
   }
 };
 
-KERNEL(channel_gradients, 2 * WARPGROUP, Shared, Arguments) { Worker{args, shared_memory<Shared>(), warpgroup()}.run(); }
+KERNEL(seqmix_delta_channel_gradients, 2 * WARPGROUP, Shared, Arguments) { Worker{args, shared_memory<Shared>(), warpgroup()}.run(); }

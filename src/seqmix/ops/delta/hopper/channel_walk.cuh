@@ -8,7 +8,7 @@ enum Square { SCORES, INVERSE };
 // A chunk's q and k with their decays, [tokens, channels]. The two warpgroups write it together, and then `publish`.
 struct Decayed {
   struct alignas(16) Scales {
-    float decay[SIZE];  // of the state: half of the chunk's if that is mild, and else all of it
+    float decay[KEY_SIZE];  // of the state: half of the chunk's if that is mild, and else all of it
     float units[2];     // of q and of k
     AllRows<2> whole[2];
   };

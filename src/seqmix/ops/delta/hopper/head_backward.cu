@@ -17,12 +17,7 @@ struct TokenGradients {
   float beta[CHUNK];
 };
 
-struct Arguments {
-  Tensor q, k, v, d_out, d_q, d_k, d_v;
-  TokenGradients* tokens;
-  Walk walk;
-  int sharing;  // value heads that add to one head of d_q and d_k: 1, or 2, whose sum is the same in either order
-};
+struct Arguments { FIELDS_OF_Arguments; };  // see kernels.py
 
 // Partial sums per token, by warpgroup.
 struct Sums {
@@ -120,7 +115,7 @@ struct Walker {
     shared.keys_loaded.wait(step);
     Accumulator<CHUNK / 2> scores;  // half of the columns
     Accumulator<CHUNK> d_values, errors;
-    multiply<SIZE, FORMAT>(scores, OVERWRITE, along(q), along(k, 32 * half));
+    multiply<KEY_SIZE, FORMAT>(scores, OVERWRITE, along(q), along(k, 32 * half));
     multiply(d_values, OVERWRITE, leaving, along(k), leaving.unit);
     finish<1>(scores);
     const auto weighted = narrowed<CHUNK / 2>(shared.whole_scores, [&](int own) {
@@ -137,7 +132,7 @@ struct Walker {
 
     if constexpr (!MAPS) {
       shared.values_loaded.wait(step);
-      multiply<SIZE>(errors, OVERWRITE, along(shared.state.boxes[half]), along(k), unit_at(&shared.units.state));
+      multiply<KEY_SIZE>(errors, OVERWRITE, along(shared.state.boxes[half]), along(k), unit_at(&shared.units.state));
       sum_decay_gradient();
     }
     const float decay = factors.decay();
@@ -229,13 +224,13 @@ struct Walker {
     const Unit d_state = unit_at(&shared.units.d_state), d_values = unit_at(&shared.units.d_values);
 
     Accumulator<CHUNK> d_pairs, products, d_q, d_k, d_w;
-    multiply<SIZE>(d_pairs, OVERWRITE, along(shared.gradients[half]), along(shared.values), half ? d_values * errors : errors);
-    multiply<SIZE, FORMAT>(products, OVERWRITE, along(shared.keys[step & 1][half]), along(k));
-    multiply<SIZE>(d_q, OVERWRITE, along(shared.gradients[0]), down<2>(&shared.state.boxes[0][half]), state);
+    multiply<VALUE_SIZE>(d_pairs, OVERWRITE, along(shared.gradients[half]), along(shared.values), half ? d_values * errors : errors);
+    multiply<KEY_SIZE, FORMAT>(products, OVERWRITE, along(shared.keys[step & 1][half]), along(k));
+    multiply<VALUE_SIZE>(d_q, OVERWRITE, along(shared.gradients[0]), down<2>(&shared.state.boxes[0][half]), state);
     finish<1>(d_pairs, products);
     finish_pairs(factors, d_pairs, products);
-    multiply<SIZE>(d_k, OVERWRITE, along(shared.gradients[1]), down<2>(&shared.state.boxes[0][half]), d_values * state);
-    multiply<SIZE>(d_w, OVERWRITE, along(shared.values), down<2>(&shared.d_state.boxes[0][half]), errors * d_state);
+    multiply<VALUE_SIZE>(d_k, OVERWRITE, along(shared.gradients[1]), down<2>(&shared.state.boxes[0][half]), d_values * state);
+    multiply<VALUE_SIZE>(d_w, OVERWRITE, along(shared.values), down<2>(&shared.d_state.boxes[0][half]), errors * d_state);
 
     float reading[2] = {}, writing[2] = {};
     const auto own_q = load<false, FORMAT>(q[half]);
@@ -276,7 +271,7 @@ struct Walker {
     sync_warpgroup();
     store_gradient(args.d_q, q[half], chunk), store_gradient(args.d_k, k[half], chunk);
     if (leads_warpgroup()) commit_stores();
-    if (warp_uniform(thread_index() / CHUNK) == 3) store_token_gradients(factors, args.tokens[piece.entry(chunk)]);
+    if (warp_uniform(thread_index() / CHUNK) == 3) store_token_gradients(factors, args.token_sums[piece.entry(chunk)]);
   }
 
   // Without units, a sum's terms are one group of products.
@@ -342,7 +337,7 @@ struct Walker {
   }
 };
 
-KERNEL(head_backward, 2 * WARPGROUP, Shared, Arguments) {
+KERNEL(seqmix_delta_head_backward, 2 * WARPGROUP, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   const Piece piece(args.walk);
   if (MAPS && skips_map(args.walk, piece, true)) return;

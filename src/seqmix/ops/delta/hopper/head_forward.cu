@@ -7,10 +7,7 @@
 #include "chunk.cuh"
 #include "inverse.cuh"
 
-struct Arguments {
-  Tensor q, k, v, out;  // out may be absent
-  Walk walk;
-};
+struct Arguments { FIELDS_OF_Arguments; };  // see kernels.py
 
 constexpr u32 KEY_STAGES = 3, STAGES = 2;
 
@@ -61,7 +58,7 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
     Accumulator<CHUNK> with_q, with_k;
     find_factors(args.walk, factors, q, k, with_k);
     if constexpr (MAPS) with_q = {};
-    else multiply<SIZE, FORMAT>(with_q, OVERWRITE, along(q), along(k));
+    else multiply<KEY_SIZE, FORMAT>(with_q, OVERWRITE, along(q), along(k));
     sync_warpgroup();
     finish<0>(with_q);
 
@@ -155,7 +152,7 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
   if (args.walk.last && (MAPS || piece.closes)) store_last_state(args.walk, piece, half, state);
 }
 
-KERNEL(head_forward, 3 * WARPGROUP, Shared, Arguments) {
+KERNEL(seqmix_delta_head_forward, 3 * WARPGROUP, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   const Piece piece(args.walk);
   if (MAPS && skips_map(args.walk, piece, false)) return;

@@ -1,43 +1,60 @@
 """The delta rule's tiles, fitted on an H100."""
 
 import functools
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
-from seqmix.runtime.triton.hardware import Gpu
+from seqmix.chunked.gates import GateKind
+from seqmix.chunked.geometry import Geometry
+from seqmix.runtime.hardware import Gpu
+from seqmix.runtime.plans.symbols import arithmetic
 from seqmix.runtime.triton.launch import ceil_div, power_of_two
 
+_TILE_BYTES = 16384  # of a chunk's keys
+_PREPARE_REGISTERS = 168  # so that three programs share a processor
+_RESIDENT_WARPS = 8  # of a sweep, on a processor
+# Finding the segments' maps costs more than the sweep itself, so a split must make so many pieces of so many chunks.
+_LEAST_PIECES, _LEAST_CHUNKS = 4, 8
 
-class Config(NamedTuple):
-    key_size: int
-    value_size: int
-    keys: int  # the sizes as padded in scratch memory
-    values: int
-    chunk: int
+
+@dataclass(frozen=True, kw_only=True)
+class Products(Geometry):
     dtype: Any  # of the products' operands, and of scratch memory
     precision: str
-    gate: str  # "none", "head" or "channel"
-    formula: str  # of the log decay: "given", "softplus" or "bounded"
-    normalize: bool
-    key_block: int
-    value_block: int
+    gate: str
     warps: int = 4
     stages: int = 1
-    registers: int | None = None
-    parts: int = 1  # of the backward's sums per token
 
 
-class Plan(NamedTuple):
-    prepare: Config
-    sweep: Config
-    reverse_sweep: Config
-    stitch: Config
-    pairs: Config
-    gradients: Config
-    finish_keys: Config
-    edges: Config  # the Hopper back end's small kernels
+@dataclass(frozen=True, kw_only=True)
+class Prepare(Products):
+    formula: str
+    normalize: bool
+    key_block: int
+    registers: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep(Products):
+    value_block: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gradients(Products):
+    formula: str
+    key_block: int
+    value_block: int
+    parts: int  # of the sums per token
+
+
+class Configs(NamedTuple):
+    prepare: Prepare
+    sweep: Sweep  # in both directions
+    pairs: Gradients
+    keys: Gradients
 
 
 def operand_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -47,51 +64,43 @@ def operand_dtype(dtype: torch.dtype) -> torch.dtype:
 
 @functools.cache
 def choose(
-    gpu: Gpu, dtype: torch.dtype, precision: str, key_size: int, value_size: int, gate: str, formula: str,
-    normalize: bool,
-) -> Plan:  # fmt: skip
-    narrow = operand_dtype(dtype) == torch.bfloat16
+    gpu: Gpu, dtype: torch.dtype, precision: str, key_size: int, value_size: int, kind: GateKind, normalize: bool
+) -> Configs:
+    narrow, channel = operand_dtype(dtype) == torch.bfloat16, kind.gate == "channel"
     keys = power_of_two(key_size, 16)
-    chunk = min(64, 8192 // keys) if narrow else min(32, 4096 // keys)  # a tile of keys is at most 16 KiB
+    chunk = min(64 if narrow else 32, _TILE_BYTES // operand_dtype(dtype).itemsize // keys)
     # Chunks of 64 use Hopper's wgmma, where Triton 3.6 miscompiles some narrow tiles, and KDA's unaligned ones.
-    if min(key_size, value_size) <= 32 or (gate == "channel" and (key_size % 64 or value_size % 64)):
+    if min(key_size, value_size) <= 32 or (channel and (key_size % 64 or value_size % 64)):
         chunk = min(chunk, 32)
-    value_block = min(chunk, power_of_two(value_size, 16))
+    key_block, value_block = min(keys, 64 if narrow else 32), min(chunk, power_of_two(value_size, 16))
     values = ceil_div(value_size, value_block) * value_block
-    base = Config(
-        key_size, value_size, keys, values, chunk, tl.bfloat16 if narrow else tl.float32, precision, gate, formula,
-        normalize, min(keys, 64 if narrow else 32), value_block,
+    shared = Geometry(key_size=key_size, value_size=value_size, keys=keys, values=values, chunk=chunk).sizes()
+    shared |= {"dtype": tl.bfloat16 if narrow else tl.float32, "precision": precision, "gate": kind.gate}
+    stages, tuned = 2 if narrow and gpu.roomy else 1, narrow and gpu.hopper and keys == 128
+
+    whole_keys = narrow and not channel
+    prepare = Prepare(
+        **shared, formula=kind.formula, normalize=normalize, key_block=min(keys, 128) if whole_keys else key_block,
+        registers=_PREPARE_REGISTERS if whole_keys and tuned else None,
     )  # fmt: skip
-    stages = 2 if narrow and gpu.shared_bytes >= 160 * 1024 else 1
-    channel, tuned = gate == "channel", narrow and gpu.hopper and keys == 128
-    sweep = base._replace(stages=stages)
+    sweep = Sweep(**shared, value_block=value_block, stages=stages)
     if tuned and values % 128 == 0:
-        sweep = base._replace(value_block=128, warps=8, stages=2 if channel else 3)
+        sweep = Sweep(**shared, value_block=128, warps=8, stages=2 if channel else 3)
     # A gate per channel needs the registers that narrower blocks free, but with one block of values they miscompile.
-    narrower = channel and (values > value_block or chunk < 64)
-    gradients = base._replace(key_block=min(keys, 32) if narrower else base.key_block, stages=stages)
-    parts = 1 + ceil_div(key_size, gradients.key_block)
-    return Plan(
-        prepare=base
-        if channel or not narrow
-        else base._replace(key_block=min(keys, 128), registers=168 if tuned else None),
-        sweep=sweep,
-        reverse_sweep=sweep,
-        stitch=base._replace(value_block=16, precision="tf32x3" if gpu.vendor == "cuda" else "ieee", warps=8),
-        pairs=base._replace(stages=stages, parts=parts),
-        gradients=gradients._replace(parts=parts),
-        finish_keys=base._replace(chunk=2048 // keys),
-        edges=base._replace(warps=1),
+    gradient_block = min(keys, 32) if channel and (values > value_block or chunk < 64) else key_block
+    parts = 1 + ceil_div(key_size, gradient_block)
+    shared |= {"formula": kind.formula, "value_block": value_block, "parts": parts, "stages": stages}
+    return Configs(
+        prepare, sweep, Gradients(**shared, key_block=key_block), Gradients(**shared, key_block=gradient_block)
     )
 
 
-def segment_length(gpu: Gpu, cfg: Config, sequences: int, tokens: int, heads: int) -> int:
-    """The tokens per segment if splitting time would fill the GPU better, else 0.
-
-    Finding the segments' maps costs more than the sweep itself, so a split must at least quadruple the programs.
-    """
-    warps = sequences * heads * (cfg.values // cfg.value_block) * cfg.warps  # of which a processor holds eight
-    pieces = min(8 * gpu.processors // max(warps, 1), tokens // max(sequences, 1) // (8 * cfg.chunk))
-    if pieces < 4 or cfg.keys > 128 or gpu.shared_bytes < 160 * 1024:
+@arithmetic
+def segment_length(gpu: Gpu, cfg: Sweep, sequences: int, tokens: int, heads: int) -> int:
+    """The tokens per segment if splitting time would fill the GPU better, else 0."""
+    warps = sequences * heads * (cfg.values // cfg.value_block) * cfg.warps
+    filling = _RESIDENT_WARPS * gpu.processors // max(warps, 1)
+    pieces = min(filling, tokens // max(sequences, 1) // (_LEAST_CHUNKS * cfg.chunk))
+    if pieces < _LEAST_PIECES or cfg.keys > 128 or not gpu.roomy:
         return 0
     return ceil_div(tokens, sequences * pieces * cfg.chunk) * cfg.chunk

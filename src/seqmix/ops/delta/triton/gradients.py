@@ -18,17 +18,19 @@ per token that `finishing` completes. The norms of q and k count as constants he
 import triton
 import triton.language as tl
 
-from seqmix.ops.delta.triton import finishing, gates, tiles
-from seqmix.ops.delta.triton.finishing import BETA, CARRIED, RUNNING, token_sums_at
+from seqmix.chunked import finishing, gates
+from seqmix.chunked.finishing import BETA, CARRIED, RUNNING, token_sums_at
+from seqmix.chunked.tiles import corner, find_chunk, load_rows, narrow, product, store_rows
+from seqmix.ops.delta.triton import tiles
 from seqmix.ops.delta.triton.prepare import plain_products
-from seqmix.ops.delta.triton.tiles import column_at, corner, load_rows, narrow, product, store_rows
+from seqmix.ops.delta.triton.tiles import column_at
 from seqmix.runtime.triton.launch import kernel
 
 
 @triton.jit
 def _open_chunk(program: tl.tensor, layout: tl.tuple, heads: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     """A chunk's (batch, token, head), tokens left, scratch entry, and row in a contiguous [batch, time, heads]."""
-    batch, token, count = tiles.find_chunk(layout, program // heads, cfg)
+    batch, token, count = find_chunk(layout, program // heads, cfg)
     head = program % heads
     return (batch, token, head), count, program.to(tl.int64), (batch * layout[2] + token) * heads + head
 
@@ -49,7 +51,7 @@ def _pairs_at(d_pairs: tl.tensor, entry: tl.tensor, which: tl.constexpr, cfg: tl
     return d_pairs + (entry * 2 + which) * (cfg.chunk * cfg.chunk) + (i[:, None] * cfg.chunk + i[None, :])
 
 
-@kernel("sequences", "total", "heads", "group")
+@kernel("seqmix_delta_pair_gradients", "sequences", "total", "heads", "group")
 def pair_gradients(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, beta: tl.tensor, beta_strides: tl.tuple,
     log_decay: tl.tensor, log_decay_strides: tl.tuple, A_log: tl.tensor, dt_bias: tl.tensor,
@@ -177,7 +179,7 @@ def _with_channel_gate(
     return d_q, d_k, d_w, gates.suffix_sums(d_running, product(tl.where(column < row, 1.0, 0.0), carried, cfg), cfg)
 
 
-@kernel("sequences", "total", "heads", "group")
+@kernel("seqmix_delta_key_gradients", "sequences", "total", "heads", "group")
 def key_gradients(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, beta: tl.tensor, beta_strides: tl.tuple,
     log_decay: tl.tensor, log_decay_strides: tl.tuple, A_log: tl.tensor, dt_bias: tl.tensor,

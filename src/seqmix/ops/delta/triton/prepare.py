@@ -11,9 +11,11 @@ small as it. That lets it run in float16, whose three extra bits over bfloat16 i
 import triton
 import triton.language as tl
 
-from seqmix.ops.delta.problem import NORM_EPSILON
-from seqmix.ops.delta.triton import gates, tiles
-from seqmix.ops.delta.triton.tiles import column_at, corner, load_rows, narrow, operand_at, product
+from seqmix.chunked import gates
+from seqmix.chunked.geometry import NORM_EPSILON
+from seqmix.chunked.tiles import corner, find_chunk, load_rows, narrow, product
+from seqmix.ops.delta.triton import tiles
+from seqmix.ops.delta.triton.tiles import column_at, operand_at
 from seqmix.runtime.triton.launch import kernel
 
 EPSILON = tl.constexpr(NORM_EPSILON)
@@ -128,7 +130,7 @@ def _clear(states: tl.tensor, errors: tl.tensor, entry: tl.tensor, cfg: tl.const
         tl.store(tiles.errors_at(errors, entry, values, cfg), 0.0)
 
 
-@kernel("sequences", "total", "heads")
+@kernel("seqmix_delta_prepare", "sequences", "total", "heads")
 def prepare(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, beta: tl.tensor, beta_strides: tl.tuple,
     log_decay: tl.tensor, log_decay_strides: tl.tuple, A_log: tl.tensor, dt_bias: tl.tensor,
@@ -139,7 +141,7 @@ def prepare(
 ) -> None:  # fmt: skip
     """A program takes one chunk of one q/k head, whose value heads share its products unless gates are per channel."""
     slot, key_head = tl.program_id(0) // (heads // group), tl.program_id(0) % (heads // group)
-    batch, token, count = tiles.find_chunk((cu_seqlens, sequences, total), slot, cfg)
+    batch, token, count = find_chunk((cu_seqlens, sequences, total), slot, cfg)
     q, k = corner(q, q_strides, batch, token, key_head), corner(k, k_strides, batch, token, key_head)
     rows = q, q_strides[1], k, k_strides[1], count
     row, column = tl.arange(0, cfg.chunk)[:, None], tl.arange(0, cfg.chunk)[None, :]

@@ -4,23 +4,26 @@ It is bound by reading and writing the state once, which is faster if the L2 cac
 arithmetic is in float32, with no tensor cores.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from seqmix.ops.delta.problem import NORM_EPSILON, Step
-from seqmix.ops.delta.triton import gates
-from seqmix.ops.delta.triton.call import gate_arguments, gate_kinds
-from seqmix.ops.delta.triton.tiles import corner
-from seqmix.runtime.triton.launch import ceil_div, dense, kernel, power_of_two, readable
+from seqmix.chunked import gates
+from seqmix.chunked.geometry import NORM_EPSILON
+from seqmix.chunked.tiles import corner
+from seqmix.ops.delta.problem import Step
+from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.triton.launch import ceil_div, kernel, power_of_two, readable
 from seqmix.runtime.triton.slots import slot_at, store_slot
 
+_STATE_TILE = 4096  # elements
 EPSILON = tl.constexpr(NORM_EPSILON)
 
 
-class _Config(NamedTuple):
+@dataclass(frozen=True)
+class _Config:
     key_size: int
     value_size: int
     keys: int
@@ -43,7 +46,7 @@ def _norm(x: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     return tl.rsqrt(tl.sum(x * x, 0) + EPSILON) if cfg.normalize else 1.0
 
 
-@kernel("pool_size", "length", "heads", "group")
+@kernel("seqmix_delta_step", "pool_size", "length", "heads", "group")
 def _advance(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, A_log: tl.tensor,
@@ -77,13 +80,16 @@ def _advance(
         tl.store(out + ((batch * length + token) * heads + head) * cfg.value_size + values, o, values < cfg.value_size)
 
 
-def step(p: Step) -> Tensor:
-    out, (batch, length, heads, value_size), (key_heads, key_size) = p.new_result(), p.v.shape, p.q.shape[2:]
+def step(plan: Plan, p: Step) -> list[Any]:
+    (out,), (batch, length, heads, _) = p.new_results(), p.v.shape
+    key_size, value_size = int(p.q.shape[3]), int(p.v.shape[3])
     keys = power_of_two(key_size, 16)
-    block = min(4096 // keys, power_of_two(value_size, 16))
-    cfg = _Config(key_size, value_size, keys, block, *gate_kinds(p), p.normalize_qk)
-    qkv = [part for x in map(readable, (p.q, p.k, p.v)) for part in (x, x.stride())]
-    pool = p.state, p.state.stride(), out, dense(p.slots), dense(p.token_slots), p.state.shape[0]
-    arguments = *qkv, *gate_arguments(p), p.query_scale, *pool, length, heads, heads // key_heads
-    _advance.launch(batch * heads * ceil_div(value_size, block), cfg, *arguments)
-    return out
+    block = min(_STATE_TILE // keys, power_of_two(value_size, 16))
+    cfg = _Config(key_size, value_size, keys, block, *gates.gate_kind(p), p.normalize_qk)
+    plan.launch(
+        _advance, batch * heads * ceil_div(value_size, block), cfg, q=readable(plan, p.q), k=readable(plan, p.k),
+        v=readable(plan, p.v), **gates.gate_arguments(plan, p), scale=p.query_scale, pool=p.state, out=out,
+        slots=plan.dense(p.slots), token_slots=plan.dense(p.token_slots), pool_size=p.state.shape[0], length=length,
+        heads=heads, group=heads // p.q.shape[2],
+    )  # fmt: skip
+    return [out]

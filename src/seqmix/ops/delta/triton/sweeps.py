@@ -4,63 +4,18 @@
     backward    dV = T^T (P^T dO + W D)                         dS = y D + Q^T dO - K^T dV
 
 The state is held transposed, [V, K], in float32. Each result is then the next product's left operand straight from
-registers, and programs that own different value channels share nothing.
-
-To split time, a segment is taken as the affine map S' = F S + H. A first walk finds H from a zero state, and F from
-the identity with zero values, as extra value channels. `stitch` chains the maps, and a second walk starts each segment
-from its true state.
+registers, and programs that own different value channels share nothing. `seqmix.chunked.splitting` describes the maps.
 """
 
 import triton
 import triton.language as tl
 
+from seqmix.chunked.splitting import assign, edge_state, first_state, map_at
+from seqmix.chunked.tiles import corner, load_rows, narrow, product
 from seqmix.ops.delta.triton import tiles
-from seqmix.ops.delta.triton.tiles import column_at, corner, load_rows, narrow, product, square_at
+from seqmix.ops.delta.triton.tiles import column_at, square_at
 from seqmix.runtime.triton.launch import kernel
-from seqmix.runtime.triton.sequences import first_slot, locate, span
-
-
-@triton.jit
-def _map_at(maps: tl.tensor, index: tl.tensor, rows: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    """Rows of a segment's map: H^T, then F^T."""
-    return maps + (index * (cfg.values + cfg.keys) + rows[:, None]) * cfg.keys + tl.arange(0, cfg.keys)[None, :]
-
-
-@triton.jit
-def _edge_state(states: tl.tensor, index: tl.tensor, values: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """The addresses and mask of a transposed tile of the states [., K, V] that callers give and get."""
-    keys = tl.arange(0, cfg.keys)[None, :]
-    mask = (keys < cfg.key_size) & (values[:, None] < cfg.value_size)
-    return states + index * (cfg.key_size * cfg.value_size) + (keys * cfg.value_size + values[:, None]), mask
-
-
-@triton.jit
-def _first_state(states: tl.tensor, index: tl.tensor, values: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    """The given state. Without one, zeros, and the identity in the channels that find F."""
-    if states is None:
-        state = tl.where(values[:, None] - cfg.values == tl.arange(0, cfg.keys)[None, :], 1.0, 0.0)
-    else:
-        at, mask = _edge_state(states, index, values, cfg)
-        state = tl.load(at, mask, other=0.0).to(tl.float32)
-    return state
-
-
-@triton.jit
-def _assign(layout: tl.tuple, segment: tl.tensor, heads: tl.tensor, maps: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """This program's sequence or segment (`unit`), sequence, head, value channels and range of chunks."""
-    blocks = tl.cdiv(cfg.values if maps is None else cfg.values + cfg.keys, cfg.value_block)
-    program = tl.program_id(0)
-    block, head, unit = program % blocks, program // blocks % heads, program // blocks // heads
-    if segment is None:
-        sequence, begin = unit, 0
-    else:
-        sequence, number = locate(layout, unit, segment)
-        begin = number * (segment // cfg.chunk)
-    _, _, length = span(layout, sequence)
-    end = tl.cdiv(length, cfg.chunk)
-    if segment is not None:
-        end = tl.minimum(end, begin + segment // cfg.chunk)
-    return unit.to(tl.int64), sequence, head, block * cfg.value_block + tl.arange(0, cfg.value_block), begin, end
+from seqmix.runtime.triton.sequences import first_slot, span
 
 
 @triton.jit
@@ -107,14 +62,14 @@ def _store_last(
     values: tl.tensor, ends_here: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     if maps is not None:
-        tl.store(_map_at(maps, unit_index, values, cfg), state, values[:, None] < cfg.values + cfg.keys)
+        tl.store(map_at(maps, unit_index, values, cfg), state, values[:, None] < cfg.values + cfg.keys)
     if last is not None:
         if ends_here:
-            at, mask = _edge_state(last, sequence_index, values, cfg)
+            at, mask = edge_state(last, sequence_index, values, cfg)
             tl.store(at, state, mask)
 
 
-@kernel("sequences", "total", "heads", "group", "segment")
+@kernel("seqmix_delta_sweep", "sequences", "total", "heads", "group", "segment")
 def sweep(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     squares: tl.tensor, columns: tl.tensor, operands: tl.tensor, first: tl.tensor, last: tl.tensor, maps: tl.tensor,
@@ -124,7 +79,7 @@ def sweep(
 ) -> None:  # fmt: skip
     """Walk forward from the states `first`. Writes whichever of last, maps, out, states and errors are given."""
     layout = cu_seqlens, sequences, total
-    unit, sequence, head, values, begin, end = _assign(layout, segment, heads, maps, cfg)
+    unit, sequence, head, values, begin, end = assign(layout, segment, heads, maps, cfg)
     batch, start, length = span(layout, sequence)
     ends_here = (end == tl.cdiv(length, cfg.chunk)) & ((begin < end) | (begin == 0))
     if maps is not None:
@@ -132,7 +87,7 @@ def sweep(
     q, k = corner(q, q_strides, batch, start, head // group), corner(k, k_strides, batch, start, head // group)
     source = q, q_strides[1], k, k_strides[1], operands
     slot = first_slot(layout, sequence, cfg.chunk).to(tl.int64)
-    state = _first_state(first, unit * heads + head, values, cfg)
+    state = first_state(first, unit * heads + head, values, cfg)
     for number in range(begin, end):
         entry, count = (slot + number) * heads + head, length - number * cfg.chunk
         offset = tl.cast(number, tl.int64) * cfg.chunk
@@ -162,7 +117,7 @@ def sweep(
     _store_last(state, last, maps, unit * heads + head, sequence.to(tl.int64) * heads + head, values, ends_here, cfg)
 
 
-@kernel("sequences", "total", "heads", "group", "segment")
+@kernel("seqmix_delta_reverse_sweep", "sequences", "total", "heads", "group", "segment")
 def reverse_sweep(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, d_out: tl.tensor, d_out_strides: tl.tuple,
     squares: tl.tensor, columns: tl.tensor, operands: tl.tensor, first: tl.tensor, last: tl.tensor, maps: tl.tensor,
@@ -172,14 +127,14 @@ def reverse_sweep(
 ) -> None:  # fmt: skip
     """Walk backward from the state gradients `first`. `d_states` gets the gradient of each chunk's leaving state."""
     layout = cu_seqlens, sequences, total
-    unit, sequence, head, values, begin, end = _assign(layout, segment, heads, maps, cfg)
+    unit, sequence, head, values, begin, end = assign(layout, segment, heads, maps, cfg)
     batch, start, length = span(layout, sequence)
     if maps is not None:
         end = tl.where(begin == 0, 0, end)
     q, k = corner(q, q_strides, batch, start, head // group), corner(k, k_strides, batch, start, head // group)
     source = q, q_strides[1], k, k_strides[1], operands
     slot = first_slot(layout, sequence, cfg.chunk).to(tl.int64)
-    d_state = _first_state(first, unit * heads + head, values, cfg)
+    d_state = first_state(first, unit * heads + head, values, cfg)
     for step in range(end - begin):
         number = end - 1 - step
         entry, count = (slot + number) * heads + head, length - number * cfg.chunk
@@ -207,25 +162,3 @@ def reverse_sweep(
             )
             tl.store(at, d_value, mask)
     _store_last(d_state, last, maps, unit * heads + head, sequence.to(tl.int64) * heads + head, values, begin == 0, cfg)
-
-
-@kernel("sequences", "total", "heads", "segment", "backwards")
-def stitch(
-    maps: tl.tensor, first: tl.tensor, starts: tl.tensor, segment: tl.tensor, backwards: tl.tensor,
-    cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
-) -> None:  # fmt: skip
-    """Chain a sequence's maps from the state `first`, in full precision, and store where each segment starts."""
-    layout = cu_seqlens, sequences, total
-    unit, sequence, head, values, _, _ = _assign(layout, None, heads, None, cfg)
-    _, _, length = span(layout, sequence)
-    segments, slot = tl.maximum(tl.cdiv(length, segment), 1), first_slot(layout, sequence, segment).to(tl.int64)
-    state = _first_state(first, unit * heads + head, values, cfg)
-    index, direction = (slot + backwards * (segments - 1)) * heads + head, (1 - 2 * backwards) * heads
-    for step in range(segments - 1):
-        at, mask = _edge_state(starts, index + step * direction, values, cfg)
-        tl.store(at, state, mask)
-        carry = tl.load(_map_at(maps, index + step * direction, cfg.values + tl.arange(0, cfg.keys), cfg))
-        added = tl.load(_map_at(maps, index + step * direction, values, cfg))
-        state = tl.dot(state, carry, input_precision=cfg.precision) + added
-    at, mask = _edge_state(starts, index + (segments - 1) * direction, values, cfg)
-    tl.store(at, state, mask)

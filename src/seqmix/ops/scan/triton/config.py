@@ -1,13 +1,13 @@
 """The scan's tiles, fitted on an H100."""
 
-import functools
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from seqmix.runtime.triton.hardware import Gpu
-from seqmix.runtime.triton.launch import ceil_div, power_of_two
+from seqmix.runtime.hardware import Gpu
+from seqmix.runtime.triton.launch import ceil_div
 
 
-class Config(NamedTuple):
+@dataclass(frozen=True)
+class Config:
     axis: int  # of time in a tile: 1 if tokens are neighbours in memory, else 0
     tokens: int
     channels: int
@@ -20,7 +20,7 @@ class Config(NamedTuple):
 
 
 def _may_chain(gpu: Gpu) -> bool:
-    """Looking back relies on the order in which programs start, which has been tried only on NVIDIA GPUs."""
+    """Looking back has been tried only on NVIDIA GPUs."""
     return gpu.vendor == "cuda"
 
 
@@ -31,7 +31,6 @@ def invariant(gpu: Gpu, time_last: bool, backwards: bool, log_gates: bool) -> Co
     return Config(0, 32, 2 * gpu.lanes, 4 * _may_chain(gpu), 1, 1, backwards, log_gates)
 
 
-@functools.lru_cache(maxsize=1024)
 def choose(
     gpu: Gpu, time_last: bool, rows: int, length: int, channels: int, backwards: bool, log_gates: bool
 ) -> Config:
@@ -44,9 +43,9 @@ def choose(
             return Config(1, tokens, width, 128, 4, 1, backwards, log_gates)
         return Config(1, tokens, width, 0, 8 if tokens == 4096 else 4, 1, backwards, log_gates)
     # One warp across the channels and none across time, so that each thread scans in its own registers.
-    width = min(2 * gpu.lanes, power_of_two(channels, 16))
+    width = min(2 * gpu.lanes, 16 if channels <= 16 else 32 if channels <= 32 else 64 if channels <= 64 else 128)
     if may_chain and length > 128:
         # A longer window costs more reads, and a shorter one more waits in a row.
         share = rows * ceil_div(channels, width) // gpu.processors
-        return Config(0, 32, width, 2 if share >= 2 else 4 if share else 16, 1, 1, backwards, log_gates)
+        return Config(0, 32, width, 2 if share >= 2 else 4 if share >= 1 else 16, 1, 1, backwards, log_gates)
     return Config(0, 16, width, 0, 1, 4, backwards, log_gates)

@@ -18,22 +18,26 @@ from seqmix.ops.scan.triton.tiles import (
     positions,
     release,
     scan_tile,
+    take_ticket,
 )
 from seqmix.runtime.triton.launch import kernel
 
 
-@kernel("sequences", "planes")
+@kernel("seqmix_scan_forward", "sequences", "planes")
 def scan_forward(
     gates: tl.tensor, gates_strides: tl.tuple, inputs: tl.tensor, inputs_strides: tl.tuple,
     out: tl.tensor, out_strides: tl.tuple, initial: tl.tensor, final: tl.tensor, board: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, planes: tl.tensor, total: tl.tensor, channels: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    sequence, plane, channel, start, length, begin, end = assign((cu_seqlens, sequences, total), planes, channels, cfg)
+    layout, program = (cu_seqlens, sequences, total), take_ticket(board, cfg)
+    sequence, plane, channel, start, length, begin, end = assign(layout, program, planes, channels, cfg)
     state_at = (sequence * planes + plane) * channels + channel
     state = load_state(initial, state_at, channel < channels)
     stride = planes * tl.cdiv(channels, cfg.channels)
-    release(board, begin, end, cfg)
+    if cfg.window > 0:
+        board += program.to(tl.int64) * cfg.channels
+        release(board, begin, end, cfg)
     for number in tl.range(begin, end, num_stages=cfg.stages):
         first, offsets = positions(number, length, cfg)
         place, mask = (plane, start + first, offsets, channel), (offsets < length - first) & (channel < channels)
@@ -46,7 +50,7 @@ def scan_forward(
             tl.store(final + state_at, state, channel < channels)
 
 
-@kernel("sequences", "planes")
+@kernel("seqmix_scan_backward", "sequences", "planes")
 def scan_backward(
     gates: tl.tensor, gates_strides: tl.tuple, d_out: tl.tensor, d_out_strides: tl.tuple,
     out: tl.tensor, d_gates: tl.tensor, d_inputs: tl.tensor, out_strides: tl.tuple,
@@ -54,14 +58,17 @@ def scan_backward(
     cu_seqlens: tl.tensor, sequences: tl.tensor, planes: tl.tensor, total: tl.tensor, channels: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    sequence, plane, channel, start, length, begin, end = assign((cu_seqlens, sequences, total), planes, channels, cfg)
+    layout, program = (cu_seqlens, sequences, total), take_ticket(board, cfg)
+    sequence, plane, channel, start, length, begin, end = assign(layout, program, planes, channels, cfg)
     state_at = (sequence * planes + plane) * channels + channel
     h_initial = load_state(initial, state_at, channel < channels)
     d_state = load_state(d_final, state_at, channel < channels)
     stride = planes * tl.cdiv(channels, cfg.channels)
     step: tl.constexpr = 1 if cfg.backwards else -1  # from a token to the next one of the forward pass
     opening, closing = (0, length - 1) if cfg.backwards else (length - 1, 0)
-    release(board, begin, end, cfg)
+    if cfg.window > 0:
+        board += program.to(tl.int64) * cfg.channels
+        release(board, begin, end, cfg)
     for number in tl.range(begin, end, num_stages=cfg.stages):
         first, offsets = positions(number, length, cfg)
         place, mask = (plane, start + first, offsets, channel), (offsets < length - first) & (channel < channels)

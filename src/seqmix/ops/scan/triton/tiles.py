@@ -9,15 +9,23 @@ for bit. All arithmetic is in float32.
 import triton
 import triton.language as tl
 
+from seqmix.runtime.backends import interpreting
 from seqmix.runtime.triton.sequences import locate, span
 
+INTERPRETED = tl.constexpr(interpreting())
 UNPUBLISHED = tl.constexpr(-1)
 IDENTITY = tl.constexpr(0x3F800000 << 32)  # the word of gate 1 and value 0
 
 
 @triton.jit
+def _apply(gate: tl.tensor, value: tl.tensor, state: tl.tensor) -> tl.tensor:
+    """A product of gates above 1 may have overflowed, and must still leave a zero state at zero."""
+    return tl.where(state == 0, value, state * gate + value)
+
+
+@triton.jit
 def _compose(gate_a: tl.tensor, value_a: tl.tensor, gate_b: tl.tensor, value_b: tl.tensor) -> tl.tuple:
-    return gate_a * gate_b, value_a * gate_b + value_b
+    return gate_a * gate_b, _apply(gate_b, value_b, value_a)
 
 
 @triton.jit
@@ -28,10 +36,23 @@ def pick(x: tl.tensor, chosen: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def assign(layout: tl.tuple, planes: tl.tensor, channels: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+def take_ticket(board: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """This program's number. To look back, it must be higher than those of all programs that have started.
+
+    CUDA does not promise that of a block's index. The counter is the board's last word, which starts at UNPUBLISHED.
+    """
+    if cfg.window > 0:
+        counter = board + tl.num_programs(0).to(tl.int64) * cfg.channels
+        program = (tl.atomic_add(counter, 1, sem="relaxed") - UNPUBLISHED).to(tl.int32)
+    else:
+        program = tl.program_id(0)
+    return program
+
+
+@triton.jit
+def assign(layout: tl.tuple, program: tl.tensor, planes: tl.tensor, channels: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     """This program's sequence, plane, channels, first token, length and range of tiles, counted as it walks."""
     blocks = tl.cdiv(channels, cfg.channels)
-    program = tl.program_id(0)
     block, plane, unit = program % blocks, program // blocks % planes, program // blocks // planes
     if cfg.window > 0:
         sequence, begin = locate(layout, unit, cfg.tokens)
@@ -91,11 +112,21 @@ def load_state(state: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _store_relaxed(at: tl.tensor, words: tl.tensor) -> None:
+    """A plain store would race with the readers' polling. Triton has no relaxed one, and its interpreter no assembly."""
+    if INTERPRETED:
+        tl.store(at, words)
+    else:
+        store: tl.constexpr = "st.relaxed.gpu.global.b64 [$1], $2; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(store, "=r,l,l", [at, words], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def _publish(at: tl.tensor, gate: tl.tensor, value: tl.tensor) -> None:
     """Publish a map as one 64-bit word, so that no reader sees half of it and no fence is needed."""
     word = gate.to(tl.uint32, bitcast=True).to(tl.int64) << 32 | value.to(tl.uint32, bitcast=True).to(tl.int64)
     word = tl.where(word == UNPUBLISHED, UNPUBLISHED - 1, word)  # both are pairs of NaNs
-    tl.store(at, word, cache_modifier=".wt")
+    _store_relaxed(at, word)
 
 
 @triton.jit
@@ -113,9 +144,9 @@ def _look_back(
     """The state that enters tile `number`, whose own map is (gate, value). `state` enters the sequence.
 
     Every `window`-th tile publishes the state that leaves it, as a constant map. The others publish their own maps
-    at once. A program waits only for lower-numbered ones, which the GPU starts first.
+    at once. A program waits only for lower-numbered ones, which have started. `board` points at its own words.
     """
-    mine = board + tl.program_id(0).to(tl.int64) * cfg.channels + tl.expand_dims(tl.arange(0, cfg.channels), cfg.axis)
+    mine = board + tl.expand_dims(tl.arange(0, cfg.channels), cfg.axis)
     if number % cfg.window != 0:
         _publish(mine, gate, value)
     if number > 0:
@@ -130,16 +161,15 @@ def _look_back(
         _, states = tl.associative_scan((gates, values), cfg.axis, _compose)
         state = pick(states, entry == cfg.window - 1, cfg.axis)
     if number % cfg.window == 0:
-        _publish(mine, tl.zeros_like(gate), gate * state + value)
+        _publish(mine, tl.zeros_like(gate), _apply(gate, value, state))
     return state
 
 
 @triton.jit
 def release(board: tl.tensor, begin: tl.tensor, end: tl.tensor, cfg: tl.constexpr) -> None:
     """A program with no tile publishes all the same, or bad boundaries could make another wait for ever."""
-    if cfg.window > 0:
-        if begin >= end:
-            tl.store(board + tl.program_id(0).to(tl.int64) * cfg.channels + tl.arange(0, cfg.channels), 0)
+    if begin >= end:
+        _store_relaxed(board + tl.arange(0, cfg.channels), tl.zeros([cfg.channels], tl.int64))
 
 
 @triton.jit
@@ -155,7 +185,7 @@ def scan_tile(
         gates, values = tl.associative_scan((gates, values), cfg.axis, _compose, reverse=reverse)
         gate, value = pick(gates, last, cfg.axis), pick(values, last, cfg.axis)
         state = _look_back(board, stride, number, gate, value, state, cfg)
-        states, state = gates * state + values, gate * state + value
+        states, state = _apply(gates, values, state), _apply(gate, value, state)
     else:
         values = tl.where(first, gates * state + values, values)
         _, states = tl.associative_scan((gates, values), cfg.axis, _compose, reverse=reverse)

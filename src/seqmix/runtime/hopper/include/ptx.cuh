@@ -5,9 +5,12 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+#define OFFSET_OF(Type, field) __INTADDR__(&static_cast<Type*>(nullptr)->field)
 // One block per processor, so that its threads may have all the registers.
 #define KERNEL(name, threads, Shared, Arguments)                                                    \
-  extern "C" { __device__ Needs needs = {"seqmix needs", sizeof(Shared), threads, sizeof(Arguments)}; } \
+  extern "C" { __device__ Needs needs = {"seqmix needs", sizeof(Shared), threads}; } \
+  ASSERT_LAYOUTS \
   static_assert(sizeof(Shared) <= 227 * 1024);                                                      \
   extern "C" __global__ __launch_bounds__(threads, 1) void name(const __grid_constant__ Arguments args)
 

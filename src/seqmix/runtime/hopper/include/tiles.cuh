@@ -12,6 +12,13 @@ DEVICE bool leads_warpgroup() { return thread_index() % WARPGROUP == 0; }
 DEVICE bool leads_warp(u32 number) { return thread_index() == 32 * number; }  // of the block's
 DEVICE void sync_warpgroup() { sync_threads(1 + thread_index() / WARPGROUP, WARPGROUP); }
 
+// An element of an array whose format is known only at run time.
+DEVICE float number_at(const void* numbers, Format format, int i) {
+  if (format == FP32) return static_cast<const float*>(numbers)[i];
+  const u32 bits = static_cast<const unsigned short*>(numbers)[i];
+  return format == FP16 ? widen_halves(bits).x : as_float(bits << 16);
+}
+
 // ---- Shared memory
 
 // 64 x 64 elements of 16 bits. A row's eight vectors are permuted by XOR with the row's number: the 128-byte swizzle,

@@ -1,11 +1,12 @@
 // Plain types. NVRTC is given no system or toolkit header.
 #pragma once
+#include "arguments.cuh"  // written for each kernel by structs.py
 
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-enum Format { BF16, FP16 };
+enum Format { BF16, FP16, FP32 };  // products take the first two
 
 struct alignas(8) Pair { float x, y; };
 struct alignas(16) Quad { float a, b, c, d; };
@@ -16,4 +17,4 @@ struct alignas(64) TensorMap { u64 opaque[16]; };
 struct Position { int batch, token, head, channel; };
 
 // What a kernel's launch needs. The host finds it in the machine code by its label.
-struct Needs { char label[16]; u32 shared_bytes, threads, argument_bytes; };
+struct Needs { char label[16]; u32 shared_bytes, threads; };

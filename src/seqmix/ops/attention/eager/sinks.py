@@ -1,4 +1,4 @@
-"""The sinks' gradient, which every back end derives from its row sums."""
+"""The sinks' gradient, from the row sums."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-// What the delta rule's Hopper kernels share, for K = V = 128 and chunks of 64 tokens.
+// What the Hopper kernels of chunked recurrences share. KEY_SIZE, VALUE_SIZE and CHUNK are macros, from a `Geometry`.
 //
 // A block walks one piece of one sequence for one value head. The state is held transposed, [V, K], in float32, and
 // each of two warpgroups owns 64 of its value channels. Raw q and k are the products' operands, in FORMAT. Norms,
@@ -11,10 +11,11 @@
 
 constexpr float NORM_EPSILON = 1e-6f;
 
-// A piece of a sequence, as `plan_work` writes it. `unit` numbers the pieces, and `slot` their chunks.
-struct Work { int batch, start, length, slot, unit, sequence, opens, closes; };
+// A piece of a sequence, as `prepare_walks` writes it. `number` counts the pieces, and `slot` is its first chunk's.
+struct Work { int batch, start, length, slot, number, sequence, opens, closes; };
+static_assert(sizeof(Work) == WORK_BYTES);
 
-// Per token of a chunk. `sum_gates` writes the first two, and the forward the rest.
+// Per token of a chunk. `prepare_walks` writes the first two, and the forward the rest.
 struct alignas(16) Factors {
   float log_decay[CHUNK];  // G: the running sum, in base 2. Zero with a gate per channel.
   float beta[CHUNK];
@@ -33,28 +34,25 @@ struct alignas(16) Factors {
   }
   DEVICE Pair pair_weight(int row, int pair) const { return pair_decay(log_decay[row], pair) * at_columns(writing, pair); }
 };
+static_assert(sizeof(Factors) == FACTORS_BYTES);
 constexpr u32 GATE_BYTES = 2 * CHUNK * sizeof(float);
 
 // A transposed state in FORMAT, [half of the values][half of the keys].
-struct SavedState { Box boxes[2][2]; };
+struct SavedState { Box boxes[VALUE_SIZE / 64][KEY_SIZE / 64]; };
 // Of what a chunk keeps in float16. With a gate per head, that is only the state.
 struct Units { float state, errors, scores; };
+static_assert(sizeof(Units) == UNITS_BYTES);
 
-// The arguments that both directions have.
+// The arguments that both directions have: see work.py.
 struct Walk {
-  const Work* work;    // null if the pieces are the whole sequences of a dense batch
-  Factors* factors;    // these four per chunk slot and head
-  Box* inverses;
-  SavedState* states;  // null if the forward keeps nothing
-  Units* units;        // null unless SCALED
-  const float* first;  // [unit, head, K, V], or null for zeros. With MAPS, only that counts.
-  float* last;         // [sequence, head, K, V], or null. With MAPS, [unit, head, V + K, K].
-  int length, heads, group, normalize;
-  float scale;
-  int padding;
+  FIELDS_OF_Walk;
 
-  DEVICE Work piece(int unit) const {
-    return work ? work[unit] : Work{unit, 0, length, unit * ((length + CHUNK - 1) / CHUNK), unit, unit, true, true};
+  DEVICE Work piece(int number) const {
+    if (work) return work[number];
+    const int pieces = max((length + segment - 1) / segment, 1), chunks = (length + CHUNK - 1) / CHUNK;
+    const int sequence = number / pieces, start = number % pieces * segment;
+    const int slot = sequence * chunks + start / CHUNK;
+    return {sequence, start, min(length - start, segment), slot, number, sequence, start == 0, length - start <= segment};
   }
 };
 
@@ -75,9 +73,9 @@ struct Piece : Work {
 // Fills in the factors after the first two. The squared norms are the diagonals of Q Q^T and K K^T. Leaves the latter in `kk`.
 DEVICE void find_factors(const Walk& walk, Factors& factors, const Box* q, const Box* k, Accumulator<CHUNK>& kk) {
   Accumulator<CHUNK> qq;
-  multiply<SIZE, FORMAT>(kk, OVERWRITE, along(k), along(k));
+  multiply<KEY_SIZE, FORMAT>(kk, OVERWRITE, along(k), along(k));
   if constexpr (MAPS) qq = {};
-  else multiply<SIZE, FORMAT>(qq, OVERWRITE, along(q), along(q));
+  else multiply<KEY_SIZE, FORMAT>(qq, OVERWRITE, along(q), along(q));
   finish<0>(qq, kk);
   UNROLL for (int half = 0; half < 2; ++half) {
     const int token = own_row(half);
@@ -96,7 +94,7 @@ DEVICE void keep_factors(Factors& kept, const Factors& factors) {
   bulk_store(kept.q_norm, address_of(factors.q_norm), sizeof(Factors) - GATE_BYTES);
 }
 
-using State = Accumulator<SIZE>;
+using State = Accumulator<KEY_SIZE>;
 
 DEVICE State first_state(const Walk& walk, const Piece& piece, int half) {
   State state;
@@ -104,19 +102,19 @@ DEVICE State first_state(const Walk& walk, const Piece& piece, int half) {
     const int value = 64 * half + own_row(pair % 2), key = own_column(pair);
     if (MAPS) return {float(piece.from_identity && key == value), float(piece.from_identity && key + 1 == value)};
     if (!walk.first) return {0, 0};
-    const float* given = walk.first + (i64(piece.unit) * piece.heads + piece.head) * SIZE * SIZE;
-    return {given[key * SIZE + value], given[(key + 1) * SIZE + value]};
+    const float* given = walk.first + (i64(piece.number) * piece.heads + piece.head) * KEY_SIZE * VALUE_SIZE;
+    return {given[key * VALUE_SIZE + value], given[(key + 1) * VALUE_SIZE + value]};
   });
   return state;
 }
 
 DEVICE void store_last_state(const Walk& walk, const Piece& piece, int half, const State& state) {
-  const i64 index = i64(MAPS ? piece.unit : piece.sequence) * piece.heads + piece.head;
-  float* last = walk.last + (MAPS ? 2 * index + piece.from_identity : index) * SIZE * SIZE;
+  const i64 index = i64(MAPS ? piece.number : piece.sequence) * piece.heads + piece.head;
+  float* last = walk.last + (MAPS ? 2 * index + piece.from_identity : index) * KEY_SIZE * VALUE_SIZE;
   UNROLL for (int pair = 0; pair < State::PAIRS; ++pair) {
     const int value = 64 * half + own_row(pair % 2), key = own_column(pair);
-    if (MAPS) *reinterpret_cast<Pair*>(last + value * SIZE + key) = state[pair];
-    else last[key * SIZE + value] = state[pair].x, last[(key + 1) * SIZE + value] = state[pair].y;
+    if (MAPS) *reinterpret_cast<Pair*>(last + value * KEY_SIZE + key) = state[pair];
+    else last[key * VALUE_SIZE + value] = state[pair].x, last[(key + 1) * VALUE_SIZE + value] = state[pair].y;
   }
 }
 

@@ -1,4 +1,4 @@
-// KDA's gates, from their tiles to the factors that decay q and k.
+// A gate per channel, from its tiles to the factors that decay q and k.
 //
 // Each of two warpgroups owns 64 key channels, and holds them transposed, [channels, tokens]. Sums over time then stay
 // within four threads, and what decay makes of q and k is a product's left operand straight from registers.
@@ -14,16 +14,12 @@ constexpr float FLOOR = -160, MILD = SCALED ? -8 : -128;
 constexpr int TOP_LEVEL = 5;
 enum Formula { GIVEN, SOFTPLUS, BOUNDED };
 
-// The arguments that all of KDA's kernels have, apart from tensors.
-struct Call {
-  Box* errors;  // E transposed, two boxes per chunk slot and head. Null if the forward keeps nothing.
-  const float *A_log, *dt_bias;
-  Walk walk;
-  Formula formula;
-  int wide_gates;  // float32, and else bfloat16
-  float lower_bound;
-  int padding;
-};
+// A head's part of the formula, as `prepare_walks` writes it.
+struct alignas(16) GateParameters { float dt_bias[KEY_SIZE], A_log; };
+static_assert(sizeof(GateParameters) == GATE_PARAMETERS_BYTES);
+
+// The arguments that all kernels with a gate per channel have, apart from tensors: see work.py.
+struct ChannelWalk { FIELDS_OF_ChannelWalk; };
 
 // The first of this thread's two channels. The second is 8 later.
 DEVICE int own_channel() { return 16 * warp_uniform(thread_index() / 32) + lane() / 4; }
@@ -34,7 +30,7 @@ DEVICE Pair powers(Pair x) { return {power_of_2(x.x), power_of_2(x.y)}; }
 struct GateTile {
   bool wide;
 
-  DEVICE explicit GateTile(const Call& call) : wide(call.wide_gates) {}
+  DEVICE explicit GateTile(const ChannelWalk& common) : wide(common.wide_gates) {}
   DEVICE u32 bytes() const { return (wide ? 4 : 2) * BOX_BYTES; }
   DEVICE void fetch(const Tensor& x, Box (&boxes)[2][2], Position at, u32 event) const {
     UNROLL for (int half = 0; half < 2; ++half, at.channel += wide ? 128 : 64)
@@ -78,11 +74,12 @@ struct Gate { float log_decay, by_raw, by_rate; };
 template <Formula FORMULA> struct GateFormula {
   float rate = 1, lower_bound, bias[2] = {};
 
-  DEVICE GateFormula(const Call& call, int head) : lower_bound(call.lower_bound) {
+  DEVICE GateFormula(const ChannelWalk& common, int head) : lower_bound(common.lower_bound) {
     if (FORMULA == GIVEN) return;
-    rate = power_of_2(call.A_log[head] * LOG2_E);
-    const int channel = head * SIZE + own_channel();
-    if (call.dt_bias) bias[0] = call.dt_bias[channel], bias[1] = call.dt_bias[channel + 8];
+    const GateParameters& own = common.parameters[head];
+    rate = power_of_2(own.A_log * LOG2_E);
+    bias[0] = own.dt_bias[own_channel()];
+    bias[1] = own.dt_bias[own_channel() + 8];
   }
   DEVICE Gate operator()(float raw, int i) const {
     Gate gate = {raw, 1, 0};
@@ -99,10 +96,10 @@ template <Formula FORMULA> struct GateFormula {
     return gate.log_decay < FLOOR ? Gate{FLOOR, 0, 0} : gate;
   }
 };
-template <class Use> DEVICE void with_formula(const Call& call, int head, Use use) {
-  if (call.formula == GIVEN) use(GateFormula<GIVEN>(call, head));
-  else if (call.formula == SOFTPLUS) use(GateFormula<SOFTPLUS>(call, head));
-  else use(GateFormula<BOUNDED>(call, head));
+template <class Use> DEVICE void with_formula(const ChannelWalk& common, int head, Use use) {
+  if (common.formula == GIVEN) use(GateFormula<GIVEN>(common, head));
+  else if (common.formula == SOFTPLUS) use(GateFormula<SOFTPLUS>(common, head));
+  else use(GateFormula<BOUNDED>(common, head));
 }
 
 // Replaces each element by the sum of those before it in time, or AFTER it, and itself if INCLUSIVE. `carry` is added
@@ -145,8 +142,8 @@ struct Decays {
   Accumulator<CHUNK> running;
   float total[2], steepest;
 
-  DEVICE Decays(const Call& call, int head, Box (&gates)[2], int rows) : running(GateTile(call).read(gates)), total{} {
-    with_formula(call, head, [&](auto formula) { UNROLL for (int i = 0; i < 32; ++i) running.x[i] = formula(running.x[i], i).log_decay; });
+  DEVICE Decays(const ChannelWalk& common, int head, Box (&gates)[2], int rows) : running(GateTile(common).read(gates)), total{} {
+    with_formula(common, head, [&](auto formula) { UNROLL for (int i = 0; i < 32; ++i) running.x[i] = formula(running.x[i], i).log_decay; });
     clear_after(rows, running);
     steepest = sum_over_time<false, true>(running, total);
   }

@@ -1,4 +1,4 @@
-"""Beta and the decay inside the delta rule's kernels, with their gradients.
+"""Beta and the decay inside Triton kernels, with their gradients.
 
 Log decays are in base 2 here. They are cut off at FLOOR, where the decay is already zero in float32, so that one
 reset cannot swallow its neighbours in a sum.
@@ -6,15 +6,44 @@ reset cannot swallow its neighbours in a sum.
 A `gate` is the tuple (pointer to the chunk's first log decay, its time stride, A_log, dt_bias, lower bound, head).
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
-from seqmix.ops.delta.triton.tiles import load_rows, narrow, product
+from seqmix.chunked.tiles import load_rows, narrow, product
+from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.triton.launch import aligned
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 FLOOR = tl.constexpr(-160.0)
 # A chunk whose decay is no stronger than this can be factored around its middle, within 2^-64 and 2^64.
 MILD = tl.constexpr(-128.0)
+
+
+class GateKind(NamedTuple):
+    """A configuration's fields of these names."""
+
+    gate: str  # "none", "head" or "channel"
+    formula: str  # of the log decay: "given", "softplus" or "bounded"
+
+
+def gate_kind(p: Any) -> GateKind:
+    """`p` has the fields `log_decay`, `A_log` and `lower_bound`."""
+    gate = "none" if p.log_decay is None else "head" if p.log_decay.dim() == 3 else "channel"
+    return GateKind(gate, "given" if p.A_log is None else "softplus" if p.lower_bound is None else "bounded")
+
+
+def gate_arguments(plan: Plan, p: Any) -> dict[str, Any]:
+    """The fields of `p` that kernels take under the same names."""
+    return {
+        "beta": p.beta,
+        "beta_scale": p.beta_scale,
+        "log_decay": aligned(plan, p.log_decay) if gate_kind(p).gate == "channel" else p.log_decay,
+        "A_log": plan.dense(p.A_log),
+        "dt_bias": plan.dense(p.dt_bias),
+        "lower_bound": p.lower_bound,
+    }
 
 
 @triton.jit

@@ -17,6 +17,11 @@ class Gpu(NamedTuple):
         return self.arch == 90
 
     @property
+    def roomy(self) -> bool:
+        """Whether it has a data-centre GPU's shared memory, in which kernels can hold several stages of large tiles."""
+        return self.shared_bytes >= 160 * 1024
+
+    @property
     def lanes(self) -> int:
         """An upper bound on the threads in a warp."""
         return 32 if self.vendor == "cuda" else 64

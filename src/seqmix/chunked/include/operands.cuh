@@ -5,7 +5,9 @@
 #pragma once
 #include "pipeline.cuh"
 
-constexpr int CHUNK = 64, SIZE = 128;
+static_assert(CHUNK == 64, "a chunk is the rows of one Box, and of one product");
+static_assert(VALUE_SIZE == 2 * 64, "each of two warpgroups holds 64 value channels of the state");
+static_assert(KEY_SIZE == VALUE_SIZE, "a map's F takes the place of a state, and the warpgroups also halve the keys");
 
 // For the two warpgroups that hold the state.
 DEVICE void sync_block() { sync_threads(0, 2 * WARPGROUP); }
@@ -80,8 +82,8 @@ template <int TERMS, int N, class A, class B> DEVICE void start_product(Accumula
 }
 // For operands whose units multiply to `unit`. In float16 this waits for the product, and so for all earlier ones.
 template <int TERMS = 0, int N, class A, class B> DEVICE void multiply(Accumulator<N>& d, Into into, A&& a, B b, Unit unit) {
-  if constexpr (!SCALED) start_product<TERMS>(d, into, a, b);
-  else UNROLL for (int first = 0; first < N / 4; first += 16, b = b.next_box()) {
+  if constexpr (!SCALED) return start_product<TERMS>(d, into, a, b);
+  UNROLL for (int first = 0; first < N / 4; first += 16, b = b.next_box()) {
     Accumulator<64> part;
     start_product<TERMS>(part, OVERWRITE, a, b);
     finish<0>(part);

@@ -1,0 +1,55 @@
+"""The sizes of a chunked recurrence."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from seqmix.runtime import sequences
+from seqmix.runtime.plans.plan import Plan
+
+NORM_EPSILON = 1e-6  # of q and k
+
+
+@dataclass(frozen=True, kw_only=True)
+class Geometry:
+    """What kernels are compiled for. A kernel's configuration extends it."""
+
+    key_size: int
+    value_size: int
+    keys: int  # the sizes as padded in scratch memory
+    values: int
+    chunk: int
+
+    def sizes(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Geometry.__dataclass_fields__}
+
+
+class Chunks(NamedTuple):
+    """Where a call's sequences lie. Scratch memory has an entry for each chunk slot and value head."""
+
+    geometry: Geometry
+    batch: Any
+    length: Any
+    heads: Any
+    cu_seqlens: Any
+
+    @classmethod
+    def of(cls, plan: Plan, geometry: Geometry, v: Any, cu_seqlens: Any) -> "Chunks":
+        batch, length, heads, _ = v.shape
+        return cls(geometry, batch, length, heads, plan.dense(cu_seqlens))
+
+    @property
+    def sequences(self) -> int:
+        return sequences.count(self.batch, self.cu_seqlens)
+
+    @property
+    def entries(self) -> int:
+        return self.slots(self.geometry.chunk) * self.heads
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        """As kernels take it."""
+        return {"cu_seqlens": self.cu_seqlens, "sequences": self.sequences, "total": self.length, "heads": self.heads}
+
+    def slots(self, tokens: int) -> int:
+        """For runs of so many tokens."""
+        return sequences.slots(self.batch, self.length, self.cu_seqlens, tokens)

@@ -1,0 +1,93 @@
+"""`seqmix.explain`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from seqmix.runtime.plans.executor import Planned, stand_ins
+from seqmix.runtime.plans.plan import Launch, Plan
+from seqmix.runtime.plans.symbols import Scope
+from seqmix.runtime.registration import OPERATORS, Registered
+
+
+@dataclass(frozen=True)
+class Direction:
+    """The back end that runs, its kernels in order, and why each faster back end does not."""
+
+    backend: str
+    kernels: tuple[str, ...]
+    refused: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    operator: str
+    forward: Direction
+    backward: Direction | None  # None for a decoding step
+
+    def __str__(self) -> str:
+        lines = [f"seqmix.{self.operator}"]
+        for name, direction in (("forward", self.forward), ("backward", self.backward)):
+            if direction is not None:
+                lines.append(f"  {name}: {direction.backend}")
+                lines += [f"    runs {kernel}" for kernel in direction.kernels]
+                lines += [f"    not {backend}: {reason}" for backend, reason in direction.refused.items()]
+        return "\n".join(lines)
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """The route that `function(*args, **kwargs)` would take in each direction, and why faster ones refuse it.
+
+    `function` is one of seqmix's operators or decoding steps. The arguments are checked, but nothing runs or changes.
+    """
+    operator, directions = plans_of(function, *args, **kwargs)
+    found = [
+        Direction(getattr(route, name), _kernels(plan), dict(route.refusals[name]))
+        for name, (route, plan, _) in directions.items()
+    ]
+    return Explanation(operator.name, found[0], found[1] if len(found) > 1 else None)
+
+
+def plans_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Registered, dict[str, Planned]]:
+    """The backward is that of a loss of all results, with contiguous gradients."""
+    if not getattr(function, "__module__", "").startswith("seqmix.ops."):
+        raise TypeError(f"function must be one of seqmix's operators, such as seqmix.attention, got {function!r}")
+    try:
+        with _Stopper():
+            function(*args, **kwargs)
+    except _Reached as reached:
+        operator, fields = reached.args
+    fields = stand_ins(Scope(), operator.problem._fields, fields)
+    forward = operator.plan_forward(*fields)
+    if not hasattr(operator, "plan_backward"):
+        return operator, {"forward": forward}
+    if not isinstance(plan := forward.plan, Plan):
+        return operator, {"forward": forward, "backward": forward}
+    results = list(plan.results.values())
+    saved = [] if plan.saved_bytes is None else [plan.new("saved", (plan.saved_bytes,), torch.uint8)]
+    grads = [x if i == 0 or len(x.shape) > 1 else None for i, x in enumerate(results)]
+    backward = operator.plan_backward(forward.route, *fields, *results[operator.first_kept :], *saved, *grads)
+    return operator, {"forward": forward, "backward": backward}
+
+
+def _kernels(plan: Any) -> tuple[str, ...]:
+    steps = plan.steps if isinstance(plan, Plan) else ()
+    return tuple(x.kernel.name if isinstance(x, Launch) else f"PyTorch's {x.function.__name__}" for x in steps)
+
+
+class _Reached(Exception):
+    """Carries an operator and its problem's fields."""
+
+
+class _Stopper(TorchFunctionMode):
+    """Ends a call where it reaches its operator."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in OPERATORS:
+            raise _Reached(OPERATORS[func], args)
+        if func is torch.randint:  # a dropout's seed, which must not advance the generator
+            return torch.zeros(args[1], dtype=torch.int64, **kwargs)
+        return func(*args, **kwargs or {})

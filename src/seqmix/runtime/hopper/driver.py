@@ -1,0 +1,75 @@
+"""The CUDA driver, through ctypes, which costs the host a microsecond or two a call."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+from ctypes import byref, c_char_p, c_int, c_void_p
+from typing import Any
+
+# The driver's enumerations.
+_BFLOAT16, _NO_INTERLEAVE, _SWIZZLE_128, _L2_FETCHES_128, _FILL_WITH_ZEROS = 9, 0, 3, 2, 0
+_MAX_DYNAMIC_SHARED = 8
+
+_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_MapRoom = ctypes.c_char * (_MAP_BYTES + _MAP_ALIGNMENT)
+_pack_sizes, _pack_strides = struct.Struct("4Q").pack, struct.Struct("3Q").pack
+_BOX, _EVERY_ELEMENT = struct.pack("4I", 64, 1, 64, 1), struct.pack("4I", 1, 1, 1, 1)
+
+
+def load(index: int, code: bytes, name: str, threads: int, shared_bytes: int) -> Callable[[int, int, bytes], None]:
+    """A function of (blocks, stream, argument) that launches a kernel. Device `index` must be current then."""
+    module, function = c_void_p(), c_void_p()
+    _in_context(index, "cuModuleLoadData", byref(module), code)
+    _in_context(index, "cuModuleGetFunction", byref(function), module, name.encode())
+    _in_context(index, "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, shared_bytes)
+    start = _library().cuLaunchKernel
+
+    def launch(blocks: int, stream: int, argument: bytes) -> None:
+        given = function, blocks, 1, 1, threads, 1, 1, shared_bytes, c_void_p(stream), byref(c_char_p(argument)), None
+        if start(*given):  # a thread that has not yet used the GPU has no context
+            _in_context(index, "cuLaunchKernel", *given)
+
+    return launch
+
+
+def tensor_map(index: int, address: int, sizes: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
+    """For TMA, with boxes of 64 tokens by 64 channels. Sizes and strides in bytes start with the innermost axis."""
+    room = _MapRoom()
+    skipped = -ctypes.addressof(room) % _MAP_ALIGNMENT
+    given = (
+        byref(room, skipped), _BFLOAT16, 4, c_void_p(address), _pack_sizes(*sizes), _pack_strides(*strides), _BOX,
+        _EVERY_ELEMENT, _NO_INTERLEAVE, _SWIZZLE_128, _L2_FETCHES_128, _FILL_WITH_ZEROS,
+    )  # fmt: skip
+    if _library().cuTensorMapEncodeTiled(*given):
+        _in_context(index, "cuTensorMapEncodeTiled", *given)
+    return room.raw[skipped : skipped + _MAP_BYTES]
+
+
+def _in_context(index: int, function: str, *arguments: Any) -> None:
+    _call("cuCtxPushCurrent_v2", _context(index))
+    try:
+        _call(function, *arguments)
+    finally:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+@functools.cache
+def _context(index: int) -> c_void_p:
+    """The device's primary context, which PyTorch uses too."""
+    device, context = c_int(), c_void_p()
+    _call("cuDeviceGet", byref(device), index)
+    _call("cuDevicePrimaryCtxRetain", byref(context), device)
+    return context
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(function: str, *arguments: Any) -> None:
+    if status := getattr(_library(), function)(*arguments):
+        message = c_char_p()
+        _library().cuGetErrorString(status, byref(message))
+        raise RuntimeError(f"{function} failed with CUDA error {status}: {(message.value or b'').decode()}")

@@ -1,0 +1,100 @@
+"""What a GPU back end builds for one direction of a call. Building it allocates and launches nothing."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from seqmix.runtime import checks, hardware
+from seqmix.runtime.plans.buffers import Array, Buffer, Memory, contiguous_strides
+
+# The shapes and dtypes of what a forward saves for its backward. They lie end to end in one tensor of bytes, so that no
+# hook can change their strides or dtypes. Each but the last must fill a multiple of 16 bytes.
+Saved = dict[str, tuple[tuple[Any, ...], torch.dtype]]
+
+
+class Kernel(Protocol):
+    name: str
+
+    def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments in the kernel's own order. Raises if one is missing or unknown."""
+
+    def statement(self, launch: "Launch", writer: Any) -> str:
+        """The Python that launches it."""
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    programs: Any  # the blocks of the grid, which has one axis
+    config: Any  # a Triton kernel's compile-time choices
+    arguments: dict[str, Any]
+
+
+class TorchCall(NamedTuple):
+    """A function of real tensors, for the rare step that has no kernel. It writes into one of its arguments."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
+class Plan:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.gpu = device, hardware.describe(device)
+        self.steps: list[Launch | TorchCall] = []
+        self.results: dict[str, Buffer] = {}
+        self.saved_bytes: Any = None
+
+    def new(self, name: str, shape: Sequence[Any], dtype: torch.dtype = torch.float32) -> Any:
+        """A contiguous buffer."""
+        return Buffer.whole(Memory(name, dtype, tuple(shape), contiguous_strides(shape)), self.device)
+
+    def scratch(self, layout: Saved, saved: bool) -> dict[str, Any]:
+        """A layout's buffers. If they are `saved` for the backward, both directions ask with the same layout."""
+        buffers = {name: self.new(name, shape, dtype) for name, (shape, dtype) in layout.items()}
+        if saved:
+            self.saved_bytes = 0
+            for x in buffers.values():
+                x.memory.saved_at, self.saved_bytes = self.saved_bytes, self.saved_bytes + x.memory.nbytes
+        return buffers
+
+    def launch(self, kernel: Kernel, programs: Any, config: Any = None, /, **arguments: Any) -> None:
+        bound = kernel.bind(arguments)
+        checks.check_programs(programs)
+        if programs > 0:
+            self.steps.append(Launch(kernel, programs, config, bound))
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.steps.append(TorchCall(function, arguments))
+
+    def copy(self, x: Array, dtype: torch.dtype | None = None) -> Any:
+        """A contiguous copy."""
+        copy = self.new("copy", x.shape, dtype or x.dtype)
+        self.call(Tensor.copy_, copy, x)
+        return copy
+
+    def dense(self, x: Array | None, dtype: torch.dtype | None = None) -> Any:
+        """`x` itself if it is absent, or contiguous and of that dtype, and otherwise a copy."""
+        return x if x is None or (dtype in (None, x.dtype) and x.is_contiguous()) else self.copy(x, dtype)
+
+    def merged(self, x: Any, *axes: int) -> Any:
+        """`x` with each run of so many axes as one: a view if its strides allow, and otherwise a copy."""
+        shape, strides, first = [], [], 0
+        for count in axes:
+            run = [(x.shape[i], x.stride()[i]) for i in range(first, first + count)]
+            run = [axis for axis in run if count == 1 or axis[0] != 1]
+            if any(outer[1] != inner[0] * inner[1] for outer, inner in pairwise(run)):
+                return self.merged(self.copy(x), *axes)
+            shape.append(math.prod(size for size, _ in run))
+            strides.append(run[-1][1] if run else None)
+            first += count
+        for axis in reversed(range(len(axes))):  # an axis of one element gets the stride that `reshape` would give it
+            if strides[axis] is None:
+                strides[axis] = 1 if axis == len(axes) - 1 else shape[axis + 1] * strides[axis + 1]
+        return x.as_strided(shape, strides)
+
+
+def saved_bytes(layout: Saved) -> Any:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())

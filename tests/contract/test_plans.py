@@ -1,0 +1,136 @@
+"""One plan serves many calls, and must give each what a plan of its own would."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import seqmix
+from seqmix.runtime.plans import executor
+from seqmix.runtime.plans.symbols import Scope, Symbol, code_of, least, most
+from seqmix.verify import compare, steps
+from tests.support.layouts import LAYOUTS, laid_out
+from tests.support.samples import over_operators, sample
+from tests.support.targets import MAIN, ON_GPU, over
+
+PLANNED = MAIN[1:]
+
+
+def branchy(a, b):
+    if a % 4 == 0 and b > a:
+        return least(a * b, 50) - (-3 + b) // 2
+    return int(a) * b if not b or a == b else most(math.prod([a, b, 1]), 7) | 1
+
+
+@settings(max_examples=300)
+@given(*[st.integers(0, 9)] * 4)
+def test_symbols_give_the_plain_answer_or_none(a, b, other_a, other_b):
+    scope = Scope()
+    result = f"return {code_of(branchy(Symbol(scope, 'a', a), Symbol(scope, 'b', b)))}"
+    exec("\n ".join(["def run(a, b):", *scope.source(result), result]), scope.objects)
+    assert scope.objects["run"](a, b) == branchy(a, b)
+    assert scope.objects["run"](other_a, other_b) in (None, branchy(other_a, other_b))
+
+
+def counting_plans():
+    return mock.patch.object(executor.Executor, "program", autospec=True, side_effect=executor.Executor.program)
+
+
+@over(PLANNED)
+@over_operators
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_new_lengths_and_numbers_need_no_new_plan(target, operator, packed):
+    def case(length, count):
+        options = {"attention": dict(window=length // 2, scale=3 / length), "kda": dict(scale=3 / length)}
+        bounds = [*range(count), length - 1] if packed else None
+        return sample(operator, target, length, bounds=bounds, **options.get(operator, {}))
+
+    target.check(case(67, 2))
+    with counting_plans() as planning:
+        target.check(case(77, 3))
+    assert planning.call_count == 0
+
+
+@over(PLANNED)
+@over_operators
+def test_a_plan_never_serves_a_layout_that_it_was_not_made_for(target, operator):
+    plain = [sample(operator, target, length, batch) for length, batch in ((16, 2), (1, 1), (17, 2), (0, 2))]
+    cases = [*plain, *(laid_out(plain[0], layout) for layout in LAYOUTS)]
+    shared = [compare.evaluate(case) for case in cases]
+    for case, got in zip(cases, shared):
+        executor.forget()
+        torch.testing.assert_close(got, compare.evaluate(case), rtol=0, atol=0)
+
+
+@over(PLANNED)
+def test_one_tensor_in_two_roles_may_later_be_two(target):
+    case = sample("attention", target)
+    target.check(case.with_(k=case["q"], v=case["q"]))
+    case(k=case["q"], v=case["q"])
+    target.check(case)
+
+
+@over(PLANNED)
+@pytest.mark.parametrize("operator", ["attention", "gated-delta", "kda"])
+def test_bfloat16_parameters_and_padding_need_no_pytorch(target, operator):
+    options = dict(sinks=True) if operator == "attention" else dict(formula="softplus")
+    case = sample(operator, target, bounds=[3, 30, 66], **options)
+    case = case.with_(**{name: case[name].bfloat16() for name in ("sinks", "A_log", "dt_bias") if name in case.floats})
+    leaves = {name: x.detach().requires_grad_() for name, x in case.floats.items()}
+    found = seqmix.explain(getattr(seqmix, case.operator), **case.arguments | leaves)
+    assert all(name.startswith("seqmix_") for name in found.forward.kernels + found.backward.kernels)
+    assert not compare.misses(compare.errors(case), torch.bfloat16)
+
+
+@over([MAIN[2], ON_GPU[1]])
+def test_many_sequences_are_each_walked_once(target):
+    bounds = torch.tensor([0, *[(7 * i * i) % 5 for i in range(70)]]).cumsum(0).tolist()
+    target.check(target.make.delta_rule(1, bounds[-1] + 2, bounds=bounds, state=True), floor=0.01)
+
+
+@over(MAIN)
+def test_explain_runs_nothing(target):
+    case = sample("attention", target, dropout=0.5)
+    generators = torch.get_rng_state()
+    found = seqmix.explain(seqmix.attention, **case.arguments)
+    assert found.forward.backend == found.backward.backend == target.backend
+    assert (
+        list(found.forward.refused)
+        == ["hopper", "triton", "eager"][: ["hopper", "triton", "eager"].index(target.backend)]
+    )
+    assert f"forward: {target.backend}" in str(found)
+    assert torch.equal(torch.get_rng_state(), generators)
+    step = steps.as_step(target.make.causal_conv(state=True))
+    before = step["state"].clone()
+    assert seqmix.explain(seqmix.causal_conv_step, **step.arguments).backward is None
+    assert torch.equal(step["state"], before)
+    with pytest.raises(ValueError, match="^window"):
+        seqmix.explain(seqmix.attention, **case.arguments, window=0)
+    with pytest.raises(TypeError, match="^function"):
+        seqmix.explain(torch.matmul, before, before)
+
+
+@over(ON_GPU)
+def test_a_plan_takes_the_current_stream_and_can_be_captured(target):
+    case = target.make.attention(2, (3000, 3000), (8, 8), causal=True, backend=target.backend)
+    first, graph = case(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = case()
+    for factor in (2, 4):
+        case["v"].mul_(2)
+        graph.replay()
+        assert torch.equal(out, factor * first)
+
+
+@over(ON_GPU)
+@over_operators
+def test_the_public_route_gives_the_same(target, operator, monkeypatch):
+    case = sample(operator, target, bounds=[2, 30, 66])
+    want = compare.evaluate(case)
+    executor.forget()
+    monkeypatch.setattr("seqmix.runtime.private.can_launch_binaries", lambda version: False)
+    monkeypatch.setattr("seqmix.runtime.private.is_watched", lambda tensors: True)
+    torch.testing.assert_close(compare.evaluate(case), want, rtol=0, atol=0)
