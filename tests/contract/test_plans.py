@@ -68,8 +68,7 @@ def test_a_plan_never_serves_a_layout_that_it_was_not_made_for(target, operator)
 @over(PLANNED)
 def test_one_tensor_in_two_roles_may_later_be_two(target):
     case = sample("attention", target)
-    target.check(case.with_(k=case["q"], v=case["q"]))
-    case(k=case["q"], v=case["q"])
+    case(k=case["q"], v=case["q"], q=case["q"].requires_grad_())[0].sum().backward()
     target.check(case)
 
 

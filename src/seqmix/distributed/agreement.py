@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from seqmix.distributed.collectives import gather
-from seqmix.runtime import private, sequences
+from seqmix.runtime import sequences
+from seqmix.runtime.effects import Effect
 
 
-@private.ordered_op("seqmix::exchange_lengths")
+@Effect
 def exchange_lengths(
     tensors: list[Tensor], names: str, time: int, flags: str, cu_seqlens: Tensor | None, given: list[int] | None,
     ranks: int, group: str,
@@ -46,7 +47,7 @@ def exchange_lengths(
     return torch.tensor(lengths, device="cpu")
 
 
-@private.ordered_op("seqmix::place_boundaries")
+@Effect
 def place_boundaries(cu_seqlens: Tensor, lengths: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
     """The sequences' boundaries and the shards', as int64 on `device`. Neither copy waits for it."""
     if cu_seqlens.is_cpu:
@@ -68,7 +69,7 @@ def _check_boundaries(cu_seqlens: Tensor, lengths: list[int]) -> None:
         )
 
 
-@exchange_lengths.register_fake
+@exchange_lengths.op.register_fake
 def _(
     tensors: list[Tensor], names: str, time: int, flags: str, cu_seqlens: Tensor | None, given: list[int] | None,
     ranks: int, group: str,
@@ -76,7 +77,7 @@ def _(
     return torch.empty(ranks, dtype=torch.int64, device="cpu")
 
 
-@place_boundaries.register_fake
+@place_boundaries.op.register_fake
 def _(cu_seqlens: Tensor, lengths: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
     bounds = torch.empty(cu_seqlens.shape, dtype=torch.int64, device=device)
     return bounds, bounds.new_empty(len(lengths) + 1)

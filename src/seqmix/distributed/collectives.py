@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from seqmix.runtime import private
+from seqmix.runtime.effects import Effect
 
 
-@private.ordered_op("seqmix::gather")
+@Effect
 def gather(x: Tensor, ranks: int, group: str) -> Tensor:
     """Every rank's `x`, stacked."""
     parts = x.new_empty((ranks, *x.shape))
@@ -21,7 +22,7 @@ def gather(x: Tensor, ranks: int, group: str) -> Tensor:
     return parts
 
 
-@private.ordered_op("seqmix::add_up")
+@Effect
 def add_up(x: Tensor, group: str) -> Tensor:
     """The sum of every rank's `x`."""
     total = x.clone(memory_format=torch.contiguous_format)
@@ -29,7 +30,7 @@ def add_up(x: Tensor, group: str) -> Tensor:
     return total
 
 
-@private.ordered_op("seqmix::trade")
+@Effect
 def trade(flat: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
     """Send each rank so many elements of `flat`, and receive so many from each."""
     result = flat.new_empty(sum(received))
@@ -56,12 +57,12 @@ def _trade_backward(ctx: Any, d_result: Tensor) -> tuple[Tensor, None, None, Non
     return trade(d_result, received, sent, group), None, None, None
 
 
-gather.register_fake(lambda x, ranks, group: x.new_empty((ranks, *x.shape)))
-add_up.register_fake(lambda x, group: x.new_empty(x.shape))
-trade.register_fake(lambda flat, sent, received, group: flat.new_empty(sum(received)))
-gather.register_autograd(_gather_backward, setup_context=_keep_options)
-add_up.register_autograd(_add_up_backward, setup_context=_keep_options)
-trade.register_autograd(_trade_backward, setup_context=_keep_options)
+gather.op.register_fake(lambda x, ranks, group: x.new_empty((ranks, *x.shape)))
+add_up.op.register_fake(lambda x, group: x.new_empty(x.shape))
+trade.op.register_fake(lambda flat, sent, received, group: flat.new_empty(sum(received)))
+gather.op.register_autograd(_gather_backward, setup_context=_keep_options)
+add_up.op.register_autograd(_add_up_backward, setup_context=_keep_options)
+trade.op.register_autograd(_trade_backward, setup_context=_keep_options)
 
 
 class _Tie(torch.autograd.Function):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from seqmix.runtime import checks, private, sequences
+from seqmix.runtime.effects import Effect
 
 Cache = dict[str, Tensor]
 
@@ -35,7 +36,7 @@ def check_cache(x: Tensor, cu_seqlens: Tensor | None, cache: Cache, shapes: dict
         _check_not_recomputed(part)
 
 
-@private.ordered_op("seqmix::check_not_recomputed")
+@Effect
 def _check_not_recomputed(part: Tensor) -> None:
     """An operator, so that a compiled layer inside a checkpoint checks it too."""
     if private.backward_pass() not in (-1, getattr(part, "_seqmix_backward_pass", -1)):
@@ -45,7 +46,7 @@ def _check_not_recomputed(part: Tensor) -> None:
         )
 
 
-_check_not_recomputed.register_fake(lambda part: None)
+_check_not_recomputed.op.register_fake(lambda part: None)
 
 
 def commit(cache: Cache, staged: Cache) -> None:

@@ -32,17 +32,18 @@ class Operator(Registered):
         self.first_kept = 0 if keeps_results else self.results
         self._backward_executors: dict[tuple[str, int], Executor] = {}
         schema = f"({self.schema()}) -> Tensor[]"
-        self.op = define(name, schema, self._forward, self._fake_forward, transforms.looped(name))
+        self.op = define(name, schema, self._forward, self._fake_forward, transforms.looped(lambda *x: self.op(*x)))
         schema, name = f"(Tensor[] kept, Tensor?[] grads, {self.schema()}) -> Tensor[]", f"{name}_backward"
-        self.backward_op = define(name, schema, self._backward, self._fake_backward, transforms.looped(name))
+        batched = transforms.looped(lambda *x: self.backward_op(*x))
+        self.backward_op = define(name, schema, self._backward, self._fake_backward, batched)
         torch.library.register_autograd(self.op, self._op_gradients, setup_context=self.keep, lib=LIBRARY)
         self._apply, self._transformable = private.unchecked_apply(self._function()), transforms.function(self)
         OPERATORS[self.op] = self
 
     def __call__(self, problem: Any) -> Sequence[Tensor]:
         """Run the operator. The results come first."""
-        if private.in_forward_mode():
-            self.refuse_tangents(problem)
+        if private.in_forward_mode() and (torch.compiler.is_compiling() or not private.in_transform()):
+            self.refuse_tangents(problem)  # under `torch.func`, `_transformable` does
         if torch.compiler.is_compiling():
             return self.op(*problem)[: self.results]
         tensors = problem[: self.tensors]

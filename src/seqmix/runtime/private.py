@@ -97,14 +97,3 @@ def backward_pass() -> int:
 
 def process_group(name: Any) -> Any:
     return dist.distributed_c10d._resolve_process_group(name)
-
-
-def ordered_op(name: str) -> Callable[[Callable[..., Any]], Any]:
-    """Define an operator that compiled code keeps even if its result is unused, in order with the others like it."""
-
-    def define(function: Callable[..., Any]) -> Any:
-        op = torch.library.custom_op(name, function, mutates_args=())
-        op.register_effect(torch.library.EffectType.ORDERED)
-        return op
-
-    return define

@@ -20,7 +20,7 @@ class StepOperator(Registered):
         self, name: str, problem: Any, package: str, *, mutates: tuple[str, ...], results: tuple[str, ...] = ("out",)
     ) -> None:
         super().__init__(name, problem, package, ("triton", "eager"))
-        self.result_names, self._advances = results, "state" in mutates
+        self.result_names, self._mutates = results, mutates
         returns = "Tensor" if len(results) == 1 else f"({', '.join(['Tensor'] * len(results))})"
         self.op = define(name, f"({self.schema(mutates)}) -> {returns}", self._step, self._fake_step, self._refuse_vmap)
         OPERATORS[self.op] = self
@@ -28,10 +28,20 @@ class StepOperator(Registered):
     def __call__(self, problem: Any) -> Any:
         if private.in_forward_mode():
             self.refuse_tangents(problem)
-        if torch.compiler.is_compiling() or private.is_watched(problem[: self.tensors]):
+        if torch.compiler.is_compiling():
             with torch.no_grad():
                 return self.op(*problem)
-        return self._run(problem)
+        return self._dispatch(problem) if private.is_watched(problem[: self.tensors]) else self._run(problem)
+
+    @torch.no_grad()
+    def _dispatch(self, problem: Any) -> Any:
+        """The dispatcher cannot write back into a lazily negated argument of an op that returns something else."""
+        negated = {name: x for name, x in problem._asdict().items() if name in self._mutates and x.is_neg()}
+        resolved = {name: x.resolve_neg() for name, x in negated.items()}
+        results = self.op(*problem._replace(**resolved))
+        for name, x in negated.items():
+            x.copy_(resolved[name])
+        return results
 
     def plan_forward(self, *fields: Any) -> Planned:
         problem = self.problem(*fields)
@@ -43,7 +53,7 @@ class StepOperator(Registered):
         return Planned(route, plan)
 
     def _run(self, problem: Any) -> Any:
-        if self._advances and private.backward_pass() >= 0:
+        if "state" in self._mutates and private.backward_pass() >= 0:
             message = "called inside a backward pass. Under activation checkpointing, that advances the state twice"
             backends.warn_once(f"seqmix.{self.name}", message)
         route = None

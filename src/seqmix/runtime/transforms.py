@@ -16,20 +16,20 @@ def refuse_tangent(name: str, x: Tensor | None) -> None:
         raise NotImplementedError(f"{name} must have no tangent, as {NO_FORWARD_MODE}, got one")
 
 
-def looped(name: str) -> Callable[..., Any]:
-    """An op's rule for `vmap`: one call for each entry."""
+def looped(function: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+    """A rule for `vmap`: one call for each entry."""
 
     def entry(x: Any, axis: Any, i: int) -> Any:
         if isinstance(x, (list, tuple)):
             return [entry(part, own, i) for part, own in zip(x, axis or [None] * len(x))]
         return x if axis is None else x.select(axis, i)
 
-    def batched(info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[list[Tensor], list[int]]:
+    def batched(info: Any, axes: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
         if info.batch_size == 0:
-            raise ValueError(f"vmap over seqmix.{name} must have at least one entry, got 0")
-        op = getattr(torch.ops.seqmix, name)
-        calls = [op(*entry(arguments, axes, i)) for i in range(info.batch_size)]
-        return [torch.stack(parts) for parts in zip(*calls)], [0] * len(calls[0])
+            raise ValueError("vmap over a seqmix operator must have at least one entry, got 0")
+        calls = [function(*entry(arguments, axes, i)) for i in range(info.batch_size)]
+        kind: Any = type(calls[0])
+        return kind(torch.stack(parts) for parts in zip(*calls)), kind(0 for _ in calls[0])
 
     return batched
 
@@ -72,6 +72,7 @@ def function(operator: Any) -> Any:
         "setup_context": staticmethod(operator.keep),
         "backward": staticmethod(lambda ctx, *grads: operator.gradients(ctx, grads, backward_op)),
         "jvp": staticmethod(_no_tangents),
-        "generate_vmap_rule": True,
+        "vmap": staticmethod(looped(lambda *fields: made.apply(*fields))),
     }
-    return type(f"seqmix_{operator.name}_transformable", (torch.autograd.Function,), methods)
+    made: Any = type(f"seqmix_{operator.name}_transformable", (torch.autograd.Function,), methods)
+    return made

@@ -86,7 +86,8 @@ class Writer:
         by_torch = [step.arguments for step in self.plan.steps if isinstance(step, TorchCall)]
         own, returned = ({x.memory for x in buffers_in(group)} for group in (by_torch, self._results))
         used = dict.fromkeys(x.memory for step in self.plan.steps for x in buffers_in(step.arguments))
-        self._temporary = [x for x in used if x in own - returned and x.address is None]
+        lasting = returned if saved is None else returned | {saved.memory}
+        self._temporary = [x for x in used if x in own - lasting and x.address is None]
         scratch, size = Memory("scratch", torch.uint8, (), (1,)), 0
         for memory in used:
             if memory.saved_at is not None and saved is not None:
