@@ -1,4 +1,4 @@
-"""What a Hopper walk needs prepared, all in one launch: a packed batch's list of work, and each chunk's gates.
+"""What a Hopper walk needs prepared, all in one launch: its list of work, and each chunk's gates.
 
 With `finishing`, this holds all that depends on the dtype and formula of beta and of a gate per head.
 """
@@ -30,7 +30,7 @@ _MOST_SORTED = tl.constexpr(1024)
 
 WALK = Struct(
     "Walk",
-    work="const Work*",  # null for a dense batch
+    work="const Work*",  # null if the pieces are the whole sequences of a dense batch
     factors="Factors*",  # these four for each chunk slot and head
     inverses="Box*",
     states="SavedState*",  # null if the forward saves nothing
@@ -38,7 +38,6 @@ WALK = Struct(
     first="const float*",  # [piece, head, K, V], or null for zeros. With MAPS, only whether it is null counts.
     last="float*",  # [sequence, head, K, V], or null. With MAPS, [piece, head, V + K, K].
     length="int",
-    segment="int",  # in a dense batch, the most tokens in a piece
     heads="int",
     group="int",
     normalize="int",
@@ -85,10 +84,9 @@ def scratch_layout(chunks: Chunks, p: Any, for_backward: bool) -> Saved:
         layout["states"] = (entries, sizes.value_size, sizes.key_size), dtype
         if by_channel:
             layout["errors"] = (entries, sizes.value_size, sizes.chunk), dtype
-    if chunks.cu_seqlens is not None:
-        layout["work"] = records, torch.int32  # there are no more pieces than chunk slots
-        if by_channel and for_backward:
-            layout["chunk_work"] = records, torch.int32
+    layout["work"] = records, torch.int32  # there are no more pieces than chunk slots
+    if by_channel and for_backward and chunks.cu_seqlens is not None:
+        layout["chunk_work"] = records, torch.int32
     if by_channel and p.A_log is not None:
         layout["parameters"] = (chunks.heads, sizes.key_size + _FORMULA_TAIL.value), torch.float32
     if for_backward and dtype == torch.float16:
@@ -104,11 +102,11 @@ def _describe(layout: tl.tuple, piece: tl.tensor, segment: tl.tensor, cfg: tl.co
     else:
         sequence, number = locate_all(layout, piece, segment)
         offset, most = number * segment, segment
-    _, start, length = span(layout, sequence)
+    batch, start, length = span(layout, sequence)
     slot = first_slot(layout, sequence, cfg.chunk) + offset // cfg.chunk
     closes = ((offset < length) | (offset == 0)) & (length - offset <= most)
     tokens = tl.minimum(tl.maximum(length - offset, 0), most)
-    return tl.zeros_like(piece), start + offset, tokens, slot, piece, sequence, offset == 0, closes
+    return batch, start + offset, tokens, slot, piece, sequence, offset == 0, closes
 
 
 @triton.jit
@@ -118,7 +116,7 @@ def _list_work(
     """Longest first, so that the blocks which start last are the shortest. Records beyond the pieces are zeroed."""
     piece = tl.program_id(0) * _LISTED + tl.arange(0, _LISTED)
     fields, rank = _describe(layout, tl.minimum(piece, pieces - 1), segment, cfg), piece
-    if (pieces <= _MOST_SORTED) & (tl.program_id(0) * _LISTED < pieces):
+    if (pieces <= (0 if layout[0] is None else _MOST_SORTED)) & (tl.program_id(0) * _LISTED < pieces):
         tokens, ahead = fields[2][:, None], tl.zeros_like(piece)
         for first in range(0, pieces, _LISTED):
             other = first + tl.arange(0, _LISTED)
@@ -165,10 +163,10 @@ def _prepare(
     A spare entry is zeroed, so that all that the operator returns is defined.
     """
     layout, number = (cu_seqlens, sequences, total), tl.program_id(0) - listers
-    if work is not None:
-        if number < 0:
-            _list_work(work, layout, pieces, entries // heads, segment, cfg)
-            return
+    if number < 0:
+        _list_work(work, layout, pieces, entries // heads, segment, cfg)
+        return
+    if padded is not None:
         if number >= entries:
             clear_padding(padded, padded_axes, layout, number - entries)
             return
@@ -219,10 +217,9 @@ def prepare_walks(
     """Also zeroes the padding of `out`, if given. `arguments` are the `gate_arguments`."""
     cfg = _Config(**chunks.geometry.sizes(), **gates.gate_kind(p)._asdict())
     names = "factors", "inverses", "states", "errors", "units", "parameters", "work", "chunk_work"
-    padding, packed = Padding.of(chunks.cu_seqlens, out), chunks.cu_seqlens is not None
-    listers = ceil_div(chunks.slots(cfg.chunk), _LISTED.value) if packed else 0
+    padding, listers = Padding.of(chunks.cu_seqlens, out), ceil_div(chunks.slots(cfg.chunk), _LISTED.value)
     plan.launch(
         _prepare, listers + chunks.entries + padding.programs, cfg, **arguments,
         **{name: scratch.get(name) for name in names}, **padding.arguments, listers=listers,
-        pieces=piece_count(chunks, segment), segment=segment if packed else None, entries=chunks.entries, **chunks.layout,
+        pieces=piece_count(chunks, segment), segment=segment, entries=chunks.entries, **chunks.layout,
     )  # fmt: skip

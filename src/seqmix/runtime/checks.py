@@ -29,8 +29,9 @@ def check_float(name: str, x: Tensor, device: torch.device | None = None) -> Non
 
 
 def check_shape(name: str, x: Tensor, meaning: str, *allowed: Sequence[int]) -> None:
+    given = x.shape
     for shape in allowed:
-        if x.dim() == len(shape) and x.shape == tuple(shape):
+        if len(given) == len(shape) and given == tuple(shape):
             return
     needed = " or ".join([str(list(shape)) for shape in allowed])
     raise ValueError(f"{name} must have shape {meaning} = {needed}, got {list(x.shape)}")
@@ -79,7 +80,7 @@ def writing(*tensors: Tensor) -> AbstractContextManager[object]:
 
 def check_number(name: str, x: float, like: Tensor | None = None) -> float:
     """A number that kernels hold in float32, or in float64 where `like` has that dtype."""
-    if isinstance(x, bool) or not isinstance(x, (float, int, Real)):
+    if type(x) is not float and (isinstance(x, bool) or not isinstance(x, (float, int, Real))):
         raise TypeError(f"{name} must be a number, got {type(x).__name__}")
     if not -LARGEST <= x <= LARGEST:
         if not -math.inf < x < math.inf:
@@ -132,16 +133,18 @@ def checked_qkv(q: Tensor, k: Tensor, v: Tensor, max_size: int) -> tuple[Tensor,
     if kind != "meta" and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
         q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
-    needed = q.dtype
+    needed, running = q.dtype, not torch.compiler.is_compiling()
     for name, x in (("q", q), ("k", k), ("v", v)):
-        if x.dtype != needed:
+        if x.dtype is not needed:
             raise TypeError(f"{name} must have the dtype of q, {q.dtype}, got {x.dtype}")
         shape = x.shape
         if len(shape) != 4 or shape[2] == 0:
             raise ValueError(f"{name} must have shape [batch, time, heads, dim] with heads > 0, got {list(shape)}")
-        if not 0 < shape[3] <= max_size:
-            raise ValueError(f"{name} must have a head size from 1 to {max_size}, got {shape[3]}")
-        check_extent(name, shape[0], shape[1])
+        batch, length, _, size = shape
+        if not 0 < size <= max_size:
+            raise ValueError(f"{name} must have a head size from 1 to {max_size}, got {size}")
+        if running and (batch > MAX_SEQUENCES or length > MAX_TOKENS):
+            check_extent(name, batch, length)
     return q, k, v
 
 

@@ -136,7 +136,7 @@ class Operator(Registered):
             saved = ctx.saved_tensors
             problem, kept = self.problem(*saved[: self.tensors], *ctx.options), saved[self.tensors :]
             if torch.compiler.is_compiling() or private.is_watched(saved + grads):
-                values = self.backward_op(kept, grads, *problem)
+                values = self.backward_op([problem[0].new_empty(0) if x is None else x for x in kept], grads, *problem)
             else:
                 values = self._run_backward(ctx.route, problem, kept, grads)
             return None, *map(dict(zip(problem.differentiable, values)).get, problem._fields[: self.tensors])
@@ -152,7 +152,9 @@ class Operator(Registered):
     # ---- Through the dispatcher. An op returns only tensors, so its backward finds the route again, from the same sizes.
 
     def _forward(self, *fields: Any) -> list[Tensor]:
-        return self._run(self._materialized(fields))[0]
+        problem = self._materialized(fields)
+        outputs = self._run(problem)[0]
+        return [problem.new_results()[i] if x is None else x for i, x in enumerate(outputs)]
 
     def _backward(self, kept: list[Tensor], grads: list[Tensor | None], *fields: Any) -> list[Tensor]:
         problem, given = self._materialized(fields), [x if x is None else private.materialized(x) for x in grads]

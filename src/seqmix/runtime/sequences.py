@@ -22,7 +22,7 @@ def slots(batch: int, length: int, cu_seqlens: Array | None, tile: int) -> int:
     which leaves room for all its tiles and gives an empty sequence one slot too.
     """
     if cu_seqlens is None:
-        return batch * ((length + tile - 1) // tile)
+        return batch * ((length + (tile - 1)) // tile)
     return length // tile + cu_seqlens.shape[0] - 1 if cu_seqlens.shape[0] > 1 else 0
 
 

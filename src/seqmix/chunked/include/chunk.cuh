@@ -49,10 +49,7 @@ struct Walk {
 
   DEVICE Work piece(int number) const {
     if (work) return work[number];
-    const int pieces = max((length + segment - 1) / segment, 1), chunks = (length + CHUNK - 1) / CHUNK;
-    const int sequence = number / pieces, start = number % pieces * segment;
-    const int slot = sequence * chunks + start / CHUNK;
-    return {sequence, start, min(length - start, segment), slot, number, sequence, start == 0, length - start <= segment};
+    return {number, 0, length, number * ((length + CHUNK - 1) / CHUNK), number, number, true, true};
   }
 };
 

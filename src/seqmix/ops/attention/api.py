@@ -175,9 +175,14 @@ def attention_step(
 
 
 def _check_keys(q: Tensor, k: Tensor, v: Tensor) -> None:
-    (batch, _, heads, size), (_, keys, key_heads, _) = q.shape, k.shape
-    checks.check_shape("k", k, "[batch, keys, key heads, D]", (batch, keys, key_heads, size))
-    checks.check_shape("v", v, "[batch, keys, key heads, DV]", (batch, keys, key_heads, v.shape[3]))
+    (batch, _, heads, size), (key_batch, keys, key_heads, key_size), (*of_values, value_size) = (
+        q.shape,
+        k.shape,
+        v.shape,
+    )
+    if key_batch != batch or key_size != size or of_values != [batch, keys, key_heads]:
+        checks.check_shape("k", k, "[batch, keys, key heads, D]", (batch, keys, key_heads, size))
+        checks.check_shape("v", v, "[batch, keys, key heads, DV]", (batch, keys, key_heads, value_size))
     if heads % key_heads != 0:
         raise ValueError(f"q must have a multiple of the {key_heads} heads of k and v, got {heads}")
 
@@ -203,14 +208,17 @@ def _checked_scores(
     q: Tensor, count: int, slopes: Tensor | None, sinks: Tensor | None, scale: float | None, softcap: float | None
 ) -> tuple[Tensor | None, float | None, float | None]:
     """The slopes with two axes, the scale and the softcap."""
-    device, heads = q.device, q.shape[2]
-    checks.check_optional("alibi_slopes", slopes, device, "[heads] or [sequences, heads]", (heads,), (count, heads))
-    checks.check_optional("sinks", sinks, device, "[heads]", (heads,))
+    if slopes is not None:
+        heads, meaning = q.shape[2], "[heads] or [sequences, heads]"
+        checks.check_optional("alibi_slopes", slopes, q.device, meaning, (heads,), (count, heads))
+        slopes = slopes.reshape(-1, heads)
+    if sinks is not None:
+        checks.check_optional("sinks", sinks, q.device, "[heads]", (q.shape[2],))
     if softcap is not None and checks.check_number("softcap", softcap, q) != 0:
         if softcap < 0 or (softcap < checks.SMALLEST and q.dtype != torch.float64):
             raise ValueError(f"softcap must be at least {checks.SMALLEST}, or 0 or None for no cap, got {softcap}")
     scale = None if scale is None else checks.check_number("scale", scale, q)
-    return None if slopes is None else slopes.reshape(-1, heads), scale, float(softcap) if softcap else None
+    return slopes, scale, float(softcap) if softcap else None
 
 
 def _checked_packing(q: Tensor, k: Tensor, cu_seqlens: Tensor | None, cu_seqlens_k: Tensor | None) -> Tensor | None:

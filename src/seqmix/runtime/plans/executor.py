@@ -61,16 +61,18 @@ class Executor:
             f"None if {x} is None else {x}.dtype" if x in tensors else f"{x} is None" if x in numbers else x
             for x in names
         ]
-        self._key = eval(f"lambda {', '.join(names)}: ({', '.join(parts)}, setting({names[0]}))", {"setting": _setting})
+        self._key = eval(f"lambda {', '.join(names)}: ({', '.join(parts)})")
         _executors.add(self)
 
     def __call__(self, arguments: Sequence[Any]) -> tuple[list[Tensor], Route]:
         """The results, and the route that gave them."""
-        index = arguments[0].get_device()
+        first = arguments[0]
+        index = first.get_device()
         if index >= 0 and index != private.current_device():
             with torch.cuda.device(index):
                 return self(arguments)
-        key = self._key(*arguments)
+        precision = first.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision
+        key = index, precision, self._key(*arguments)
         for run, route in self.programs.get(key, ()):
             if (results := run(*arguments)) is not None:
                 return results, route
@@ -87,11 +89,6 @@ class Executor:
             return Program(Writer(plan, scope, saved).function(self.names), route)
         holds = Writer(Plan(arguments[0].device), scope, None).function(self.names)
         return Program(lambda *given: None if holds(*given) is None else plan(*given), route)
-
-
-def _setting(x: Tensor) -> Any:
-    """All that a plan depends on beyond its arguments."""
-    return x.device, x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision
 
 
 def forget() -> None:

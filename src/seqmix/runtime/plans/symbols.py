@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_OPPOSITE = {"==": "!=", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}  # no argument is NaN
 
 
 class Line(NamedTuple):
@@ -98,7 +99,7 @@ def _comparison(sign: str, function: Any) -> Any:
     def compare(own: "Symbol", other: Any) -> bool:
         outcome = function(own.value, value_of(other))
         if _scope_of(own, other) is not None:
-            own.scope.require(f"{'' if outcome else 'not '}{code_of(own)} {sign} {code_of(other)}")
+            own.scope.require(f"{code_of(own)} {sign if outcome else _OPPOSITE[sign]} {code_of(other)}")
             if sign == "==" and outcome and not isinstance(_settled(other), Symbol):
                 own.scope.fixed[own.name] = own.value
         return outcome

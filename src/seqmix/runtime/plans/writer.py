@@ -72,7 +72,7 @@ class Writer:
             self._statements.append(statement)
             for memory in [x for x in self._temporary if last_use[x] is step]:
                 self._statements.append(f"del {self._variable(memory)}")
-        results = [self._tensor(x) for x in self._results]
+        results = ["None" if _is_absent(x) else self._tensor(x) for x in self._results]
         body = [*self._statements, f"return [{', '.join(results)}]"]
         source = "\n    ".join([f"def run({', '.join(parameters)}):", *self.scope.source("\n".join(body)), *body])
         names = dict(self.scope.objects)
@@ -117,6 +117,11 @@ class Writer:
     def _torch_statement(self, call: TorchCall) -> str:
         given = [self._tensor(x) if isinstance(x, Buffer) else code_of(x) for x in call.arguments]
         return f"{self.scope.refer(call.function.__name__, call.function)}({', '.join(given)})"
+
+
+def _is_absent(x: Buffer) -> bool:
+    """A result that was not asked for, which a problem gives the shape [0]. It is not worth an allocation."""
+    return len(x.shape) == 1 and type(x.shape[0]) is int and x.shape[0] == 0 and x.memory.name != "saved"
 
 
 def _layout(x: Buffer | Memory) -> str:

@@ -143,7 +143,7 @@ def aligned(plan: Plan, x: Array) -> Any:
 
 
 def ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b
+    return (a + (b - 1)) // b
 
 
 def power_of_two(n: int, least: int = 1) -> int:

@@ -10,7 +10,6 @@ from seqmix.chunked.geometry import Chunks
 from seqmix.ops.delta.hopper import config
 from seqmix.ops.delta.hopper.kernels import kernel
 from seqmix.ops.delta.problem import Problem
-from seqmix.runtime import checks
 from seqmix.runtime.hopper.launch import for_tma
 from seqmix.runtime.plans.plan import Plan
 
@@ -47,7 +46,8 @@ class Walks:
             f"{'channel' if self.by_channel else 'head'}_{direction}",
             work.piece_count(chunks, self.segment) * chunks.heads,
         )
-        first, listed = plan.dense(first, torch.float32), self.scratch.get("work")
+        first = plan.dense(first, torch.float32)
+        listed = None if self.segment is None and chunks.cu_seqlens is None else self.scratch["work"]
         if self.segment is not None:
             maps = splitting.new_maps(plan, chunks, self.segment)
             plan.launch(kernel(job, dtype, True), 2 * blocks, **self.shared(listed, first, maps), **own)
@@ -63,7 +63,6 @@ class Walks:
             "first": first,
             "last": last,
             "length": self.chunks.length,
-            "segment": checks.MAX_TOKENS if self.segment is None else self.segment,
             "heads": self.chunks.heads,
             "group": self.group,
             "normalize": p.normalize_qk,
