@@ -1,5 +1,6 @@
 """The scan's Triton back end."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -57,9 +58,10 @@ def _launch(plan: Plan, kernel: Kernel, p: Problem, backwards: bool, written: li
     (planes, total, channels), time_last = written[0].shape, written[0].stride()[1] == 1
     layout = layout_arguments(plan, 1, total, p.cu_seqlens)
     if p.deterministic:
-        cfg = config.invariant(plan.gpu, time_last, backwards, p.log_gates)
+        cfg = config.invariant(plan.gpu, time_last)
     else:  # a packed batch may hide one long sequence among short ones, so it counts as one row
-        cfg = config.choose(plan.gpu, time_last, planes, total, channels, backwards, p.log_gates)
+        cfg = config.choose(plan.gpu, time_last, planes, total, channels, kernel is scan_backward)
+    cfg = replace(cfg, backwards=backwards, log_gates=p.log_gates)
     rows = sequences.slots(1, total, p.cu_seqlens, cfg.tokens) if cfg.window else layout["sequences"]
     programs, board = rows * planes * ceil_div(channels, cfg.channels), None
     if cfg.window:

@@ -12,6 +12,7 @@ import triton.language as tl
 from seqmix.ops.scan.triton.tiles import (
     address,
     assign,
+    columns,
     ends_walk,
     load_gates,
     load_state,
@@ -31,14 +32,16 @@ def scan_forward(
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     layout, program = (cu_seqlens, sequences, total), take_ticket(board, cfg)
-    sequence, plane, channel, start, length, begin, end = assign(layout, program, planes, channels, cfg)
-    state_at = (sequence * planes + plane) * channels + channel
-    state = load_state(initial, state_at, channel < channels)
+    sequence, plane, first_channel, start, length, begin, tiles = assign(layout, program, planes, channels, cfg)
+    channel, own = columns(first_channel, cfg.runs, cfg), columns(first_channel, 1, cfg)
+    state_at = (sequence * planes + plane) * channels + own
+    state = load_state(initial, state_at, own < channels)
     stride = planes * tl.cdiv(channels, cfg.channels)
     if cfg.window > 0:
         board += program.to(tl.int64) * cfg.channels
-        release(board, begin, end, cfg)
-    for number in tl.range(begin, end, num_stages=cfg.stages):
+        release(board, tiles, cfg)
+    for done in tl.range(0, tiles, num_stages=cfg.stages):
+        number = begin + done
         first, offsets = positions(number, length, cfg)
         place, mask = (plane, start + first, offsets, channel), (offsets < length - first) & (channel < channels)
         a = load_gates(address(gates, gates_strides, place, cfg), mask, cfg)
@@ -46,8 +49,8 @@ def scan_forward(
         h, state = scan_tile(a, x, state, board, stride, number, cfg)
         tl.store(address(out, out_strides, place, cfg), h, mask)
     if final is not None:
-        if ends_walk(begin, end, length, cfg):
-            tl.store(final + state_at, state, channel < channels)
+        if ends_walk(begin, tiles, length, cfg):
+            tl.store(final + state_at, state, own < channels)
 
 
 @kernel("seqmix_scan_backward", "sequences", "planes")
@@ -59,17 +62,19 @@ def scan_backward(
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     layout, program = (cu_seqlens, sequences, total), take_ticket(board, cfg)
-    sequence, plane, channel, start, length, begin, end = assign(layout, program, planes, channels, cfg)
-    state_at = (sequence * planes + plane) * channels + channel
-    h_initial = load_state(initial, state_at, channel < channels)
-    d_state = load_state(d_final, state_at, channel < channels)
+    sequence, plane, first_channel, start, length, begin, tiles = assign(layout, program, planes, channels, cfg)
+    channel, own = columns(first_channel, cfg.runs, cfg), columns(first_channel, 1, cfg)
+    state_at = (sequence * planes + plane) * channels + own
+    h_initial = load_state(initial, (sequence * planes + plane) * channels + channel, channel < channels)
+    d_state = load_state(d_final, state_at, own < channels)
     stride = planes * tl.cdiv(channels, cfg.channels)
     step: tl.constexpr = 1 if cfg.backwards else -1  # from a token to the next one of the forward pass
     opening, closing = (0, length - 1) if cfg.backwards else (length - 1, 0)
     if cfg.window > 0:
         board += program.to(tl.int64) * cfg.channels
-        release(board, begin, end, cfg)
-    for number in tl.range(begin, end, num_stages=cfg.stages):
+        release(board, tiles, cfg)
+    for done in tl.range(0, tiles, num_stages=cfg.stages):
+        number = begin + done
         first, offsets = positions(number, length, cfg)
         place, mask = (plane, start + first, offsets, channel), (offsets < length - first) & (channel < channels)
         a_next = load_gates(address(gates, gates_strides, place, cfg, step), mask & (offsets != closing - first), cfg)
@@ -82,8 +87,8 @@ def scan_backward(
         tl.store(address(d_inputs, out_strides, place, cfg), d, mask)
         tl.store(address(d_gates, out_strides, place, cfg), d * h_before, mask)
     if d_initial is not None:
-        if ends_walk(begin, end, length, cfg):
+        if ends_walk(begin, tiles, length, cfg):
             if length > 0:
-                at = address(gates, gates_strides, (plane, start + opening, tl.zeros_like(channel), channel), cfg)
-                d_state *= load_gates(at, channel < channels, cfg)
-            tl.store(d_initial + state_at, d_state, channel < channels)
+                at = address(gates, gates_strides, (plane, start + opening, tl.zeros_like(own), own), cfg)
+                d_state *= load_gates(at, own < channels, cfg)
+            tl.store(d_initial + state_at, d_state, own < channels)

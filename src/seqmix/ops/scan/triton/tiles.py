@@ -4,6 +4,9 @@ A run of tokens is an affine map h -> gate * h + value, and maps compose associa
 one sequence tile by tile. With few, every tile gets its own program, which publishes its map and composes those before
 it: one pass over memory either way. The tiles composed are fixed by position, never by timing, so results repeat bit
 for bit. All arithmetic is in float32.
+
+Where channels are neighbours in memory, a tile's consecutive `runs` of tokens lie side by side, as further columns. So
+each thread scans a run in its own registers, and only the runs' maps pass between warps.
 """
 
 import triton
@@ -12,6 +15,7 @@ import triton.language as tl
 from seqmix.runtime.backends import interpreting
 from seqmix.runtime.triton.sequences import locate, span
 
+LOG2_E = tl.constexpr(1.4426950408889634)
 INTERPRETED = tl.constexpr(interpreting())
 UNPUBLISHED = tl.constexpr(-1)
 IDENTITY = tl.constexpr(0x3F800000 << 32)  # the word of gate 1 and value 0
@@ -26,6 +30,23 @@ def _apply(gate: tl.tensor, value: tl.tensor, state: tl.tensor) -> tl.tensor:
 @triton.jit
 def _compose(gate_a: tl.tensor, value_a: tl.tensor, gate_b: tl.tensor, value_b: tl.tensor) -> tl.tuple:
     return gate_a * gate_b, _apply(gate_b, value_b, value_a)
+
+
+@triton.jit
+def _compose_quickly(gate_a: tl.tensor, value_a: tl.tensor, gate_b: tl.tensor, value_b: tl.tensor) -> tl.tuple:
+    """For gates that cannot overflow."""
+    return gate_a * gate_b, value_a * gate_b + value_b
+
+
+@triton.jit
+def _compose_runs(
+    gate_a: tl.tensor, value_a: tl.tensor, but_last_gate_a: tl.tensor, but_last_value_a: tl.tensor,
+    gate_b: tl.tensor, value_b: tl.tensor, but_last_gate_b: tl.tensor, but_last_value_b: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """The map of some runs, and that of all but the last of them."""
+    gate, value = _compose(gate_a, value_a, gate_b, value_b)
+    but_last_gate, but_last_value = _compose(gate_a, value_a, but_last_gate_b, but_last_value_b)
+    return gate, value, but_last_gate, but_last_value
 
 
 @triton.jit
@@ -51,38 +72,47 @@ def take_ticket(board: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def assign(layout: tl.tuple, program: tl.tensor, planes: tl.tensor, channels: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """This program's sequence, plane, channels, first token, length and range of tiles, counted as it walks."""
+    """This program's sequence, plane, first channel, first token and length, its first tile and how many it has."""
     blocks = tl.cdiv(channels, cfg.channels)
-    block, plane, unit = program % blocks, program // blocks % planes, program // blocks // planes
+    block, plane, row = program % blocks, program // blocks % planes, program // blocks // planes
     if cfg.window > 0:
-        sequence, begin = locate(layout, unit, cfg.tokens)
+        sequence, begin = locate(layout, row, cfg.tokens)
     else:
-        sequence, begin = unit, 0
+        sequence, begin = row, 0
     _, start, length = span(layout, sequence)
-    end = tl.cdiv(length, cfg.tokens)
+    tiles = tl.cdiv(length, cfg.tokens)
     if cfg.window > 0:
-        end = tl.minimum(end, begin + 1)
-    channel = block.to(tl.int64) * cfg.channels + tl.arange(0, cfg.channels)
-    if cfg.axis == 0 and cfg.channels >= 64:
-        channel = tl.max_contiguous(channel, cfg.channels // 32)  # spread a row over the warp's lanes
-    return sequence.to(tl.int64), plane.to(tl.int64), tl.expand_dims(channel, cfg.axis), start, length, begin, end
+        tiles = (begin < tiles).to(tl.int32)  # in a form from which the compiler sees that there is no loop
+    return sequence.to(tl.int64), plane.to(tl.int64), block.to(tl.int64) * cfg.channels, start, length, begin, tiles
 
 
 @triton.jit
-def ends_walk(begin: tl.tensor, end: tl.tensor, length: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+def columns(first_channel: tl.tensor, runs: tl.constexpr, cfg: tl.constexpr) -> tl.tensor:
+    """The channel of each of a tile's columns, or with one run of each of a state's."""
+    channel = first_channel + tl.arange(0, runs * cfg.channels) % cfg.channels
+    if cfg.axis == 0 and runs * cfg.channels >= 32 * cfg.warps:
+        channel = tl.max_contiguous(channel, runs * cfg.channels // (32 * cfg.warps))  # spread a row over all threads
+    return tl.expand_dims(channel, cfg.axis)
+
+
+@triton.jit
+def ends_walk(begin: tl.tensor, tiles: tl.tensor, length: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Whether this program holds its sequence's last state."""
-    return (end == tl.cdiv(length, cfg.tokens)) & ((begin < end) | (begin == 0))
+    return (begin + tiles == tl.cdiv(length, cfg.tokens)) & ((tiles > 0) | (begin == 0))
 
 
 @triton.jit
 def positions(number: tl.tensor, length: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """Where in its sequence the tile that is walked `number`-th starts, and its tokens' offsets from there."""
-    offsets = tl.arange(0, cfg.tokens)
+    """Where in its sequence each run of the tile that is walked `number`-th starts, and its tokens' offsets."""
+    length_of_run: tl.constexpr = cfg.tokens // cfg.runs
+    offsets, run = tl.arange(0, length_of_run), 0
+    if cfg.runs > 1:
+        run = (tl.arange(0, cfg.runs * cfg.channels) // cfg.channels)[None, :]
     if cfg.backwards:
         number = tl.cdiv(length, cfg.tokens) - 1 - number
         if cfg.axis == 0:  # rows load in any order, which saves a reversed scan's shuffles
-            offsets = cfg.tokens - 1 - offsets
-    return number * cfg.tokens, tl.expand_dims(offsets, 1 - cfg.axis)
+            offsets, run = length_of_run - 1 - offsets, cfg.runs - 1 - run
+    return number * cfg.tokens + run * length_of_run, tl.expand_dims(offsets, 1 - cfg.axis)
 
 
 @triton.jit
@@ -100,7 +130,7 @@ def address(x: tl.tensor, strides: tl.tuple, place: tl.tuple, cfg: tl.constexpr,
 def load_gates(at: tl.tensor, mask: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Gates, which are 1 outside the mask."""
     if cfg.log_gates:
-        gates = tl.exp(tl.load(at, mask, other=0.0).to(tl.float32))
+        gates = tl.exp2(tl.load(at, mask, other=0.0).to(tl.float32) * LOG2_E)
     else:
         gates = tl.load(at, mask, other=1.0).to(tl.float32)
     return gates
@@ -113,7 +143,7 @@ def load_state(state: tl.tensor, at: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _store_relaxed(at: tl.tensor, words: tl.tensor) -> None:
-    """A plain store would race with the readers' polling. Triton has no relaxed one, and its interpreter no assembly."""
+    """A plain store would race with the readers. Triton has no relaxed one, and its interpreter no assembly."""
     if INTERPRETED:
         tl.store(at, words)
     else:
@@ -166,10 +196,20 @@ def _look_back(
 
 
 @triton.jit
-def release(board: tl.tensor, begin: tl.tensor, end: tl.tensor, cfg: tl.constexpr) -> None:
+def release(board: tl.tensor, tiles: tl.tensor, cfg: tl.constexpr) -> None:
     """A program with no tile publishes all the same, or bad boundaries could make another wait for ever."""
-    if begin >= end:
+    if tiles == 0:
         _store_relaxed(board + tl.arange(0, cfg.channels), tl.zeros([cfg.channels], tl.int64))
+
+
+@triton.jit
+def _join_runs(gates: tl.tensor, values: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """From the runs' maps, the whole tile's, and for each run that of the runs before it."""
+    gates, values = tl.reshape(gates, [cfg.runs, cfg.channels]), tl.reshape(values, [cfg.runs, cfg.channels])
+    maps = gates, values, tl.full(gates.shape, 1.0, tl.float32), tl.zeros_like(values)
+    gates, values, before_gates, before_values = tl.associative_scan(maps, 0, _compose_runs)
+    last = tl.arange(0, cfg.runs)[:, None] == cfg.runs - 1
+    return pick(gates, last, 0), pick(values, last, 0), before_gates, before_values
 
 
 @triton.jit
@@ -179,15 +219,23 @@ def scan_tile(
 ) -> tl.tuple:  # fmt: skip
     """The state after each token of a tile, and the last of them."""
     reverse: tl.constexpr = cfg.backwards and cfg.axis == 1
-    order = tl.expand_dims(tl.arange(0, cfg.tokens), 1 - cfg.axis)
-    first, last = order == (cfg.tokens - 1 if reverse else 0), order == (0 if reverse else cfg.tokens - 1)
-    if cfg.window > 0:
-        gates, values = tl.associative_scan((gates, values), cfg.axis, _compose, reverse=reverse)
-        gate, value = pick(gates, last, cfg.axis), pick(values, last, cfg.axis)
-        state = _look_back(board, stride, number, gate, value, state, cfg)
-        states, state = _apply(gates, values, state), _apply(gate, value, state)
-    else:
+    run: tl.constexpr = cfg.tokens // cfg.runs
+    order = tl.expand_dims(tl.arange(0, run), 1 - cfg.axis)
+    first, last = order == (run - 1 if reverse else 0), order == (0 if reverse else run - 1)
+    if cfg.window == 0:
         values = tl.where(first, gates * state + values, values)
-        _, states = tl.associative_scan((gates, values), cfg.axis, _compose, reverse=reverse)
-        state = pick(states, last, cfg.axis)
-    return states, state
+    if tl.max(tl.abs(gates)) > 1:
+        gates, values = tl.associative_scan((gates, values), cfg.axis, _compose, reverse=reverse)
+    else:
+        gates, values = tl.associative_scan((gates, values), cfg.axis, _compose_quickly, reverse=reverse)
+    value = pick(values, last, cfg.axis)
+    if cfg.window > 0:
+        gate = pick(gates, last, cfg.axis)
+        if cfg.runs > 1:
+            gate, value, before_gates, before_values = _join_runs(gate, value, cfg)
+        state = _look_back(board, stride, number, gate, value, state, cfg)
+        entering = state
+        if cfg.runs > 1:
+            entering = tl.reshape(_apply(before_gates, before_values, state), [1, cfg.runs * cfg.channels])
+        values, value = _apply(gates, values, entering), _apply(gate, value, state)
+    return values, value
