@@ -1,6 +1,6 @@
 """The last steps of a backward, which both GPU back ends take.
 
-Their main kernels leave sums per token in `token_sums` [chunk slot, head, part, 3, C], whose parts add up to:
+Their main kernels leave sums per token in `token_sums` [chunk id, head, part, 3, C], whose parts add up to:
 
     RUNNING     the gradient of G, where it scales what the token reads and its pairs
     CARRIED     the gradient of G_C - G, where it scales what the token writes to the leaving state
@@ -89,8 +89,8 @@ def _finish_gates(
         if tl.program_id(0) >= entries:
             clear_padding(padded, padded_axes, layout, tl.program_id(0) - entries)
             return
-    entry, slot, head = tl.program_id(0).to(tl.int64), tl.program_id(0) // heads, tl.program_id(0) % heads
-    batch, token, count = tiles.find_chunk(layout, slot, cfg)
+    entry, tile_id, head = tl.program_id(0).to(tl.int64), tl.program_id(0) // heads, tl.program_id(0) % heads
+    batch, token, count = tiles.find_chunk(layout, tile_id, cfg)
     if count > 0:
         i = tl.arange(0, cfg.chunk)
         position = (batch * total + token + i) * heads + head
@@ -111,17 +111,17 @@ def _finish_gates(
         tl.store(gate_sums + entry * (2 * width) + tl.arange(0, 2 * width), 0.0)
 
 
-@kernel("seqmix_chunked_finish_formula", "slots")
+@kernel("seqmix_chunked_finish_formula", "tile_ids")
 def _finish_formula(
-    gate_sums: tl.tensor, d_A_log: tl.tensor, d_dt_bias: tl.tensor, slots: tl.tensor, cfg: tl.constexpr
+    gate_sums: tl.tensor, d_A_log: tl.tensor, d_dt_bias: tl.tensor, tile_ids: tl.tensor, cfg: tl.constexpr
 ) -> None:
     """Add up the chunks' shares. Each head has a program for A_log, and then one for dt_bias."""
     program, channel = tl.program_id(0), tl.arange(0, cfg.width)
     sums = tl.zeros([cfg.rows, cfg.width], tl.float32)
-    for start in range(0, slots, cfg.rows):
-        slot = (start + tl.arange(0, cfg.rows)).to(tl.int64)[:, None]
-        at = gate_sums + (slot * tl.num_programs(0) + program) * cfg.width + channel[None, :]
-        sums += tl.load(at, (slot < slots) & (channel[None, :] < cfg.size), other=0.0)
+    for start in range(0, tile_ids, cfg.rows):
+        tile_id = (start + tl.arange(0, cfg.rows)).to(tl.int64)[:, None]
+        at = gate_sums + (tile_id * tl.num_programs(0) + program) * cfg.width + channel[None, :]
+        sums += tl.load(at, (tile_id < tile_ids) & (channel[None, :] < cfg.size), other=0.0)
     by_channel = tl.sum(sums, 0)
     if program % 2 == 0:
         tl.store(d_A_log + program // 2, tl.sum(by_channel))
@@ -207,5 +207,5 @@ def finish_gates(
         summing = _FormulaConfig(sizes.key_size if kind.gate == "channel" else 1, width, min(_SUMS_TILE // width, 512))
         plan.launch(
             _finish_formula, 2 * chunks.heads, summing, gate_sums=gate_sums, d_A_log=found["A_log"],
-            d_dt_bias=found.get("dt_bias"), slots=chunks.slots(sizes.chunk),
+            d_dt_bias=found.get("dt_bias"), tile_ids=chunks.tile_ids(sizes.chunk),
         )  # fmt: skip

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from seqmix.chunked.tiles import load_rows, narrow, product
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.triton.launch import aligned
+from seqmix.runtime.triton.rows import aligned
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 FLOOR = tl.constexpr(-160.0)

@@ -24,7 +24,7 @@ class Geometry:
 
 
 class Chunks(NamedTuple):
-    """Where a call's sequences lie. Scratch memory has an entry for each chunk slot and value head."""
+    """Where a call's sequences lie. Scratch memory has an entry for each chunk id and value head."""
 
     geometry: Geometry
     batch: Any
@@ -43,13 +43,13 @@ class Chunks(NamedTuple):
 
     @property
     def entries(self) -> int:
-        return self.slots(self.geometry.chunk) * self.heads
+        return self.tile_ids(self.geometry.chunk) * self.heads
 
     @property
     def layout(self) -> dict[str, Any]:
         """As kernels take it."""
         return {"cu_seqlens": self.cu_seqlens, "sequences": self.sequences, "total": self.length, "heads": self.heads}
 
-    def slots(self, tokens: int) -> int:
+    def tile_ids(self, tokens: int) -> int:
         """For runs of so many tokens."""
-        return sequences.slots(self.batch, self.length, self.cu_seqlens, tokens)
+        return sequences.tile_ids(self.batch, self.length, self.cu_seqlens, tokens)

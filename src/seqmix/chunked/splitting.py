@@ -14,7 +14,7 @@ import triton.language as tl
 from seqmix.chunked.geometry import Chunks, Geometry
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.triton.launch import kernel
-from seqmix.runtime.triton.sequences import first_slot, locate, span
+from seqmix.runtime.triton.sequences import first_tile_id, locate, span
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,20 +52,20 @@ def first_state(states: tl.tensor, index: tl.tensor, values: tl.tensor, cfg: tl.
 
 @triton.jit
 def assign(layout: tl.tuple, segment: tl.tensor, heads: tl.tensor, maps: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """This program's sequence or segment (`unit`), sequence, head, value channels and range of chunks."""
+    """This program's sequence or segment (`piece`), sequence, head, value channels and range of chunks."""
     blocks = tl.cdiv(cfg.values if maps is None else cfg.values + cfg.keys, cfg.value_block)
     program = tl.program_id(0)
-    block, head, unit = program % blocks, program // blocks % heads, program // blocks // heads
+    block, head, piece = program % blocks, program // blocks % heads, program // blocks // heads
     if segment is None:
-        sequence, begin = unit, 0
+        sequence, begin = piece, 0
     else:
-        sequence, number = locate(layout, unit, segment)
+        sequence, number = locate(layout, piece, segment)
         begin = number * (segment // cfg.chunk)
     _, _, length = span(layout, sequence)
     end = tl.cdiv(length, cfg.chunk)
     if segment is not None:
         end = tl.minimum(end, begin + segment // cfg.chunk)
-    return unit.to(tl.int64), sequence, head, block * cfg.value_block + tl.arange(0, cfg.value_block), begin, end
+    return piece.to(tl.int64), sequence, head, block * cfg.value_block + tl.arange(0, cfg.value_block), begin, end
 
 
 @kernel("seqmix_chunked_stitch", "sequences", "total", "heads", "segment", "backwards")
@@ -75,11 +75,11 @@ def _stitch(
 ) -> None:  # fmt: skip
     """Chain a sequence's maps from the state `first`, in full precision, and store where each segment starts."""
     layout = cu_seqlens, sequences, total
-    unit, sequence, head, values, _, _ = assign(layout, None, heads, None, cfg)
+    piece, sequence, head, values, _, _ = assign(layout, None, heads, None, cfg)
     _, _, length = span(layout, sequence)
-    segments, slot = tl.maximum(tl.cdiv(length, segment), 1), first_slot(layout, sequence, segment).to(tl.int64)
-    state = first_state(first, unit * heads + head, values, cfg)
-    index, direction = (slot + backwards * (segments - 1)) * heads + head, (1 - 2 * backwards) * heads
+    segments, tile_id = tl.maximum(tl.cdiv(length, segment), 1), first_tile_id(layout, sequence, segment).to(tl.int64)
+    state = first_state(first, piece * heads + head, values, cfg)
+    index, direction = (tile_id + backwards * (segments - 1)) * heads + head, (1 - 2 * backwards) * heads
     for step in range(segments - 1):
         at, mask = edge_state(starts, index + step * direction, values, cfg)
         tl.store(at, state, mask)
@@ -92,7 +92,7 @@ def _stitch(
 
 def new_maps(plan: Plan, chunks: Chunks, segment: int) -> Any:
     sizes = chunks.geometry
-    return plan.new("maps", (chunks.slots(segment), chunks.heads, sizes.values + sizes.keys, sizes.keys))
+    return plan.new("maps", (chunks.tile_ids(segment), chunks.heads, sizes.values + sizes.keys, sizes.keys))
 
 
 def stitch(plan: Plan, chunks: Chunks, maps: Any, first: Any, segment: int, backwards: bool) -> Any:

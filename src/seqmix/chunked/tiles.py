@@ -22,9 +22,9 @@ def product(a: tl.tensor, b: tl.tensor, cfg: tl.constexpr, add: tl.tensor = None
 
 
 @triton.jit
-def find_chunk(layout: tl.tuple, slot: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+def find_chunk(layout: tl.tuple, tile_id: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     """A chunk's batch index, its first token, and how many tokens its sequence has from there on."""
-    sequence, number = locate(layout, slot, cfg.chunk)
+    sequence, number = locate(layout, tile_id, cfg.chunk)
     batch, start, length = span(layout, sequence)
     return batch, start + number * cfg.chunk, length - number * cfg.chunk
 

@@ -18,7 +18,7 @@ from seqmix.runtime.hopper.structs import Struct
 from seqmix.runtime.plans.plan import Plan, Saved
 from seqmix.runtime.triton.fills import Padding, clear_padding
 from seqmix.runtime.triton.launch import ceil_div, kernel
-from seqmix.runtime.triton.sequences import first_slot, locate_all, span
+from seqmix.runtime.triton.sequences import first_tile_id, locate_all, span
 
 INCLUDE = Path(__file__).parent / "include"
 FORMULAS = "given", "softplus", "bounded"  # in the order of `Formula`
@@ -31,7 +31,7 @@ _MOST_SORTED = tl.constexpr(1024)
 WALK = Struct(
     "Walk",
     work="const Work*",  # null if the pieces are the whole sequences of a dense batch
-    factors="Factors*",  # these four for each chunk slot and head
+    factors="Factors*",  # these four for each chunk id and head
     inverses="Box*",
     states="SavedState*",  # null if the forward saves nothing
     units="Units*",  # null unless SCALED
@@ -45,7 +45,7 @@ WALK = Struct(
 )
 CHANNEL_WALK = Struct(
     "ChannelWalk",
-    errors="Box*",  # E transposed, two boxes for each chunk slot and head. Null if the forward saves nothing.
+    errors="Box*",  # E transposed, two boxes for each chunk id and head. Null if the forward saves nothing.
     parameters="const GateParameters*",  # for each head, or null if the formula is GIVEN
     walk=WALK,
     formula="enum Formula",
@@ -77,14 +77,14 @@ def macros(sizes: Geometry) -> dict[str, int]:
 
 def scratch_layout(chunks: Chunks, p: Any, for_backward: bool) -> Saved:
     sizes, entries, dtype = chunks.geometry, chunks.entries, p.v.dtype
-    by_channel, records = gates.gate_kind(p).gate == "channel", (chunks.slots(sizes.chunk), _WORK_INTS.value)
+    by_channel, records = gates.gate_kind(p).gate == "channel", (chunks.tile_ids(sizes.chunk), _WORK_INTS.value)
     layout: Saved = {"factors": ((entries, _FACTORS_PER_TOKEN.value, sizes.chunk), torch.float32)}
     if for_backward:
         layout["inverses"] = (entries, sizes.chunk, sizes.chunk), torch.float16
         layout["states"] = (entries, sizes.value_size, sizes.key_size), dtype
         if by_channel:
             layout["errors"] = (entries, sizes.value_size, sizes.chunk), dtype
-    layout["work"] = records, torch.int32  # there are no more pieces than chunk slots
+    layout["work"] = records, torch.int32  # there are no more pieces than chunk ids
     if by_channel and for_backward and chunks.cu_seqlens is not None:
         layout["chunk_work"] = records, torch.int32
     if by_channel and p.A_log is not None:
@@ -103,10 +103,10 @@ def _describe(layout: tl.tuple, piece: tl.tensor, segment: tl.tensor, cfg: tl.co
         sequence, number = locate_all(layout, piece, segment)
         offset, most = number * segment, segment
     batch, start, length = span(layout, sequence)
-    slot = first_slot(layout, sequence, cfg.chunk) + offset // cfg.chunk
+    tile_id = first_tile_id(layout, sequence, cfg.chunk) + offset // cfg.chunk
     closes = ((offset < length) | (offset == 0)) & (length - offset <= most)
     tokens = tl.minimum(tl.maximum(length - offset, 0), most)
-    return batch, start + offset, tokens, slot, piece, sequence, offset == 0, closes
+    return batch, start + offset, tokens, tile_id, piece, sequence, offset == 0, closes
 
 
 @triton.jit
@@ -170,8 +170,8 @@ def _prepare(
         if number >= entries:
             clear_padding(padded, padded_axes, layout, number - entries)
             return
-    entry, slot, head = number.to(tl.int64), number // heads, number % heads
-    batch, token, count = tiles.find_chunk(layout, slot, cfg)
+    entry, tile_id, head = number.to(tl.int64), number // heads, number % heads
+    batch, token, count = tiles.find_chunk(layout, tile_id, cfg)
     if count > 0:
         first_beta = corner(beta, beta_strides, batch, token, head)
         strength, _ = gates.load_beta(first_beta, beta_strides[1], count, beta_scale, cfg)
@@ -192,17 +192,17 @@ def _prepare(
         field = tl.arange(0, 4)
         tl.store(units + entry * _UNIT_FLOATS + field, 0.0, field < _UNIT_FLOATS)
     if parameters is not None:
-        if slot == 0:
+        if tile_id == 0:
             _copy_parameters(parameters, A_log, dt_bias, head, cfg)
     if chunk_work is not None:
         if head == 0:  # only a `Work`'s start and length count here
             column, rows = tl.arange(0, _WORK_INTS), tl.minimum(tl.maximum(count, 0), cfg.chunk)
             record = tl.where(column == 1, token.to(tl.int32), tl.where(column == 2, rows, 0))
-            tl.store(chunk_work + slot.to(tl.int64) * _WORK_INTS + column, record)
+            tl.store(chunk_work + tile_id.to(tl.int64) * _WORK_INTS + column, record)
 
 
 def piece_count(chunks: Chunks, segment: int | None) -> int:
-    return chunks.sequences if segment is None else chunks.slots(segment)
+    return chunks.sequences if segment is None else chunks.tile_ids(segment)
 
 
 def prepare_walks(
@@ -217,7 +217,7 @@ def prepare_walks(
     """Also zeroes the padding of `out`, if given. `arguments` are the `gate_arguments`."""
     cfg = _Config(**chunks.geometry.sizes(), **gates.gate_kind(p)._asdict())
     names = "factors", "inverses", "states", "errors", "units", "parameters", "work", "chunk_work"
-    padding, listers = Padding.of(chunks.cu_seqlens, out), ceil_div(chunks.slots(cfg.chunk), _LISTED.value)
+    padding, listers = Padding.of(chunks.cu_seqlens, out), ceil_div(chunks.tile_ids(cfg.chunk), _LISTED.value)
     plan.launch(
         _prepare, listers + chunks.entries + padding.programs, cfg, **arguments,
         **{name: scratch.get(name) for name in names}, **padding.arguments, listers=listers,

@@ -37,10 +37,10 @@ def attention(
         raise ValueError(f"q must have at least {ranks} heads, and a multiple of the {key_heads} of k, got {heads}")
 
     # What is shared out is a key head with its query heads. With too few, each is copied for some of its query heads.
-    units = min([n for n in range(key_heads, heads + 1, key_heads) if n >= ranks and heads % n == 0])
-    sharing, widths = heads // units, (heads // units * size, size, value_size)
-    k, v = (x.repeat_interleave(units // key_heads, 2) if units > key_heads else x for x in (k, v))
-    counts = [units // ranks + (rank < units % ranks) for rank in range(ranks)]
+    bundles = min([n for n in range(key_heads, heads + 1, key_heads) if n >= ranks and heads % n == 0])
+    sharing, widths = heads // bundles, (heads // bundles * size, size, value_size)
+    k, v = (x.repeat_interleave(bundles // key_heads, 2) if bundles > key_heads else x for x in (k, v))
+    counts = [bundles // ranks + (rank < bundles % ranks) for rank in range(ranks)]
     first, count, total = sharing * sum(counts[: shards.rank]), counts[shards.rank], sum(shards.lengths)
     own_options = _for_heads(options, slice(first, first + sharing * count), heads, q.device)
     if options.get("dropout"):  # ranks that were seeded alike must still drop different weights
@@ -48,7 +48,7 @@ def attention(
     _check_masks(options, total, cu_seqlens is not None)
 
     # Time comes first on the way, so that the runs of tokens join up without a copy.
-    fused = torch.cat([q.unflatten(2, (units, sharing)).flatten(3), k, v], 3).transpose(0, 1)
+    fused = torch.cat([q.unflatten(2, (bundles, sharing)).flatten(3), k, v], 3).transpose(0, 1)
     sent = torch.cat([part.flatten() for part in fused.split(counts, 2)])
     received = trade(sent, *_sizes(shards, counts, batch * sum(widths)), shards.group)
     q, k, v = received.view(total, batch, count, sum(widths)).transpose(0, 1).split(widths, 3)

@@ -15,11 +15,11 @@ def count(batch: int, cu_seqlens: Array | None) -> int:
     return batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
 
 
-def slots(batch: int, length: int, cu_seqlens: Array | None, tile: int) -> int:
+def tile_ids(batch: int, length: int, cu_seqlens: Array | None, tile: int) -> int:
     """A bound on the number of tiles in all sequences that needs no look at the boundaries.
 
-    A dense sequence has ceil(length / tile) slots. Packed sequence i starts at slot cu_seqlens[i] // tile + i,
-    which leaves room for all its tiles and gives an empty sequence one slot too.
+    A dense sequence has ceil(length / tile) tile ids. Packed sequence i starts at tile id cu_seqlens[i] // tile + i,
+    which leaves room for all its tiles and gives an empty sequence one tile id too.
     """
     if cu_seqlens is None:
         return batch * ((length + (tile - 1)) // tile)

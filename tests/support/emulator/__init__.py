@@ -50,9 +50,9 @@ def _load(kernel, index):
     return start
 
 
-def _tensor_map(index, address, sizes, strides):
+def _tensor_map(index, address, sizes, strides, rows):
     assert all(n % 16 == 0 for n in (address, *strides)), "TMA needs 16-byte alignment"
-    return struct.pack("P7q", address, *sizes, *strides).ljust(128, b"\0")
+    return struct.pack("P8q", address, *sizes, *strides, rows).ljust(128, b"\0")
 
 
 def install():

@@ -20,11 +20,30 @@
 namespace emulation {
 
 using Group = std::vector<std::function<void()>>;
-struct Deferred { Group open; std::deque<Group> committed; };
-struct Thread { jmp_buf place; std::vector<char> stack; std::array<Deferred, 2> queues; bool started, done; int exchanges; };
-struct Meeting { int arrived, round; };
-struct Barrier { int arrivals, missing, bytes, phase, unfenced_by; Group loads; };
-struct Map { char* data; i64 sizes[4], strides[3]; };  // what the tests put in a TensorMap
+struct Deferred {
+  Group open;
+  std::deque<Group> committed;
+};
+struct Thread {
+  jmp_buf place;
+  std::vector<char> stack;
+  std::array<Deferred, 2> queues;
+  Group landing;  // bulk stores that have been read, and not yet written
+  bool started, done;
+  int exchanges;
+};
+struct Meeting {
+  int arrived, round;
+};
+struct Barrier {
+  int arrivals, missing, bytes, phase, unfenced_by;
+  Group loads;
+};
+// What the tests put in a TensorMap.
+struct Map {
+  char* data;
+  i64 sizes[4], strides[3], rows;
+};
 
 alignas(1024) char shared[227 * 1024];
 int current, block;
@@ -67,23 +86,36 @@ static void note_load(u32 first, u32 bytes) {
 }
 
 // `swapcontext` would make a system call each time, so contexts only start the threads.
-__attribute__((noinline)) static void yield() { if (!_setjmp(threads[current].place)) _longjmp(scheduler, 1); }
+__attribute__((noinline)) static void yield() {
+  if (!_setjmp(threads[current].place)) _longjmp(scheduler, 1);
+}
 __attribute__((noinline)) static void resume() {
   Thread& thread = threads[current];
   if (thread.done || _setjmp(scheduler)) return;
   if (thread.started) _longjmp(thread.place, 1);
   ucontext_t context;
-  getcontext(&context), thread.started = true;
+  getcontext(&context);
+  thread.started = true;
   context.uc_stack = {thread.stack.data(), 0, thread.stack.size()};
   makecontext(&context, [] { body(arguments), threads[current].done = true, ++progress, yield(); }, 0);
   setcontext(&context);
 }
 const char* run(int blocks, int count, void (*kernel)(const void*), const void* given) {
-  body = kernel, arguments = given, threads.resize(count), fault = nullptr;
+  body = kernel;
+  arguments = given;
+  threads.resize(count);
+  fault = nullptr;
   for (block = 0; block < blocks; ++block) {
-    std::memset(shared, 0xff, sizeof(shared)), meetings = {}, barriers.clear(), note_load(0, sizeof(shared));
-    for (Thread& thread : threads)
-      thread.stack.resize(1 << 16), thread.started = thread.done = false, thread.exchanges = 0, thread.queues = {};
+    std::memset(shared, 0xff, sizeof(shared));
+    meetings = {};
+    barriers.clear();
+    note_load(0, sizeof(shared));
+    for (Thread& thread : threads) {
+      thread.stack.resize(1 << 16);
+      thread.started = thread.done = false;
+      thread.exchanges = 0;
+      thread.queues = {};
+    }
     std::mt19937 random(block);
     for (int stuck = 0; stuck < 500;) {
       const int first = random() % (count / 32) * 32;
@@ -99,6 +131,7 @@ const char* run(int blocks, int count, void (*kernel)(const void*), const void* 
       if (!thread.done) return "deadlocked";
       for (const Deferred& queue : thread.queues)
         if (!queue.open.empty() || !queue.committed.empty()) return "ended with a store or a product in flight";
+      for (auto& land : std::exchange(thread.landing, {})) land();
     }
     for (const auto& [at, barrier] : barriers)
       if (!barrier.loads.empty()) return "ended with a load in flight";
@@ -121,36 +154,56 @@ const Words* exchange(Words words) {
 }
 static void update(u32 at, int arrivals, int bytes) {
   Barrier& barrier = barriers.at(at);
-  barrier.missing -= arrivals, barrier.bytes += bytes, ++progress;
-  if (barrier.missing == 0 && barrier.bytes == 0) barrier.missing = barrier.arrivals, barrier.phase ^= 1;
+  barrier.missing -= arrivals;
+  barrier.bytes += bytes;
+  ++progress;
+  if (barrier.missing == 0 && barrier.bytes == 0) {
+    barrier.missing = barrier.arrivals;
+    barrier.phase ^= 1;
+  }
 }
 
-static void defer(Queue queue, std::function<void()> action) { threads[current].queues[queue].open.push_back(std::move(action)); }
+static void defer(Queue queue, std::function<void()> action) {
+  threads[current].queues[queue].open.push_back(std::move(action));
+}
 void commit(Queue queue) {
   auto& [open, committed] = threads[current].queues[queue];
-  committed.push_back(std::move(open)), open.clear();
+  committed.push_back(std::move(open));
+  open.clear();
 }
 void await(Queue queue, int pending) {
-  for (auto& committed = threads[current].queues[queue].committed; int(committed.size()) > pending; committed.pop_front())
+  for (auto& committed = threads[current].queues[queue].committed; int(committed.size()) > pending;
+       committed.pop_front())
     for (auto& action : committed.front()) action();
 }
 
-static unsigned short& swizzled(u32 at) { return *reinterpret_cast<unsigned short*>(shared + (at ^ (at >> 7 & 7) << 4)); }
+static unsigned short& swizzled(u32 at) {
+  return *reinterpret_cast<unsigned short*>(shared + (at ^ (at >> 7 & 7) << 4));
+}
 // Visits a box's elements in shared memory, with those in global memory that are within bounds, or else null.
-template <class Visit> static void each_element(const TensorMap& tensor, Position at, u32 box, Visit visit) {
+template <class Visit>
+static void each_element(const TensorMap& tensor, Position at, u32 box, Visit visit) {
   Map map;
   std::memcpy(&map, &tensor, sizeof(map));
   if (!map.data) fault = "used the map of an empty tensor, which has none";
-  for (int row = 0; row < 64; ++row) {
-    char* start = map.data + at.head * map.strides[0] + (at.token + row) * map.strides[1] + at.batch * map.strides[2];
+  for (int row = 0; row < map.rows; ++row) {
+    const int token = at.token + row;
+    const bool inside = token >= 0 && token < map.sizes[2] && at.batch >= 0 && at.batch < map.sizes[3];
+    char* start = map.data + at.head * map.strides[0] + token * map.strides[1] + at.batch * map.strides[2];
+    auto* far = reinterpret_cast<unsigned short*>(start) + at.channel;
     for (int i = 0; i < 64; ++i)
-      visit(swizzled(box + 128 * row + 2 * i),
-            at.token + row < map.sizes[2] && at.channel + i < map.sizes[0] ? reinterpret_cast<unsigned short*>(start) + at.channel + i : nullptr);
+      visit(swizzled(box + 128 * row + 2 * i), inside && at.channel + i < map.sizes[0] ? far + i : nullptr);
   }
+}
+static u32 box_bytes(const TensorMap& tensor) {
+  Map map;
+  std::memcpy(&map, &tensor, sizeof(map));
+  return map.rows * 128;
 }
 // Term k of row or column `index` of the operand that a descriptor names.
 static inline unsigned short& operand_at(u32 descriptor, bool down, int index, int k) {
-  const u32 start = (descriptor & 0x3fff) << 4, leading = (descriptor >> 16 & 0x3fff) << 4;
+  const u32 start = (descriptor & 0x3fff) << 4;
+  const u32 leading = (descriptor >> 16 & 0x3fff) << 4;
   const int row = down ? k : index, column = down ? index : k;
   return swizzled(start + row * 128 + column / 64 * leading + column % 64 * 2);
 }
@@ -162,13 +215,16 @@ static inline float term(Format format, const Words* lanes, int half, int k) {
   return widen(format, lanes[current % 32 / 4 * 4 + k % 8 / 2].x[k / 8 * 2 + half] >> k % 2 * 16);
 }
 // Terms are read from registers at once, and from shared memory when the product is awaited.
-template <Format F, bool B_DOWN> static void queue_product_of(const Product& p) {
+template <Format F, bool B_DOWN>
+static void queue_product_of(const Product& p) {
   using Sums = float __attribute__((vector_size(16)));  // two rows by two columns
   const int lane = current % 32, row = current / 32 % 4 * 16 + lane / 4;
   std::array<float, 32> held = {};
   for (int i = 0; p.lanes && i < 32; ++i) held[i] = term(F, p.lanes, i / 16, i % 16);
   defer(PRODUCTS, [=] {
-    const auto left = [&](int half, int k) { return p.lanes ? held[16 * half + k] : element(F, p.a, p.a_down, row + 8 * half, k); };
+    const auto left = [&](int half, int k) {
+      return p.lanes ? held[16 * half + k] : element(F, p.a, p.a_down, row + 8 * half, k);
+    };
     Sums a[16];
     for (int k = 0; k < 16; ++k) {
       const float upper = left(0, k), lower = left(1, k);
@@ -179,7 +235,8 @@ template <Format F, bool B_DOWN> static void queue_product_of(const Product& p) 
       Sums sums = {};
       if (p.add) std::memcpy(&sums, p.d + 4 * i, sizeof(sums));
       _Pragma("GCC unroll 16") for (int k = 0; k < 16; ++k) {
-        const float even = element(F, p.b, B_DOWN, column, k), odd = element(F, p.b, B_DOWN, column + 1, k);
+        const float even = element(F, p.b, B_DOWN, column, k);
+        const float odd = element(F, p.b, B_DOWN, column + 1, k);
         sums += a[k] * Sums{even, odd, even, odd};
       }
       std::memcpy(p.d + 4 * i, &sums, sizeof(sums));
@@ -204,7 +261,9 @@ void queue_product(const Product& p) {
 
 static void defer_load(u32 to, u32 bytes, u32 barrier, std::function<void()> copy) {
   if (barriers.at(barrier).unfenced_by >= 0) fault = "gave TMA a barrier with no fence after its initialisation";
-  std::memset(shared + to, 0xff, bytes), note_load(to, bytes), ++progress;
+  std::memset(shared + to, 0xff, bytes);
+  note_load(to, bytes);
+  ++progress;
   barriers.at(barrier).loads.push_back([=] { copy(), note_load(to, bytes), update(barrier, 0, -bytes); });
 }
 static void defer_store(u32 from, u32 bytes, std::function<void()> copy) {
@@ -219,8 +278,10 @@ void barrier_arrive(u32 at) { update(at, 1, 0); }
 void barrier_expect(u32 at, u32 bytes) { update(at, 1, bytes); }
 void barrier_wait(u32 at, u32 parity) {
   for (Barrier& barrier = barriers.at(at); barrier.phase == int(parity);) {
-    if (barrier.missing > 0 || barrier.loads.empty()) yield();
-    else for (auto& land : std::exchange(barrier.loads, {})) land();
+    if (barrier.missing > 0 || barrier.loads.empty())
+      yield();
+    else
+      for (auto& land : std::exchange(barrier.loads, {})) land();
   }
 }
 void fence_shared_writes() {
@@ -229,25 +290,48 @@ void fence_shared_writes() {
     if (barrier.unfenced_by == current) barrier.unfenced_by = -1;
 }
 
-constexpr u32 BOX = 64 * 128;
+void await_count(const int* count, int least) {
+  while (*static_cast<const volatile int*>(count) < least) yield();
+}
+
 void tensor_load(u32 to, const TensorMap& map, Position at, u32 barrier) {
-  defer_load(to, BOX, barrier, [=] { each_element(map, at, to, [](auto& near, auto* far) { near = far ? *far : 0; }); });
+  defer_load(to, box_bytes(map), barrier,
+             [=] { each_element(map, at, to, [](auto& near, auto* far) { near = far ? *far : 0; }); });
 }
 void tensor_store(const TensorMap& map, Position at, u32 from) {
-  defer_store(from, BOX, [=] { each_element(map, at, from, [](auto& near, auto* far) { if (far) *far = near; }); });
+  defer_store(from, box_bytes(map), [=] {
+    each_element(map, at, from, [](auto& near, auto* far) {
+      if (far) *far = near;
+    });
+  });
 }
 void tensor_add(const TensorMap& map, Position at, u32 from) {
-  const auto add = [](auto& near, auto* far) { if (far) *far = narrow(BF16, widen(BF16, *far) + widen(BF16, near)); };
-  defer_store(from, BOX, [=] { each_element(map, at, from, add); });
+  const auto add = [](auto& near, auto* far) {
+    if (far) *far = narrow(BF16, widen(BF16, *far) + widen(BF16, near));
+  };
+  defer_store(from, box_bytes(map), [=] { each_element(map, at, from, add); });
 }
 void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
   defer_load(to, bytes, barrier, [=] { std::memcpy(shared + to, from, bytes); });
 }
+template <class Write>
+static void defer_bulk_store(u32 from, u32 bytes, Write write) {
+  defer_store(from, bytes, [=] {
+    std::vector<float> read(bytes / 4);
+    std::memcpy(read.data(), shared + from, bytes);
+    threads[current].landing.push_back([=] { write(read); });
+  });
+}
 void bulk_store(void* to, u32 from, u32 bytes) {
-  defer_store(from, bytes, [=] { std::memcpy(to, shared + from, bytes); });
+  defer_bulk_store(from, bytes, [=](const auto& read) { std::memcpy(to, read.data(), bytes); });
 }
 void bulk_add_floats(void* to, u32 from, u32 bytes) {
-  defer_store(from, bytes, [=] {
-    for (u32 i = 0; i < bytes / 16; ++i) add_quad(static_cast<Quad*>(to) + i, reinterpret_cast<Quad*>(shared + from)[i]);
+  defer_bulk_store(from, bytes, [=](const auto& read) {
+    for (u32 i = 0; i < read.size(); ++i) static_cast<float*>(to)[i] += read[i];
   });
+}
+void complete_stores() {
+  await(STORES, 0);
+  for (auto& land : std::exchange(threads[current].landing, {})) land();
+  ++progress;
 }

@@ -5,10 +5,19 @@
 
 namespace emulation {
 
-struct Words { u32 x[4]; };
+struct Words {
+  u32 x[4];
+};
 enum Queue { STORES, PRODUCTS };
 // d (+)= a b, with `columns` columns and 16 terms. `a` is in a warp's registers if `lanes` is set, else a descriptor.
-struct Product { Format format; int columns; float* d; const Words* lanes; u32 a, b; bool a_down, b_down, add; };
+struct Product {
+  Format format;
+  int columns;
+  float* d;
+  const Words* lanes;
+  u32 a, b;
+  bool a_down, b_down, add;
+};
 
 extern char shared[];
 extern int current, block;

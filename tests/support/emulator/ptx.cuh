@@ -1,4 +1,5 @@
-// Stands in for seqmix's ptx.cuh, so that a Hopper kernel compiles as plain C++ and runs on the machine beside this file.
+// Stands in for seqmix's ptx.cuh, so that a Hopper kernel compiles as plain C++ and runs on the machine beside this
+// file.
 #pragma once
 #include "machine.h"
 
@@ -6,28 +7,44 @@
 #define UNROLL
 #define NO_UNROLL
 #define OFFSET_OF __builtin_offsetof
-#define KERNEL(name, threads, Shared, Arguments)                                                          \
-  ASSERT_LAYOUTS                                                                                          \
-  static void name(const Arguments& args);                                                                \
-  extern "C" __attribute__((visibility("default"))) const char* launch(int blocks, const void* bytes) {   \
-    Arguments args;                                                                                       \
-    __builtin_memcpy(static_cast<void*>(&args), bytes, sizeof(args));                                     \
-    return run(blocks, threads, [](const void* x) { name(*static_cast<const Arguments*>(x)); }, &args);   \
-  }                                                                                                       \
+#define KERNEL(name, threads, Shared, Arguments)                                                        \
+  ASSERT_LAYOUTS                                                                                        \
+  static void name(const Arguments& args);                                                              \
+  extern "C" __attribute__((visibility("default"))) const char* launch(int blocks, const void* bytes) { \
+    Arguments args;                                                                                     \
+    __builtin_memcpy(static_cast<void*>(&args), bytes, sizeof(args));                                   \
+    return run(blocks, threads, [](const void* x) { name(*static_cast<const Arguments*>(x)); }, &args); \
+  }                                                                                                     \
   static void name(const Arguments& args)
 
 using namespace emulation;
 
-template <class T> T min(T a, T b) { return b < a ? b : a; }
-template <class T> T max(T a, T b) { return a < b ? b : a; }
-extern "C" float fminf(float, float) noexcept, fmaxf(float, float) noexcept, fabsf(float) noexcept;
+template <class T>
+T min(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+T max(T a, T b) {
+  return a < b ? b : a;
+}
+extern "C" {
+float fminf(float, float) noexcept;
+float fmaxf(float, float) noexcept;
+float fabsf(float) noexcept;
+}
 
 inline u32 thread_index() { return current; }
 inline int block_index() { return block; }
 inline int warp_uniform(int x) { return x; }
 inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
-inline float shuffle_xor(float x, int lanes) { return as_float(exchange({__builtin_bit_cast(u32, x)})[current % 32 ^ lanes].x[0]); }
-template <class T> T from_lane(T x, int lane) { return __builtin_bit_cast(T, exchange({__builtin_bit_cast(u32, x)})[lane].x[0]); }
+template <class T>
+T shuffle_xor(T x, int lanes) {
+  return __builtin_bit_cast(T, exchange({__builtin_bit_cast(u32, x)})[current % 32 ^ lanes].x[0]);
+}
+template <class T>
+T from_lane(T x, int lane) {
+  return __builtin_bit_cast(T, exchange({__builtin_bit_cast(u32, x)})[lane].x[0]);
+}
 inline u32 ballot(bool x) {
   const auto* lanes = exchange({x});
   u32 bits = 0;
@@ -37,9 +54,14 @@ inline u32 ballot(bool x) {
 inline void sync_warp() { exchange({}); }
 inline void signal_threads(int id, int count) { meet(id, count, false); }
 inline void sync_threads(int id, int count) { meet(id, count, true); }
-template <int N> void grow_registers() {}
-template <int N> void shrink_registers() {}
-template <class Layout> Layout& shared_memory() { return *reinterpret_cast<Layout*>(emulation::shared); }
+template <int N>
+void grow_registers() {}
+template <int N>
+void shrink_registers() {}
+template <class Layout>
+Layout& shared_memory() {
+  return *reinterpret_cast<Layout*>(emulation::shared);
+}
 inline u32 address_of(const void* at) { return static_cast<const char*>(at) - emulation::shared; }
 
 inline float power_of_2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
@@ -49,11 +71,16 @@ inline float reciprocal_root(float x) { return 1 / __builtin_sqrtf(x); }
 inline float hyperbolic_tangent(float x) { return __builtin_tanhf(x); }
 inline int count_bits(u32 x) { return __builtin_popcount(x); }
 inline int lowest_bit(u32 x) { return __builtin_ctz(x); }
-template <Format F> u32 pack(float low, float high) { return narrow(F, low) | u32(narrow(F, high)) << 16; }
-inline Pair widen_halves(u32 bits) { return {widen(FP16, bits), widen(FP16, bits >> 16)}; }
+template <Format F>
+u32 pack(float low, float high) {
+  return narrow(F, low) | u32(narrow(F, high)) << 16;
+}
+inline Pair widen_fp16(u32 bits) { return {widen(FP16, bits), widen(FP16, bits >> 16)}; }
 
 inline int take_number(int* counter) { return (*counter)++; }
-inline void add_quad(Quad* to, Quad x) { *to = {to->a + x.a, to->b + x.b, to->c + x.c, to->d + x.d}; }
+inline void announce(int* count, int value) { *count = value; }
+void await_count(const int* count, int least);
+inline Quad load_fresh(const Quad* from) { return *from; }
 
 void barrier_init(u32 at, int arrivals);
 void barrier_arrive(u32 at);
@@ -70,30 +97,48 @@ inline void bulk_prefetch(const void*, u32) {}
 void bulk_store(void* to, u32 from, u32 bytes);
 void bulk_add_floats(void* to, u32 from, u32 bytes);
 inline void commit_stores() { commit(STORES); }
-template <int PENDING> void await_stores() { await(STORES, PENDING); }
+template <int PENDING>
+void await_stores() {
+  await(STORES, PENDING);
+}
+void complete_stores();
 
 // Element `i` of this lane's pair in matrix `m`, given each lane's row address.
-template <bool TRANSPOSED> unsigned short& matrix_element(const Words* rows, int m, int i) {
+template <bool TRANSPOSED>
+unsigned short& matrix_element(const Words* rows, int m, int i) {
   const int row = current % 32 / 4, column = current % 4 * 2 + i;
-  return reinterpret_cast<unsigned short*>(emulation::shared + rows[8 * m + (TRANSPOSED ? column : row)].x[0])[TRANSPOSED ? row : column];
+  return reinterpret_cast<unsigned short*>(emulation::shared +
+                                           rows[8 * m + (TRANSPOSED ? column : row)].x[0])[TRANSPOSED ? row : column];
 }
-template <bool TRANSPOSED> void load_matrices(u32* x, u32 row) {
+template <bool TRANSPOSED>
+void load_matrices(u32* x, u32 row) {
   const auto* rows = exchange({row});
-  for (int m = 0; m < 4; ++m) x[m] = matrix_element<TRANSPOSED>(rows, m, 0) | u32(matrix_element<TRANSPOSED>(rows, m, 1)) << 16;
+  for (int m = 0; m < 4; ++m)
+    x[m] = matrix_element<TRANSPOSED>(rows, m, 0) | u32(matrix_element<TRANSPOSED>(rows, m, 1)) << 16;
 }
-template <bool TRANSPOSED> void store_matrices(u32 row, const u32* x) {
+template <bool TRANSPOSED>
+void store_matrices(u32 row, const u32* x) {
   const auto* rows = exchange({row});
   for (int i = 0; i < 8; ++i) matrix_element<TRANSPOSED>(rows, i / 2, i % 2) = x[i / 2] >> i % 2 * 16;
 }
 
 inline void begin_products() {}
 inline void commit_products() { commit(PRODUCTS); }
-template <int PENDING> void await_products() { await(PRODUCTS, PENDING), exchange({}); }
+template <int PENDING>
+void await_products() {
+  await(PRODUCTS, PENDING);
+  exchange({});
+}
 inline void pin(float&) {}
 inline void pin(u32&) {}
-template <Format F, int N, bool B_DOWN> void wgmma(float* d, const u32* a, u32 b, bool add) {
+inline void find_first(float x) {
+  if (x < 0) __builtin_trap();
+}
+template <Format F, int N, bool B_DOWN>
+void wgmma(float* d, const u32* a, u32 b, bool add) {
   queue_product({F, N, d, exchange({a[0], a[1], a[2], a[3]}), 0, b, false, B_DOWN, add});
 }
-template <Format F, int N, bool A_DOWN, bool B_DOWN> void wgmma(float* d, u32 a, u32 b, bool add) {
+template <Format F, int N, bool A_DOWN, bool B_DOWN>
+void wgmma(float* d, u32 a, u32 b, bool add) {
   queue_product({F, N, d, nullptr, a, b, A_DOWN, B_DOWN, add});
 }

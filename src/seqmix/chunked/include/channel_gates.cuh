@@ -5,21 +5,26 @@
 #pragma once
 #include "chunk.cuh"
 
-// In base 2. A log decay is cut off at FLOOR, where the decay is already zero in float32.
+// Log decays are in base 2, and are cut off at FLOOR.
 //
 // A chunk whose decay is no stronger than MILD is factored around its middle, M = G_C / 2: from j to i it is
 // 2^(G_i - M) 2^(M - G_j), and the states at both edges are taken to M by 2^M. The operands' range bounds MILD. Any
 // other chunk takes a product for each `Level`.
-constexpr float FLOOR = -160, MILD = SCALED ? -8 : -128;
+constexpr float MILD = SCALED ? -8 : -128;
 constexpr int TOP_LEVEL = 5;
+static_assert(2 << TOP_LEVEL == CHUNK, "the top level has one block");
 enum Formula { GIVEN, SOFTPLUS, BOUNDED };
 
 // A head's part of the formula, as `prepare_walks` writes it.
-struct alignas(16) GateParameters { float dt_bias[KEY_SIZE], A_log; };
+struct alignas(16) GateParameters {
+  float dt_bias[KEY_SIZE], A_log;
+};
 static_assert(sizeof(GateParameters) == GATE_PARAMETERS_BYTES);
 
 // The arguments that all kernels with a gate per channel have, apart from tensors: see work.py.
-struct ChannelWalk { FIELDS_OF_ChannelWalk; };
+struct ChannelWalk {
+  FIELDS_OF_ChannelWalk;
+};
 
 // The first of this thread's two channels. The second is 8 later.
 DEVICE int own_channel() { return 16 * warp_uniform(thread_index() / 32) + lane() / 4; }
@@ -33,15 +38,16 @@ struct GateTile {
   DEVICE explicit GateTile(const ChannelWalk& common) : wide(common.wide_gates) {}
   DEVICE u32 bytes() const { return (wide ? 4 : 2) * BOX_BYTES; }
   DEVICE void fetch(const Tensor& x, Box (&boxes)[2][2], Position at, u32 event) const {
-    UNROLL for (int half = 0; half < 2; ++half, at.channel += wide ? 128 : 64)
-      wide ? x.load<2>(boxes[half], at, event) : x.load<1>(boxes[half], at, event);
+    UNROLL for (int half = 0; half < 2; ++half, at.channel += wide ? 128 : 64) wide ? x.load<2>(boxes[half], at, event)
+                                                                                    : x.load<1>(boxes[half], at, event);
   }
   DEVICE void prefetch(const Tensor& x, Position at) const { wide ? x.prefetch<4>(at) : x.prefetch<2>(at); }
 
   // Elements are numbered as in an accumulator.
   DEVICE static float& element(Box (&boxes)[2], int i) {
     const u32 channel = own_row(i / 2 % 2);
-    return reinterpret_cast<float*>(&boxes[channel / 32].at(own_column(0) + i % 2, channel % 32 / 4))[channel % 4 + i / 4 * 8 * 32];
+    return reinterpret_cast<float*>(
+        &boxes[channel / 32].at(own_column(0) + i % 2, channel % 32 / 4))[channel % 4 + i / 4 * 8 * 32];
   }
   DEVICE Accumulator<CHUNK> read(Box (&boxes)[2]) const {
     Accumulator<CHUNK> raw;
@@ -55,8 +61,10 @@ struct GateTile {
   }
   // A whole warpgroup calls this, and must `publish` before it calls `send`.
   DEVICE void write(Box (&boxes)[2], const Accumulator<CHUNK>& a) const {
-    if (wide) UNROLL for (int i = 0; i < 32; ++i) element(boxes, i) = a.x[i];
-    else store<true>(boxes, rounded<BF16>(a));
+    if (wide)
+      UNROLL for (int i = 0; i < 32; ++i) element(boxes, i) = a.x[i];
+    else
+      store<true>(boxes, rounded<BF16>(a));
   }
   DEVICE void send(const Tensor& x, Box (&boxes)[2], Position at, int half, int rows) const {
     for (int i = 0; i <= wide; ++i) x.store({at.batch, at.token, at.head, 64 * ((half << wide) + i)}, boxes[i], rows);
@@ -69,9 +77,13 @@ DEVICE void clear_after(int rows, Accumulator<CHUNK>& a) {
 }
 
 // A log decay in base 2, and the natural one's derivatives by the value given and by A_log.
-struct Gate { float log_decay, by_raw, by_rate; };
+struct Gate {
+  float log_decay, by_raw, by_rate;
+};
 
-template <Formula FORMULA> struct GateFormula {
+template <Formula FORMULA>
+struct GateFormula {
+  static constexpr float SERIES_BELOW = 0.03f;  // 1 + e would round a smaller e away
   float rate = 1, lower_bound, bias[2] = {};
 
   DEVICE GateFormula(const ChannelWalk& common, int head) : lower_bound(common.lower_bound) {
@@ -85,35 +97,45 @@ template <Formula FORMULA> struct GateFormula {
     Gate gate = {raw, 1, 0};
     raw += bias[i / 2 % 2];
     if (FORMULA == SOFTPLUS) {
-      const float e = power_of_2(fabsf(raw) * -LOG2_E), series = e * (1 - e * (1.f / 2 - e * (1.f / 3 - e / 4)));
-      const float g = -rate * (fmaxf(raw, 0) + (e < 0.03f ? series : log_2(1 + e) * (1 / LOG2_E)));  // 1 + e rounds a small e away
+      const float e = power_of_2(fabsf(raw) * -LOG2_E);
+      const float series = e * (1 - e * (1.f / 2 - e * (1.f / 3 - e / 4)));
+      const float g = -rate * (fmaxf(raw, 0) + (e < SERIES_BELOW ? series : log_2(1 + e) * (1 / LOG2_E)));
       gate = {g, -rate * (raw < 0 ? e : 1) * reciprocal(1 + e), g};
     } else if (FORMULA == BOUNDED) {
-      const float g = lower_bound * sigmoid(rate * raw), by_raw = g * rate * sigmoid(-rate * raw);
+      const float g = lower_bound * sigmoid(rate * raw);
+      const float by_raw = g * rate * sigmoid(-rate * raw);
       gate = {g, by_raw, by_raw == 0 ? 0 : by_raw * raw};
     }
     gate.log_decay *= LOG2_E;
     return gate.log_decay < FLOOR ? Gate{FLOOR, 0, 0} : gate;
   }
 };
-template <class Use> DEVICE void with_formula(const ChannelWalk& common, int head, Use use) {
-  if (common.formula == GIVEN) use(GateFormula<GIVEN>(common, head));
-  else if (common.formula == SOFTPLUS) use(GateFormula<SOFTPLUS>(common, head));
-  else use(GateFormula<BOUNDED>(common, head));
+template <class Use>
+DEVICE void with_formula(const ChannelWalk& common, int head, Use use) {
+  if (common.formula == GIVEN)
+    use(GateFormula<GIVEN>(common, head));
+  else if (common.formula == SOFTPLUS)
+    use(GateFormula<SOFTPLUS>(common, head));
+  else
+    use(GateFormula<BOUNDED>(common, head));
 }
 
 // Replaces each element by the sum of those before it in time, or AFTER it, and itself if INCLUSIVE. `carry` is added
 // to all, and ends up with each row's total added. Returns the least sum of an aligned eight tokens.
-template <bool AFTER, bool INCLUSIVE> DEVICE float sum_over_time(Accumulator<CHUNK>& a, float (&carry)[2]) {
+template <bool AFTER, bool INCLUSIVE>
+DEVICE float sum_over_time(Accumulator<CHUNK>& a, float (&carry)[2]) {
   float least = 0;
   UNROLL for (int i = 0; i < a.PAIRS; ++i) {
     const int pair = AFTER ? a.PAIRS - 1 - i : i;
     const Pair x = AFTER ? Pair{a[pair].y, a[pair].x} : a[pair];
-    const float own = x.x + x.y, next = shuffle_xor(own, 1), far = shuffle_xor(own + next, 2);
+    const float own = x.x + x.y;
+    const float next = shuffle_xor(own, 1);
+    const float far = shuffle_xor(own + next, 2);
     const float base = carry[pair % 2] + (bool(lane() & 2) != AFTER ? far : 0) + (bool(lane() & 1) != AFTER ? next : 0);
     const Pair sums = INCLUSIVE ? Pair{base + x.x, base + own} : Pair{base, base + x.x};
     a.set(pair, AFTER ? Pair{sums.y, sums.x} : sums);
-    carry[pair % 2] += own + next + far, least = fminf(least, own + next + far);
+    carry[pair % 2] += own + next + far;
+    least = fminf(least, own + next + far);
   }
   return least;
 }
@@ -128,12 +150,16 @@ struct Level {
   DEVICE Level(int number, int lowest) : number(number), whole(number == lowest && number > 0) {}
   // Of a tile [tokens, tokens], element `i` if it is below the diagonal.
   DEVICE bool has(int i) const {
-    const int row = own_row(i / 2 % 2), first = whole ? row & -(2 << number) : (row >> number ^ 1) << number;
+    const int row = own_row(i / 2 % 2);
+    const int first = whole ? row & -(2 << number) : (row >> number ^ 1) << number;
     return u32(i / 4 * 8 + i % 2 - (first - own_column(0))) < (whole ? 2 : 1) << number;
   }
   // A bit for each of this thread's eight pairs of tokens: whether its factor leads from the middle, or to it.
   DEVICE u32 after_middle() const {
-    return whole || number == 0 ? 0xff : number < 3 ? -(own_column(0) >> number & 1) : 0xf0ccaa >> 8 * (number - 3);
+    constexpr u32 ALL = 0xff;
+    // From level 3 on, a side is made of whole eights of tokens: every second one, every second two, or the last four.
+    constexpr u32 BY_LEVEL = 0b10101010 | 0b11001100 << 8 | 0b11110000 << 16;
+    return whole || number == 0 ? ALL : number < 3 ? -(own_column(0) >> number & 1) : BY_LEVEL >> 8 * (number - 3);
   }
 };
 
@@ -142,8 +168,11 @@ struct Decays {
   Accumulator<CHUNK> running;
   float total[2], steepest;
 
-  DEVICE Decays(const ChannelWalk& common, int head, Box (&gates)[2], int rows) : running(GateTile(common).read(gates)), total{} {
-    with_formula(common, head, [&](auto formula) { UNROLL for (int i = 0; i < 32; ++i) running.x[i] = formula(running.x[i], i).log_decay; });
+  DEVICE Decays(const ChannelWalk& common, int head, Box (&gates)[2], int rows)
+      : running(GateTile(common).read(gates)), total{} {
+    with_formula(common, head, [&](auto formula) {
+      UNROLL for (int i = 0; i < 32; ++i) running.x[i] = formula(running.x[i], i).log_decay;
+    });
     clear_after(rows, running);
     steepest = sum_over_time<false, true>(running, total);
   }
@@ -162,13 +191,18 @@ struct Decays {
     const int eight = pair / 2;
     const Pair g = running[pair];
     float own = level == 0 ? g.x : g.y;
-    own = level == 3 ? last_of(eight & 6) : own, own = level == 4 ? last_of((eight & 4) + 1) : own, own = level == 5 ? last_of(3) : own;
-    const float middle = from_lane(own, level == 0 ? lane() : level == 1 ? lane() & 30 : (lane() & 28) + (level == 2 ? 1 : 3));
+    own = level == 3 ? last_of(eight & 6) : own;
+    own = level == 4 ? last_of((eight & 4) + 1) : own;
+    own = level == 5 ? last_of(3) : own;
+    const float middle = from_lane(own, level == 0   ? lane()
+                                        : level == 1 ? lane() & 30
+                                                     : (lane() & 28) + (level == 2 ? 1 : 3));
     return powers((g - Pair{middle, middle}) * (after_middle >> eight & 1 ? 1.f : -1.f));
   }
 };
 
-// The lowest level that a chunk needs: TOP_LEVEL if it is mild. Each warp votes, and after a `sync_block` all can read it.
+// The lowest level that a chunk needs: TOP_LEVEL if it is mild. Each warp votes, and after a `sync_block` all can read
+// it.
 struct Steepness {
   int votes[8];
   DEVICE static int least(int level) {

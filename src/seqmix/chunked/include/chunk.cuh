@@ -10,21 +10,28 @@
 #include "operands.cuh"
 
 constexpr float NORM_EPSILON = 1e-6f;
+// A log decay in base 2 below which the decay is zero in float32, whose least number is 2^-149.
+constexpr float FLOOR = -160;
+// Beta's gradient has two equal forms. One does not cancel when keys repeat, but divides by beta, which must exceed
+// this.
+constexpr float CLEAR_BETA = 1.f / 16;
 
-// A piece of a sequence, as `prepare_walks` writes it. `number` counts the pieces, and `slot` is its first chunk's.
-struct Work { int batch, start, length, slot, number, sequence, opens, closes; };
+// A piece of a sequence, as `prepare_walks` writes it. `number` counts the pieces, and `tile_id` is its first chunk's.
+struct Work {
+  int batch, start, length, tile_id, number, sequence, opens, closes;
+};
 static_assert(sizeof(Work) == WORK_BYTES);
 
 // Per token of a chunk. `prepare_walks` writes the first two, and the forward the rest.
 struct alignas(16) Factors {
   float log_decay[CHUNK];  // G: the running sum, in base 2. Zero with a gate per channel.
   float beta[CHUNK];
-  float q_norm[CHUNK];     // times the scale
+  float q_norm[CHUNK];  // times the scale
   float k_norm[CHUNK];
-  float writing[CHUNK];    // beta k_norm: from k to W, the key that writes
-  float q_in[CHUNK];       // q_norm 2^G: a query that reads the entering state
-  float k_in[CHUNK];       // k_norm 2^G
-  float k_out[CHUNK];      // writing 2^(G_C - G): a key that writes to the leaving state
+  float writing[CHUNK];  // beta k_norm: from k to W, the key that writes
+  float q_in[CHUNK];     // q_norm 2^G: a query that reads the entering state
+  float k_in[CHUNK];     // k_norm 2^G
+  float k_out[CHUNK];    // writing 2^(G_C - G): a key that writes to the leaving state
 
   DEVICE float decay() const { return power_of_2(log_decay[CHUNK - 1]); }
   // From a pair's two columns to `row`. Meaningless above the diagonal.
@@ -32,15 +39,22 @@ struct alignas(16) Factors {
     const Pair columns = at_columns(log_decay, pair);
     return {power_of_2(row_log_decay - columns.x), power_of_2(row_log_decay - columns.y)};
   }
-  DEVICE Pair pair_weight(int row, int pair) const { return pair_decay(log_decay[row], pair) * at_columns(writing, pair); }
+  DEVICE Pair pair_weight(int row, int pair) const {
+    return pair_decay(log_decay[row], pair) * at_columns(writing, pair);
+  }
 };
 static_assert(sizeof(Factors) == FACTORS_BYTES);
 constexpr u32 GATE_BYTES = 2 * CHUNK * sizeof(float);
+static_assert(GATE_BYTES % 16 == 0 && sizeof(Factors) % 16 == 0, "bulk copies move multiples of 16 bytes");
 
 // A transposed state in FORMAT, [half of the values][half of the keys].
-struct SavedState { Box boxes[VALUE_SIZE / 64][KEY_SIZE / 64]; };
+struct SavedState {
+  Box boxes[VALUE_SIZE / 64][KEY_SIZE / 64];
+};
 // Of what a chunk keeps in float16. With a gate per head, that is only the state.
-struct Units { float state, errors, scores; };
+struct Units {
+  float state, errors, scores;
+};
 static_assert(sizeof(Units) == UNITS_BYTES);
 
 // The arguments that both directions have: see work.py.
@@ -58,31 +72,43 @@ struct Piece : Work {
   bool from_identity;
 
   DEVICE explicit Piece(const Walk& walk) : Work(walk.piece(block_index() / (MAPS ? 2 : 1) / walk.heads)) {
-    heads = walk.heads, head = block_index() / (MAPS ? 2 : 1) % heads, key_head = head / walk.group;
-    chunks = (length + CHUNK - 1) / CHUNK, from_identity = MAPS && block_index() % 2;
+    heads = walk.heads;
+    head = block_index() / (MAPS ? 2 : 1) % heads;
+    key_head = head / walk.group;
+    chunks = (length + CHUNK - 1) / CHUNK;
+    from_identity = MAPS && block_index() % 2;
   }
   DEVICE int rows(int chunk) const { return length - chunk * CHUNK; }
-  DEVICE i64 entry(int chunk) const { return i64(slot + chunk) * heads + head; }
+  DEVICE i64 entry(int chunk) const { return i64(tile_id + chunk) * heads + head; }
   DEVICE Position keys(int chunk) const { return {batch, start + chunk * CHUNK, key_head, 0}; }
   DEVICE Position values(int chunk, int half = 0) const { return {batch, start + chunk * CHUNK, head, 64 * half}; }
 };
 
-// Fills in the factors after the first two. The squared norms are the diagonals of Q Q^T and K K^T. Leaves the latter in `kk`.
+// Fills in the factors after the first two. The squared norms are the diagonals of Q Q^T and K K^T. Leaves the latter
+// in `kk`.
 DEVICE void find_factors(const Walk& walk, Factors& factors, const Box* q, const Box* k, Accumulator<CHUNK>& kk) {
   Accumulator<CHUNK> qq;
   multiply<KEY_SIZE, FORMAT>(kk, OVERWRITE, along(k), along(k));
-  if constexpr (MAPS) qq = {};
-  else multiply<KEY_SIZE, FORMAT>(qq, OVERWRITE, along(q), along(q));
+  if constexpr (MAPS)
+    qq = {};
+  else
+    multiply<KEY_SIZE, FORMAT>(qq, OVERWRITE, along(q), along(q));
   finish<0>(qq, kk);
-  UNROLL for (int half = 0; half < 2; ++half) {
-    const int token = own_row(half);
-    const float q_norm = walk.scale * (walk.normalize && !MAPS ? reciprocal_root(diagonal(qq, half) + NORM_EPSILON) : 1);
-    const float k_norm = walk.normalize ? reciprocal_root(diagonal(kk, half) + NORM_EPSILON) : 1;
-    const float running = factors.log_decay[token], writing = factors.beta[token] * k_norm;
-    const float since_start = power_of_2(running), until_end = power_of_2(factors.log_decay[CHUNK - 1] - running);
+  UNROLL for (int lower = 0; lower < 2; ++lower) {
+    const int token = own_row(lower);
+    const float q_norm =
+        walk.scale * (walk.normalize && !MAPS ? reciprocal_root(diagonal(qq, lower) + NORM_EPSILON) : 1);
+    const float k_norm = walk.normalize ? reciprocal_root(diagonal(kk, lower) + NORM_EPSILON) : 1;
+    const float running = factors.log_decay[token];
+    const float writing = factors.beta[token] * k_norm;
+    const float since_start = power_of_2(running);
+    const float until_end = power_of_2(factors.log_decay[CHUNK - 1] - running);
     if (holds_diagonal()) {
-      factors.q_norm[token] = q_norm, factors.k_norm[token] = k_norm, factors.writing[token] = writing;
-      factors.q_in[token] = q_norm * since_start, factors.k_in[token] = k_norm * since_start;
+      factors.q_norm[token] = q_norm;
+      factors.k_norm[token] = k_norm;
+      factors.writing[token] = writing;
+      factors.q_in[token] = q_norm * since_start;
+      factors.k_in[token] = k_norm * since_start;
       factors.k_out[token] = writing * until_end;
     }
   }
@@ -96,7 +122,8 @@ using State = Accumulator<KEY_SIZE>;
 DEVICE State first_state(const Walk& walk, const Piece& piece, int half) {
   State state;
   state.fill([&](int pair) -> Pair {
-    const int value = 64 * half + own_row(pair % 2), key = own_column(pair);
+    const int value = 64 * half + own_row(pair % 2);
+    const int key = own_column(pair);
     if (MAPS) return {float(piece.from_identity && key == value), float(piece.from_identity && key + 1 == value)};
     if (!walk.first) return {0, 0};
     const float* given = walk.first + (i64(piece.number) * piece.heads + piece.head) * KEY_SIZE * VALUE_SIZE;
@@ -109,9 +136,14 @@ DEVICE void store_last_state(const Walk& walk, const Piece& piece, int half, con
   const i64 index = i64(MAPS ? piece.number : piece.sequence) * piece.heads + piece.head;
   float* last = walk.last + (MAPS ? 2 * index + piece.from_identity : index) * KEY_SIZE * VALUE_SIZE;
   UNROLL for (int pair = 0; pair < State::PAIRS; ++pair) {
-    const int value = 64 * half + own_row(pair % 2), key = own_column(pair);
-    if (MAPS) *reinterpret_cast<Pair*>(last + value * KEY_SIZE + key) = state[pair];
-    else last[key * VALUE_SIZE + value] = state[pair].x, last[(key + 1) * VALUE_SIZE + value] = state[pair].y;
+    const int value = 64 * half + own_row(pair % 2);
+    const int key = own_column(pair);
+    if (MAPS)
+      *reinterpret_cast<Pair*>(last + value * KEY_SIZE + key) = state[pair];
+    else {
+      last[key * VALUE_SIZE + value] = state[pair].x;
+      last[(key + 1) * VALUE_SIZE + value] = state[pair].y;
+    }
   }
 }
 
@@ -123,8 +155,9 @@ DEVICE bool skips_map(const Walk& walk, const Piece& piece, bool backwards) {
   if ((backwards ? piece.opens : piece.closes) || piece.chunks == 0) return true;
   if (!piece.from_identity) return false;
   float log_decay = 0;
-  for (int chunk = lane(); chunk < piece.chunks; chunk += 32) log_decay += walk.factors[piece.entry(chunk)].log_decay[CHUNK - 1];
-  if (!ballot((warp_sum(log_decay) < -160 && walk.normalize) || (starts_walk && !walk.first))) return false;
+  for (int chunk = lane(); chunk < piece.chunks; chunk += 32)
+    log_decay += walk.factors[piece.entry(chunk)].log_decay[CHUNK - 1];
+  if (!ballot((warp_sum(log_decay) < FLOOR && walk.normalize) || (starts_walk && !walk.first))) return false;
   if (thread_index() < 2 * WARPGROUP) store_last_state(walk, piece, thread_index() / WARPGROUP, State{});
   return true;
 }

@@ -10,10 +10,16 @@ static_assert(VALUE_SIZE == 2 * 64, "each of two warpgroups holds 64 value chann
 static_assert(KEY_SIZE == VALUE_SIZE, "a map's F takes the place of a state, and the warpgroups also halve the keys");
 
 // For the two warpgroups that hold the state.
-DEVICE void sync_block() { sync_threads(0, 2 * WARPGROUP); }
-DEVICE void publish() { fence_shared_writes(), sync_block(); }
+constexpr int STATE_WARPS = 8;
+DEVICE void sync_block() { sync_threads(BLOCK_BARRIER, 2 * WARPGROUP); }
+DEVICE void publish() {
+  fence_shared_writes();
+  sync_block();
+}
 
 constexpr bool SCALED = FORMAT == FP16;
+constexpr float LARGEST_OPERAND = 16384;  // which leaves two bits below float16's limit
+constexpr float LEAST_TOP = 1e-30f;       // so that a tile of zeros has a unit too
 
 // For this thread's two rows.
 struct Unit {
@@ -31,7 +37,8 @@ struct EachRow {
   DEVICE float largest(float own) const { return row_max(own); }
 };
 // This lives in shared memory. The warpgroups must synchronise between two uses of it.
-template <int WARPGROUPS> struct AllRows {
+template <int WARPGROUPS>
+struct AllRows {
   float warps[4 * WARPGROUPS];
   DEVICE void gather(const float (&own)[2]) {
     float top = fmaxf(own[0], own[1]);
@@ -47,14 +54,17 @@ template <int WARPGROUPS> struct AllRows {
 };
 
 // For the elements of a tile in registers.
-template <int N, class Sharing, class Tile> DEVICE Unit unit_of(Sharing&& share, const Tile& x) {
-  float top[2] = {1e-30f, 1e-30f};
-  UNROLL for (int pair = 0; pair < N / 4; ++pair) top[pair % 2] = fmaxf(fmaxf(top[pair % 2], fabsf(x[pair].x)), fabsf(x[pair].y));
+template <int N, class Sharing, class Tile>
+DEVICE Unit unit_of(Sharing&& share, const Tile& x) {
+  float top[2] = {LEAST_TOP, LEAST_TOP};
+  UNROLL for (int pair = 0; pair < N / 4; ++pair) top[pair % 2] =
+      fmaxf(fmaxf(top[pair % 2], fabsf(x[pair].x)), fabsf(x[pair].y));
   share.gather(top);
-  return {{share.largest(top[0]) / 16384, share.largest(top[1]) / 16384}};
+  return {{share.largest(top[0]) / LARGEST_OPERAND, share.largest(top[1]) / LARGEST_OPERAND}};
 }
 
-template <Format F, int N> struct Narrowed : Fragments<F, N> {
+template <Format F, int N>
+struct Narrowed : Fragments<F, N> {
   Unit unit;
   DEVICE Pair value(int pair) const { return (*this)[pair] * unit.rows[pair % 2]; }
 };
@@ -71,17 +81,22 @@ DEVICE Narrowed<F, N> narrowed(Sharing&& share, Function of_pair) {
     return {fragments<F, N>([&](int pair) { return x[pair] * up[pair % 2]; }), unit};
   }
 }
-template <Format F = FORMAT, int N, class Sharing> DEVICE Narrowed<F, N> narrowed(Sharing&& share, const Accumulator<N>& x) {
+template <Format F = FORMAT, int N, class Sharing>
+DEVICE Narrowed<F, N> narrowed(Sharing&& share, const Accumulator<N>& x) {
   return narrowed<N, F>(share, [&](int pair) { return x[pair]; });
 }
 
 // Either form of `multiply`: TERMS is given for a left operand in shared memory.
-template <int TERMS, int N, class A, class B> DEVICE void start_product(Accumulator<N>& d, Into into, A& a, B b) {
-  if constexpr (TERMS == 0) multiply(d, into, a, b);
-  else multiply<TERMS, FORMAT>(d, into, a, b);
+template <int TERMS, int N, class A, class B>
+DEVICE void start_product(Accumulator<N>& d, Into into, A& a, B b) {
+  if constexpr (TERMS == 0)
+    multiply(d, into, a, b);
+  else
+    multiply<TERMS, FORMAT>(d, into, a, b);
 }
 // For operands whose units multiply to `unit`. In float16 this waits for the product, and so for all earlier ones.
-template <int TERMS = 0, int N, class A, class B> DEVICE void multiply(Accumulator<N>& d, Into into, A&& a, B b, Unit unit) {
+template <int TERMS = 0, int N, class A, class B>
+DEVICE void multiply(Accumulator<N>& d, Into into, A&& a, B b, Unit unit) {
   if constexpr (!SCALED) return start_product<TERMS>(d, into, a, b);
   UNROLL for (int first = 0; first < N / 4; first += 16, b = b.next_box()) {
     Accumulator<64> part;
@@ -100,9 +115,12 @@ struct Solve {
   Narrowed<FP16, CHUNK> operand;
 
   // Starts x = x T or x T^T. Once that is finished, `result` gives x its scale back.
-  template <class Inverse> DEVICE void start(Accumulator<CHUNK>& x, Inverse inverse) {
+  template <class Inverse>
+  DEVICE void start(Accumulator<CHUNK>& x, Inverse inverse) {
     operand = narrowed<FP16>(EachRow{}, x);
     multiply(x, OVERWRITE, operand, inverse);
   }
-  DEVICE void result(Accumulator<CHUNK>& x) const { x.fill([&](int pair) { return x[pair] * operand.unit.rows[pair % 2]; }); }
+  DEVICE void result(Accumulator<CHUNK>& x) const {
+    x.fill([&](int pair) { return x[pair] * operand.unit.rows[pair % 2]; });
+  }
 };

@@ -14,7 +14,7 @@ _MAX_DYNAMIC_SHARED = 8
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _MapRoom = ctypes.c_char * (_MAP_BYTES + _MAP_ALIGNMENT)
 _pack_sizes, _pack_strides = struct.Struct("4Q").pack, struct.Struct("3Q").pack
-_BOX, _EVERY_ELEMENT = struct.pack("4I", 64, 1, 64, 1), struct.pack("4I", 1, 1, 1, 1)
+_pack_box, _EVERY_ELEMENT = struct.Struct("4I").pack, struct.pack("4I", 1, 1, 1, 1)
 
 
 def load(index: int, code: bytes, name: str, threads: int, shared_bytes: int) -> Callable[[int, int, bytes], None]:
@@ -33,13 +33,13 @@ def load(index: int, code: bytes, name: str, threads: int, shared_bytes: int) ->
     return launch
 
 
-def tensor_map(index: int, address: int, sizes: tuple[int, ...], strides: tuple[int, ...]) -> bytes:
-    """For TMA, with boxes of 64 tokens by 64 channels. Sizes and strides in bytes start with the innermost axis."""
+def tensor_map(index: int, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], rows: int) -> bytes:
+    """For TMA, to move `rows` tokens by 64 channels. Sizes and strides in bytes start with the innermost axis."""
     room = _MapRoom()
     skipped = -ctypes.addressof(room) % _MAP_ALIGNMENT
     given = (
-        byref(room, skipped), _BFLOAT16, 4, c_void_p(address), _pack_sizes(*sizes), _pack_strides(*strides), _BOX,
-        _EVERY_ELEMENT, _NO_INTERLEAVE, _SWIZZLE_128, _L2_FETCHES_128, _FILL_WITH_ZEROS,
+        byref(room, skipped), _BFLOAT16, 4, c_void_p(address), _pack_sizes(*sizes), _pack_strides(*strides),
+        _pack_box(64, 1, rows, 1), _EVERY_ELEMENT, _NO_INTERLEAVE, _SWIZZLE_128, _L2_FETCHES_128, _FILL_WITH_ZEROS,
     )  # fmt: skip
     if _library().cuTensorMapEncodeTiled(*given):
         _in_context(index, "cuTensorMapEncodeTiled", *given)

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +25,13 @@ FORMATS = {torch.bfloat16: "BF16", torch.float16: "FP16"}  # as types.cuh names 
 TMA_ALIGNMENT = 16  # bytes, of a tensor's address and of each stride but the last
 _ELEMENT_BYTES = 2
 _pack_place = struct.Struct("P3q").pack
+
+
+class InRows(NamedTuple):
+    """The value of a `Tensor` of which TMA moves so many tokens at a time. A bare buffer moves 64."""
+
+    x: Buffer | None
+    rows: int
 
 
 class Kernel:
@@ -57,7 +64,7 @@ class Kernel:
         for leaf in self.arguments.leaves:
             x: Any = functools.reduce(operator.getitem, leaf.path, launch.arguments)
             if leaf.kind == "Tensor":
-                given.append(_tensor_code(x, writer))
+                given.append(_tensor_code(*(x if isinstance(x, InRows) else (x, 64)), writer))
             else:
                 given.append(writer.address(x) if leaf.kind == "*" else code_of(x))
         start, pack = (
@@ -95,19 +102,19 @@ def for_tma(plan: Plan, x: Array) -> Any:
     return plan.copy(x)
 
 
-def _tensor_code(x: Buffer | None, writer: Writer) -> str:
+def _tensor_code(x: Buffer | None, rows: int, writer: Writer) -> str:
     if x is None or not all(size > 0 for size in x.shape):
         return 'b""'  # which packs as zeros
-    numbers = ", ".join(code_of(n) for n in (*x.shape, *x.strides[:3]))
+    numbers = ", ".join(code_of(n) for n in (*x.shape, *x.strides[:3], rows))
     return f"{writer.scope.refer('describe', _describe)}({writer.device.index}, {writer.address(x)}, {numbers})"
 
 
 @functools.lru_cache(maxsize=4096)
 def _describe(
     index: int, address: int, batch: int, tokens: int, heads: int, channels: int, batch_stride: int, token_stride: int,
-    head_stride: int,
+    head_stride: int, rows: int,
 ) -> bytes:  # fmt: skip
     """A `Tensor` of pipeline.cuh. It depends on nothing but these numbers, so it stays right when memory is reused."""
     strides = _ELEMENT_BYTES * batch_stride, _ELEMENT_BYTES * token_stride, _ELEMENT_BYTES * head_stride
-    described = driver.tensor_map(index, address, (channels, heads, tokens, batch), strides[::-1])
+    described = driver.tensor_map(index, address, (channels, heads, tokens, batch), strides[::-1], rows)
     return described + _pack_place(address, *strides)

@@ -17,15 +17,13 @@ import triton.language as tl
 from seqmix.runtime import private
 from seqmix.runtime.backends import interpreting
 from seqmix.runtime.plans.buffers import Array, Buffer
-from seqmix.runtime.plans.plan import Launch, Plan
+from seqmix.runtime.plans.plan import Launch
 from seqmix.runtime.plans.symbols import code_of, value_of
 from seqmix.runtime.plans.writer import Writer, tuple_code
 from seqmix.runtime.triton import miscompiles
 
 # Triton compiles for whether 16 divides an address or an integer, and loads vectors only if it does.
 VECTOR = 16
-# A tile's rows are addressed in 32 bits from a 64-bit base.
-_MAX_ROW_STRIDE = 2**31 // 512
 
 
 class Constants:
@@ -128,18 +126,6 @@ def unsupported_dtype(*tensors: Array | None) -> str | None:
         if x is not None and x.dtype == torch.float64:
             return "it has no float64 kernels"
     return None
-
-
-def readable(plan: Plan, x: Array) -> Any:
-    """`x` [batch, time, ...] itself if kernels can read its rows in place, and otherwise a copy."""
-    strides = x.stride()
-    return x if strides[-1] == 1 and strides[1] < _MAX_ROW_STRIDE else plan.copy(x)
-
-
-def aligned(plan: Plan, x: Array) -> Any:
-    """As `readable`, but also a copy unless every row starts where Triton can tell that vector loads serve."""
-    batch, token, head, _ = (x := readable(plan, x)).stride()
-    return x if x.shape[3] % VECTOR or (x.data_ptr() | batch | token | head) % VECTOR == 0 else plan.copy(x)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -38,49 +38,49 @@ def span(layout: tl.tuple, sequence: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def first_slot(layout: tl.tuple, sequence: tl.tensor, tile: tl.tensor) -> tl.tensor:
-    """The slot of a sequence's first tile, as `seqmix.runtime.sequences.slots` lays them out."""
+def first_tile_id(layout: tl.tuple, sequence: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    """The tile id of a sequence's first tile, as `seqmix.runtime.sequences.tile_ids` lays them out."""
     cu_seqlens, _, total = layout
     if cu_seqlens is None:
-        slot = sequence * tl.cdiv(total, tile)
+        tile_id = sequence * tl.cdiv(total, tile)
     else:
-        slot = boundary(cu_seqlens, sequence, total) // tile + sequence
-    return slot
+        tile_id = boundary(cu_seqlens, sequence, total) // tile + sequence
+    return tile_id
 
 
 @triton.jit
-def locate(layout: tl.tuple, slot: tl.tensor, tile: tl.tensor) -> tl.tuple:
-    """The sequence that owns a slot, and the number of the tile in it. A spare slot's tile lies past the end."""
+def locate(layout: tl.tuple, tile_id: tl.tensor, tile: tl.tensor) -> tl.tuple:
+    """The sequence that owns a tile id, and the number of the tile in it. A spare tile id's tile lies past the end."""
     cu_seqlens, sequences, total = layout
     if cu_seqlens is None:
         tiles = tl.cdiv(total, tile)
-        sequence, number = slot // tiles, slot % tiles
+        sequence, number = tile_id // tiles, tile_id % tiles
     else:
         # A 32-way search: each round is one load by one warp.
         sequence, candidates = tl.zeros([], tl.int32), sequences
         while candidates > 1:
             step = tl.cdiv(candidates, 32)
             probes = tl.minimum(sequence + step * tl.arange(0, 32), sequences - 1)
-            sequence = tl.max(tl.where(first_slot(layout, probes, tile) <= slot, probes, sequence))
+            sequence = tl.max(tl.where(first_tile_id(layout, probes, tile) <= tile_id, probes, sequence))
             candidates = step
-        number = slot - first_slot(layout, sequence, tile)
+        number = tile_id - first_tile_id(layout, sequence, tile)
         number = tl.where(number < 0, total // tile + 1, number)
     return sequence, number
 
 
 @triton.jit
-def locate_all(layout: tl.tuple, slots: tl.tensor, tile: tl.tensor) -> tl.tuple:
-    """`locate` for a vector of slots, each lane with a binary search of its own."""
+def locate_all(layout: tl.tuple, tile_ids: tl.tensor, tile: tl.tensor) -> tl.tuple:
+    """`locate` for a vector of tile ids, each lane with a binary search of its own."""
     cu_seqlens, sequences, total = layout
     if cu_seqlens is None:
         tiles = tl.cdiv(total, tile)
-        sequence, number = slots // tiles, slots % tiles
+        sequence, number = tile_ids // tiles, tile_ids % tiles
     else:
-        sequence, candidates = tl.zeros_like(slots), sequences
+        sequence, candidates = tl.zeros_like(tile_ids), sequences
         while candidates > 1:
             candidates = (candidates + 1) // 2
             probe = tl.minimum(sequence + candidates, sequences - 1)
-            sequence = tl.where(first_slot(layout, probe, tile) <= slots, probe, sequence)
-        number = slots - first_slot(layout, sequence, tile)
+            sequence = tl.where(first_tile_id(layout, probe, tile) <= tile_ids, probe, sequence)
+        number = tile_ids - first_tile_id(layout, sequence, tile)
         number = tl.where(number < 0, total // tile + 1, number)
     return sequence, number

@@ -1,4 +1,4 @@
-"""Attention's Hopper back end: one CUDA kernel for each direction.
+"""Attention's Hopper back end: one CUDA kernel for each direction, or two for the backward of wide heads.
 
 Both GPU back ends keep the same tensors for the backward, so either direction may be left to Triton.
 """
@@ -10,28 +10,29 @@ import torch
 
 from seqmix.ops.attention import dropout
 from seqmix.ops.attention import triton as portable
-from seqmix.ops.attention.hopper import config, rows
+from seqmix.ops.attention.hopper import config, rows, tiling
 from seqmix.ops.attention.hopper.config import slower as slower
 from seqmix.ops.attention.hopper.kernels import Variant, kernel
 from seqmix.ops.attention.problem import Problem
 from seqmix.ops.attention.triton import parameters, ranges
 from seqmix.runtime import sequences
-from seqmix.runtime.backends import DIRECTIONS
-from seqmix.runtime.hopper.launch import FORMATS, Kernel, for_tma
+from seqmix.runtime.hopper.launch import FORMATS, InRows, Kernel, for_tma
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.plans.symbols import least
-from seqmix.runtime.triton.fills import zero_padding
+from seqmix.runtime.plans.symbols import least, most
+from seqmix.runtime.triton.fills import Padding
+from seqmix.runtime.triton.launch import power_of_two
 from seqmix.runtime.triton.sequences import layout_arguments
 
-SIZES = (64, 64), (128, 128), (192, 128), (256, 256)
+_MOST_CHANNELS = 256
 _SINK_DTYPES = torch.bfloat16, torch.float16, torch.float32  # in the order of `Format`
 
 
 def unsupported(p: Problem) -> str | None:
     if p.q.dtype not in FORMATS:
         return f"it needs bfloat16 or float16, got {p.q.dtype}"
-    if (p.q.shape[3], p.v.shape[3]) not in SIZES:
-        return f"it needs head sizes (D, DV) among {SIZES}, got {(p.q.shape[3], p.v.shape[3])}"
+    sizes = int(p.q.shape[3]), int(p.v.shape[3])
+    if any(size % 8 or size > _MOST_CHANNELS for size in sizes):
+        return f"it needs head sizes (D, DV) that are multiples of 8 up to {_MOST_CHANNELS}, got {sizes}"
     if p.alibi_slopes is not None:
         return "it has no ALiBi"
     if p.blocks is not None and (p.block_queries % 128 or p.block_keys % 128):
@@ -42,46 +43,68 @@ def unsupported(p: Problem) -> str | None:
 
 
 def cuda_kernels(p: Problem) -> list[Kernel]:
-    return [kernel(direction, _variant(p)) for direction in DIRECTIONS]
+    return [kernel(_variant(p), tiles) for tiles in (_forward_tiles(p), *_backward_tiles(p))]
 
 
 def forward(plan: Plan, p: Problem) -> list[Any]:
-    out, lse = p.new_results()
-    common, blocks = _common(plan, p, by_key=False)
+    (out, lse), tiles = p.new_results(), _forward_tiles(p)
+    common = _common(plan, p, tiles, ranges.plan_tables(plan, p))
+    if common["tile_ids"] * common["tracks"] > plan.gpu.processors:
+        common["counter"] = plan.new("counter", (1,), torch.int32)
     portable.zero_forward_padding(plan, p, out, lse, common["counter"])
     sink_dtype = p.sinks.dtype if p.sinks is not None and p.sinks.dtype in _SINK_DTYPES else torch.float32
     plan.launch(
-        kernel("forward", _variant(p)), blocks, **_inputs(plan, p), out=out, lse=lse, common=common,
-        sinks=plan.dense(p.sinks, sink_dtype), sink_format=_SINK_DTYPES.index(sink_dtype),
+        kernel(_variant(p), tiles), common["blocks_launched"], q=for_tma(plan, p.q),
+        k=InRows(for_tma(plan, p.k), tiles.inner), v=InRows(for_tma(plan, p.v), tiles.inner), out=_result(out), lse=lse,
+        common=common, sinks=plan.dense(p.sinks, sink_dtype), sink_format=_SINK_DTYPES.index(sink_dtype),
     )  # fmt: skip
     return [out, lse]
 
 
 def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
-    if p.deterministic:
-        return portable.backward(plan, p, kept, grads)
-    out, lse, d_out = for_tma(plan, kept[0]), plan.dense(kept[1]), for_tma(plan, grads[0])
-    found = {name: p.new_gradient(name) for name in "qkv"}
-    common, blocks = _common(plan, p, by_key=True)
-    (batch, queries, heads, _), variant = p.q.shape, _variant(p)
-    cfg, slots = rows.Config(variant.key_size, variant.value_size), sequences.slots(batch, queries, p.cu_seqlens, 64)
-    statistics, sums = plan.new("statistics", (heads, slots, 2, 64)), plan.new("sums", (heads, slots, 64, cfg.key_size))
+    found, lse = {name: p.new_gradient(name) for name in "qkv"}, plan.dense(kept[1])
+    (batch, queries, heads, _), variant, all_tiles = p.q.shape, _variant(p), _backward_tiles(p)
+    cfg = rows.Config(*variant[1:3], tiling.width(variant.key_size), power_of_two(variant.value_size))
+    tile_ids, fused = sequences.tile_ids(batch, queries, p.cu_seqlens, 64), len(all_tiles) == 1
+    ordered, tables = fused and config.ordered(p), ranges.plan_tables(plan, p)
+    inputs = {
+        "q": for_tma(plan, p.q),
+        "k": for_tma(plan, p.k),
+        "v": for_tma(plan, p.v),
+        "d_out": for_tma(plan, grads[0]),
+    }
+    statistics = plan.new("statistics", (heads, tile_ids, 2, 64))
+    sums = plan.new("sums", (heads, tile_ids, cfg.width, 64)) if fused else None
+    turns = plan.new("turns", (heads, tile_ids), torch.int32) if ordered else None
     delta = None if p.sinks is None else plan.new("delta", lse.shape)
-    layout = layout_arguments(plan, batch, queries, p.cu_seqlens)
+    counters = plan.new("counters", (rows.COUNTERS.value,), torch.int32)
+
+    padding, key_padding = Padding.of(p.cu_seqlens, found["q"]), Padding.of(p.cu_seqlens_k, found["k"], found["v"])
+    clearers = most(padding.programs, key_padding.programs)
     plan.launch(
-        rows.prepare_rows, heads * slots, cfg, out=out, d_out=d_out, lse=lse, d_lse=plan.dense(grads[1]), delta=delta,
-        statistics=statistics, sums=sums, heads=heads, **layout,
+        rows.prepare_rows, 1 + clearers + heads * tile_ids, cfg, out=for_tma(plan, kept[0]), d_out=inputs["d_out"],
+        lse=lse, d_lse=plan.dense(grads[1]), delta=delta, statistics=statistics, d_q=found["q"],
+        sums=None if ordered else sums, turns=turns, counters=counters, **padding.arguments,
+        padded_k=key_padding.arguments["padded"], padded_k_axes=key_padding.arguments["padded_axes"],
+        clearers=clearers, heads=heads, tile_ids=tile_ids, **ranges.layouts(plan, p),
     )  # fmt: skip
-    key_layout = layout_arguments(plan, batch, p.k.shape[1], p.cu_seqlens_k)
-    zero_padding(plan, key_layout, found["k"], found["v"], counter=common["counter"])
-    plan.launch(
-        kernel("backward", variant), blocks, **_inputs(plan, p), d_out=d_out, d_k=found["k"], d_v=found["v"],
-        statistics=statistics, d_q=sums, common=common, query_slots=slots, scale=p.score_scale, wave=config.wave(p),
-    )  # fmt: skip
-    plan.launch(
-        rows.finish_rows, heads * slots, cfg, sums=sums, d_q=found["q"], scale=p.score_scale, heads=heads, **layout
-    )
-    zero_padding(plan, layout, found["q"])
+    for tiles in all_tiles:
+        common = _common(plan, p, tiles, tables) | {"counter": counters, "ordered": ordered}
+        key_rows = tiles.outer if tiles.by_key else tiles.inner
+        arguments = inputs | {name: InRows(inputs[name], key_rows) for name in "kv"}
+        arguments |= {"statistics": statistics, "common": common, "scale": p.score_scale}
+        if tiles.by_key:
+            arguments = {"walk": arguments | {"d_k": _result(found["k"]), "d_v": _result(found["v"])}}
+        if fused:
+            arguments |= {"sums": sums, "turns": turns}
+        if fused or not tiles.by_key:
+            arguments["d_q"] = _result(found["q"])
+        plan.launch(kernel(variant, tiles), common["blocks_launched"], **arguments)
+    if fused and not ordered:
+        layout = layout_arguments(plan, batch, queries, p.cu_seqlens)
+        plan.launch(
+            rows.finish_rows, heads * tile_ids, cfg, sums=sums, d_q=found["q"], scale=p.score_scale, heads=heads, **layout
+        )  # fmt: skip
     if delta is not None:
         found["sinks"] = parameters.sink_gradient(plan, p, lse, delta)
     return found
@@ -91,8 +114,16 @@ def _variant(p: Problem) -> Variant:
     return Variant(p.q.dtype, int(p.q.shape[3]), int(p.v.shape[3]), p.softcap is not None, p.seed is not None, p.ranged)
 
 
-def _inputs(plan: Plan, p: Problem) -> dict[str, Any]:
-    return {"q": for_tma(plan, p.q), "k": for_tma(plan, p.k), "v": for_tma(plan, p.v)}
+def _forward_tiles(p: Problem) -> tiling.Tiles:
+    return tiling.forward(int(p.q.shape[3]), int(p.v.shape[3]), p.blocks is not None)
+
+
+def _backward_tiles(p: Problem) -> tuple[tiling.Tiles, ...]:
+    return tiling.backward(int(p.q.shape[3]), int(p.v.shape[3]))
+
+
+def _result(x: Any) -> dict[str, Any]:
+    return {"data": x, "tokens": x.shape[1], "heads": x.shape[2]}
 
 
 def _side(
@@ -109,21 +140,21 @@ def _side(
     }
 
 
-def _common(plan: Plan, p: Problem, by_key: bool) -> tuple[dict[str, Any], int]:
-    """The fields of `Common`, and the number of blocks."""
+def _common(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: dict[str, Any]) -> dict[str, Any]:
+    """The fields of `Common`, for a call with no counter that is not ordered."""
     (batch, queries, heads, _), (_, keys, key_heads, _) = p.q.shape, p.k.shape
     planes, mask_heads, mask_rows, mask_columns = (1, 1, 1, 1) if p.blocks is None else p.blocks.shape
     block_queries, block_keys = p.block_shape
     query_side = _side(plan, p.cu_seqlens, queries, p.left, mask_rows, mask_columns, block_queries)
     key_side = _side(plan, p.cu_seqlens_k, keys, p.right, mask_columns, 1, block_keys)
-    outer, inner = (key_side, query_side) if by_key else (query_side, key_side)
-    slots = sequences.slots(1, outer["total"], outer["bounds"], config.tile(p, by_key))
-    tracks = batch * (key_heads if by_key else heads)
-    cap, tables = p.score_scale if p.softcap is None else p.softcap, ranges.plan_tables(plan, p)
-    common = {
+    outer, inner = (key_side, query_side) if tiles.by_key else (query_side, key_side)
+    tile_ids = sequences.tile_ids(1, outer["total"], outer["bounds"], tiles.outer)
+    tracks = batch * (key_heads if tiles.by_key else heads)
+    cap = p.score_scale if p.softcap is None else p.softcap
+    return {
         "outer": outer,
         "inner": inner,
-        "counter": plan.new("counter", (1,), torch.int32) if slots * tracks > plan.gpu.processors else None,
+        "counter": None,
         "blocks": plan.dense(p.blocks),
         "seed": plan.dense(p.seed),
         "ranges": tables["row_ranges"],
@@ -132,9 +163,13 @@ def _common(plan: Plan, p: Problem, by_key: bool) -> tuple[dict[str, Any], int]:
         "sequences": sequences.count(batch, p.cu_seqlens),
         "heads": heads,
         "group": heads // key_heads,
-        "slots": slots,
+        "tile_ids": tile_ids,
         "tracks": tracks,
-        "section": least(config.section(p, by_key), tracks),
+        "section": least(config.section(p, tiles.by_key), tracks),
+        "blocks_launched": least(tile_ids * tracks, plan.gpu.processors),
+        "query_tile_ids": sequences.tile_ids(batch, queries, p.cu_seqlens, 64),
+        "wave": config.wave(p) if tiles.by_key else 0,
+        "ordered": False,
         "mask_planes": planes,
         "mask_heads": mask_heads,
         "threshold": dropout.threshold(p.dropout if p.seed is not None else 0.0),
@@ -142,4 +177,3 @@ def _common(plan: Plan, p: Problem, by_key: bool) -> tuple[dict[str, Any], int]:
         "to_base_2": cap / math.log(2),
         "keep_scale": 1 / (1 - p.dropout),
     }
-    return common, least(slots * tracks, plan.gpu.processors)

@@ -1,285 +1,243 @@
-// Attention's backward pass in five products. A block owns keys and walks the queries of all their heads, 64 at a time,
-// on tiles [keys, queries]:
+// Attention's backward pass in five products. Each of two warpgroups owns 64 keys, and walks the queries of all their
+// heads on tiles [keys, queries]:
 //
 //   P = 2^(K Q^T - lse)     dS = P (V dO^T - delta)     dV += P dO     dK += dS Q     dQ += dS^T K
 //
-// dQ is added to float32 sums in global memory, in an order that varies from run to run. Up to a head size of 128, each
-// of two warpgroups owns 64 keys. Beyond it one warpgroup cannot hold both dK and dV, so the two share 64 keys: one
-// finds P and dV, and hands P to the other, which finds dS and dK.
-#include "scores.cuh"
+// dQ is summed over the jobs in float32 in global memory. If the call is `ordered`, the key tiles take their turns at
+// each tile of dQ from first to last. The first stores, so that nothing needs zeroing, and the last reads the sum and
+// writes dQ itself. A job only ever waits for one with a lower ticket, which some block has already taken.
+#include "by_key.cuh"
 
-// Per query, as `prepare_rows` writes them. The lse is in base 2, and is infinite where a row has no weights.
-struct alignas(16) Statistics { float lse[64], delta[64]; };
-// 64 queries by 64 channels, in the order of the accumulators: [warp][eight columns][lane].
-struct Sums { Quad quads[4][8][32]; };
-
-struct Arguments { FIELDS_OF_Arguments; };  // see kernels.py
-
-constexpr bool SHARES_KEYS = QK_SIZE > 128;
-constexpr int KEYS = SHARES_KEYS ? 64 : 128, QUERIES = 64, STAGES = QK_SIZE > 64 ? 2 : 4;
-// Heads of 64 leave registers for K and V.
-constexpr bool HOLDS_KEYS = QK_SIZE == 64;
-// dQ goes through shared memory to a bulk sum. Heads of 64 are faster without, and those of 256 have no room for it.
-#define STAGES_SUMS (QK_SIZE == 128 || QK_SIZE == 192)
-constexpr int PRODUCER_REGISTERS = RANGED && QK_SIZE < 256 ? 40 : 24, CONSUMER_REGISTERS = (504 - PRODUCER_REGISTERS) / 2;
-enum Barrier { WEIGHTS_READY = 8, JOB_DONE, SCORES_READY };  // the last is one of two, by the step's parity
-
-struct alignas(16) Step { int token, entry; DropoutKeys dropout; };
-
-struct Shared {
-  Box k[KEYS / 64][QK_BOXES], v[KEYS / 64][V_BOXES];
-  Box q[STAGES][1][QK_BOXES], d_out[STAGES][1][V_BOXES];
-  Box pairs[2][2];  // per warpgroup: dS by the step's parity, or P in float32. dK and dV leave through them.
-#if STAGES_SUMS
-  Sums d_q[QK_SIZE == 192 ? 3 : 2];
-#endif
-  Statistics statistics[STAGES];
-#if RANGED
-  QueryRanges ranges[STAGES];  // of a PARTIAL tile
-  u64 live[4][KEYS / 64];      // with each of `jobs`
-#endif
-  Step steps[STAGES];
-  Job jobs[4];      // one is taken before its keys have room, and one is still read after they are released
-  Ring<1> keys;
-  Ring<STAGES> queries;
-  Events<1> landed;
+// 64 queries' dQ, before its scale.
+struct Sums {
+  EightColumns columns[QK_WIDTH / 8];
 };
 
-DEVICE void produce(const Arguments& args, Shared& shared) {
-  const Common& common = args.common;
-  Filler filler{shared.landed};
-  for (int number = 0, step = 0;; ++number) {
-    Job& job = shared.jobs[u32(number) % 4];  // this warp has few registers. All its lanes write the same.
-    const bool found = job.take<KEYS, QUERIES, true>(common, number == 0, args.wave);
-    sync_warp();
-    int steps = found ? 0 : -1;
-    NO_UNROLL for (int i = 0; found && i < common.group; ++i) steps += job.count_steps<KEYS, QUERIES, true>(common, job.at.head * common.group + i);
-    if (lane() == 0) job.steps = steps;
-    shared.keys.await_room(number);
-    if (!found) {
-      if (lane() == 0) shared.keys.filled.arrive(number);
-      return;
-    }
-#if RANGED
-    u64* live = shared.live[u32(number) % 4];
-    if (lane() < KEYS / 64) live[lane()] = job.live(common, job.first + 64 * lane(), job.first + job.rows);
-    sync_warp();
-    const bool ragged = ~(live[0] & live[KEYS / 64 - 1]) != 0;
-    const auto clear = [&] {
-      NO_UNROLL for (int i = 0; i < KEYS / 64; ++i) clear_rows(shared.k[i], live[i]), clear_rows(shared.v[i], live[i]);
-    };
-#else
-    const bool ragged = common.packed() && job.rows < KEYS;
-    const auto clear = [&] { clear_tile(shared.k, job.rows), clear_tile(shared.v, job.rows); };
-#endif
-    filler.fill(
-        shared.keys.filled.at(number), sizeof(shared.k) + sizeof(shared.v), ragged,
-        [&](u32 event) { load_tile(args.k, shared.k, job.at, event), load_tile(args.v, shared.v, job.at, event); },
-        clear);
+// See kernels.py.
+struct Arguments {
+  FIELDS_OF_Arguments;
+};
 
-    const int first_slot = common.inner.first_slot(job.sequence, QUERIES);
-    const auto load_step = [&](int head, int flagged) {
-      const u32 stage = u32(step) % STAGES, range_bytes = RANGED && flagged & PARTIAL ? sizeof(QueryRanges) : 0;
-      const int token = without_flag(flagged);
-      const int entry = head * args.query_slots + first_slot + token / QUERIES, rows = job.inner.length - token;
-      shared.queries.await_room(step);
-      if (lane() == 0) shared.steps[stage] = {flagged, entry, DropoutKeys::of(common, job.sequence, head)};
-      filler.fill(
-          shared.queries.filled.at(step++), sizeof(shared.q[0]) + sizeof(shared.d_out[0]) + sizeof(Statistics) + range_bytes,
-          common.packed() && rows < QUERIES,
-          [&](u32 event) {
-            const Position at = {job.at.batch, job.inner.start + token, head, 0};
-            load_tile(args.q, shared.q[stage], at, event), load_tile(args.d_out, shared.d_out[stage], at, event);
-            bulk_load(address_of(&shared.statistics[stage]), args.statistics + entry, sizeof(Statistics), event);
-#if RANGED
-            if (range_bytes) bulk_load(address_of(&shared.ranges[stage]), common.ranges + first_slot + token / QUERIES, range_bytes, event);
-#endif
-          },
-          [&] { clear_tile(shared.q[stage], rows), clear_tile(shared.d_out[stage], rows); });
-    };
-    // Jobs stay in step only if they take all heads of a tile together, which heads with masks of their own cannot do.
-    const int sharing = common.mask_heads > 1 || args.wave == 0 ? 1 : common.group;
-    for (int first = job.at.head * common.group; first < (job.at.head + 1) * common.group; first += sharing)
-      job.each_tile<KEYS, QUERIES, true>(common, first, [&](int token) {
-        NO_UNROLL for (int i = 0; i < sharing; ++i) load_step(first + i, token);
-      });
+static_assert(OUTER == 128);
+static_assert(ALTERNATES || QK_WIDTH >= 128, "to share a step's dQ, each warpgroup needs 64 channels of it");
+// Of the helping warpgroup's warps. Two add dQ, in alternate steps, since each addition takes longer than a step.
+enum Role { SCHEDULES, LOADS, ADDS };
+// With ALTERNATES, one warpgroup finds a step's whole dQ.
+constexpr int WARPS_PER_SUM = ALTERNATES ? 4 : 8;
+constexpr int STEPS = Schedule<STAGES>::STEPS;
+
+struct Shared {
+  Operands operands;
+  Tile<OUTER, INNER> d_scores[SCORE_STAGES];
+  Sums d_q[SUM_STAGES];
+  Records records;
+  Ring<SCORE_STAGES> scores;
+  Events<STEPS> turn_came, summed;
+};
+
+// One thread's whole work. When it frees a step's record, that step's `d_q` is free too.
+DEVICE void add_sums(const Arguments& args, Shared& shared, int first_step) {
+  auto& schedule = shared.records.schedule;
+  for (int step = first_step;; step += 2) {
+    const Step& record = schedule.await_step(step);
+    if (record.token < 0) return;
+    const int entry = record.entry, turn = record.turn;
+    const bool adds = !record.adds_last;
+    if (record.turn_before > 0) await_count(args.turns + entry, record.turn_before);
+    shared.turn_came.arrive(step);
+    shared.summed.wait(step);
+    if (adds) {
+      const u32 staged = address_of(&shared.d_q[u32(step) % SUM_STAGES]);
+      if (record.adds_first) bulk_store(args.sums + entry, staged, sizeof(Sums));
+      else bulk_add_floats(args.sums + entry, staged, sizeof(Sums));
+      commit_stores();
+      await_stores<0>();
+    }
+    schedule.steps.emptied.arrive(step);
+    if (adds && args.walk.common.ordered) {
+      complete_stores();
+      announce(args.turns + entry, turn);
+    }
   }
 }
 
-template <int N> DEVICE Quad quad(const Accumulator<N>& a, int i) { return {a.x[4 * i], a.x[4 * i + 1], a.x[4 * i + 2], a.x[4 * i + 3]}; }
-
-// A consuming warpgroup, which finds dV, dK or both.
-template <bool FINDS_VALUES, bool FINDS_KEYS> struct Consumer {
+struct Consumer {
   const Arguments& args;
   Shared& shared;
   const int consumer;
-  Accumulator<FINDS_VALUES ? V_SIZE : 4> d_v;
-  Accumulator<FINDS_KEYS ? QK_SIZE : 4> d_k;
-  Fragments<FORMAT, 64> k, v;
+  Operands& operands = shared.operands;
+  Records& records = shared.records;
+  // dQ needs both warpgroups' dS. Given the room, the first finds it a step late, which lets it run ahead of the second,
+  // so that one's arithmetic falls beside the other's products.
+  const int lag = SCORE_STAGES > 1 && consumer == 0 && LAGS;
+  Accumulator<V_WIDTH> d_v;
+  Accumulator<QK_WIDTH> d_k;
+  Fragments<FORMAT, QK_WIDTH> k;  // if HELD > 0
+  Fragments<FORMAT, V_WIDTH> v;   // if HELD > 1
 
-  DEVICE int key_box() const { return SHARES_KEYS ? 0 : consumer; }
+  // ---- dQ
 
-  // Returns the weights that dropout kept. Leaves in `s` the factor of dS: P times the softcap's derivative, negated
-  // where dropped.
-  DEVICE Fragments<FORMAT, QUERIES> weigh(Accumulator<QUERIES>& s, const Scorer<QUERIES>& scorer, u32 stage) const {
-    const Common& common = args.common;
-    const Step step = shared.steps[stage];
-#if RANGED
-    cap_scores(common, s);
-    if (ballot(step.token & PARTIAL))
-      confine_keys(s, shared.ranges[stage], scorer.job.first + scorer.first_row, shared.live[&scorer.job - shared.jobs][key_box()]);
-#else
-    scorer.score(common, s, step.token);
-#endif
-    const int key = scorer.job.first + scorer.first_row + own_row(0), query = without_flag(step.token) + own_column(0);
-    return fragments<FORMAT, QUERIES>([&](int pair) {
-      const auto one = [&](int i, float lse) {
-        float& x = s.x[2 * pair + i];
-        const float weight = power_of_2(x * common.to_base_2 - lse), factor = SOFTCAP ? weight * fmaxf(1 - x * x, 0.f) : weight;
-        const bool kept = !DROPOUT || step.dropout.keeps(query + pair / 2 * 8 + i, key + pair % 2 * 8, common.threshold);
-        x = kept ? factor : -factor;
-        return !DROPOUT || SOFTCAP ? (kept ? weight : 0) : fmaxf(x, 0.f);
-      };
-      const Pair lse = at_columns(shared.statistics[stage].lse, pair);
-      return Pair{one(0, lse.x), one(1, lse.y)};
-    });
+  DEVICE bool has_turn(int step) const { return u32(step) % 2 == consumer; }
+
+  template <int N>
+  DEVICE void start_part(Accumulator<N>& d_q, int step, int slab) const {
+    multiply<OUTER, FORMAT>(d_q, OVERWRITE, down(shared.d_scores[u32(step) % SCORE_STAGES]), down(operands.k, slab));
   }
-
-  DEVICE Fragments<FORMAT, QUERIES> score_gradients(const Accumulator<QUERIES>& factors, const Accumulator<QUERIES>& d_weights, u32 stage) const {
-    const auto one = [&](float factor, float d_weight, float delta) {
-      return DROPOUT ? fabsf(factor) * ((factor > 0 ? args.common.keep_scale : 0) * d_weight - delta) : factor * (d_weight - delta);
-    };
-    return fragments<FORMAT, QUERIES>([&](int pair) {
-      const Pair delta = at_columns(shared.statistics[stage].delta, pair);
-      return Pair{one(factors[pair].x, d_weights[pair].x, delta.x), one(factors[pair].y, d_weights[pair].y, delta.y)};
-    });
-  }
-
-  template <int N> DEVICE void add_query_gradients(const Accumulator<N>& d_q, int entry, int first_box) {
-    Sums* sums = args.d_q + i64(entry) * QK_BOXES + first_box;
-#if STAGES_SUMS
-    Sums* staged = shared.d_q + (SHARES_KEYS ? first_box : consumer);
-    const int own_warp = warp_uniform(warp());
-    if (lane() == 0) await_stores<0>();
-    sync_warp();
-    UNROLL for (int i = 0; i < N / 8; ++i) staged[i / 8].quads[warp()][i % 8][lane()] = quad(d_q, i);
-    fence_shared_writes(), sync_warp();
-    if (lane() == 0) {
-      UNROLL for (int box = 0; box < N / 64; ++box)
-        bulk_add_floats(sums[box].quads[own_warp], address_of(staged[box].quads[own_warp]), sizeof(Sums) / 4);
-      commit_stores();
-    }
-#else
-    UNROLL for (int i = 0; i < N / 8; ++i) add_quad(&sums[i / 8].quads[warp()][i % 8][lane()], quad(d_q, i));
-#endif
-  }
-
-  DEVICE void take_step(const Scorer<QUERIES>& scorer, int step) {
-    const u32 stage = u32(step) % STAGES, parity = u32(step) % 2;
-    const Box *q = shared.q[stage][0], *d_out = shared.d_out[stage][0];
-    Sums& handed = reinterpret_cast<Sums&>(shared.pairs[0]);
-    Accumulator<QUERIES> s, d_weights;
-    shared.queries.filled.wait(step);
-    if constexpr (HOLDS_KEYS) {
-      multiply(s, OVERWRITE, k, along(q));
-      multiply(d_weights, OVERWRITE, v, along(d_out));
-    } else {
-      if constexpr (FINDS_VALUES) multiply<QK_SIZE, FORMAT>(s, OVERWRITE, along(shared.k[key_box()]), along(q));
-      if constexpr (FINDS_KEYS) multiply<V_SIZE, FORMAT>(d_weights, OVERWRITE, along(shared.v[key_box()]), along(d_out));
-    }
-
-    Fragments<FORMAT, QUERIES> weights, d_scores;
-    if constexpr (FINDS_VALUES) {
-      finish<FINDS_KEYS>(s);
-      weights = weigh(s, scorer, stage);
-      if constexpr (!FINDS_KEYS) {
-        UNROLL for (int i = 0; i < 8; ++i) handed.quads[warp()][i][lane()] = quad(s, i);
-        signal_threads(WEIGHTS_READY, 2 * WARPGROUP);
-      }
-      multiply(d_v, ADD, weights, down(d_out));
-    } else {
-      sync_threads(WEIGHTS_READY, 2 * WARPGROUP);
-      UNROLL for (int i = 0; i < 8; ++i) {
-        const Quad x = handed.quads[warp()][i][lane()];
-        s.set(2 * i, {x.a, x.b}), s.set(2 * i + 1, {x.c, x.d});
-      }
-    }
-    const int entry = warp_uniform(shared.steps[stage].entry);
-    if constexpr (FINDS_KEYS) {
-      finish<FINDS_VALUES>(d_weights);
-      d_scores = score_gradients(s, d_weights, stage);
-      store(&shared.pairs[consumer][parity], d_scores);
+  template <int N>
+  DEVICE void deliver_part(Accumulator<N>& d_q, int step, int slab) const {
+    const Step& record = records.schedule.step(step);
+    if (!ballot(record.adds_last)) {
+      write_columns(shared.d_q[u32(step) % SUM_STAGES].columns + 8 * slab, d_q);
       fence_shared_writes();
+      return;
     }
-    const auto start_key_gradients = [&] { if constexpr (FINDS_KEYS) multiply(d_k, ADD, d_scores, down(q)); };
-
-    // dQ is shared out by channels. With one box of them, the warpgroups take turns.
-    if (QK_BOXES > 1 || parity == consumer) {
-      Accumulator<!SHARES_KEYS ? 64 : FINDS_VALUES ? 128 : QK_SIZE - 128> d_q;
-      const int first_box = SHARES_KEYS ? 2 * FINDS_KEYS : QK_BOXES > 1 ? consumer : 0;
-      sync_threads(SCORES_READY + parity, 2 * WARPGROUP);
-      multiply<KEYS, FORMAT>(d_q, OVERWRITE, down<2>(&shared.pairs[SHARES_KEYS][parity]), down<QK_BOXES>(&shared.k[0][first_box]));
-      if (!FINDS_KEYS) {
-        finish<1>(d_k, d_v);
-        shared.queries.release(step);
-        finish<0>(d_q);
-        add_query_gradients(d_q, entry, first_box);
-      } else {
-        start_key_gradients();
-        finish<1>(d_v, d_q);
-        add_query_gradients(d_q, entry, first_box);
-        finish<0>(d_k);
-        shared.queries.release(step);
+    if (ballot(!record.adds_first)) {
+      shared.turn_came.wait(step);
+      UNROLL for (int i = 0; i < N / 8; ++i) {
+        const Quad x = load_fresh(&args.sums[record.entry].columns[8 * slab + i].own());
+        d_q.set(2 * i, d_q[2 * i] + Pair{x.a, x.b});
+        d_q.set(2 * i + 1, d_q[2 * i + 1] + Pair{x.c, x.d});
       }
-    } else {
-      signal_threads(SCORES_READY + parity, 2 * WARPGROUP);
-      start_key_gradients();
-      sync_warpgroup();  // no warp still reads the last step's dS, whose place the next step takes
+    }
+    Position at = record.at;
+    at.channel = 64 * slab;
+    args.d_q.store<QK_SIZE>(at, record.rows, d_q, {args.walk.scale, args.walk.scale});
+  }
+
+  // This warpgroup's share of a step's dQ. `meanwhile` may finish the products that were started before.
+  template <class Meanwhile>
+  DEVICE void find_query_gradients(int step, Meanwhile meanwhile) const {
+    constexpr int REST = ALTERNATES ? 0 : QK_WIDTH - 128;  // channels, which the two take in turn
+    Accumulator<ALTERNATES ? QK_WIDTH : 64> d_q;
+    shared.scores.filled.wait(step);
+    start_part(d_q, step, ALTERNATES ? 0 : consumer);
+    meanwhile();
+    if (step >= SUM_STAGES) records.schedule.steps.emptied.wait(step - SUM_STAGES);
+    finish<0>(d_q);
+    if (REST == 0) shared.scores.release(step);
+    deliver_part(d_q, step, ALTERNATES ? 0 : consumer);
+    if constexpr (REST > 0) {
+      if (has_turn(step)) {
+        Accumulator<(REST > 0 ? REST : 16)> rest;
+        start_part(rest, step, 2);
+        finish<0>(rest);
+        deliver_part(rest, step, 2);
+      }
+      shared.scores.release(step);
+    }
+    sync_warp();
+    if (lane() == 0) shared.summed.arrive(step);
+  }
+
+  // ---- dK and dV
+
+  DEVICE void start_weight_gradients(Scores& d_weights, u32 stage) {
+    if constexpr (HELD > 1) multiply(d_weights, OVERWRITE, v, along(operands.d_out[stage]));
+    else multiply<V_WIDTH, FORMAT>(d_weights, OVERWRITE, along(operands.v, 64 * consumer), along(operands.d_out[stage]));
+  }
+
+  // Leaves dV's product running.
+  DEVICE Fragments<FORMAT, INNER> find_score_gradients(const Weigher& weigher, int step) {
+    const u32 stage = u32(step) % STAGES;
+    Scores s, d_weights;
+    if constexpr (HELD > 0) multiply(s, OVERWRITE, k, along(operands.q[stage]));
+    else multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(operands.k, 64 * consumer), along(operands.q[stage]));
+    if (!THRIFTY) start_weight_gradients(d_weights, stage);
+    finish<!THRIFTY>(s);
+    auto weights = weigher.weigh(s, records.schedule.step(step), stage);
+    // Short of registers, dP takes the place of the scores, and the factors of dS are rounded.
+    const auto factors = DROPOUT || SOFTCAP ? rounded<FORMAT>(s) : weights;
+    if (THRIFTY) start_weight_gradients(d_weights, stage);
+    multiply(d_v, ADD, weights, down(operands.d_out[stage]));
+    finish<1>(d_weights);
+    if constexpr (THRIFTY) return weigher.score_gradients(factors, d_weights, stage);
+    else return weigher.score_gradients(s, d_weights, stage);
+  }
+
+  DEVICE void take_step(const Weigher& weigher, int step, bool opens) {
+    records.queries.filled.wait(step);
+    auto d_scores = find_score_gradients(weigher, step);
+    shared.scores.await_room(step);
+    store(reinterpret_cast<Box*>(&shared.d_scores[u32(step) % SCORE_STAGES]) + consumer, d_scores);
+    multiply(d_k, ADD, d_scores, down(operands.q[u32(step) % STAGES]));
+    fence_shared_writes();
+    shared.scores.announce(step);
+
+    const bool owes = !(lag && opens) && (!ALTERNATES || has_turn(step - lag));
+    if (THRIFTY || !owes) {
       finish<0>(d_k, d_v);
-      shared.queries.release(step);
+      records.queries.release(step);
+      if (THRIFTY && owes) find_query_gradients(step - lag, [] {});
+    } else {
+      find_query_gradients(step - lag, [&] {
+        finish<1>(d_k, d_v);
+        records.queries.release(step);
+      });
     }
   }
 
   DEVICE void run() {
-    for (int number = 0, step = 0;; ++number) {
-      shared.keys.filled.wait(number);
-      if (leads_warpgroup()) await_stores<0>();
-      sync_warpgroup();  // the last job's results have left `pairs`
-      const Job& job = shared.jobs[u32(number) % 4];
-      const int steps = warp_uniform(job.steps);
-      if (steps < 0) break;
-      const Scorer<QUERIES> scorer(job, 64 * key_box());
-      if constexpr (HOLDS_KEYS) k = load<false, FORMAT>(shared.k[consumer][0]), v = load<false, FORMAT>(shared.v[consumer][0]);
-      d_k = {}, d_v = {};
-      for (const int end = step + steps; step < end; ++step) take_step(scorer, step);
-      shared.keys.release(number);
-      sync_threads(JOB_DONE, 2 * WARPGROUP);  // neither warpgroup reads the other's `pairs` any more
+    const KeyWalk& walk = args.walk;
+    for (int number = 0, step = 0, steps; (steps = records.schedule.await_job(number)) >= 0; ++number) {
+      const Job& job = records.schedule.job(number);
+      const Weigher weigher(walk.common, records, job, 64 * consumer);
+      d_k = {};
+      d_v = {};
+      records.keys.filled.wait(number);
+      if constexpr (HELD > 0) k = load_rows<FORMAT>(operands.k, 64 * consumer);
+      if constexpr (HELD > 1) v = load_rows<FORMAT>(operands.v, 64 * consumer);
+      for (const int first = step; step < first + steps; ++step) take_step(weigher, step, step == first);
 
-      Position at = job.at;
-      at.token += 64 * key_box();
-      const int rows = job.rows - 64 * key_box();
-      const float keep_scale = args.common.keep_scale;
-      if constexpr (FINDS_VALUES) store_rows(args.d_v, at, rows, d_v, {keep_scale, keep_scale}, shared.pairs[consumer]);
-      if constexpr (FINDS_KEYS) store_rows(args.d_k, at, rows, d_k, {args.scale, args.scale}, shared.pairs[consumer]);
+      const bool owes = lag && steps > 0 && (!ALTERNATES || has_turn(step - 1));
+      if (!owes) records.keys.release(number);
+      const Position at = later(job.at, 64 * consumer);
+      walk.d_v.store<V_SIZE>(at, job.rows - 64 * consumer, d_v, {walk.common.keep_scale, walk.common.keep_scale});
+      walk.d_k.store<QK_SIZE>(at, job.rows - 64 * consumer, d_k, {walk.scale, walk.scale});
+      records.schedule.jobs.release(number);
+      if (owes) {
+        find_query_gradients(step - 1, [&] {
+          await_products<0>();
+          if (QK_WIDTH <= 128) records.keys.release(number);
+        });
+        if (QK_WIDTH > 128) records.keys.release(number);
+      }
     }
-    if (lane() == 0) await_stores<0>();
   }
 };
 
-KERNEL(seqmix_attention_hopper_backward, 3 * WARPGROUP, Shared, Arguments) {
+DEVICE void help(const Arguments& args, Shared& shared) {
+  auto& schedule = shared.records.schedule;
+  const int role = warp_uniform(warp());
+  if (role == SCHEDULES) {
+    const int end = list_jobs(args.walk.common, schedule);
+    NO_UNROLL for (int step = end; step < end + 2; ++step) {  // for each adding warp
+      schedule.steps.await_room(step);
+      if (lane() == 0) schedule.step(step).token = -1;
+      schedule.steps.announce(step);
+    }
+  } else if (role == LOADS) {
+    Loader{args.walk, shared.operands, shared.records, /*frees_steps=*/false}.run();
+  } else if (lane() == 0) {
+    add_sums(args, shared, role - ADDS);
+  }
+}
+
+KERNEL(seqmix_attention_hopper_backward, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
-    shared.keys.init(8), shared.queries.init(8), shared.landed.init(1);
+    shared.records.init();
+    shared.scores.filled.init(CONSUMING_WARPS);
+    shared.scores.emptied.init(WARPS_PER_SUM);
+    shared.turn_came.init(1);
+    shared.summed.init(WARPS_PER_SUM);
     fence_shared_writes();
   }
-  sync_threads(0, 3 * WARPGROUP);
-  if (warpgroup() == 2) {
-    shrink_registers<PRODUCER_REGISTERS>();
-    if (warp_uniform(warp()) == 0) produce(args, shared);
+  sync_threads(BLOCK_BARRIER, Budget::THREADS);
+  if (Budget::is_helper()) {
+    Budget::become_helper();
+    help(args, shared);
   } else {
-    grow_registers<CONSUMER_REGISTERS>();
-    if constexpr (!SHARES_KEYS) Consumer<true, true>{args, shared, warpgroup()}.run();
-    else if (warpgroup() == 0) Consumer<true, !SHARES_KEYS>{args, shared, 0}.run();
-    else Consumer<!SHARES_KEYS, true>{args, shared, 1}.run();
+    Budget::become_main();
+    Consumer{args, shared, warpgroup()}.run();
   }
 }

@@ -1,4 +1,7 @@
-"""The Hopper kernels' tiles, and the calls that Triton's run faster, fitted on an H100."""
+"""The order of the Hopper kernels' jobs, and the calls that Triton runs faster.
+
+`scripts/fit attention-order` and `scripts/fit attention-routes` fit them on an H100.
+"""
 
 from seqmix.ops.attention.problem import Problem
 from seqmix.runtime import hardware, sequences
@@ -6,11 +9,6 @@ from seqmix.runtime.plans.symbols import most
 
 # The bytes that the jobs of one section of heads may share in the L2 cache, and the fewest key heads in a section.
 _SECTION_BYTES, _LEAST_SECTION = 2**25, 4
-
-
-def tile(p: Problem, by_key: bool) -> int:
-    """The tokens in a job: QUERIES of forward.cu, or KEYS of backward.cu."""
-    return 64 if by_key and p.q.shape[3] > 128 else 128
 
 
 def section(p: Problem, by_key: bool) -> int:
@@ -22,15 +20,23 @@ def section(p: Problem, by_key: bool) -> int:
 
 
 def wave(p: Problem) -> int:
-    """`wave` of backward.cu. In a packed batch, jobs keep in step less well, which pays only with grouped heads."""
+    """`wave` of jobs.cuh. In a packed batch, jobs keep in step less well, which pays only with grouped heads.
+
+    It makes the order in which dK and dV are summed depend on the batch.
+    """
     pays = p.right == 0 and (p.cu_seqlens is None or p.q.shape[2] > p.k.shape[2])
-    return hardware.describe(p.q.device).processors if pays else 0
+    return hardware.describe(p.q.device).processors if pays and not p.deterministic else 0
+
+
+def ordered(p: Problem) -> bool:
+    """Whether the jobs take turns at dQ. Under a block mask they advance unevenly, and would wait for each other."""
+    return p.deterministic or p.blocks is None
 
 
 def _jobs(p: Problem, by_key: bool) -> float:
     """Jobs per processor."""
     (batch, length, heads, _), bounds = (p.k if by_key else p.q).shape, p.cu_seqlens
-    return heads * sequences.slots(batch, length, bounds, tile(p, by_key)) / hardware.describe(p.q.device).processors
+    return heads * sequences.tile_ids(batch, length, bounds, 128) / hardware.describe(p.q.device).processors
 
 
 def _mean_length(p: Problem, total: int) -> float:

@@ -2,258 +2,254 @@
 //
 //   m' = max(m, rowmax(S))      P = 2^(S - m')      l' = l 2^(m - m') + rowsum(P)      O' = O 2^(m - m') + P V
 //
-// A sink is the starting m, with l = 1. S, m, l and O are float32, and P is rounded to the inputs' format. A tile's
-// softmax overlaps the product P V of the tile before, and the other warpgroups' products.
+// A sink is the starting m, with l = 1. S, m, l and O are float32, and P is rounded to the inputs' format. A step's
+// softmax overlaps the product P V of the step before, even if that belongs to the job before.
 #include "scores.cuh"
 
-struct Arguments { FIELDS_OF_Arguments; };  // see kernels.py
-
-constexpr int CONSUMERS = 2, QUERIES = 64 * CONSUMERS, KEYS = V_SIZE > 128 ? 64 : 128, STAGES = QK_SIZE > 64 ? 2 : 4;
-// A narrow head leaves registers for Q, and its softmax takes longer than its products. So it rescales O only when a
-// maximum has changed, where a wide one rescales while the scores' product runs.
-constexpr bool NARROW = QK_SIZE <= 128;
-
-struct Assignment {
-  Job job;
-  DropoutKeys dropout;
-  float sink;
-#if RANGED
-  QueryRanges ranges[CONSUMERS];
-  QueryTile tiles[CONSUMERS];
-#endif
+// See kernels.py.
+struct Arguments {
+  FIELDS_OF_Arguments;
 };
+
+constexpr int CONSUMERS = OUTER / 64;
+using Budget = RegisterBudget<CONSUMERS, HELPER_REGISTERS>;
+enum Role { SCHEDULES, LOADS_QUERIES, LOADS_KEYS, LOADS_VALUES };  // of the helping warpgroup's warps
+
+using KeysOnWay = KeyStream<QK_WIDTH, STAGES>;
+using ValuesOnWay = KeyStream<V_WIDTH, STAGES>;
 
 struct Shared {
-  Box q[CONSUMERS][QK_BOXES];
-  Box k[STAGES][QK_BOXES][KEYS / 64];  // a product needs a tile's keys evenly spaced
-  Box v[STAGES][KEYS / 64][V_BOXES];
-  Box out[CONSUMERS][QK_SIZE == 64 || QK_SIZE == 192 ? 1 : 2];
-  Assignment assignments[2];           // a job's is still read after its queries are released
-  int tokens[STAGES];
-  u64 live[STAGES][KEYS / 64];
-  Ring<1> queries;
-  Ring<STAGES> keys, values;
-  Events<1> landed;
+  Tile<64, QK_WIDTH> q[CONSUMERS];
+  KeysOnWay::Keys k[STAGES];
+  ValuesOnWay::Keys v[STAGES];
+  Schedule<STAGES> schedule;
+  Ring<1> queries[CONSUMERS];
+  KeysOnWay::Barriers key_barriers;
+  ValuesOnWay::Barriers value_barriers;
+
+  DEVICE KeysOnWay keys() { return {k, key_barriers}; }
+  DEVICE ValuesOnWay values() { return {v, value_barriers}; }
 };
-
-DEVICE void produce(const Arguments& args, Shared& shared) {
-  const Common& common = args.common;
-  Filler filler{shared.landed};
-  for (int number = 0, step = 0;; ++number) {
-    Job job;
-    const bool found = job.take<QUERIES, KEYS, false>(common, number == 0);
-    job.steps = found ? job.count_steps<QUERIES, KEYS, false>(common, job.at.head) : -1;
-    shared.queries.await_room(number);
-    if (lane() == 0) {
-      Assignment& assignment = shared.assignments[number % 2];
-      assignment.job = job;
-      if (found) {
-        assignment.dropout = DropoutKeys::of(common, job.sequence, job.at.head);
-        assignment.sink = args.sinks ? number_at(args.sinks, args.sink_format, job.at.head) * LOG2_E : minus_infinity();
-#if RANGED
-        const int tiles = min((job.rows + 63) / 64, CONSUMERS), slot = job.query_slot + job.first / 64;
-        const u32 range_bytes = tiles * sizeof(QueryRanges), tile_bytes = tiles * sizeof(QueryTile);
-        const u32 event = shared.queries.filled.expect(number, sizeof(shared.q) + range_bytes + tile_bytes);
-        bulk_load(address_of(assignment.ranges), common.ranges + slot, range_bytes, event);
-        bulk_load(address_of(assignment.tiles), common.query_tiles + slot, tile_bytes, event);
-#else
-        const u32 event = shared.queries.filled.expect(number, sizeof(shared.q));
-#endif
-        load_tile(args.q, shared.q, job.at, event);
-      } else {
-        shared.queries.filled.arrive(number);
-      }
-    }
-    if (!found) return;
-
-    const int key_head = job.at.head / common.group;
-    const auto load_values = [&](int step, int flagged) {
-      auto& tile = shared.v[u32(step) % STAGES];
-      const int token = without_flag(flagged), rows = job.inner.length - token;
-      shared.values.await_room(step);
-      filler.fill(
-          shared.values.filled.at(step), sizeof(tile), RANGED ? flagged & PARTIAL : common.packed() && rows < KEYS,
-          [&](u32 event) { load_tile(args.v, tile, {job.at.batch, job.inner.start + token, key_head, 0}, event); },
-          [&] {
-#if RANGED
-            UNROLL for (int i = 0; i < KEYS / 64; ++i) clear_rows(tile[i], job.live(common, token + 64 * i, job.inner.length));
-#else
-            clear_tile(tile, rows);
-#endif
-          });
-    };
-    // Values are needed one step later than their keys, so they are asked for one step later.
-    int last_token = -1;
-    job.each_tile<QUERIES, KEYS, false>(common, job.at.head, [&](int flagged) {
-      const int token = without_flag(flagged);
-      shared.keys.await_room(step);
-      if (lane() == 0) {
-        auto& tile = shared.k[u32(step) % STAGES];
-        shared.tokens[u32(step) % STAGES] = flagged;
-#if RANGED
-        if (flagged & PARTIAL) {
-          UNROLL for (int i = 0; i < KEYS / 64; ++i)
-            shared.live[u32(step) % STAGES][i] = job.live(common, token + 64 * i, job.inner.length);
-        }
-#endif
-        const u32 event = shared.keys.filled.expect(step, sizeof(tile));
-        UNROLL for (int box = 0; box < QK_BOXES; ++box)
-          UNROLL for (int i = 0; i < KEYS / 64; ++i)
-            args.k.load<1>(&tile[box][i], {job.at.batch, job.inner.start + token + 64 * i, key_head, 64 * box}, event);
-      }
-      if (last_token >= 0) load_values(step - 1, last_token);
-      last_token = flagged, ++step;
-    });
-    if (last_token >= 0) load_values(step - 1, last_token);
-  }
-}
 
 // A thread's share of two rows' running softmax.
 struct Softmax {
+  // The maximum m is left as it is until a score exceeds it by so much, which spares most steps the rescaling of O.
+  static constexpr float SLACK = 2;
   float top[2], total[2], rescale[2];
 
-  DEVICE explicit Softmax(float sink) : top{sink, sink} { total[0] = total[1] = lane() % 4 == 0; }
+  DEVICE void reset(float sink) {
+    top[0] = top[1] = sink;
+    total[0] = total[1] = lane() % 4 == 0;
+  }
 
   // From scores to weights.
-  DEVICE void absorb(Accumulator<KEYS>& s, float to_base_2) {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      Pair most = s[half], sum = {};
-      UNROLL for (int pair = 2 + half; pair < s.PAIRS; pair += 2) most = {fmaxf(most.x, s[pair].x), fmaxf(most.y, s[pair].y)};
-      const float new_top = fmaxf(top[half], row_max(fmaxf(most.x, most.y)) * to_base_2);
+  DEVICE void absorb(Scores& s, float to_base_2) {
+    UNROLL for (int lower = 0; lower < 2; ++lower) {
+      Pair most = s[lower];
+      UNROLL for (int pair = 2 + lower; pair < s.PAIRS; pair += 2)
+        most = {fmaxf(most.x, s[pair].x), fmaxf(most.y, s[pair].y)};
+      const float highest = row_max(fmaxf(most.x, most.y)) * to_base_2;
+      const float new_top = highest > top[lower] + SLACK ? highest : top[lower];
       const float shift = new_top == minus_infinity() ? 0 : new_top;
-      rescale[half] = power_of_2(top[half] - shift), top[half] = new_top;
-      UNROLL for (int pair = half; pair < s.PAIRS; pair += 2) {
+      rescale[lower] = power_of_2(top[lower] - shift);
+      top[lower] = new_top;
+      Pair sum = {};
+      UNROLL for (int pair = lower; pair < s.PAIRS; pair += 2) {
         s.set(pair, {power_of_2(s[pair].x * to_base_2 - shift), power_of_2(s[pair].y * to_base_2 - shift)});
-        sum = pair == half ? s[pair] : sum + s[pair];
+        sum = pair == lower ? s[pair] : sum + s[pair];
       }
-      total[half] = total[half] * rescale[half] + (sum.x + sum.y);
+      total[lower] = total[lower] * rescale[lower] + (sum.x + sum.y);
     }
   }
 };
 
-// The warpgroups start their products in turn, so that one's softmax falls beside another's products. With heads of 64
-// that only makes them wait.
+// With TAKES_TURNS, the warpgroups start their products in turn, so that one's softmax falls beside another's products.
 struct Turns {
-  static constexpr bool TAKEN = QK_SIZE > 64;
   const int consumer;
-  DEVICE explicit Turns(int consumer) : consumer(consumer) { if (consumer == CONSUMERS - 1) pass(); }
-  DEVICE void take() const { if (TAKEN) sync_threads(8 + consumer, 2 * WARPGROUP); }
-  DEVICE void pass() const { if (TAKEN) signal_threads(8 + (consumer + 1) % CONSUMERS, 2 * WARPGROUP); }
+
+  DEVICE explicit Turns(int consumer) : consumer(consumer) {
+    if (consumer == CONSUMERS - 1) pass();
+  }
+  DEVICE void take() const {
+    if (TAKES_TURNS) sync_threads(OWN_BARRIERS + consumer, 2 * WARPGROUP);
+  }
+  DEVICE void pass() const {
+    if (TAKES_TURNS) signal_threads(OWN_BARRIERS + (consumer + 1) % CONSUMERS, 2 * WARPGROUP);
+  }
 };
 
-DEVICE void consume(const Arguments& args, Shared& shared, int consumer) {
+struct Consumer {
+  const Arguments& args;
+  Shared& shared;
+  const int consumer;
   const Common& common = args.common;
-  const Turns turns(consumer);
-  for (int number = 0, step = 0;; ++number) {
-    shared.queries.filled.wait(number);
-    const Assignment& assignment = shared.assignments[number % 2];
-    const Job& job = assignment.job;
-    const int steps = warp_uniform(job.steps);
-    if (steps < 0) break;
-    step = warp_uniform(step);
-#if RANGED
-    // A warpgroup with no rows gets no ranges, and may make of its scores what it likes.
-    const QueryRangeScorer<KEYS> scorer = {assignment.ranges[consumer], assignment.tiles[consumer].all};
-#else
-    const Scorer<KEYS> scorer(job, 64 * consumer);
-#endif
-    Softmax softmax(assignment.sink);
-    Accumulator<V_SIZE> out = {};
-    Accumulator<KEYS> s;
-    Fragments<FORMAT, QK_SIZE> q;
-    if constexpr (NARROW) q = load<false, FORMAT, QK_SIZE>(shared.q[consumer][0]);
+  const Turns turns{consumer};
+  int number = 0;         // of the job whose scores come next
+  int step = 0, end = 0;  // the next step, and the one after that job's last
+  RowMask mask;
+  Softmax softmax;
+  Scores s;
+  Fragments<FORMAT, QK_WIDTH> q;  // if HOLDS_QUERIES
+  Fragments<FORMAT, INNER> weights;
+  Accumulator<V_WIDTH> out;
 
-    const auto start_scores = [&] {
-      const auto keys = along<KEYS / 64>(shared.k[u32(step) % STAGES][0]);
-      if constexpr (NARROW) multiply(s, OVERWRITE, q, keys);
-      else multiply<QK_SIZE, FORMAT>(s, OVERWRITE, along(shared.q[consumer]), keys);
-    };
-    const auto start_output = [&](Fragments<FORMAT, KEYS>& weights) {
-      shared.values.filled.wait(step - 1);
-      multiply(out, ADD, weights, down<V_BOXES>(shared.v[u32(step - 1) % STAGES][0]));
-    };
-    const auto weigh = [&](int token) {
-#if RANGED
-      scorer.score(common, s, token, shared.live[u32(step) % STAGES]);
-      shared.keys.release(step);
-#else
-      shared.keys.release(step);
-      scorer.score(common, s, token);
-#endif
-      softmax.absorb(s, common.to_base_2);
-      if constexpr (DROPOUT) {
-        const DropoutKeys dropout = assignment.dropout;
-        const int query = job.first + 64 * consumer + own_row(0), key = without_flag(token) + own_column(0);
-        UNROLL for (int i = 0; i < KEYS / 2; ++i)
-          s.x[i] = dropout.keeps(query + i / 2 % 2 * 8, key + i / 4 * 8 + i % 2, common.threshold) ? s.x[i] : 0;
-      }
-    };
-    const auto rescale = [&] { out.fill([&](int pair) { return out[pair] * softmax.rescale[pair % 2]; }); };
-
-    if (steps > 0) {
-      shared.keys.filled.wait(step);
-      start_scores();
-      const int first_token = shared.tokens[u32(step) % STAGES], end = step + steps;
-      finish<0>(s);
-      if (NARROW) shared.queries.release(number);
-      weigh(first_token);
-      auto weights = rounded<FORMAT>(s);
-      if (step + 1 < end) shared.keys.filled.wait(step + 1);
-      while (++step < end) {
-        const int token = shared.tokens[u32(step) % STAGES];
-        turns.take();
-        start_scores();
-        if (!NARROW) rescale();
-        start_output(weights);
-        turns.pass();
-        finish<1>(s);
-        weigh(token);
-        s.pin_all();
-        // Waiting here also keeps the assembler from moving the wait for the product up, in front of the softmax.
-        if (step + 1 < end) shared.keys.filled.wait(step + 1);
-        finish<0>(out);
-        shared.values.release(step - 1);
-        weights = rounded<FORMAT>(s);
-        if (NARROW && ballot(softmax.rescale[0] != 1 || softmax.rescale[1] != 1)) rescale();
-      }
-      if (!NARROW) shared.queries.release(number);
-      if (!NARROW) rescale();
-      start_output(weights);
-      finish<0>(out);
-      shared.values.release(step - 1);
-    } else {
-      shared.queries.release(number);
-    }
-
-    Position at = job.at;
-    at.token += 64 * consumer;
-    const int rows = job.rows - 64 * consumer;
-    float* lse = args.lse + (i64(at.batch) * common.heads + at.head) * common.outer.total + at.token;
-    float factors[2];
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const float total = row_sum(softmax.total[half]);
-      factors[half] = total == 0 ? 0 : common.keep_scale * reciprocal(total);
-      if (lane() % 4 == 0 && own_row(half) < rows) lse[own_row(half)] = (softmax.top[half] + log_2(total)) * (1 / LOG2_E);
-    }
-    store_rows(args.out, at, rows, out, factors, shared.out[consumer]);
+  DEVICE void open_job() {
+    shared.queries[consumer].filled.wait(number);
+    if constexpr (HOLDS_QUERIES) q = load_rows<FORMAT>(shared.q[consumer]);
   }
-  if (consumer == 0) turns.take();
-  if (leads_warpgroup()) await_stores<0>();
+  DEVICE void open_softmax() {
+    const Job& job = shared.schedule.job(number);
+    mask = RowMask(common, job, 64 * consumer);
+    softmax.reset(args.sinks ? number_at(args.sinks, args.sink_format, job.at.head) * LOG2_E : minus_infinity());
+  }
+
+  DEVICE void start_scores() {
+    if constexpr (HOLDS_QUERIES) multiply(s, OVERWRITE, q, along(shared.keys().tile(step)));
+    else multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(shared.q[consumer]), along(shared.keys().tile(step)));
+  }
+  DEVICE void start_output() {
+    shared.values().wait(step - 1);
+    multiply(out, ADD, weights, down(shared.values().tile(step - 1)));
+  }
+
+  DEVICE void weigh(bool opens, int token) {
+    const Step& record = shared.schedule.step(step);
+    shared.keys().release(step);
+    if (HOLDS_QUERIES ? opens : step + 1 == end) shared.queries[consumer].release(number);
+    cap_scores(common, s);
+    mask.apply(common, s, record, token);
+    softmax.absorb(s, common.to_base_2);
+    if constexpr (DROPOUT) {
+      const DropoutKeys dropout = record.dropout;
+      UNROLL for (int i = 0; i < INNER / 2; ++i)
+        s.x[i] = dropout.keeps(common, mask.row, token + own_column(0), i) ? s.x[i] : 0;
+    }
+  }
+
+  // A step with no other before it.
+  DEVICE void take_first_step() {
+    shared.keys().wait(step);
+    start_scores();
+    const int token = shared.schedule.step(step).token;
+    finish<0>(s);
+    weigh(true, token);
+    weights = rounded<FORMAT>(s);
+    ++step;
+  }
+
+  // If it OPENS a job, it closes the one before.
+  template <bool OPENS>
+  DEVICE void take_step() {
+    if (OPENS) open_job();
+    shared.keys().wait(step);
+    const int token = shared.schedule.step(step).token;
+    turns.take();
+    start_scores();
+    start_output();
+    turns.pass();
+    float factors[2];
+    if (OPENS) {
+      store_statistics(number - 1, factors);
+      open_softmax();
+    }
+    finish<1>(s);
+    weigh(OPENS, token);
+    if (OVERLAPS) find_first(softmax.total[0] + softmax.total[1]);
+    finish<0>(out);
+    shared.values().release(step - 1);
+    weights = rounded<FORMAT>(s);
+    if (OPENS) {
+      store_output(number - 1, factors);
+    } else if (ballot(softmax.rescale[0] != 1 || softmax.rescale[1] != 1)) {
+      out.fill([&](int pair) { return out[pair] * softmax.rescale[pair % 2]; });
+    }
+    ++step;
+  }
+
+  // Stores the lse, and finds what O must be multiplied by.
+  DEVICE void store_statistics(int closed, float (&factors)[2]) const {
+    const Job& job = shared.schedule.job(closed);
+    float* lse = args.lse + (i64(job.at.batch) * common.heads + job.at.head) * common.outer.total + job.at.token;
+    UNROLL for (int lower = 0; lower < 2; ++lower) {
+      const float total = row_sum(softmax.total[lower]);
+      const int row = 64 * consumer + own_row(lower);
+      factors[lower] = total == 0 ? 0 : common.keep_scale * reciprocal(total);
+      if (lane() % 4 == 0 && row < job.rows) lse[row] = (softmax.top[lower] + log_2(total)) * (1 / LOG2_E);
+    }
+  }
+  DEVICE void store_output(int closed, const float (&factors)[2]) {
+    const Job& job = shared.schedule.job(closed);
+    args.out.store<V_SIZE>(later(job.at, 64 * consumer), job.rows - 64 * consumer, out, factors);
+    shared.schedule.jobs.release(closed);
+    out = {};
+    // After those branches, the compiler no longer knows that a warp's threads agree on these.
+    number = warp_uniform(number);
+    step = warp_uniform(step);
+    end = warp_uniform(end);
+  }
+
+  // Takes jobs as long as they have steps, with no pause between them.
+  DEVICE void stream_jobs(int steps) {
+    end = step + steps;
+    take_first_step();
+    while (true) {
+      while (step < end) take_step<false>();
+      steps = shared.schedule.await_job(number + 1);
+      if (steps <= 0) break;
+      ++number;
+      end += steps;
+      take_step<true>();
+    }
+    start_output();
+    finish<0>(out);
+    shared.values().release(step - 1);
+  }
+
+  DEVICE void run() {
+    out = {};
+    for (int steps; (steps = shared.schedule.await_job(number)) >= 0; ++number) {
+      open_job();
+      open_softmax();
+      if (steps > 0) stream_jobs(steps);
+      else shared.queries[consumer].release(number);
+      float factors[2];
+      store_statistics(number, factors);
+      store_output(number, factors);
+    }
+    if (consumer == 0) turns.take();
+  }
+};
+
+DEVICE void help(const Arguments& args, Shared& shared) {
+  const int role = warp_uniform(warp());
+  if (role == SCHEDULES) {
+    list_jobs(args.common, shared.schedule);
+  } else if (role == LOADS_QUERIES) {
+    const auto prefetch = [&](Position at) { args.q.prefetch<Tile<64, QK_WIDTH>::SLABS>(at); };
+    const auto load = [&](int consumer, Position at, u32 event) { args.q.load(shared.q[consumer], at, event); };
+    load_queries(shared.schedule, shared.queries, sizeof(shared.q[0]), prefetch, load);
+  } else if (role == LOADS_KEYS) {
+    shared.keys().load(args.common, args.k, shared.schedule, /*clears=*/false, /*frees_steps=*/false);
+  } else {
+    shared.values().load(args.common, args.v, shared.schedule, /*clears=*/true, /*frees_steps=*/true);
+  }
 }
 
-KERNEL(seqmix_attention_hopper_forward, (CONSUMERS + 1) * WARPGROUP, Shared, Arguments) {
+KERNEL(seqmix_attention_hopper_forward, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
-    shared.queries.init(4 * CONSUMERS), shared.keys.init(4 * CONSUMERS), shared.values.init(4 * CONSUMERS);
-    shared.landed.init(1);
+    shared.schedule.init(4 * CONSUMERS + 3);  // and the loading warps
+    for (auto& ring : shared.queries) ring.init(4);
+    shared.key_barriers.init(4 * CONSUMERS);
+    shared.value_barriers.init(4 * CONSUMERS);
     fence_shared_writes();
   }
-  sync_threads(0, (CONSUMERS + 1) * WARPGROUP);
-  if (warpgroup() == CONSUMERS) {
-    shrink_registers<56>();
-    if (warp_uniform(warp()) == 0) produce(args, shared);
+  sync_threads(BLOCK_BARRIER, Budget::THREADS);
+  if (Budget::is_helper()) {
+    Budget::become_helper();
+    help(args, shared);
   } else {
-    grow_registers<224>();
-    consume(args, shared, warpgroup());
+    Budget::become_main();
+    Consumer{args, shared, warpgroup()}.run();
   }
 }

@@ -1,212 +1,205 @@
-// What the producing warp of attention's Hopper kernels does: it takes jobs, walks their tiles and loads them.
+// The scheduling warp of attention's kernels. It takes jobs, and lists their steps for all other warps.
 //
-// A job is one tile of the outer side, which is the queries in the forward and the keys in the backward. Its walk is
-// the inner side's tiles that any of its rows sees. Blocks stay resident and take jobs from one counter.
+// A job is one outer tile of one head. A step is one inner tile that it meets, for one query head. Blocks stay resident
+// and take jobs from one counter, a few steps before they need them.
 #pragma once
-#include "pipeline.cuh"
+#include "dropout.cuh"
 
-constexpr int QK_BOXES = QK_SIZE / 64, V_BOXES = V_SIZE / 64;
-
-struct Span { int start, length; };
-
-// The tables of `key_ranges` and `key_mask`, for tiles of 64 tokens: see triton/ranges.py. Only RANGED kernels have them.
-struct Range {
-  int first, end;
-  DEVICE bool meets(int from, int count) const { return first < from + count && end > from; }
-  DEVICE bool holds(int from, int count) const { return first <= from && end >= from + count; }
-};
-struct alignas(16) QueryRanges { Range of[64]; };
-struct alignas(16) QueryTile { Range any, all; };
-struct alignas(16) KeyTile { u64 live; Range queries; };
-
-// A walk's tiles start at multiples of 64, which leaves the low bit of their first token for a flag. In the forward it
-// says that some of the tile's keys are not live, and in the backward that some pairs do not count.
-constexpr int PARTIAL = 1;
-
-// The queries or the keys: see kernels.py.
-struct Side {
-  FIELDS_OF_Side;
-
-  DEVICE int boundary(int i) const {
-    const i64 token = bounds_are_wide ? static_cast<const i64*>(bounds)[i] : static_cast<const int*>(bounds)[i];
-    return token < 0 ? 0 : token > total ? total : int(token);
-  }
-  DEVICE Span span(int sequence) const {
-    if (!bounds) return {0, total};
-    const int start = boundary(sequence);
-    return {start, max(boundary(sequence + 1) - start, 0)};
-  }
-  // As `seqmix.runtime.sequences.slots` lays them out.
-  DEVICE int first_slot(int sequence, int tile) const {
-    return bounds ? boundary(sequence) / tile + sequence : sequence * ((total + tile - 1) / tile);
-  }
-};
-
-// The arguments that both directions have: see kernels.py.
-struct Common {
-  FIELDS_OF_Common;
-
-  DEVICE bool packed() const { return outer.bounds; }
-  // The last sequence that starts at or before an outer slot. Each round of the search is one load by the warp.
-  DEVICE int owner(int slot, int tile) const {
-    int sequence = 0;
-    for (int candidates = sequences; candidates > 1;) {
-      candidates = (candidates + 31) / 32;
-      const int probe = sequence + candidates * lane();
-      sequence += candidates * count_bits(ballot(lane() > 0 && probe < sequences && outer.first_slot(probe, tile) <= slot));
-    }
-    return min(sequence, sequences - 1);
-  }
-};
+constexpr int LIVE_WORDS = RANGED ? ((BY_KEY ? OUTER : INNER) + 31) / 32 : 1;
 
 struct Job {
-  int steps;             // below zero when no job is left
-  int sequence;
-  Position at;           // of the first row
-  int first, rows;       // the first row's place in its sequence, and the rows from there to the sequence's end
-  Span inner;
-  int low, high;         // row r sees the inner tokens from low + r up to high + r
-  int origin, stride, tiles;  // of the walk: its tile n starts at the token origin + n stride
-#if RANGED
-  int query_slot, key_slot;  // in the tables, of the sequence's first tiles
-#endif
+  int steps;  // below zero when no job is left
+  int first;  // its first outer token
+  int rows;   // from there to the sequence's end
+  Position at;
+  Sight sight;
+  u32 live[LIVE_WORDS];  // if RANGED and BY_KEY: a bit for each of its keys
+  bool all_live;
+};
 
-  // Takes jobs until one has rows. Neighbouring numbers share a section of tracks, few enough to stay in the L2 cache,
-  // and go through its slots in order of falling work under a causal mask.
-  template <int OUTER, int INNER, bool BY_KEY> DEVICE bool take(const Common& common, bool is_first, int wave = 0) {
-    for (; common.counter || is_first; is_first = false) {
-      const int number = common.counter ? from_lane(lane() == 0 ? take_number(common.counter) : 0, 0) : block_index();
-      const int from_end = common.slots * common.tracks - 1 - number;  // so that a short section comes first
-      if (from_end < 0) break;
-      const int base = from_end / common.slots / common.section * common.section, width = min(common.section, common.tracks - base);
-      const int within = from_end - base * common.slots, track = base + within % width;
-      const int heads = BY_KEY ? common.heads / common.group : common.heads;
-      int slot = BY_KEY ? common.slots - 1 - within / width : within / width;
-      sequence = common.packed() ? common.owner(slot, OUTER) : track / heads;
-      if (common.packed()) slot -= common.outer.first_slot(sequence, OUTER);
-      const Span outer = common.outer.span(sequence);
-      if (slot < 0 || slot >= (outer.length + OUTER - 1) / OUTER) continue;
-      first = slot * OUTER, rows = outer.length - first, inner = common.inner.span(sequence);
-      at = {common.packed() ? 0 : sequence, outer.start + first, track % heads, 0};
-      low = inner.length - rows - common.outer.window, high = inner.length - rows + common.inner.window + 1;
-#if RANGED
-      query_slot = (BY_KEY ? common.inner : common.outer).first_slot(sequence, 64), key_slot = (BY_KEY ? common.outer : common.inner).first_slot(sequence, 64);
-      const Range seen = reach<OUTER, BY_KEY>(common);
-#else
-      const Range seen = {max(low, 0), min(high + min(rows, OUTER) - 1, inner.length)};
-#endif
-      const int begin = seen.first / INNER, end = (seen.end + INNER - 1) / INNER;
-      // The backward's jobs under a causal mask all reach the last query. A wave that starts together walks down from
-      // there, and the next, which ends together, up. So a wave's jobs meet the same queries while the L2 cache has them.
-      const bool down = wave > 0 && number / wave % 2 == 0;
-      origin = (down ? end - 1 : begin) * INNER, stride = down ? -INNER : INNER, tiles = end - begin;
-      return true;
-    }
-    return false;
-  }
+struct Step {
+  Position at;  // of the inner tile
+  int token;    // the same within its sequence, or -1 when no step is left
+  int rows;     // from there to the sequence's end
+  DropoutKeys dropout;
+  u32 live[LIVE_WORDS];  // if RANGED and not BY_KEY: a bit for each of its keys
+  bool partial;          // if RANGED: some key is not live, or BY_KEY some pair does not count
+  // The rest if BY_KEY. A turn counts the key tiles up to and including one that adds to these queries' dQ.
+  bool adds_first, adds_last;
+  int entry;  // in [heads][query tile ids]
+  int turn_before, turn;
+};
 
-#if RANGED
-  DEVICE const QueryTile& query_tile(const Common& common, int query) const { return common.query_tiles[query_slot + query / 64]; }
-  // The bits of the 64 keys from `key` on, in a sequence of `keys`.
-  DEVICE u64 live(const Common& common, int key, int keys) const { return key < keys ? common.key_tiles[key_slot + key / 64].live : 0; }
+// A step's record must outlast its place in a ring of DEPTH buffers, and be listed ahead of them.
+template <int DEPTH>
+struct Schedule {
+  static constexpr u32 JOBS = 4, STEPS = DEPTH + 3;
+  Job job_records[JOBS];
+  Step step_records[STEPS];
+  Ring<JOBS> jobs;
+  Ring<STEPS> steps;
 
-  // The inner tokens that the job's rows see.
-  template <int OUTER, bool BY_KEY> DEVICE Range reach(const Common& common) const {
-    Range whole = {inner.length, 0};
-    UNROLL for (int row = 0; row < OUTER; row += 64) {
-      if (row >= rows || (BY_KEY && !live(common, first + row, first + rows))) continue;
-      const Range own = BY_KEY ? common.key_tiles[key_slot + (first + row) / 64].queries : query_tile(common, first + row).any;
-      whole = {min(whole.first, own.first), max(whole.end, own.end)};
-    }
-    return whole;
+  DEVICE void init(int job_readers) {
+    jobs.init(job_readers);
+    steps.init(1);
   }
-
-  // Whether the inner tile at `token` counts, and whether it is PARTIAL.
-  template <int OUTER, int INNER, bool BY_KEY> DEVICE bool meets(const Common& common, int token, bool& partial) const {
-    constexpr int QUERIES = BY_KEY ? INNER : OUTER, KEYS = BY_KEY ? OUTER : INNER;
-    const int query = BY_KEY ? token : first, key = BY_KEY ? first : token;
-    bool any_sees = false, any_live = false;
-    UNROLL for (int i = 0; i < QUERIES; i += 64) {
-      if (!BY_KEY && i >= rows) continue;
-      const QueryTile tile = query_tile(common, query + i);
-      any_sees |= tile.any.meets(key, KEYS);
-      partial |= BY_KEY && !tile.all.holds(key, KEYS);
-    }
-    UNROLL for (int i = 0; i < KEYS; i += 64) {
-      const u64 bits = live(common, key + i, BY_KEY ? first + rows : inner.length);
-      any_live |= bits != 0;
-      partial |= ~bits != 0;
-    }
-    return any_sees && any_live;
+  DEVICE Job& job(int number) { return job_records[u32(number) % JOBS]; }
+  DEVICE Step& step(int number) { return step_records[u32(number) % STEPS]; }
+  // Returns its steps.
+  DEVICE int await_job(int number) {
+    jobs.filled.wait(number);
+    return warp_uniform(job(number).steps);
   }
-#endif
-
-  // Visits the walk of one query head, 32 tiles at a time: the first of them, a bit for each that counts, and one for
-  // each that is PARTIAL.
-  template <int OUTER, int INNER, bool BY_KEY, class Visit> DEVICE void each_run(const Common& common, int head, Visit visit) const {
-    NO_UNROLL for (int run = 0; run < tiles; run += 32) {
-      bool counts = run + int(lane()) < tiles, partial = false;
-#if RANGED
-      counts = counts && meets<OUTER, INNER, BY_KEY>(common, origin + (run + int(lane())) * stride, partial);
-#endif
-      if (common.blocks && counts) {
-        const int row = first / common.outer.block_size, column = (origin + (run + int(lane())) * stride) / common.inner.block_size;
-        const i64 plane = i64(common.mask_planes > 1 ? sequence : 0) * common.mask_heads + (common.mask_heads > 1 ? head : 0);
-        const i64 index = plane * common.outer.mask_size * common.inner.mask_size + i64(row) * common.outer.mask_stride + i64(column) * common.inner.mask_stride;
-        counts = row < common.outer.mask_size && column < common.inner.mask_size && common.blocks[index];
-      }
-      visit(run, ballot(counts), RANGED ? ballot(partial) : 0);
-    }
-  }
-  template <int OUTER, int INNER, bool BY_KEY> DEVICE int count_steps(const Common& common, int head) const {
-    int count = 0;
-    each_run<OUTER, INNER, BY_KEY>(common, head, [&](int, u32 bits, u32) { count += count_bits(bits); });
-    return count;
-  }
-  // Visits each tile's first token, with its flag.
-  template <int OUTER, int INNER, bool BY_KEY, class Visit> DEVICE void each_tile(const Common& common, int head, Visit visit) const {
-    each_run<OUTER, INNER, BY_KEY>(common, head, [&](int run, u32 bits, u32 partial) {
-      for (; bits; bits &= bits - 1) visit(origin + (run + lowest_bit(bits)) * stride + (partial >> lowest_bit(bits) & PARTIAL));
-    });
+  DEVICE const Step& await_step(int number) {
+    steps.filled.wait(number);
+    return step(number);
   }
 };
 
-DEVICE int without_flag(int token) { return RANGED ? token & ~PARTIAL : token; }
-
-// Rows of boxes that lie [64 tokens][64 channels].
-template <int ROWS, int BOXES> DEVICE void load_tile(const Tensor& x, Box (&tile)[ROWS][BOXES], Position at, u32 event) {
-  UNROLL for (int i = 0; i < ROWS; ++i, at.token += 64) x.load<BOXES>(tile[i], at, event);
-}
-template <int ROWS, int BOXES> DEVICE void clear_tile(Box (&tile)[ROWS][BOXES], int rows) {
-  NO_UNROLL for (int i = 8 * rows + lane(); i < 8 * 64 * ROWS; i += 32)
-    UNROLL for (int box = 0; box < BOXES; ++box) tile[i / 512][box].vectors[i / 8 % 64][i % 8] = {};
-}
-
-// Clears the rows whose bits are zero.
-template <int BOXES> DEVICE void clear_rows(Box (&boxes)[BOXES], u64 live) {
-  if (~live == 0) return;
-  NO_UNROLL for (int row = lane() / 8; row < 64; row += 4)
-    if (!(live >> row & 1)) {
-      UNROLL for (int box = 0; box < BOXES; ++box) boxes[box].vectors[row][lane() % 8] = {};
-    }
+// The last sequence that starts at or before an outer tile id. Each round of the search is one load by the warp.
+DEVICE int owner(const Common& common, int tile_id) {
+  int sequence = 0;
+  for (int candidates = common.sequences; candidates > 1;) {
+    candidates = (candidates + 31) / 32;
+    const int probe = sequence + candidates * lane();
+    const bool starts = lane() > 0 && probe < common.sequences && common.outer.first_tile_id(probe, OUTER) <= tile_id;
+    sequence += candidates * count_bits(ballot(starts));
+  }
+  return min(sequence, common.sequences - 1);
 }
 
-// Fills a ring's buffer. A ragged tile of a packed batch brings rows of the next sequence, whose NaNs even a product
-// with zero would spread. So the warp waits for such a tile itself, and clears them before it hands the tile on.
-// The same goes for keys that are not live.
-struct Filler {
-  Events<1>& landed;
-  int ragged_tiles = 0;
+// Finds the job that has a ticket, and returns whether it has rows. Neighbouring tickets share a section of tracks, few
+// enough to stay in the L2 cache, and go through its tiles in order of falling work under a causal mask. So by key, a
+// tile's ticket is higher than those of the tiles before it.
+DEVICE bool find_job(const Common& common, int ticket, Job& job) {
+  const u32 from_end = common.tile_ids * common.tracks - 1 - ticket;  // so that a short section comes first
+  const u32 first_track = from_end / (common.tile_ids * common.section) * common.section;
+  const u32 width = min(u32(common.section), common.tracks - first_track);
+  const u32 within = from_end - first_track * common.tile_ids;
+  const u32 track = first_track + within % width;
+  const u32 heads = BY_KEY ? common.heads / common.group : common.heads;
+  int tile = BY_KEY ? common.tile_ids - 1 - within / width : within / width;
+  const int sequence = common.packed() ? owner(common, tile) : track / heads;
+  if (common.packed()) tile -= common.outer.first_tile_id(sequence, OUTER);
 
-  template <class Load, class Clear> DEVICE void fill(u32 filled, u32 bytes, bool ragged, Load load, Clear clear) {
+  const Span outer = common.outer.span(sequence);
+  if (tile < 0 || tile >= (outer.length + OUTER - 1) / OUTER) return false;
+  if (lane() == 0) {
+    job.first = tile * OUTER;
+    job.rows = outer.length - job.first;
+    job.at = {common.packed() ? 0 : sequence, outer.start + job.first, int(track % heads), 0};
+    job.sight = Sight::of(common, sequence);
+  }
+  sync_warp();
+  return true;
+}
+
+// Fills in a bit for each of COUNT keys, and returns whether all are set.
+template <int COUNT>
+DEVICE bool list_live_keys(const Common& common, const Sight& sight, int key, u32 (&live)[LIVE_WORDS]) {
+  bool missing = false;
+  if (lane() < LIVE_WORDS) {
+    const u32 bits = live[lane()] = sight.live_bits(common, key + 32 * lane());
+    missing = ~bits << max(32 * int(lane() + 1) - COUNT, 0);
+  }
+  return !ballot(missing);
+}
+
+// The pairs of an inner tile and a query head that a job may meet, tile by tile.
+struct Walk {
+  int origin, stride, count;
+
+  // By key under a causal mask, all jobs reach the last query. A wave of jobs that starts together walks down from
+  // there, and the next, which ends together, up. So a wave's jobs meet the same queries while the L2 cache has them.
+  DEVICE Walk(const Common& common, const Job& job, int ticket) {
+    const Range reach = job.sight.reach(common, job.first);
+    const int begin = BY_KEY || common.blocks ? reach.first / INNER * INNER : reach.first;
+    const int tiles = reach.first < reach.end ? (reach.end - begin + INNER - 1) / INNER : 0;
+    const bool down = BY_KEY && (common.wave == 0 || ticket / common.wave % 2 == 0);
+    origin = down ? begin + (tiles - 1) * INNER : begin;
+    stride = down ? -INNER : INNER;
+    count = BY_KEY ? tiles * common.group : tiles;
+  }
+  DEVICE int token(const Common& common, u32 i) const { return origin + int(BY_KEY ? i / common.group : i) * stride; }
+  DEVICE int head(const Common& common, const Job& job, u32 i) const {
+    return BY_KEY ? job.at.head * common.group + i % common.group : job.at.head;
+  }
+  // A bit for each of 32 pairs, from the `first`-th on: whether it is a step.
+  DEVICE u32 steps(const Common& common, const Job& job, int first) const {
+    const int i = first + lane();
+    return ballot(i < count && job.sight.meets(common, head(common, job, i), job.first, token(common, i)));
+  }
+};
+
+DEVICE void describe_step(const Common& common, const Job& job, int head, int token, Step& step) {
+  const Sight& sight = job.sight;
+  if (lane() == 0) {
+    step.at = {job.at.batch, sight.inner.start + token, BY_KEY ? head : head / common.group, 0};
+    step.token = token;
+    step.rows = sight.inner.length - token;
+    if (DROPOUT) step.dropout = DropoutKeys::of(common, sight.sequence, head);
+    if (BY_KEY) step.entry = head * common.query_tile_ids + sight.query_tile_id + token / 64;
+  }
+  if (RANGED && BY_KEY) {
+    if (lane() == 0) step.partial = !job.all_live || !sight.query_tile(common, token).all.holds(job.first, OUTER);
+  } else if (RANGED) {
+    const bool all_live = list_live_keys<INNER>(common, sight, token, step.live);
+    if (lane() == 0) step.partial = !all_live;
+  }
+  if (BY_KEY) {
+    const int before = common.ordered ? sight.neighbour(common, head, job.first, token, -OUTER) : -1;
+    const bool last = common.ordered && sight.neighbour(common, head, job.first, token, OUTER) < 0;
     if (lane() == 0) {
-      const u32 event = ragged ? landed.at(0) : filled;
-      barrier_expect(event, bytes), load(event);
-    }
-    if (ragged) {
-      landed.wait(ragged_tiles++);
-      clear(), fence_shared_writes(), sync_warp();
-      if (lane() == 0) barrier_arrive(filled);
+      step.adds_first = common.ordered && before < 0;
+      step.adds_last = last;
+      step.turn_before = before < 0 ? 0 : before / OUTER + 1;
+      step.turn = job.first / OUTER + 1;
     }
   }
-};
+}
+
+// The ticket of the next job that has rows, or -1. Where there are as many blocks as tickets, each takes only one.
+DEVICE int take_job(const Common& common, bool is_first, Job& job) {
+  for (; is_first || common.tile_ids * common.tracks > common.blocks_launched; is_first = false) {
+    const int ticket = common.counter ? from_lane(lane() == 0 ? take_number(common.counter + BY_KEY) : 0, 0) : block_index();
+    if (ticket >= common.tile_ids * common.tracks) break;
+    if (find_job(common, ticket, job)) return ticket;
+  }
+  return -1;
+}
+
+// Returns the number of steps in all jobs.
+template <int DEPTH>
+DEVICE int list_jobs(const Common& common, Schedule<DEPTH>& schedule) {
+  for (int number = 0, step = 0;; ++number) {
+    Job& job = schedule.job(number);
+    schedule.jobs.await_room(number);
+    const int ticket = take_job(common, number == 0, job);
+    if (ticket < 0) {
+      if (lane() == 0) job.steps = -1;
+      schedule.jobs.announce(number);
+      return step;
+    }
+    const Walk walk(common, job, ticket);
+    int steps = walk.count;
+    if (RANGED || common.blocks) {
+      steps = 0;
+      NO_UNROLL for (int first = 0; first < walk.count; first += 32) steps += count_bits(walk.steps(common, job, first));
+    }
+    const bool all_live = !(RANGED && BY_KEY) || list_live_keys<OUTER>(common, job.sight, job.first, job.live);
+    if (lane() == 0) {
+      job.steps = steps;
+      job.all_live = all_live;
+    }
+    schedule.jobs.announce(number);
+
+    NO_UNROLL for (int first = 0; first < walk.count; first += 32) {
+      for (u32 bits = walk.steps(common, job, first); bits; bits &= bits - 1, ++step) {
+        const int i = first + lowest_bit(bits);
+        schedule.steps.await_room(step);
+        describe_step(common, job, walk.head(common, job, i), walk.token(common, i), schedule.step(step));
+        schedule.steps.announce(step);
+      }
+    }
+  }
+}

@@ -2,11 +2,12 @@
 
 import functools
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from seqmix.ops.attention import dropout
+from seqmix.ops.attention.hopper.tiling import Tiles
 from seqmix.runtime.hopper.launch import FORMATS, Kernel
 from seqmix.runtime.hopper.structs import Struct
 
@@ -25,7 +26,7 @@ COMMON = Struct(
     "Common",
     outer=SIDE,  # of which a job owns a tile
     inner=SIDE,  # which it walks
-    counter="int*",  # of the jobs taken. It starts at zero, or is null if each block has one job.
+    counter="int*",  # [by query, by key]: the tickets taken, from zero. If it is null, a block's ticket is its index.
     blocks="const unsigned char*",  # the block mask, or null
     seed="const i64*",
     ranges="const QueryRanges*",  # these three only if RANGED
@@ -34,9 +35,13 @@ COMMON = Struct(
     sequences="int",
     heads="int",
     group="int",
-    slots="int",
-    tracks="int",  # a track is a head with all its slots: of a packed batch, or of one dense sequence
+    tile_ids="int",  # of the outer side, in one track
+    tracks="int",  # a track is a head with all its tiles: of a packed batch, or of one dense sequence
     section="int",  # the tracks that run together
+    blocks_launched="int",
+    query_tile_ids="int",  # for tiles of 64, in the whole batch
+    wave="int",  # by key: the jobs that run at once, if they are to keep in step, and else 0
+    ordered="int",  # by key: the jobs take turns at dQ
     mask_planes="int",
     mask_heads="int",
     threshold="int",
@@ -44,28 +49,38 @@ COMMON = Struct(
     to_base_2="float",
     keep_scale="float",
 )
-_FORWARD = Struct(
-    "Arguments",
-    **dict.fromkeys(("q", "k", "v", "out"), "Tensor"),
-    lse="float*",
-    sinks="const void*",  # or null
-    common=COMMON,
-    sink_format="enum Format",
-)
-_BACKWARD = Struct(
-    "Arguments",
-    **dict.fromkeys(("q", "k", "v", "d_out", "d_k", "d_v"), "Tensor"),
-    statistics="const Statistics*",  # [heads][query slots]
-    d_q="Sums*",  # [heads][query slots][QK_BOXES]
-    common=COMMON,
-    query_slots="int",
-    scale="float",
-    wave="int",  # the jobs that run at once, if they are to keep in step, and else 0
-)
+RESULT = Struct("Result", data="Vector*", tokens="int", heads="int")
+_BACKWARD_INPUTS: dict[str, Any] = {
+    **dict.fromkeys(("q", "k", "v", "d_out"), "Tensor"),
+    "statistics": "const Statistics*",  # [heads][query tile ids]
+    "common": COMMON,
+    "scale": "float",
+}
+_KEY_WALK = Struct("KeyWalk", **_BACKWARD_INPUTS, d_k=RESULT, d_v=RESULT)
+_ARGUMENTS = {
+    "forward": Struct(
+        "Arguments",
+        **dict.fromkeys("qkv", "Tensor"),
+        out=RESULT,
+        lse="float*",
+        sinks="const void*",  # or null
+        common=COMMON,
+        sink_format="enum Format",
+    ),
+    "backward": Struct(
+        "Arguments",
+        walk=_KEY_WALK,
+        d_q=RESULT,
+        sums="Sums*",  # these two [heads][query tile ids]
+        turns="int*",  # the last that has been taken. They start at zero.
+    ),
+    "key_gradients": Struct("Arguments", walk=_KEY_WALK),
+    "query_gradients": Struct("Arguments", **_BACKWARD_INPUTS, d_q=RESULT),
+}
 
 
 class Variant(NamedTuple):
-    """What the kernels are compiled for."""
+    """What all kernels of a call are compiled for."""
 
     dtype: torch.dtype
     key_size: int
@@ -76,7 +91,7 @@ class Variant(NamedTuple):
 
 
 @functools.cache
-def kernel(direction: str, variant: Variant) -> Kernel:
+def kernel(variant: Variant, tiles: Tiles) -> Kernel:
     macros = {
         "FORMAT": FORMATS[variant.dtype],
         "QK_SIZE": variant.key_size,
@@ -88,6 +103,8 @@ def kernel(direction: str, variant: Variant) -> Kernel:
         "MIX_1": hex(dropout.MIX[1]),
         "QUERY_STEP": hex(dropout.QUERY_STEP),
         "KEY_STEP": hex(dropout.KEY_STEP),
+        "BY_KEY": tiles.by_key,
+        **{name.upper(): value for name, value in vars(tiles).items()},
     }
-    arguments = _FORWARD if direction == "forward" else _BACKWARD
-    return Kernel(f"seqmix_attention_hopper_{direction}", Path(__file__).parent / f"{direction}.cu", arguments, macros)
+    path = Path(__file__).parent / f"{tiles.job}.cu"
+    return Kernel(f"seqmix_attention_hopper_{tiles.job}", path, _ARGUMENTS[tiles.job], macros)

@@ -7,54 +7,98 @@ import triton.language as tl
 
 from seqmix.ops.attention.triton import tiles
 from seqmix.ops.attention.triton.scores import LOG2_E
+from seqmix.runtime.triton.fills import clear_padding
 from seqmix.runtime.triton.launch import kernel
-from seqmix.runtime.triton.sequences import locate
+from seqmix.runtime.triton.sequences import boundary, locate
+
+COUNTERS = tl.constexpr(2)  # one for each kernel of a backward
+_ALL_TAKEN = tl.constexpr(2**31 - 2**20)  # with room for each block to add one
+_CHECKED = tl.constexpr(1024)  # boundaries at a time
 
 
 @dataclass(frozen=True)
 class Config:
     key_size: int
     value_size: int
+    width: int  # of a row of `Sums`
+    values: int  # a power of two
     warps: int = 4
     stages: int = 1
 
 
 @triton.jit
-def _assign(layout: tl.tuple, heads: tl.tensor) -> tl.tuple:
-    """This program's sequence, head, first query, and entry in [heads, slots]."""
-    slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    sequence, number = locate(layout, slot, 64)
-    return sequence, head, number * 64, head.to(tl.int64) * (tl.num_programs(0) // heads) + slot
+def _assign(layout: tl.tuple, program: tl.tensor, heads: tl.tensor, tile_ids: tl.tensor) -> tl.tuple:
+    """A program's sequence, head, first query, and entry in [heads, tile ids]."""
+    tile_id, head = program // heads, program % heads
+    sequence, number = locate(layout, tile_id, 64)
+    return sequence, head, number * 64, head.to(tl.int64) * tile_ids + tile_id
 
 
-@kernel("seqmix_attention_prepare_rows", "sequences", "total", "heads")
+@triton.jit
+def _falls(layout: tl.tuple) -> tl.tensor:
+    """Whether any boundary is below the one before it."""
+    cu_seqlens, sequences, total = layout
+    falls = tl.zeros([_CHECKED], tl.int32)
+    if cu_seqlens is not None:
+        for first in range(0, sequences, _CHECKED):
+            i = tl.minimum(first + tl.arange(0, _CHECKED), sequences - 1)
+            falls |= (boundary(cu_seqlens, i + 1, total) < boundary(cu_seqlens, i, total)).to(tl.int32)
+    return tl.max(falls) > 0
+
+
+@triton.jit
+def _store_channels(
+    target: tiles.Matrix, first: tl.tensor, channel: tl.constexpr, tile: tl.tensor, cfg: tl.constexpr
+) -> None:
+    tiles.store_tile(
+        tiles.Matrix(target.start + channel, target.stride, target.rows), first, tile, cfg.key_size - channel
+    )
+
+
+@kernel("seqmix_attention_prepare_rows", "sequences", "total_q", "total_k", "heads", "tile_ids", "clearers")
 def prepare_rows(
     out: tl.tensor, out_strides: tl.tuple, d_out: tl.tensor, d_out_strides: tl.tuple, lse: tl.tensor, d_lse: tl.tensor,
-    delta: tl.tensor, statistics: tl.tensor, sums: tl.tensor,
-    cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
+    delta: tl.tensor, statistics: tl.tensor, d_q: tl.tensor, d_q_strides: tl.tuple, sums: tl.tensor, turns: tl.tensor,
+    counters: tl.tensor, padded: tl.tuple, padded_axes: tl.tuple, padded_k: tl.tuple, padded_k_axes: tl.tuple,
+    clearers: tl.tensor, cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor,
+    total_k: tl.tensor, heads: tl.tensor, tile_ids: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write `Statistics` and zero `Sums`. `delta`, if given, is shaped like lse."""
-    layout = cu_seqlens, sequences, total
-    sequence, head, first, entry = _assign(layout, heads)
-    outs, d_outs = (
-        tiles.matrix(out, out_strides, layout, sequence, head),
-        tiles.matrix(d_out, d_out_strides, layout, sequence, head),
-    )
+    """Write `Statistics`, and zero whichever of `sums` and `turns` is given. `delta`, if given, is shaped like lse.
+
+    Program 0 starts the counters, and the next `clearers` zero the gradients' padding.
+    """
+    layout, layout_k, program = (cu_seqlens, sequences, total_q), (cu_seqlens_k, sequences, total_k), tl.program_id(0)
+    if program == 0:  # where sequences overlap, a job might wait for ever for its turn, so none is taken
+        tl.store(counters + tl.arange(0, COUNTERS), tl.where(_falls(layout) | _falls(layout_k), _ALL_TAKEN, 0))
+        return
+    if program <= clearers:
+        clear_padding(padded, padded_axes, layout, program - 1)
+        clear_padding(padded_k, padded_k_axes, layout_k, program - 1)
+        return
+    sequence, head, first, entry = _assign(layout, program - 1 - clearers, heads, tile_ids)
+    outs = tiles.aligned_matrix(out, out_strides, layout, sequence, head)
     if first < outs.rows:
-        row = tl.arange(0, 64)
+        d_outs, row = tiles.aligned_matrix(d_out, d_out_strides, layout, sequence, head), tl.arange(0, 64)
         at, inside = tiles.row_start(layout, sequence, heads, head) + first + row, first + row < outs.rows
-        o = tiles.load_tile(outs, first, 64, cfg.value_size, cfg.value_size, True)
-        d_o = tiles.load_tile(d_outs, first, 64, cfg.value_size, cfg.value_size, True)
+        o = tiles.load_tile(outs, first, 64, cfg.value_size, cfg.values, True).to(tl.float32)
+        d_o = tiles.load_tile(d_outs, first, 64, cfg.value_size, cfg.values, True)
         logs = tl.load(lse + at, inside, other=float("-inf"))
-        for box in tl.static_range(cfg.key_size // 64):
-            tl.store(sums + (entry * cfg.key_size + 64 * box) * 64 + tl.arange(0, 64 * 64), 0.0)
-        row_sums = tl.sum(o.to(tl.float32) * d_o.to(tl.float32), 1)
+        row_sums = tl.sum(o * d_o.to(tl.float32), 1)
         if d_lse is not None:
             row_sums -= tl.load(d_lse + at, inside, other=0.0)
         if delta is not None:
             tl.store(delta + at, row_sums, inside)
         tl.store(statistics + entry * 128 + row, tl.where(logs == float("-inf"), float("inf"), logs * LOG2_E))
         tl.store(statistics + entry * 128 + 64 + row, row_sums)
+        if sums is not None:
+            for channel in tl.static_range(0, cfg.width, 16):
+                tl.store(sums + (entry * cfg.width + channel) * 64 + tl.arange(0, 16 * 64), 0.0)
+        if turns is not None:
+            tl.store(turns + entry, 0)
+            if tl.max((tl.abs(o) > 0).to(tl.int32)) == 0:  # perhaps no job meets these queries
+                d_qs = tiles.result_matrix(d_q, d_q_strides, layout, sequence, head, cfg.key_size)
+                for channel in tl.static_range(0, cfg.key_size, 64):
+                    _store_channels(d_qs, first, channel, tl.zeros([64, 64], tl.float32), cfg)
 
 
 @kernel("seqmix_attention_finish_rows", "sequences", "total", "heads")
@@ -64,12 +108,12 @@ def finish_rows(
 ) -> None:  # fmt: skip
     """From `Sums`, which are in the order of the accumulators, to dQ."""
     layout = cu_seqlens, sequences, total
-    sequence, head, first, entry = _assign(layout, heads)
-    start, stride, length = tiles.matrix(d_q, d_q_strides, layout, sequence, head)
-    if first < length:
-        for box in tl.static_range(cfg.key_size // 64):
-            flat = tl.load(sums + (entry * cfg.key_size + 64 * box) * 64 + tl.arange(0, 64 * 64)) * scale
-            # [warp, eight columns, row of eight, pair of columns, upper rows, column of two]
-            parts = tl.reshape(flat.to(d_q.dtype.element_ty), [4, 8, 8, 4, 2, 2])
-            tile = tl.reshape(tl.permute(parts, [0, 4, 2, 1, 3, 5]), [64, 64])
-            tiles.store_tile(tiles.Matrix(start + 64 * box, stride, length), first, tile, 64)
+    sequence, head, first, entry = _assign(layout, tl.program_id(0), heads, tl.num_programs(0) // heads)
+    d_qs = tiles.result_matrix(d_q, d_q_strides, layout, sequence, head, cfg.key_size)
+    if first < d_qs.rows:
+        for channel in tl.static_range(0, cfg.width, 64):
+            at = channel * 64 + tl.arange(0, 64 * 64)
+            flat = tl.load(sums + entry * (cfg.width * 64) + at, at < cfg.width * 64) * scale
+            # [eight columns, warp, row of eight, pair of columns, lower row, column of two]
+            parts = tl.reshape(flat.to(d_q.dtype.element_ty), [8, 4, 8, 4, 2, 2])
+            _store_channels(d_qs, first, channel, tl.reshape(tl.permute(parts, [1, 4, 2, 0, 3, 5]), [64, 64]), cfg)

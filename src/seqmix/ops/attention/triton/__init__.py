@@ -16,7 +16,8 @@ from seqmix.ops.attention.triton.step import step as step
 from seqmix.runtime import hardware, sequences
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.triton.fills import fill, zero_padding
-from seqmix.runtime.triton.launch import Kernel, ceil_div, readable, unsupported_dtype
+from seqmix.runtime.triton.launch import Kernel, ceil_div, unsupported_dtype
+from seqmix.runtime.triton.rows import in_vectors
 from seqmix.runtime.triton.sequences import layout_arguments
 
 # Beyond so many channels, a tile of both dK and dV no longer fits in registers, so each gets its own pass.
@@ -36,16 +37,20 @@ def forward(plan: Plan, p: Problem) -> list[Any]:
 
 
 def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
-    configs, out, lse = _configs(plan, p), readable(plan, kept[0]), plan.dense(kept[1])
+    configs, out, lse = _configs(plan, p), in_vectors(plan, kept[0]), plan.dense(kept[1])
     found = {name: p.new_gradient(name) for name in "qkv"}
     delta = None if p.sinks is None else plan.new("delta", lse.shape)
     d_slopes = None if p.alibi_slopes is None else plan.new("slope_shares", lse.shape)
     if d_slopes is not None:
         fill(plan, 0.0, d_slopes)
     (batch, heads, queries), tile = lse.shape, configs.d_q.outer
-    slots = sequences.slots(batch, queries, p.cu_seqlens, tile)
-    statistics = plan.new("statistics", (heads, slots, tile, 2))
-    shared = _shared_arguments(plan, p) | {"d_out": readable(plan, grads[0]), "statistics": statistics, "slots": slots}
+    tile_ids = sequences.tile_ids(batch, queries, p.cu_seqlens, tile)
+    statistics = plan.new("statistics", (heads, tile_ids, tile, 2))
+    shared = _shared_arguments(plan, p) | {
+        "d_out": in_vectors(plan, grads[0]),
+        "statistics": statistics,
+        "tile_ids": tile_ids,
+    }
     _launch(
         plan, query_gradients, configs.d_q, p, **shared, out=out, lse=lse, d_lse=plan.dense(grads[1]), delta=delta,
         d_q=found["q"], d_slopes=d_slopes,
@@ -77,9 +82,9 @@ def _configs(plan: Plan, p: Problem) -> config.Configs:
 def _shared_arguments(plan: Plan, p: Problem) -> dict[str, Any]:
     heads = p.q.shape[2]
     return {
-        "q": readable(plan, p.q),
-        "k": readable(plan, p.k),
-        "v": readable(plan, p.v),
+        "q": in_vectors(plan, p.q),
+        "k": in_vectors(plan, p.k),
+        "v": in_vectors(plan, p.v),
         "heads": heads,
         "group": heads // p.k.shape[2],
         "scale": p.score_scale,
@@ -99,7 +104,7 @@ def _shared_arguments(plan: Plan, p: Problem) -> dict[str, Any]:
 def _launch(plan: Plan, kernel: Kernel, cfg: config.Config, p: Problem, **arguments: Any) -> None:
     (batch, length, heads, _), bounds = (p.k.shape, p.cu_seqlens_k) if cfg.by_key else (p.q.shape, p.cu_seqlens)
     section = max(math.gcd(int(heads), 8), math.gcd(int(heads), 6))
-    programs = sequences.slots(batch, length, bounds, cfg.outer) * heads
+    programs = sequences.tile_ids(batch, length, bounds, cfg.outer) * heads
     plan.launch(kernel, programs, cfg, **arguments, section=section, **_tile_lists(plan, p.blocks, cfg))
 
 

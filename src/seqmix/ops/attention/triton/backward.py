@@ -103,10 +103,10 @@ def _run_of_queries(
     return sums
 
 
-@kernel("seqmix_attention_query_gradients", *SIZES, "slots")
+@kernel("seqmix_attention_query_gradients", *SIZES, "tile_ids")
 def query_gradients(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
-    d_out: tl.tensor, d_out_strides: tl.tuple, statistics: tl.tensor, slots: tl.tensor,
+    d_out: tl.tensor, d_out_strides: tl.tuple, statistics: tl.tensor, tile_ids: tl.tensor,
     out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor, d_lse: tl.tensor, delta: tl.tensor,
     d_q: tl.tensor, d_q_strides: tl.tuple, d_slopes: tl.tensor,
     scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor, slopes_stride: tl.tensor,
@@ -121,13 +121,13 @@ def query_gradients(
     sparse = masks.Blocks(lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks)
     options = scores.Options(scale, softcap, slopes, slopes_stride, seed, threshold, keep_scale)
     sequence, head, first = tiles.assign(layout, heads, section, cfg)
-    queries = tiles.matrix(q, q_strides, layout, sequence, head)
+    queries = tiles.aligned_matrix(q, q_strides, layout, sequence, head)
     if first < queries.rows:
-        keys = tiles.matrix(k, k_strides, layout_k, sequence, head // group)
-        values = tiles.matrix(v, v_strides, layout_k, sequence, head // group)
+        keys = tiles.aligned_matrix(k, k_strides, layout_k, sequence, head // group)
+        values = tiles.aligned_matrix(v, v_strides, layout_k, sequence, head // group)
         outs, d_outs = (
-            tiles.matrix(out, out_strides, layout, sequence, head),
-            tiles.matrix(d_out, d_out_strides, layout, sequence, head),
+            tiles.aligned_matrix(out, out_strides, layout, sequence, head),
+            tiles.aligned_matrix(d_out, d_out_strides, layout, sequence, head),
         )
         row = first + tl.arange(0, cfg.outer)
         at, inside = tiles.row_start(layout, sequence, heads, head) + row, row < queries.rows
@@ -141,7 +141,7 @@ def query_gradients(
         if delta is not None:
             tl.store(delta + at, row_sums, inside)
         own = q_tile, d_o, tl.load(lse + at, inside, other=0.0) * LOG2_E, row_sums
-        pairs = tiles.statistics_start(statistics, layout, sequence, head, slots, cfg) + 2 * row
+        pairs = tiles.statistics_start(statistics, layout, sequence, head, tile_ids, cfg) + 2 * row
         tl.store(pairs, own[2])
         tl.store(pairs + 1, row_sums)
         own_ranges = ranges.of_sequence(row_ranges, query_tiles, key_tiles, layout, layout_k, sequence)
@@ -157,17 +157,22 @@ def query_gradients(
         else:
             sums = _run_of_keys(sums, own, keys, values, walk, walk.run, rule, cfg)
         d_query, d_slope, mean_distance, exact = sums
-        tiles.store_tile(tiles.matrix(d_q, d_q_strides, layout, sequence, head), first, d_query * scale, cfg.key_size)
+        tiles.store_tile(
+            tiles.result_matrix(d_q, d_q_strides, layout, sequence, head, cfg.key_size),
+            first,
+            d_query * scale,
+            cfg.key_size,
+        )
         if cfg.alibi:
             if o.dtype != tl.float32:  # the distances would magnify the rounding of O in delta
                 d_slope += (exact - rounded) * mean_distance
             tl.store(d_slopes + at, d_slope, inside)
 
 
-@kernel("seqmix_attention_key_gradients", *SIZES, "slots")
+@kernel("seqmix_attention_key_gradients", *SIZES, "tile_ids")
 def key_gradients(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
-    d_out: tl.tensor, d_out_strides: tl.tuple, statistics: tl.tensor, slots: tl.tensor,
+    d_out: tl.tensor, d_out_strides: tl.tuple, statistics: tl.tensor, tile_ids: tl.tensor,
     d_k: tl.tensor, d_k_strides: tl.tuple, d_v: tl.tensor, d_v_strides: tl.tuple,
     scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor, slopes_stride: tl.tensor,
     seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, left: tl.tensor, right: tl.tensor,
@@ -180,18 +185,18 @@ def key_gradients(
     sparse = masks.Blocks(lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks)
     options = scores.Options(scale, softcap, slopes, slopes_stride, seed, threshold, keep_scale)
     sequence, key_head, first = tiles.assign(layout_k, heads // group, section, cfg)
-    keys = tiles.matrix(k, k_strides, layout_k, sequence, key_head)
+    keys = tiles.aligned_matrix(k, k_strides, layout_k, sequence, key_head)
     if first < keys.rows:
-        values = tiles.matrix(v, v_strides, layout_k, sequence, key_head)
+        values = tiles.aligned_matrix(v, v_strides, layout_k, sequence, key_head)
         own_ranges = ranges.of_sequence(row_ranges, query_tiles, key_tiles, layout, layout_k, sequence)
         k_tile = tiles.load_keys(keys, own_ranges, first, cfg.outer, cfg.key_size, cfg.keys, True, cfg)
         own = k_tile, tiles.load_keys(values, own_ranges, first, cfg.outer, cfg.value_size, cfg.values, True, cfg)
         sums = tl.zeros([cfg.outer, cfg.keys], tl.float32), tl.zeros([cfg.outer, cfg.values], tl.float32)
         for member in range(group):
             head = key_head * group + member
-            queries = tiles.matrix(q, q_strides, layout, sequence, head)
-            d_outs = tiles.matrix(d_out, d_out_strides, layout, sequence, head)
-            inner = queries, d_outs, tiles.statistics_start(statistics, layout, sequence, head, slots, cfg)
+            queries = tiles.aligned_matrix(q, q_strides, layout, sequence, head)
+            d_outs = tiles.aligned_matrix(d_out, d_out_strides, layout, sequence, head)
+            inner = queries, d_outs, tiles.statistics_start(statistics, layout, sequence, head, tile_ids, cfg)
             walk = masks.plan_walk(first, queries.rows, keys.rows, left, right, sparse, own_ranges, sequence, head, cfg)
             rule = scores.make_rule(options, keys.rows - queries.rows, sequence, heads, head, cfg)
             if cfg.ranged:
@@ -203,8 +208,8 @@ def key_gradients(
                 sums = _run_of_queries(sums, own, inner, walk, walk.run, rule, cfg)
         # The products of a gradient that is not stored are dead code, and the compiler drops them.
         if d_k is not None:
-            target = tiles.matrix(d_k, d_k_strides, layout_k, sequence, key_head)
+            target = tiles.result_matrix(d_k, d_k_strides, layout_k, sequence, key_head, cfg.key_size)
             tiles.store_tile(target, first, sums[0] * scale, cfg.key_size)
         if d_v is not None:
-            target = tiles.matrix(d_v, d_v_strides, layout_k, sequence, key_head)
+            target = tiles.result_matrix(d_v, d_v_strides, layout_k, sequence, key_head, cfg.value_size)
             tiles.store_tile(target, first, sums[1] * keep_scale, cfg.value_size)

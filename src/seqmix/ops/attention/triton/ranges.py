@@ -1,11 +1,11 @@
 """`key_ranges` and `key_mask` as both GPU back ends read them.
 
 Two small kernels apply the rule for what a query sees once, for all heads, and sum it up for each tile of 64 tokens.
-Tiles have the slots of `seqmix.runtime.sequences.slots`, and tokens count from the start of their sequence.
+Tiles have the tile ids of `seqmix.runtime.sequences.tile_ids`, and tokens count from the start of their sequence.
 
-    ranges        [query slots, 64, 2]  each query's first and end key, cut to its window and its sequence
-    query_tiles   [query slots, 4]      first and end of the keys that any of the queries sees, then that all see
-    key_tiles     [key slots, 4]        two words with a bit for each live key, then first and end of its queries
+    ranges        [query tile ids, 64, 2]  each query's first and end key, cut to its window and its sequence
+    query_tiles   [query tile ids, 4]      first and end of the keys that any of the queries sees, then that all see
+    key_tiles     [key tile ids, 4]        two words with a bit for each live key, then first and end of its queries
 
 A key is live if it is real and lies in some query's range. The others are never read, so their NaNs stay out.
 """
@@ -21,7 +21,7 @@ from seqmix.ops.attention.problem import UNLIMITED, Problem
 from seqmix.runtime import sequences
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.triton.launch import kernel
-from seqmix.runtime.triton.sequences import first_slot, locate, span
+from seqmix.runtime.triton.sequences import first_tile_id, locate, span
 
 TILE, FIELDS, FAR = tl.constexpr(64), tl.constexpr(4), tl.constexpr(UNLIMITED)
 _SCANNED = tl.constexpr(128)  # query tiles at a time
@@ -52,11 +52,11 @@ def of_sequence(
     if ranges is None:
         own = 0
     else:
-        slot = first_slot(layout, sequence, TILE).to(tl.int64)
-        key_tiles += first_slot(layout_k, sequence, TILE).to(tl.int64) * FIELDS
+        tile_id = first_tile_id(layout, sequence, TILE).to(tl.int64)
+        key_tiles += first_tile_id(layout_k, sequence, TILE).to(tl.int64) * FIELDS
         _, _, queries = span(layout, sequence)
         _, _, keys = span(layout_k, sequence)
-        own = Ranges(ranges + slot * (2 * TILE), query_tiles + slot * FIELDS, key_tiles, queries, keys)
+        own = Ranges(ranges + tile_id * (2 * TILE), query_tiles + tile_id * FIELDS, key_tiles, queries, keys)
     return own
 
 
@@ -98,8 +98,8 @@ def list_ranges(
     right: tl.tensor, cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor,
     total_k: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write `ranges` and `query_tiles` for one slot."""
-    layout, slot = (cu_seqlens, sequences, total_q), tl.program_id(0).to(tl.int64)
+    """Write `ranges` and `query_tiles` for one tile id."""
+    layout, tile_id = (cu_seqlens, sequences, total_q), tl.program_id(0).to(tl.int64)
     sequence, number = locate(layout, tl.program_id(0), TILE)
     batch, start, queries = span(layout, sequence)
     _, key_start, keys = span((cu_seqlens_k, sequences, total_k), sequence)
@@ -114,21 +114,39 @@ def list_ranges(
         end = tl.minimum(end, (given_end - key_start).to(tl.int32))
     seeing = inside & (first < end)
     first, end = tl.where(seeing, first, 0), tl.where(seeing, end, 0)
-    at = ranges + (slot * TILE + tl.arange(0, TILE)) * 2
+    at = ranges + (tile_id * TILE + tl.arange(0, TILE)) * 2
     tl.store(at, first)
     tl.store(at + 1, end)
     summary = summarize(first, end, inside)
     for i in tl.static_range(FIELDS):
-        tl.store(query_tiles + slot * FIELDS + i, summary[i])
+        tl.store(query_tiles + tile_id * FIELDS + i, summary[i])
 
 
 @triton.jit
-def _seen_by(own: Ranges, first_query: tl.tensor, end_query: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """Which of the keys lie in the range of one of these queries."""
-    seen = tl.zeros(key.shape, tl.int32)
-    for query in range(first_query, end_query, 32):
-        first, end = load_ranges(own, query + tl.arange(0, 32)[:, None])
+def _touching(own: Ranges, first_key: tl.tensor, end_key: tl.tensor) -> tl.tuple:
+    """First and end of the queries whose tiles meet these keys. Then, of the keys that all of such a tile see, where
+    the longest run from `first_key` ends, and where the longest up to `end_key` starts."""
+    first_query, end_query, front, back = own.queries, 0, first_key, end_key
+    for start in range(0, tl.where(first_key < end_key, own.queries, 0), _SCANNED * TILE):
+        query = start + TILE * tl.arange(0, _SCANNED)
+        any_first, any_end = load_query_tiles(own, query, 0)
+        all_first, all_end = load_query_tiles(own, query, 2)
+        touching = (any_first < end_key) & (any_end > first_key)
+        first_query = tl.minimum(first_query, tl.min(tl.where(touching, query, FAR)))
+        end_query = tl.maximum(end_query, tl.max(tl.where(touching, query + TILE, 0)))
+        front = tl.maximum(front, tl.max(tl.where(all_first <= first_key, all_end, 0)))
+        back = tl.minimum(back, tl.min(tl.where(all_end >= end_key, all_first, FAR)))
+    return first_query, end_query, front, back
+
+
+@triton.jit
+def _seen_by(own: Ranges, first_query: tl.tensor, end_query: tl.tensor, key: tl.tensor, seen: tl.tensor) -> tl.tensor:
+    """`seen`, and the keys that lie in the range of one of these queries."""
+    seen, query = seen.to(tl.int32), first_query
+    while (query < end_query) & (tl.min(seen) == 0):
+        first, end = load_ranges(own, query + tl.arange(0, TILE)[:, None])
         seen |= tl.max(((key[None, :] >= first) & (key[None, :] < end)).to(tl.int32), 0)
+        query += TILE
     return seen != 0
 
 
@@ -138,24 +156,17 @@ def list_live_keys(
     cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor, total_k: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write `key_tiles` for one slot."""
+    """Write `key_tiles` for one tile id."""
     layout, layout_k = (cu_seqlens, sequences, total_q), (cu_seqlens_k, sequences, total_k)
     sequence, number = locate(layout_k, tl.program_id(0), TILE)
     own = of_sequence(ranges, query_tiles, key_tiles, layout, layout_k, sequence)
     first_key, bit = number * TILE, tl.arange(0, TILE)
     key, end_key = first_key + bit, tl.minimum(first_key + TILE, own.keys)
-    first_query, end_query, covering = own.queries, 0, 0
-    for start in range(0, tl.where(first_key < own.keys, own.queries, 0), _SCANNED * TILE):
-        query = start + TILE * tl.arange(0, _SCANNED)
-        any_first, any_end = load_query_tiles(own, query, 0)
-        all_first, all_end = load_query_tiles(own, query, 2)
-        touching = (any_first < end_key) & (any_end > first_key)
-        first_query = tl.minimum(first_query, tl.min(tl.where(touching, query, FAR)))
-        end_query = tl.maximum(end_query, tl.max(tl.where(touching, query + TILE, 0)))
-        covering |= tl.max(((all_first <= first_key) & (all_end >= end_key)).to(tl.int32))
+    first_query, end_query, front, back = _touching(own, first_key, end_key)
     live = key < own.keys
-    if covering == 0:
-        live &= _seen_by(own, first_query, end_query, key)
+    if front < back:  # only the keys between these need a look at single queries
+        first_seeing, end_seeing, _, _ = _touching(own, front, back)
+        live &= _seen_by(own, first_seeing, end_seeing, key, (key < front) | (key >= back))
     if key_mask is not None:
         batch, key_start, _ = span(layout_k, sequence)
         live &= tl.load(key_mask + batch * key_mask_strides[0] + (key_start + key) * key_mask_strides[1], live, 0) != 0
@@ -171,14 +182,14 @@ def plan_tables(plan: Plan, p: Problem) -> dict[str, Any]:
     if not p.ranged:
         return dict.fromkeys(("row_ranges", "query_tiles", "key_tiles"))
     (batch, queries, _, _), keys = p.q.shape, p.k.shape[1]
-    slots = sequences.slots(batch, queries, p.cu_seqlens, TILE.value)
-    key_slots = sequences.slots(batch, keys, p.cu_seqlens_k, TILE.value)
-    ranges = plan.new("ranges", (slots, TILE.value, 2), torch.int32)
-    query_tiles = plan.new("query_tiles", (slots, FIELDS.value), torch.int32)
-    key_tiles = plan.new("key_tiles", (key_slots, FIELDS.value), torch.int32)
+    tile_ids = sequences.tile_ids(batch, queries, p.cu_seqlens, TILE.value)
+    key_tile_ids = sequences.tile_ids(batch, keys, p.cu_seqlens_k, TILE.value)
+    ranges = plan.new("ranges", (tile_ids, TILE.value, 2), torch.int32)
+    query_tiles = plan.new("query_tiles", (tile_ids, FIELDS.value), torch.int32)
+    key_tiles = plan.new("key_tiles", (key_tile_ids, FIELDS.value), torch.int32)
     shared = {"ranges": ranges, "query_tiles": query_tiles, **layouts(plan, p)}
-    plan.launch(list_ranges, slots, Config(), key_ranges=p.key_ranges, left=p.left, right=p.right, **shared)
-    plan.launch(list_live_keys, key_slots, Config(), key_mask=p.key_mask, key_tiles=key_tiles, **shared)
+    plan.launch(list_ranges, tile_ids, Config(), key_ranges=p.key_ranges, left=p.left, right=p.right, **shared)
+    plan.launch(list_live_keys, key_tile_ids, Config(warps=4), key_mask=p.key_mask, key_tiles=key_tiles, **shared)
     return {"row_ranges": ranges, "query_tiles": query_tiles, "key_tiles": key_tiles}
 
 

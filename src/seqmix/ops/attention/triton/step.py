@@ -15,7 +15,8 @@ from seqmix.ops.attention.triton.scores import LOG2_E, tanh
 from seqmix.runtime import hardware
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.plans.symbols import least, most
-from seqmix.runtime.triton.launch import ceil_div, kernel, power_of_two, readable
+from seqmix.runtime.triton.launch import ceil_div, kernel, power_of_two
+from seqmix.runtime.triton.rows import readable
 
 _MOST_SPLITS, _FEW_SPLITS = 64, 4
 _LEAST_SPLIT_KEYS = 256

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 
 from seqmix.ops.attention.triton import ranges
-from seqmix.runtime.triton.sequences import first_slot, locate, span
+from seqmix.runtime.triton.rows import ROW_ALIGNMENT, in_multiples
+from seqmix.runtime.triton.sequences import first_tile_id, locate, span
 
 
 class Matrix(NamedTuple):
@@ -24,9 +25,9 @@ def assign(layout: tl.tuple, heads: tl.tensor, section: tl.tensor, cfg: tl.const
     A section of heads, few enough to share the L2 cache, runs together. Its tiles go in order of falling work under a
     causal mask, so that the last programs to start are short.
     """
-    program, slots = tl.program_id(0), tl.num_programs(0) // heads
-    slot, head = program // section % slots, program // (section * slots) * section + program % section
-    sequence, number = locate(layout, slot if cfg.by_key else slots - 1 - slot, cfg.outer)
+    program, tile_ids = tl.program_id(0), tl.num_programs(0) // heads
+    tile_id, head = program // section % tile_ids, program // (section * tile_ids) * section + program % section
+    sequence, number = locate(layout, tile_id if cfg.by_key else tile_ids - 1 - tile_id, cfg.outer)
     return sequence, head, number * cfg.outer
 
 
@@ -34,6 +35,20 @@ def assign(layout: tl.tuple, heads: tl.tensor, section: tl.tensor, cfg: tl.const
 def matrix(x: tl.tensor, strides: tl.tuple, layout: tl.tuple, sequence: tl.tensor, head: tl.tensor) -> Matrix:
     batch, start, length = span(layout, sequence)
     return Matrix(x + batch * strides[0] + start * strides[1] + head.to(tl.int64) * strides[2], strides[1], length)
+
+
+@triton.jit
+def aligned_matrix(x: tl.tensor, strides: tl.tuple, layout: tl.tuple, sequence: tl.tensor, head: tl.tensor) -> Matrix:
+    """Of a tensor from `in_vectors`."""
+    return matrix(x, in_multiples(strides, ROW_ALIGNMENT), layout, sequence, head)
+
+
+@triton.jit
+def result_matrix(
+    x: tl.tensor, strides: tl.tuple, layout: tl.tuple, sequence: tl.tensor, head: tl.tensor, size: tl.constexpr
+) -> Matrix:
+    """Of a contiguous tensor with heads of this size."""
+    return matrix(x, in_multiples(strides, size & -size), layout, sequence, head)
 
 
 @triton.jit
@@ -45,14 +60,24 @@ def row_start(layout: tl.tuple, sequence: tl.tensor, heads: tl.tensor, head: tl.
 
 @triton.jit
 def statistics_start(
-    statistics: tl.tensor, layout: tl.tuple, sequence: tl.tensor, head: tl.tensor, slots: tl.tensor, cfg: tl.constexpr
+    statistics: tl.tensor,
+    layout: tl.tuple,
+    sequence: tl.tensor,
+    head: tl.tensor,
+    tile_ids: tl.tensor,
+    cfg: tl.constexpr,
 ) -> tl.tensor:
-    """Where a head of a sequence starts in the backward's [heads, slots, row tile, 2] of lse and delta.
+    """Where a head of a sequence starts in the backward's [heads, tile ids, row tile, 2] of lse and delta.
 
     Padded and aligned, they load in vectors with no mask. Each thread of the keys' kernel needs a quarter of a tile.
     """
-    slot = head.to(tl.int64) * slots + first_slot(layout, sequence, cfg.row_tile)
-    return statistics + slot * (2 * cfg.row_tile)
+    tile_id = head.to(tl.int64) * tile_ids + first_tile_id(layout, sequence, cfg.row_tile)
+    return statistics + tile_id * (2 * cfg.row_tile)
+
+
+@triton.constexpr_function
+def _in_whole_vectors(size: int) -> int:
+    return size + -size % ROW_ALIGNMENT.value
 
 
 @triton.jit
@@ -60,12 +85,13 @@ def load_tile(
     source: Matrix, first: tl.tensor, rows: tl.constexpr, size: tl.constexpr, padded: tl.constexpr,
     ragged: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Rows of a matrix, padded with zeros. Only a `ragged` tile may pass the last row."""
+    """Rows of an `aligned_matrix`, padded with zeros. Only a `ragged` tile may pass the last row."""
     x, stride, length = source
     row, channel = tl.arange(0, rows)[:, None], tl.arange(0, padded)[None, :]
     at = x + tl.cast(first, tl.int64) * stride + (row * stride + channel)
     if size != padded:
-        tile = tl.load(at, (row < length - first) & (channel < size), other=0.0)
+        inside = channel < _in_whole_vectors(size)
+        tile = tl.load(at, (row < length - first) & inside if ragged else inside, other=0.0)
     elif ragged:
         tile = tl.load(at, row < length - first, other=0.0)
     else:
@@ -82,7 +108,7 @@ def load_keys(
     if edge and cfg.ranged:
         row, channel = tl.arange(0, rows)[:, None], tl.arange(0, padded)[None, :]
         at = source.start + tl.cast(first, tl.int64) * source.stride + (row * source.stride + channel)
-        tile = tl.load(at, ranges.is_live(own, first + row) & (channel < size), other=0.0)
+        tile = tl.load(at, ranges.is_live(own, first + row) & (channel < _in_whole_vectors(size)), other=0.0)
     else:
         tile = load_tile(source, first, rows, size, padded, edge)
     return tile

@@ -9,7 +9,8 @@ from seqmix.ops.conv.triton.kernels import Config, convolve, convolve_backward, 
 from seqmix.runtime import sequences
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.triton.fills import fill, zero_padding
-from seqmix.runtime.triton.launch import Kernel, ceil_div, readable, unsupported_dtype
+from seqmix.runtime.triton.launch import Kernel, ceil_div, unsupported_dtype
+from seqmix.runtime.triton.rows import readable
 from seqmix.runtime.triton.sequences import layout_arguments
 from seqmix.runtime.triton.sums import sum_shares
 
@@ -75,7 +76,7 @@ def _config(p: Problem) -> Config:
 
 
 def _tiles(p: Problem, cfg: Config) -> int:
-    return sequences.slots(p.x.shape[0], p.x.shape[1], p.cu_seqlens, cfg.tokens * cfg.dilation) * cfg.dilation
+    return sequences.tile_ids(p.x.shape[0], p.x.shape[1], p.cu_seqlens, cfg.tokens * cfg.dilation) * cfg.dilation
 
 
 def _inputs(plan: Plan, p: Problem | Step) -> dict[str, Any]:

@@ -3,10 +3,16 @@
 //
 //   dV = T^T (P^T dO + W D)        D <- y D + Q^T dO - K^T dV
 //
-// Each warpgroup decays 64 key channels of q and k, and then takes 64 value channels. D is kept for `channel_gradients`.
+// Each warpgroup decays 64 key channels of q and k, and then takes 64 value channels. D is kept for
+// `channel_gradients`.
 #include "channel_walk.cuh"
 
-struct Arguments { FIELDS_OF_Arguments; };  // see kernels.py
+struct Arguments {
+  FIELDS_OF_Arguments;
+};  // see kernels.py
+
+// The warps that take a side job. Issuing a load takes a while, so they are spread, and no warp falls far behind.
+enum Role { LOADS_GATES = 1, LOADS_KEYS = 2, LOADS_REST = 7 };
 
 struct Shared {
   Box keys[2][2], gates[2][2];  // [q, k][half], and [half]
@@ -29,7 +35,7 @@ struct Walker {
   State d_state;
   const Decayed decayed = {shared.operands, shared.scales};
 
-  // ---- Loads, each by one thread. Different warps take them, so that none falls far behind.
+  // ---- Loads, each by the first thread of its `Role`
 
   DEVICE int chunk_at(int step) const { return piece.chunks - 1 - step; }
   DEVICE void load_gates(int step) const {
@@ -41,7 +47,8 @@ struct Walker {
     const int chunk = chunk_at(step);
     if (chunk < 0) return;
     const u32 event = shared.loaded.expect(step, sizeof(shared.keys));
-    args.q.load<2>(shared.keys[0], piece.keys(chunk), event), args.k.load<2>(shared.keys[1], piece.keys(chunk), event);
+    args.q.load<2>(shared.keys[0], piece.keys(chunk), event);
+    args.k.load<2>(shared.keys[1], piece.keys(chunk), event);
   }
   DEVICE void load_rest(int step) const {
     const int chunk = chunk_at(step);
@@ -49,7 +56,8 @@ struct Walker {
     const u32 event = shared.loaded.expect(step, 3 * BOX_BYTES + sizeof(Factors));
     args.d_out.load<2>(shared.d_out[step & 1], piece.values(chunk), event);
     bulk_load(address_of(&shared.both), args.common.walk.inverses + piece.entry(chunk), BOX_BYTES, event);
-    bulk_load(address_of(&shared.factors[step & 1]), args.common.walk.factors + piece.entry(chunk), sizeof(Factors), event);
+    bulk_load(address_of(&shared.factors[step & 1]), args.common.walk.factors + piece.entry(chunk), sizeof(Factors),
+              event);
   }
 
   // All of a chunk that needs no state. Returns whether its decay is mild.
@@ -58,17 +66,21 @@ struct Walker {
     const Decays decays(args.common, piece.head, shared.gates[half], rows);
     shared.steepness.vote(decays);
     shared.loaded.wait(step);
-    if (rows < CHUNK) clear_tail(shared.keys[0][half], rows), clear_tail(shared.keys[1][half], rows), clear_tail(shared.d_out[step & 1][half], rows);
+    if (rows < CHUNK) {
+      clear_tail(shared.keys[0][half], rows);
+      clear_tail(shared.keys[1][half], rows);
+      clear_tail(shared.d_out[step & 1][half], rows);
+    }
     sync_block();
-    if (leads_warp(1)) load_gates(step + 1);
+    if (leads_warp(LOADS_GATES)) load_gates(step + 1);
     const bool mild = shared.steepness.lowest_level() == TOP_LEVEL;
     decayed.find_units<true>(shared.keys, half);
     decayed.write_all<true>(shared.keys, half, decays, mild);
     split_square(shared.squares[half], shared.both, half);
     if (leads_warpgroup()) await_stores<0>();
     publish();
-    if (leads_warp(2)) load_keys(step + 1);
-    if (leads_warp(7)) load_rest(step + 1);
+    if (leads_warp(LOADS_KEYS)) load_keys(step + 1);
+    if (leads_warp(LOADS_REST)) load_rest(step + 1);
     sync_warp();
     return mild;
   }
@@ -83,7 +95,8 @@ struct Walker {
     auto leaving = narrowed(shared.whole_d_state, d_state);
     if (!mild) decayed.apply_decay(d_state);
     if constexpr (!MAPS) {
-      store(shared.d_state.boxes[half], leaving), fence_shared_writes();
+      store(shared.d_state.boxes[half], leaving);
+      fence_shared_writes();
       if (half == 0) keep_unit(&args.d_units[entry].state, leaving.unit);
     }
 
@@ -95,7 +108,8 @@ struct Walker {
     finish<0>(d_values);
     if constexpr (!MAPS) {
       sync_warpgroup();
-      if (leads_warpgroup()) bulk_store(args.d_states[entry].boxes[half], address_of(shared.d_state.boxes[half]), 2 * BOX_BYTES);
+      if (leads_warpgroup())
+        bulk_store(args.d_states[entry].boxes[half], address_of(shared.d_state.boxes[half]), 2 * BOX_BYTES);
     }
     d_values.fill([&](int pair) { return d_values[pair] * at_columns(factors.writing, pair); });
     multiply(d_values, ADD, d_out, down(&shared.squares[SCORES]), unit_at(&args.common.walk.units[entry].scores));
@@ -105,7 +119,8 @@ struct Walker {
     solve.start(d_values, along(&shared.squares[INVERSE]));
     finish<0>(d_values);
     solve.result(d_values);
-    auto recalled = narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_values[pair] * at_columns(factors.k_norm, pair) * -1; });
+    auto recalled =
+        narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_values[pair] * at_columns(factors.k_norm, pair) * -1; });
     multiply(d_state, ADD, recalled, down(decayed.boxes[K_IN]), recalled.unit * decayed.unit(K_IN));
 
     if constexpr (!MAPS) {
@@ -129,8 +144,12 @@ struct Walker {
 
   DEVICE void run() {
     if (thread_index() == 0) {
-      shared.gates_loaded.init(1), shared.loaded.init(2), fence_shared_writes();
-      load_gates(0), load_keys(0), load_rest(0);
+      shared.gates_loaded.init(1);
+      shared.loaded.init(2);
+      fence_shared_writes();
+      load_gates(0);
+      load_keys(0);
+      load_rest(0);
     }
     sync_block();
     d_state = first_state(args.common.walk, piece, half);

@@ -8,16 +8,20 @@
 #include "channel_walk.cuh"
 #include "inverse.cuh"
 
-struct Arguments { FIELDS_OF_Arguments; };  // see kernels.py
+struct Arguments {
+  FIELDS_OF_Arguments;
+};  // see kernels.py
 
 constexpr u32 STAGES = 2, FACTOR_STAGES = 3;
 
+using Budget = RegisterBudget<2, 104>;
+
 struct Shared {
-  Box keys[2][2], gates[2][2];   // [q, k][half], and [half]
-  Box operands[STAGES][3][2];    // S takes the place of the first two roles on its way out,
-  Box values[2];                 // O that of V,
-  Box squares[STAGES][2];        // and E that of P and T
-  Box scratch;                   // -L, and then P and T on their way out
+  Box keys[2][2], gates[2][2];  // [q, k][half], and [half]
+  Box operands[STAGES][3][2];   // S takes the place of the first two uses on its way out,
+  Box values[2];                // O that of V,
+  Box squares[STAGES][2];       // and E that of P and T
+  Box scratch;                  // -L, and then P and T on their way out
   Decayed::Scales scales[STAGES];
   Factors factors[FACTOR_STAGES];
   float own_scores[CHUNK];  // q . k of each token, which has no decay
@@ -39,10 +43,12 @@ struct Inverter {
     const u32 event = shared.keys_loaded.expect(chunk, (MAPS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
     args.k.load<2>(shared.keys[1], piece.keys(chunk), event);
     if (!MAPS) args.q.load<2>(shared.keys[0], piece.keys(chunk), event);
-    bulk_load(address_of(&shared.factors[chunk % FACTOR_STAGES]), args.common.walk.factors + piece.entry(chunk), GATE_BYTES, event);
+    bulk_load(address_of(&shared.factors[chunk % FACTOR_STAGES]), args.common.walk.factors + piece.entry(chunk),
+              GATE_BYTES, event);
   }
 
-  // Each buffer has room for one chunk, and is free only for a part of a step. So the loads that follow find theirs in L2.
+  // Each buffer has room for one chunk, and is free only for a part of a step. So the loads that follow find theirs in
+  // L2.
   DEVICE void prefetch(int chunk) const {
     if (chunk > 0 && !piece.from_identity) args.v.prefetch<2>(piece.values(chunk - 1));
     if (++chunk == piece.chunks) return;
@@ -59,13 +65,20 @@ struct Inverter {
     Box *q = shared.keys[0], *k = shared.keys[1];
     shared.keys_loaded.wait(chunk);
     if (piece.rows(chunk) < CHUNK) {
-      for (int half = 0; half < 2; ++half) clear_tail(q[half], piece.rows(chunk)), clear_tail(k[half], piece.rows(chunk));
+      for (int half = 0; half < 2; ++half) {
+        clear_tail(q[half], piece.rows(chunk));
+        clear_tail(k[half], piece.rows(chunk));
+      }
       sync_warpgroup();
     }
     Accumulator<CHUNK> pairs;
     find_factors(args.common.walk, shared.factors[chunk % FACTOR_STAGES], q, k, pairs);
-    if constexpr (!MAPS) multiply<KEY_SIZE, FORMAT>(pairs, OVERWRITE, along(q), along(k)), finish<0>(pairs);
-    if (!MAPS && holds_diagonal()) UNROLL for (int i = 0; i < 2; ++i) shared.own_scores[own_row(i)] = diagonal(pairs, i);
+    if constexpr (!MAPS) {
+      multiply<KEY_SIZE, FORMAT>(pairs, OVERWRITE, along(q), along(k));
+      finish<0>(pairs);
+    }
+    if (!MAPS && holds_diagonal())
+      UNROLL for (int i = 0; i < 2; ++i) shared.own_scores[own_row(i)] = diagonal(pairs, i);
     if (leads_warpgroup()) await_stores<0>();
     sync_warpgroup();
     if (leads_warpgroup()) shared.measured.arrive(chunk);
@@ -83,10 +96,17 @@ struct Inverter {
   }
 
   DEVICE void run() const {
-    if (leads_warpgroup()) load_gates(0), load_keys(0);
+    if (leads_warpgroup()) {
+      load_gates(0);
+      load_keys(0);
+    }
     for (int chunk = 0; chunk < piece.chunks; ++chunk) {
       measure(chunk);
-      if (leads_warpgroup()) shared.gates_read.wait(chunk), load_gates(chunk + 1), prefetch(chunk);
+      if (leads_warpgroup()) {
+        shared.gates_read.wait(chunk);
+        load_gates(chunk + 1);
+        prefetch(chunk);
+      }
       shared.paired.wait(chunk);
       if (leads_warpgroup()) load_keys(chunk + 1);
       sync_warp();
@@ -108,25 +128,34 @@ struct Walker {
   const int half;  // this warpgroup
   State state;
 
-  DEVICE Decayed decayed_at(int chunk) const { return {shared.operands[chunk % STAGES], shared.scales[chunk % STAGES]}; }
+  DEVICE Decayed decayed_at(int chunk) const {
+    return {shared.operands[chunk % STAGES], shared.scales[chunk % STAGES]};
+  }
 
   // After this warpgroup's stores have been awaited.
   DEVICE void load_values(int chunk) const {
     if (chunk < 0 || piece.from_identity) return;
-    args.v.load<1>(&shared.values[half], piece.values(chunk, half), shared.values_loaded[half].expect(chunk, BOX_BYTES));
+    args.v.load<1>(&shared.values[half], piece.values(chunk, half),
+                   shared.values_loaded[half].expect(chunk, BOX_BYTES));
   }
 
   // Warpgroup 0 takes the rows of Q, and 1 those of K.
-  template <int N> DEVICE void find_pairs(Accumulator<N>& pairs, const Decayed& decayed, Role columns, int first = 0) const {
-    multiply<KEY_SIZE, FORMAT>(pairs, OVERWRITE, along(decayed.boxes[MAPS ? K_IN : half]), along(decayed.boxes[columns], first));
+  template <int N>
+  DEVICE void find_pairs(Accumulator<N>& pairs, const Decayed& decayed, Use columns, int first = 0) const {
+    multiply<KEY_SIZE, FORMAT>(pairs, OVERWRITE, along(decayed.boxes[MAPS ? K_IN : half]),
+                               along(decayed.boxes[columns], first));
     finish<0>(pairs);
   }
 
-  DEVICE void pair_by_levels(Accumulator<CHUNK>& pairs, const Decayed& decayed, const Decays& decays, int lowest) const {
+  DEVICE void pair_by_levels(Accumulator<CHUNK>& pairs, const Decayed& decayed, const Decays& decays,
+                             int lowest) const {
     NO_UNROLL for (int number = lowest; number <= TOP_LEVEL; ++number) {
       const Level level(number, lowest);
-      decayed.write<MAPS, K_IN>(shared.keys, half, [&](int, int pair) { return decays.level_factors(number, level.after_middle(), pair); });
-      if (level.whole) decayed.write<K_OUT, K_OUT>(shared.keys, half, [&](int, int pair) { return decays.level_factors(number, 0, pair); });
+      decayed.write<MAPS, K_IN>(
+          shared.keys, half, [&](int, int pair) { return decays.level_factors(number, level.after_middle(), pair); });
+      if (level.whole)
+        decayed.write<K_OUT, K_OUT>(shared.keys, half,
+                                    [&](int, int pair) { return decays.level_factors(number, 0, pair); });
       publish();
       UNROLL for (int first = 0; first < CHUNK; first += 32) {  // there are no registers for all columns at once
         Accumulator<32> all;
@@ -144,15 +173,18 @@ struct Walker {
     const Depth depth;
     pairs.fill([&](int pair) {
       const int row = own_row(pair % 2);
-      const float own = MAPS || half ? 0 : shared.own_scores[row], norm = half ? -factors.k_norm[row] : factors.q_norm[row];
+      const float own = MAPS || half ? 0 : shared.own_scores[row];
+      const float norm = half ? -factors.k_norm[row] : factors.q_norm[row];
       const auto entry = [&](int below, float x) { return below > 0 ? x * unit : below == 0 ? own : 0; };
-      return Pair{entry(depth[pair], pairs[pair].x), entry(depth[pair] - 1, pairs[pair].y)} * at_columns(factors.writing, pair) * norm;
+      return Pair{entry(depth[pair], pairs[pair].x), entry(depth[pair] - 1, pairs[pair].y)} *
+             at_columns(factors.writing, pair) * norm;
     });
     if (half == 1) {
       store(&shared.scratch, rounded<FP16>(pairs));
     } else if constexpr (!MAPS) {
       const auto scores = narrowed(shared.whole_scores, pairs);
-      store(&shared.squares[chunk % STAGES][SCORES], scores), keep_unit(&shared.score_units[chunk % STAGES], scores.unit);
+      store(&shared.squares[chunk % STAGES][SCORES], scores);
+      keep_unit(&shared.score_units[chunk % STAGES], scores.unit);
       if (args.common.walk.states) keep_unit(&args.common.walk.units[piece.entry(chunk)].scores, scores.unit);
     }
     fence_shared_writes();
@@ -178,7 +210,10 @@ struct Walker {
     Accumulator<CHUNK> pairs = {};
     if (!mild) pair_by_levels(pairs, decayed, decays, lowest);
     decayed.write_all<!MAPS>(shared.keys, half, decays, mild);
-    if (leads_warpgroup()) await_stores<0>(), load_values(chunk - 1);
+    if (leads_warpgroup()) {
+      await_stores<0>();
+      load_values(chunk - 1);
+    }
     publish();
     if (mild) find_pairs(pairs, decayed, K_OUT);
     shared.measured.wait(chunk);
@@ -191,27 +226,37 @@ struct Walker {
     const bool keeps = !MAPS && walk.states;
     const Decayed decayed = decayed_at(chunk);
     const Factors& factors = shared.factors[chunk % FACTOR_STAGES];
-    Box &values = shared.values[half], *squares = shared.squares[chunk % STAGES];
+    Box& values = shared.values[half];
+    Box* squares = shared.squares[chunk % STAGES];
     if (mild) decayed.apply_decay(state);
     auto entering = narrowed(shared.whole_state, state);
     if (!mild) decayed.apply_decay(state);
 
     Accumulator<CHUNK> errors, out;  // both transposed, like the state
     multiply(errors, OVERWRITE, entering, along(decayed.boxes[K_IN]), entering.unit * decayed.unit(K_IN));
-    if constexpr (!MAPS) multiply(out, OVERWRITE, entering, along(decayed.boxes[Q_IN]), entering.unit * decayed.unit(Q_IN));
+    if constexpr (!MAPS)
+      multiply(out, OVERWRITE, entering, along(decayed.boxes[Q_IN]), entering.unit * decayed.unit(Q_IN));
     if (!piece.from_identity) {
       shared.values_loaded[half].wait(chunk);
-      if (piece.rows(chunk) < CHUNK) clear_tail(values, piece.rows(chunk)), sync_warpgroup();
+      if (piece.rows(chunk) < CHUNK) {
+        clear_tail(values, piece.rows(chunk));
+        sync_warpgroup();
+      }
     }
-    if constexpr (MAPS) finish<0>(errors);
-    else finish<0>(errors, out);
+    if constexpr (MAPS)
+      finish<0>(errors);
+    else
+      finish<0>(errors, out);
     if (keeps) {
       sync_block();
       store(decayed.boxes[half], entering);
       if (half == 0) keep_unit(&walk.units[piece.entry(chunk)].state, entering.unit);
       fence_shared_writes();
       sync_warpgroup();
-      if (leads_warpgroup()) bulk_store(walk.states[piece.entry(chunk)].boxes[half], address_of(decayed.boxes[half]), 2 * BOX_BYTES), commit_stores();
+      if (leads_warpgroup()) {
+        bulk_store(walk.states[piece.entry(chunk)].boxes[half], address_of(decayed.boxes[half]), 2 * BOX_BYTES);
+        commit_stores();
+      }
     }
 
     Fragments<FORMAT, CHUNK> v = {};
@@ -228,12 +273,16 @@ struct Walker {
       read = narrowed(shared.whole_errors, errors);
       multiply(out, ADD, read, along(&squares[SCORES]), read.unit * unit_at(&shared.score_units[chunk % STAGES]));
     }
-    auto written = narrowed<CHUNK>(EachRow{}, [&](int pair) { return errors[pair] * at_columns(factors.writing, pair); });
+    auto written =
+        narrowed<CHUNK>(EachRow{}, [&](int pair) { return errors[pair] * at_columns(factors.writing, pair); });
     multiply(state, ADD, written, down(decayed.boxes[K_OUT]), written.unit * decayed.unit(K_OUT));
     if constexpr (!MAPS) {
       finish<1>(out);
       store<true>(&values, rounded<FORMAT>(out));
-      if (keeps) sync_block(), store(&squares[half], read);
+      if (keeps) {
+        sync_block();
+        store(&squares[half], read);
+      }
       if (keeps && half == 0) keep_unit(&walk.units[piece.entry(chunk)].errors, read.unit);
       fence_shared_writes();
       sync_warpgroup();
@@ -242,7 +291,8 @@ struct Walker {
     if constexpr (!MAPS) {
       if (args.out.data) args.out.store(piece.values(chunk, half), values, piece.rows(chunk));
       if (leads_warpgroup()) {
-        if (keeps) bulk_store(args.common.errors + 2 * piece.entry(chunk) + half, address_of(&squares[half]), BOX_BYTES);
+        if (keeps)
+          bulk_store(args.common.errors + 2 * piece.entry(chunk) + half, address_of(&squares[half]), BOX_BYTES);
         commit_stores();
       }
     }
@@ -258,7 +308,10 @@ struct Walker {
         next_mild = prepare(chunk + 1);
       } else if (chunk >= 0) {
         sync_block();
-        if (leads_warpgroup()) await_stores<0>(), load_values(chunk);
+        if (leads_warpgroup()) {
+          await_stores<0>();
+          load_values(chunk);
+        }
         shared.measured.wait(chunk + 1);
       }
       if (chunk >= 0) advance(chunk, mild);
@@ -268,22 +321,27 @@ struct Walker {
   }
 };
 
-KERNEL(seqmix_delta_channel_forward, 3 * WARPGROUP, Shared, Arguments) {
+KERNEL(seqmix_delta_channel_forward, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   const Piece piece(args.common.walk);
   if (MAPS && skips_map(args.common.walk, piece, false)) return;
   if (thread_index() == 0) {
-    shared.keys_loaded.init(1), shared.gates_loaded.init(1), shared.values_loaded[0].init(1), shared.values_loaded[1].init(1);
-    shared.gates_read.init(1), shared.measured.init(1), shared.paired.init(8);
+    shared.keys_loaded.init(1);
+    shared.gates_loaded.init(1);
+    shared.values_loaded[0].init(1);
+    shared.values_loaded[1].init(1);
+    shared.gates_read.init(1);
+    shared.measured.init(1);
+    shared.paired.init(STATE_WARPS);
     fence_shared_writes();
   }
-  sync_threads(0, 3 * WARPGROUP);
-  if (warpgroup() == 2) {
-    shrink_registers<104>();
+  sync_threads(BLOCK_BARRIER, Budget::THREADS);
+  if (Budget::is_helper()) {
+    Budget::become_helper();
     Inverter{args, piece, shared}.run();
     if (leads_warpgroup()) await_stores<0>();
   } else {
-    grow_registers<200>();
+    Budget::become_main();
     Walker{args, piece, shared, warpgroup()}.run();
     if (leads_warpgroup()) await_stores<0>();
   }

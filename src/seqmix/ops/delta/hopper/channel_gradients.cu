@@ -6,38 +6,57 @@
 // The keys and gates are needed to the end, so theirs come from L2 and overlap the next chunk's first products.
 #include "channel_gates.cuh"
 
-struct Arguments { FIELDS_OF_Arguments; };  // see kernels.py
+struct Arguments {
+  FIELDS_OF_Arguments;
+};  // see kernels.py
 
 struct Chunk {
   Position at;  // in a tensor of value heads
   int rows;
-  int entry;    // in scratch memory
+  int entry;  // in scratch memory
 
   Chunk() = default;
   DEVICE Chunk(const Walk& walk, int entry) : entry(entry) {
-    const int slot = entry / walk.heads, count = max((walk.length + CHUNK - 1) / CHUNK, 1), start = slot % count * CHUNK;
-    const Work work = walk.work ? walk.work[slot] : Work{slot / count, start, min(walk.length - start, CHUNK)};
-    at = {work.batch, work.start, entry % walk.heads, 0}, rows = work.length;
+    const int tile_id = entry / walk.heads;
+    const int count = max((walk.length + CHUNK - 1) / CHUNK, 1);
+    const int start = tile_id % count * CHUNK;
+    const Work work = walk.work ? walk.work[tile_id] : Work{tile_id / count, start, min(walk.length - start, CHUNK)};
+    at = {work.batch, work.start, entry % walk.heads, 0};
+    rows = work.length;
   }
   DEVICE Position keys(const Walk& walk) const { return {at.batch, at.token, at.head / walk.group, 0}; }
 };
 
 // dP or dL below the diagonal, with its rows' norms, and W X transposed.
 enum Own { D_PAIRS, CARRIED };
+// Sums over channels, for each token.
+enum ChannelSum { Q_D_Q, K_D_K, K_D_W };
+
+// The warps that take a side job. Issuing a load takes a while, so they are spread, and no warp falls far behind.
+enum Role {
+  LOADS_STATES = 1,
+  LOADS_GATES = 1,
+  LOADS_ERRORS = 2,
+  PREFETCHES_GATES = 3,
+  PREFETCHES_KEYS = 5,
+  LOADS_GRADIENTS = 6,
+  LOADS_KEYS = 6,
+  FINDS_CHUNK = 7
+};
 
 struct Shared {
-  Box keys[2][2];                 // [q, k][half]. dQ and dK take their place on the way out.
+  Box keys[2][2];  // [q, k][half]. dQ and dK take their place on the way out.
   Box gates[2][2];
-  Box gradients[2][2];            // [dO, dV][half of the values]
-  Box errors[2];                  // E transposed, and later one level of dP and dL
+  Box gradients[2][2];  // [dO, dV][half of the values]
+  Box errors[2];        // E transposed, and later one level of dP and dL
   SavedState state, d_state;
-  Box own[2][2];                  // [half][D_PAIRS, CARRIED]. The gates' gradients take their place on the way out.
+  Box own[2][2];  // [half][D_PAIRS, CARRIED]. The gates' gradients take their place on the way out.
   Factors factors[2];
-  Chunk chunks[2];                // with no rows when none is left
-  float d_whole[KEY_SIZE];            // the gates' gradient through the whole chunk's decay
-  float diagonals[2][CHUNK];      // of dP with its row's norm, and of dV E^T
-  float warp_sums[3][8][CHUNK];   // sums over channels: q dQ, k dK and k dW
-  float along_keys[2][CHUNK];     // the multiples of q and k in their gradients
+  Chunk chunks[2];               // with no rows when none is left
+  float d_whole[KEY_SIZE];       // the gates' gradient through the whole chunk's decay
+  float diagonals[2][CHUNK];     // of dP with its row's norm, and of dV E^T
+  float warp_sums[3][8][CHUNK];  // for each `ChannelSum`
+  float along_keys[2][CHUNK];    // the multiples of q and k in their gradients
   AllRows<1> whole_d_pairs[2];
   float d_pair_units[2];
   Steepness steepness;
@@ -45,7 +64,8 @@ struct Shared {
 };
 
 // This warpgroup's half of q or k, transposed, times factors [channels, tokens].
-template <class Function> DEVICE Narrowed<FORMAT, CHUNK> scaled(const Box& box, Function factors) {
+template <class Function>
+DEVICE Narrowed<FORMAT, CHUNK> scaled(const Box& box, Function factors) {
   const auto x = load<true, FORMAT>(box);
   return narrowed<CHUNK>(EachRow{}, [&](int pair) { return x[pair] * factors(pair); });
 }
@@ -58,7 +78,7 @@ struct Worker {
   Accumulator<CHUNK> d_q, d_k, d_running;  // transposed. The last is N.
   Unit carried_unit;
 
-  // ---- Loads, each by one thread. Different warps take them, so that none falls far behind.
+  // ---- Loads, each by the first thread of its `Role`
 
   // The first chunk with rows from `entry` on.
   DEVICE void find_chunk(int entry, int step) const {
@@ -66,51 +86,56 @@ struct Worker {
     for (; entry < args.entries && (chunk = Chunk(args.common.walk, entry)).rows == 0;) entry += args.blocks;
     shared.chunks[step & 1] = chunk;
   }
-  template <class Load> DEVICE void by_warp(u32 number, int step, Load load) const {
-    if (leads_warp(number) && shared.chunks[step & 1].rows > 0) load(shared.chunks[step & 1]);
+  template <class Load>
+  DEVICE void by_warp(Role role, int step, Load load) const {
+    if (leads_warp(role) && shared.chunks[step & 1].rows > 0) load(shared.chunks[step & 1]);
     sync_warp();
   }
   DEVICE void load_values(int step) const {
-    by_warp(1, step, [&](const Chunk& chunk) {
+    by_warp(LOADS_STATES, step, [&](const Chunk& chunk) {
       const u32 event = shared.values_loaded.expect(step, 2 * sizeof(SavedState) + sizeof(Factors));
       bulk_load(address_of(&shared.state), args.common.walk.states + chunk.entry, sizeof(SavedState), event);
       bulk_load(address_of(&shared.d_state), args.d_states + chunk.entry, sizeof(SavedState), event);
       bulk_load(address_of(&shared.factors[step & 1]), args.common.walk.factors + chunk.entry, sizeof(Factors), event);
     });
-    by_warp(6, step, [&](const Chunk& chunk) {
+    by_warp(LOADS_GRADIENTS, step, [&](const Chunk& chunk) {
       const u32 event = shared.values_loaded.expect(step, sizeof(shared.gradients));
-      args.d_out.load<2>(shared.gradients[0], chunk.at, event), args.d_v.load<2>(shared.gradients[1], chunk.at, event);
+      args.d_out.load<2>(shared.gradients[0], chunk.at, event);
+      args.d_v.load<2>(shared.gradients[1], chunk.at, event);
     });
   }
   DEVICE void load_errors(int step) const {
-    by_warp(2, step, [&](const Chunk& chunk) {
+    by_warp(LOADS_ERRORS, step, [&](const Chunk& chunk) {
       const u32 event = shared.values_loaded.expect(step, sizeof(shared.errors));
       bulk_load(address_of(shared.errors), args.common.errors + 2 * i64(chunk.entry), sizeof(shared.errors), event);
     });
   }
   DEVICE void prefetch_keys(int step) const {
-    by_warp(3, step, [&](const Chunk& chunk) { GateTile(args.common).prefetch(args.gates, chunk.at); });
-    by_warp(5, step, [&](const Chunk& chunk) {
+    by_warp(PREFETCHES_GATES, step, [&](const Chunk& chunk) { GateTile(args.common).prefetch(args.gates, chunk.at); });
+    by_warp(PREFETCHES_KEYS, step, [&](const Chunk& chunk) {
       args.q.prefetch<2>(chunk.keys(args.common.walk)), args.k.prefetch<2>(chunk.keys(args.common.walk));
     });
   }
   DEVICE void load_keys(int step) const {
-    by_warp(1, step, [&](const Chunk& chunk) {
+    by_warp(LOADS_GATES, step, [&](const Chunk& chunk) {
       const GateTile tile(args.common);
       tile.fetch(args.gates, shared.gates, chunk.at, shared.keys_loaded.expect(step, tile.bytes()));
     });
-    by_warp(6, step, [&](const Chunk& chunk) {
+    by_warp(LOADS_KEYS, step, [&](const Chunk& chunk) {
       const u32 event = shared.keys_loaded.expect(step, sizeof(shared.keys));
-      args.q.load<2>(shared.keys[0], chunk.keys(args.common.walk), event), args.k.load<2>(shared.keys[1], chunk.keys(args.common.walk), event);
+      args.q.load<2>(shared.keys[0], chunk.keys(args.common.walk), event);
+      args.k.load<2>(shared.keys[1], chunk.keys(args.common.walk), event);
     });
   }
 
   // Adds up a warp's channels for each token.
-  template <class Terms> DEVICE void sum_channels(int which, Into into, Terms terms) {
+  template <class Terms>
+  DEVICE void sum_channels(int which, Into into, Terms terms) {
     float columns[16];
     UNROLL for (int eight = 0; eight < 8; ++eight) {
       const Pair sum = terms(2 * eight) + terms(2 * eight + 1);
-      columns[2 * eight] = sum.x, columns[2 * eight + 1] = sum.y;
+      columns[2 * eight] = sum.x;
+      columns[2 * eight + 1] = sum.y;
     }
     store_column_sums(shared.warp_sums[which][thread_index() / 32], columns, into == ADD);
   }
@@ -122,37 +147,47 @@ struct Worker {
 
   // dP by warpgroup 0, and dL by warpgroup 1.
   DEVICE void store_pairs(const Factors& factors, const Accumulator<CHUNK>& d_pairs) {
-    if (holds_diagonal()) UNROLL for (int i = 0; i < 2; ++i)
-      shared.diagonals[half][own_row(i)] = diagonal(d_pairs, i) * (half ? 1 : factors.q_norm[own_row(i)]);
+    if (holds_diagonal())
+      UNROLL for (int i = 0; i < 2; ++i) shared.diagonals[half][own_row(i)] =
+          diagonal(d_pairs, i) * (half ? 1 : factors.q_norm[own_row(i)]);
     const auto operand = narrowed<CHUNK>(shared.whole_d_pairs[half], [&](int pair) {
       const int row = own_row(pair % 2);
       return up_to(row - 1, pair, d_pairs[pair] * (half ? -factors.k_norm[row] : factors.q_norm[row]));
     });
-    store(&shared.own[half][D_PAIRS], operand), keep_unit(&shared.d_pair_units[half], operand.unit);
+    store(&shared.own[half][D_PAIRS], operand);
+    keep_unit(&shared.d_pair_units[half], operand.unit);
   }
 
   // d_q, d_k and `d_w` come in as dO S^T, dV S^T and E D^T. Adds the diagonal of dP too.
   DEVICE void through_states(const Factors& factors, const Decays& decays, bool mild, Accumulator<CHUNK>& d_w) {
-    const auto q = load<true, FORMAT>(keys[0][half]), k = load<true, FORMAT>(keys[1][half]);
+    const auto q = load<true, FORMAT>(keys[0][half]);
+    const auto k = load<true, FORMAT>(keys[1][half]);
     const auto carried = narrowed<CHUNK>(EachRow{}, [&](int pair) {
-      const Pair in = decays.in(mild, pair), writing = at_columns(factors.writing, pair);
-      const Pair read = d_q[pair] * in * at_columns(factors.q_norm, pair), own = at_columns(shared.diagonals[0], pair);
-      const Pair recalled = d_k[pair] * in * at_columns(factors.k_norm, pair), x = d_w[pair] * decays.out(mild, pair);
+      const Pair in = decays.in(mild, pair);
+      const Pair writing = at_columns(factors.writing, pair);
+      const Pair read = d_q[pair] * in * at_columns(factors.q_norm, pair);
+      const Pair own = at_columns(shared.diagonals[0], pair);
+      const Pair recalled = d_k[pair] * in * at_columns(factors.k_norm, pair);
+      const Pair x = d_w[pair] * decays.out(mild, pair);
       d_running.set(pair, read * q[pair] - recalled * k[pair]);
       d_w.set(pair, x + own * q[pair]);
-      d_q.set(pair, read + own * writing * k[pair]), d_k.set(pair, d_w[pair] * writing - recalled);
+      d_q.set(pair, read + own * writing * k[pair]);
+      d_k.set(pair, d_w[pair] * writing - recalled);
       return x * writing * k[pair];
     });
-    store(&shared.own[half][CARRIED], carried), carried_unit = carried.unit;
-    sum_channels(2, OVERWRITE, [&](int pair) { return d_w[pair] * k[pair]; });
+    store(&shared.own[half][CARRIED], carried);
+    carried_unit = carried.unit;
+    sum_channels(K_D_W, OVERWRITE, [&](int pair) { return d_w[pair] * k[pair]; });
   }
 
   // Adds the share of the pairs in dP and dL, whose decay is later(i) earlier(j).
   template <class Later, class Earlier>
   DEVICE void add_pairs(const Factors& factors, const Box& d_p, const Box& d_l, Later later, Earlier earlier) {
     const auto add_rows = [&](Accumulator<CHUNK>& d_x, const Accumulator<CHUNK>& by, const Narrowed<FORMAT, CHUNK>& x) {
-      UNROLL for (int pair = 0; pair < 16; ++pair)
-        d_x.set(pair, d_x[pair] + by[pair] * later(pair)), d_running.set(pair, d_running[pair] + by[pair] * x.value(pair));
+      UNROLL for (int pair = 0; pair < 16; ++pair) {
+        d_x.set(pair, d_x[pair] + by[pair] * later(pair));
+        d_running.set(pair, d_running[pair] + by[pair] * x.value(pair));
+      }
     };
     const auto unit = [&](int which) { return unit_at(&shared.d_pair_units[which]); };
     Accumulator<CHUNK> by;
@@ -172,7 +207,7 @@ struct Worker {
       d_k.set(pair, d_k[pair] + by[pair] * at_columns(factors.writing, pair));
     }
     const auto raw_k = load<true, FORMAT>(keys[1][half]);
-    sum_channels(2, ADD, [&](int pair) { return by[pair] * raw_k[pair]; });
+    sum_channels(K_D_W, ADD, [&](int pair) { return by[pair] * raw_k[pair]; });
     multiply(by, OVERWRITE, w, along(&d_l), w.unit * unit(1));
     finish<0>(by);
     add_rows(d_k, by, scaled(keys[1][half], later));
@@ -189,11 +224,13 @@ struct Worker {
     NO_UNROLL for (int number = lowest; number <= TOP_LEVEL; ++number) {
       const Level level(number, lowest);
       auto d_pairs = load(shared.own[half][D_PAIRS]);
-      UNROLL for (int pair = 0; pair < 16; ++pair) d_pairs.x[pair] &= halves(level.has(2 * pair), level.has(2 * pair + 1));
+      UNROLL for (int pair = 0; pair < 16; ++pair) d_pairs.x[pair] &=
+          pair_mask(level.has(2 * pair), level.has(2 * pair + 1));
       store(&shared.errors[half], d_pairs);
       decay.fill([&](int pair) { return decays.level_factors(number, level.after_middle(), pair); });
       publish();
-      add_pairs(factors, shared.errors[0], shared.errors[1], own, [&](int pair) { return level.whole ? inverse(pair) : own(pair); });
+      add_pairs(factors, shared.errors[0], shared.errors[1], own,
+                [&](int pair) { return level.whole ? inverse(pair) : own(pair); });
       sync_block();
     }
   }
@@ -205,20 +242,24 @@ struct Worker {
     carried.fill([&](int pair) { return rounded_carried.value(pair); });
     float d_whole[2] = {shared.d_whole[64 * half + own_row(0)], shared.d_whole[64 * half + own_row(1)]};
     float zeros[2] = {};
-    sum_over_time<false, false>(carried, d_whole), sum_over_time<true, true>(d_running, zeros);
+    sum_over_time<false, false>(carried, d_whole);
+    sum_over_time<true, true>(d_running, zeros);
     auto raw = tile.read(shared.gates[half]);
     d_running.fill([&](int pair) { return d_running[pair] + carried[pair]; });
-    clear_after(chunk.rows, raw), clear_after(chunk.rows, d_running);
+    clear_after(chunk.rows, raw);
+    clear_after(chunk.rows, d_running);
     with_formula(args.common, chunk.at.head, [&](auto formula) {
       float sums[2][2] = {};
       UNROLL for (int i = 0; i < 32; ++i) {
         const Gate gate = formula(raw.x[i], i);
         const float d_gate = d_running.x[i];
         d_running.x[i] = d_gate * gate.by_raw;
-        sums[0][i / 2 % 2] += d_gate * gate.by_rate, sums[1][i / 2 % 2] += d_running.x[i];
+        sums[0][i / 2 % 2] += d_gate * gate.by_rate;
+        sums[1][i / 2 % 2] += d_running.x[i];
       }
-      if (args.common.formula != GIVEN) UNROLL for (int i = 0; i < 2; ++i)
-        store_row_sums(args.gate_sums + (2 * i64(chunk.entry) + i) * KEY_SIZE + 64 * half, sums[i]);
+      if (args.common.formula != GIVEN)
+        UNROLL for (int i = 0; i < 2; ++i)
+            store_row_sums(args.gate_sums + (2 * i64(chunk.entry) + i) * KEY_SIZE + 64 * half, sums[i]);
     });
     sync_warpgroup();  // no warp still reads W X
     tile.write(shared.own[half], d_running);
@@ -232,31 +273,38 @@ struct Worker {
   // Removes the part of a gradient that would only change the token's norm.
   DEVICE void stage_gradient(Box& box, const Accumulator<CHUNK>& gradient, const float* along_x) const {
     const auto x = load<true, FORMAT>(box);
-    store<true>(&box, fragments<FORMAT, CHUNK>([&](int pair) { return gradient[pair] - x[pair] * at_columns(along_x, pair); }));
+    store<true>(
+        &box, fragments<FORMAT, CHUNK>([&](int pair) { return gradient[pair] - x[pair] * at_columns(along_x, pair); }));
   }
 
   DEVICE void store_key_gradients(const Chunk& chunk, const Factors& factors) {
     const Walk& walk = args.common.walk;
-    const auto q = load<true, FORMAT>(keys[0][half]), k = load<true, FORMAT>(keys[1][half]);
-    sum_channels(0, OVERWRITE, [&](int pair) { return d_q[pair] * q[pair]; });
-    sum_channels(1, OVERWRITE, [&](int pair) { return d_k[pair] * k[pair]; });
+    const auto q = load<true, FORMAT>(keys[0][half]);
+    const auto k = load<true, FORMAT>(keys[1][half]);
+    sum_channels(Q_D_Q, OVERWRITE, [&](int pair) { return d_q[pair] * q[pair]; });
+    sum_channels(K_D_K, OVERWRITE, [&](int pair) { return d_k[pair] * k[pair]; });
     sync_block();
-    const int token = thread_index() % CHUNK, task = thread_index() / CHUNK;
+    const int token = thread_index() % CHUNK;
+    const int task = thread_index() / CHUNK;
     if (task < 2) {
-      const float norm = task ? factors.k_norm[token] : walk.scale == 0 ? 0 : factors.q_norm[token] * reciprocal(walk.scale);
+      const float norm = task              ? factors.k_norm[token]
+                         : walk.scale == 0 ? 0
+                                           : factors.q_norm[token] * reciprocal(walk.scale);
       shared.along_keys[task][token] = walk.normalize ? channel_sum(task, token) * norm * norm : 0;
     } else if (task == 2) {
-      // The two forms are equal. The first does not cancel when keys repeat, but needs a beta clear of zero.
       const float beta = factors.beta[token];
       args.token_sums[(3 * i64(chunk.entry) + 2) * CHUNK + token] =
-          beta > 1.f / 16 ? shared.diagonals[1][token] * reciprocal(beta) : channel_sum(2, token) * factors.k_norm[token];
+          beta > CLEAR_BETA ? shared.diagonals[1][token] * reciprocal(beta)
+                            : channel_sum(K_D_W, token) * factors.k_norm[token];
     }
     sync_block();
-    stage_gradient(keys[0][half], d_q, shared.along_keys[0]), stage_gradient(keys[1][half], d_k, shared.along_keys[1]);
+    stage_gradient(keys[0][half], d_q, shared.along_keys[0]);
+    stage_gradient(keys[1][half], d_k, shared.along_keys[1]);
     fence_shared_writes();
     sync_warpgroup();
     const Position at = {chunk.at.batch, chunk.at.token, chunk.at.head, 64 * half};
-    args.d_q.store(at, keys[0][half], chunk.rows), args.d_k.store(at, keys[1][half], chunk.rows);
+    args.d_q.store(at, keys[0][half], chunk.rows);
+    args.d_k.store(at, keys[1][half], chunk.rows);
     if (leads_warpgroup()) commit_stores();
   }
 
@@ -264,14 +312,23 @@ struct Worker {
     const Chunk& chunk = shared.chunks[step & 1];
     const Factors& factors = shared.factors[step & 1];
     shared.values_loaded.wait(step);
-    if (chunk.rows < CHUNK) clear_tail(shared.gradients[0][half], chunk.rows), clear_tail(shared.gradients[1][half], chunk.rows), sync_block();
+    if (chunk.rows < CHUNK) {
+      clear_tail(shared.gradients[0][half], chunk.rows);
+      clear_tail(shared.gradients[1][half], chunk.rows);
+      sync_block();
+    }
 
-    const Units *units = args.common.walk.units + chunk.entry, *d_units = args.d_units + chunk.entry;
-    const Unit of_state = unit_at(&units->state), of_errors = unit_at(&units->errors);
-    const Unit of_d_state = unit_at(&d_units->state), of_d_values = unit_at(&d_units->errors);
+    const Units* units = args.common.walk.units + chunk.entry;
+    const Units* d_units = args.d_units + chunk.entry;
+    const Unit of_state = unit_at(&units->state);
+    const Unit of_errors = unit_at(&units->errors);
+    const Unit of_d_state = unit_at(&d_units->state);
+    const Unit of_d_values = unit_at(&d_units->errors);
     Accumulator<CHUNK> d_pairs, both_states, d_w;
-    const auto state = down<2>(&shared.state.boxes[0][half]), d_state = down<2>(&shared.d_state.boxes[0][half]);
-    multiply<VALUE_SIZE>(d_pairs, OVERWRITE, along(shared.gradients[half]), down(shared.errors), half ? of_d_values * of_errors : of_errors);
+    const auto state = down<2>(&shared.state.boxes[0][half]);
+    const auto d_state = down<2>(&shared.d_state.boxes[0][half]);
+    multiply<VALUE_SIZE>(d_pairs, OVERWRITE, along(shared.gradients[half]), down(shared.errors),
+                         half ? of_d_values * of_errors : of_errors);
     multiply<VALUE_SIZE>(both_states, OVERWRITE, state, d_state, of_state * of_d_state);
     multiply<VALUE_SIZE>(d_q, OVERWRITE, state, along(shared.gradients[0]), of_state);
     multiply<VALUE_SIZE>(d_k, OVERWRITE, state, along(shared.gradients[1]), of_state * of_d_values);
@@ -285,30 +342,43 @@ struct Worker {
     const Decays decays(args.common, chunk.at.head, shared.gates[half], chunk.rows);
     shared.steepness.vote(decays);
     finish<0>(d_q, d_k, d_w);
-    if (chunk.rows < CHUNK) clear_tail(keys[0][half], chunk.rows), clear_tail(keys[1][half], chunk.rows);
-    if (leads_warp(7)) find_chunk(chunk.entry + args.blocks, step + 1);
+    if (chunk.rows < CHUNK) {
+      clear_tail(keys[0][half], chunk.rows);
+      clear_tail(keys[1][half], chunk.rows);
+    }
+    if (leads_warp(FINDS_CHUNK)) find_chunk(chunk.entry + args.blocks, step + 1);
     publish();
     load_values(step + 1);
     const int lowest = shared.steepness.lowest_level();
     const bool mild = lowest == TOP_LEVEL;  // in which case each state has half of the decay already
-    if (holds_diagonal()) UNROLL for (int i = 0; i < 2; ++i)
-      shared.d_whole[64 * half + own_row(i)] = d_whole[i] * (mild ? 1 : power_of_2(decays.total[i]));
+    if (holds_diagonal())
+      UNROLL for (int i = 0; i < 2; ++i) shared.d_whole[64 * half + own_row(i)] =
+          d_whole[i] * (mild ? 1 : power_of_2(decays.total[i]));
     sync_warp();
 
     through_states(factors, decays, mild, d_w);
     through_pairs(factors, decays, lowest);
-    load_errors(step + 1), prefetch_keys(step + 1);
+    load_errors(step + 1);
+    prefetch_keys(step + 1);
     store_key_gradients(chunk, factors);
     store_gate_gradients(chunk, step);
   }
 
   DEVICE void run() {
-    if (thread_index() == 0) shared.values_loaded.init(3), shared.keys_loaded.init(2), find_chunk(block_index(), 0);
+    if (thread_index() == 0) {
+      shared.values_loaded.init(3);
+      shared.keys_loaded.init(2);
+      find_chunk(block_index(), 0);
+    }
     publish();
-    load_values(0), load_errors(0), load_keys(0);
+    load_values(0);
+    load_errors(0);
+    load_keys(0);
     for (int step = 0; warp_uniform(shared.chunks[step & 1].rows) > 0; ++step) take_chunk(warp_uniform(step));
     if (leads_warpgroup()) await_stores<0>();
   }
 };
 
-KERNEL(seqmix_delta_channel_gradients, 2 * WARPGROUP, Shared, Arguments) { Worker{args, shared_memory<Shared>(), warpgroup()}.run(); }
+KERNEL(seqmix_delta_channel_gradients, 2 * WARPGROUP, Shared, Arguments) {
+  Worker{args, shared_memory<Shared>(), warpgroup()}.run();
+}

@@ -2,23 +2,24 @@
 #pragma once
 #include "channel_gates.cuh"
 
-enum Role { Q_IN, K_IN, K_OUT };  // the first two have the same factors
+enum Use { Q_IN, K_IN, K_OUT };  // the first two have the same factors
 enum Square { SCORES, INVERSE };
 
 // A chunk's q and k with their decays, [tokens, channels]. The two warpgroups write it together, and then `publish`.
 struct Decayed {
   struct alignas(16) Scales {
     float decay[KEY_SIZE];  // of the state: half of the chunk's if that is mild, and else all of it
-    float units[2];     // of q and of k
+    float units[2];         // of q and of k
     AllRows<2> whole[2];
   };
-  Box (&boxes)[3][2];  // [role][half]
+  Box (&boxes)[3][2];  // [use][half]
   Scales& scales;
 
-  DEVICE Unit unit(int role) const { return unit_at(&scales.units[role != Q_IN]); }
+  DEVICE Unit unit(int use) const { return unit_at(&scales.units[use != Q_IN]); }
 
   // In float16, this comes first. The units leave room for a mild chunk's largest factor. `keys` is [q, k][half].
-  template <bool WITH_Q> DEVICE void find_units(const Box (&keys)[2][2], int half) const {
+  template <bool WITH_Q>
+  DEVICE void find_units(const Box (&keys)[2][2], int half) const {
     if constexpr (SCALED) {
       UNROLL for (int i = !WITH_Q; i < 2; ++i) {
         const Unit unit = unit_of<CHUNK>(scales.whole[i], load<true, FORMAT>(keys[i][half]));
@@ -28,24 +29,29 @@ struct Decayed {
     }
   }
 
-  // The roles from FIRST to LAST. Sixteen tokens at a time, which needs few registers.
-  template <int FIRST, int LAST, class Function> DEVICE void write(const Box (&keys)[2][2], int half, Function factor) const {
+  // The uses from FIRST to LAST. Sixteen tokens at a time, which needs few registers.
+  template <int FIRST, int LAST, class Function>
+  DEVICE void write(const Box (&keys)[2][2], int half, Function factor) const {
     const float up[2] = {SCALED ? reciprocal(scales.units[0]) : 1, SCALED ? reciprocal(scales.units[1]) : 1};
     UNROLL for (int step = 0; step < 4; ++step) {
       Fragments<FORMAT, 16> raw[2];
-      UNROLL for (int i = FIRST != Q_IN; i < 2; ++i) load_matrices<true>(raw[i].x, matrix_row<true>(&keys[i][half], step));
+      UNROLL for (int i = FIRST != Q_IN; i < 2; ++i)
+          load_matrices<true>(raw[i].x, matrix_row<true>(&keys[i][half], step));
       Accumulator<16> factors;
-      UNROLL for (int role = FIRST; role <= LAST; ++role) {
-        if (role != K_IN || FIRST == K_IN) factors.fill([&](int pair) { return factor(role, 4 * step + pair); });
-        const auto decayed = [&](int pair) { return raw[role != Q_IN][pair] * up[role != Q_IN] * factors[pair]; };
-        store<true>(&boxes[role][half], fragments<FORMAT, 16>(decayed), 16 * step);
+      UNROLL for (int use = FIRST; use <= LAST; ++use) {
+        if (use != K_IN || FIRST == K_IN) factors.fill([&](int pair) { return factor(use, 4 * step + pair); });
+        const auto decayed = [&](int pair) { return raw[use != Q_IN][pair] * up[use != Q_IN] * factors[pair]; };
+        store<true>(&boxes[use][half], fragments<FORMAT, 16>(decayed), 16 * step);
       }
     }
   }
-  template <bool WITH_Q> DEVICE void write_all(const Box (&keys)[2][2], int half, const Decays& decays, bool mild) const {
-    write<!WITH_Q, K_OUT>(keys, half, [&](int role, int pair) { return role == K_OUT ? decays.out(mild, pair) : decays.in(mild, pair); });
-    if (lane() % 4 == 0) UNROLL for (int i = 0; i < 2; ++i)
-      scales.decay[64 * half + own_row(i)] = power_of_2(decays.total[i] * (mild ? 0.5f : 1));
+  template <bool WITH_Q>
+  DEVICE void write_all(const Box (&keys)[2][2], int half, const Decays& decays, bool mild) const {
+    write<!WITH_Q, K_OUT>(
+        keys, half, [&](int use, int pair) { return use == K_OUT ? decays.out(mild, pair) : decays.in(mild, pair); });
+    if (lane() % 4 == 0)
+      UNROLL for (int i = 0; i < 2; ++i) scales.decay[64 * half + own_row(i)] =
+          power_of_2(decays.total[i] * (mild ? 0.5f : 1));
   }
 
   // A walk calls this before and after a mild chunk. In any other, it does between reading and writing the state.
@@ -56,13 +62,14 @@ struct Decayed {
 };
 
 // P and T are kept in one box: P up to the diagonal, and T^T, whose diagonal is all ones, above it.
-DEVICE u32 scores_mask(int depth) { return halves(depth >= 0, depth > 0); }
+DEVICE u32 scores_mask(int depth) { return pair_mask(depth >= 0, depth > 0); }
 
 DEVICE void join_squares(Box& both, const Box& scores, const Box& inverse) {
   const Depth depth;
   auto joined = load(scores);
   const auto above = load<true>(inverse);
-  UNROLL for (int pair = 0; pair < 16; ++pair) joined.x[pair] = (joined.x[pair] & scores_mask(depth[pair])) | (above.x[pair] & ~scores_mask(depth[pair]));
+  UNROLL for (int pair = 0; pair < 16; ++pair) joined.x[pair] =
+      (joined.x[pair] & scores_mask(depth[pair])) | (above.x[pair] & ~scores_mask(depth[pair]));
   store(&both, joined);
 }
 
@@ -72,8 +79,9 @@ DEVICE void split_square(Box& square, const Box& both, int which) {
   const Depth depth;
   auto x = load(both);
   UNROLL for (int pair = 0; pair < 16; ++pair) {
-    const u32 diagonal = halves(depth[pair] == 0, depth[pair] == 1);
-    x.x[pair] = which == INVERSE ? (x.x[pair] & ~scores_mask(depth[pair])) | (ONES & diagonal) : x.x[pair] & scores_mask(depth[pair]);
+    const u32 diagonal = pair_mask(depth[pair] == 0, depth[pair] == 1);
+    x.x[pair] = which == INVERSE ? (x.x[pair] & ~scores_mask(depth[pair])) | (ONES & diagonal)
+                                 : x.x[pair] & scores_mask(depth[pair]);
   }
   store(&square, x);
 }

@@ -17,7 +17,9 @@ struct TokenGradients {
   float beta[CHUNK];
 };
 
-struct Arguments { FIELDS_OF_Arguments; };  // see kernels.py
+struct Arguments {
+  FIELDS_OF_Arguments;
+};  // see kernels.py
 
 // Partial sums per token, by warpgroup.
 struct Sums {
@@ -26,6 +28,15 @@ struct Sums {
   float reading[2][CHUNK], writing[2][CHUNK];            // q . dQ + k . dK through S, and k . (E D^T)
   float q_radial[2][CHUNK], k_radial[2][CHUNK];          // q . dQ and k . dK
   float decay[2][4];                                     // of D S
+};
+
+// The warps that take a side job. Issuing a load takes a while, so they are spread, and no warp falls far behind.
+enum Role {
+  LOADS_KEYS = 1,
+  LOADS_INVERSE = 3,
+  LOADS_VALUES = 5,
+  PREFETCHES = 6,
+  STORES_TOKEN_SUMS = 6  // and the next
 };
 
 struct Shared {
@@ -40,7 +51,9 @@ struct Shared {
   Events<1> inverse_loaded, values_loaded, d_out_loaded;
   AllRows<2> whole_d_state, whole_scores, whole_errors, whole_d_values;
   AllRows<1> whole_d_pairs[2];
-  struct { float state, d_state, scores, errors, d_values, d_pairs[2]; } units;
+  struct {
+    float state, d_state, scores, errors, d_values, d_pairs[2];
+  } units;
 };
 
 struct Walker {
@@ -58,7 +71,7 @@ struct Walker {
     if (half == 0) keep_unit(&kept, unit);
   }
 
-  // ---- Loads, each by one thread. Different warps take them, so that none falls far behind.
+  // ---- Loads, each by the first thread of its `Role`
 
   DEVICE void load_keys(int step) {
     const int chunk = chunk_at(step);
@@ -97,17 +110,23 @@ struct Walker {
   DEVICE void clear_tails() {
     const int rows = piece.rows(chunk_at(0));
     if (rows == CHUNK) return;
-    shared.keys_loaded.wait(0), shared.d_out_loaded.wait(0);
-    clear_tail(shared.keys[0][0][half], rows), clear_tail(shared.keys[0][1][half], rows);
+    shared.keys_loaded.wait(0);
+    shared.d_out_loaded.wait(0);
+    clear_tail(shared.keys[0][0][half], rows);
+    clear_tail(shared.keys[0][1][half], rows);
     clear_tail(shared.gradients[0][half], rows);
-    if (!MAPS) shared.values_loaded.wait(0), clear_tail(shared.values[half], rows);
+    if (!MAPS) {
+      shared.values_loaded.wait(0);
+      clear_tail(shared.values[half], rows);
+    }
     sync_block();
   }
 
   // ---- By value channels: E, dV and the next D, all transposed
 
   DEVICE void step_state(int step) {
-    const Box *q = shared.keys[step & 1][0], *k = shared.keys[step & 1][1];
+    const Box* q = shared.keys[step & 1][0];
+    const Box* k = shared.keys[step & 1][1];
     const Factors& factors = shared.factors[step & 1];
     auto leaving = narrowed(shared.whole_d_state, d_state);
     keep(shared.units.d_state, leaving.unit);
@@ -127,8 +146,8 @@ struct Walker {
     if constexpr (!MAPS) store(shared.d_state.boxes[half], leaving);
     if (leads_warpgroup()) await_stores<0>();
     publish();
-    if (leads_warp(1)) load_keys(step + 1);
-    if (leads_warp(6)) prefetch(step + 1);
+    if (leads_warp(LOADS_KEYS)) load_keys(step + 1);
+    if (leads_warp(PREFETCHES)) prefetch(step + 1);
 
     if constexpr (!MAPS) {
       shared.values_loaded.wait(step);
@@ -138,7 +157,8 @@ struct Walker {
     const float decay = factors.decay();
     d_state.fill([&](int pair) { return d_state[pair] * decay; });
     d_values.fill([&](int pair) { return d_values[pair] * at_columns(factors.k_out, pair); });
-    shared.d_out_loaded.wait(step), shared.inverse_loaded.wait(step);
+    shared.d_out_loaded.wait(step);
+    shared.inverse_loaded.wait(step);
     Fragments<FORMAT, CHUNK> d_out = {};
     if (!piece.from_identity) d_out = load<true, FORMAT>(shared.gradients[0][half]);
     auto read = narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_out[pair] * at_columns(factors.q_in, pair); });
@@ -158,20 +178,23 @@ struct Walker {
       finish<1>(errors);
       solve_errors.result(errors);
       const auto operand = narrowed(shared.whole_errors, errors);
-      store<true>(&shared.values[half], operand), keep(shared.units.errors, operand.unit);
+      store<true>(&shared.values[half], operand);
+      keep(shared.units.errors, operand.unit);
     }
     finish<0>(d_values);
     solve_values.result(d_values);
-    auto recalled = narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_values[pair] * at_columns(factors.k_in, pair) * -1; });
+    auto recalled =
+        narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_values[pair] * at_columns(factors.k_in, pair) * -1; });
     multiply(d_state, ADD, recalled, down(k), recalled.unit);
     if constexpr (!MAPS) {
       const auto operand = narrowed(shared.whole_d_values, d_values);
-      store<true>(&shared.gradients[1][half], operand), keep(shared.units.d_values, operand.unit);
+      store<true>(&shared.gradients[1][half], operand);
+      keep(shared.units.d_values, operand.unit);
       if constexpr (SCALED) store<true>(&leaving_d_values(), rounded<FORMAT>(d_values));
     }
     publish();
     finish<0>(d_state);
-    if (leads_warp(3)) load_inverse(step + 1);
+    if (leads_warp(LOADS_INVERSE)) load_inverse(step + 1);
   }
 
   // The operand dV serves as the result too, unless it has a unit. Then the result borrows the room of dP or dL.
@@ -193,22 +216,29 @@ struct Walker {
     const float* row_norms = half ? factors.k_norm : factors.q_norm;
     float rows[2] = {}, columns[16] = {};
     if (holds_diagonal()) UNROLL for (int i = 0; i < 2; ++i) {
-      const int row = own_row(i);
-      const float own_score = diagonal(products, i) * factors.q_norm[row] * factors.k_norm[row];
-      shared.sums.own[half][row] = diagonal(d_pairs, i) * (half ? 1 : own_score);
-    }
+        const int row = own_row(i);
+        const float own_score = diagonal(products, i) * factors.q_norm[row] * factors.k_norm[row];
+        shared.sums.own[half][row] = diagonal(d_pairs, i) * (half ? 1 : own_score);
+      }
     UNROLL for (int pair = 0; pair < CHUNK / 4; ++pair) {
       const int row = own_row(pair % 2);
-      const Pair decay = factors.pair_decay(factors.log_decay[row], pair), beta = at_columns(factors.beta, pair);
-      const Pair weighted = d_pairs[pair] * decay * at_columns(factors.k_norm, pair) * (half ? -row_norms[row] : row_norms[row]);
+      const Pair decay = factors.pair_decay(factors.log_decay[row], pair);
+      const Pair beta = at_columns(factors.beta, pair);
+      const Pair weighted =
+          d_pairs[pair] * decay * at_columns(factors.k_norm, pair) * (half ? -row_norms[row] : row_norms[row]);
       const Pair by_beta = up_to(row - 1, pair, weighted * products[pair]);
       d_pairs.set(pair, up_to(row - half, pair, weighted * beta));
       add_dot(rows[pair % 2], by_beta, beta);
-      columns[pair / 2 * 2] += by_beta.x, columns[pair / 2 * 2 + 1] += by_beta.y;
+      columns[pair / 2 * 2] += by_beta.x;
+      columns[pair / 2 * 2 + 1] += by_beta.y;
     }
-    if (SCALED && leads_warpgroup()) commit_stores(), await_stores<0>();  // dV has left
+    if (SCALED && leads_warpgroup()) {
+      commit_stores();
+      await_stores<0>();  // dV has left
+    }
     const auto operand = narrowed(shared.whole_d_pairs[half], d_pairs);
-    store(&shared.d_pairs[half], operand), keep_unit(&shared.units.d_pairs[half], operand.unit);
+    store(&shared.d_pairs[half], operand);
+    keep_unit(&shared.units.d_pairs[half], operand.unit);
     store_row_sums(shared.sums.pair_rows[half], rows);
     store_column_sums(shared.sums.pair_columns[half][warp()], columns);
   }
@@ -220,17 +250,22 @@ struct Walker {
     const Factors& factors = shared.factors[step & 1];
     const int chunk = chunk_at(step), rows = piece.rows(chunk);
     args.d_v.store(piece.values(chunk, half), leaving_d_values(), rows);
-    const Unit state = unit_at(&shared.units.state), errors = unit_at(&shared.units.errors);
-    const Unit d_state = unit_at(&shared.units.d_state), d_values = unit_at(&shared.units.d_values);
+    const Unit state = unit_at(&shared.units.state);
+    const Unit errors = unit_at(&shared.units.errors);
+    const Unit d_state = unit_at(&shared.units.d_state);
+    const Unit d_values = unit_at(&shared.units.d_values);
 
     Accumulator<CHUNK> d_pairs, products, d_q, d_k, d_w;
-    multiply<VALUE_SIZE>(d_pairs, OVERWRITE, along(shared.gradients[half]), along(shared.values), half ? d_values * errors : errors);
+    multiply<VALUE_SIZE>(d_pairs, OVERWRITE, along(shared.gradients[half]), along(shared.values),
+                         half ? d_values * errors : errors);
     multiply<KEY_SIZE, FORMAT>(products, OVERWRITE, along(shared.keys[step & 1][half]), along(k));
     multiply<VALUE_SIZE>(d_q, OVERWRITE, along(shared.gradients[0]), down<2>(&shared.state.boxes[0][half]), state);
     finish<1>(d_pairs, products);
     finish_pairs(factors, d_pairs, products);
-    multiply<VALUE_SIZE>(d_k, OVERWRITE, along(shared.gradients[1]), down<2>(&shared.state.boxes[0][half]), d_values * state);
-    multiply<VALUE_SIZE>(d_w, OVERWRITE, along(shared.values), down<2>(&shared.d_state.boxes[0][half]), errors * d_state);
+    multiply<VALUE_SIZE>(d_k, OVERWRITE, along(shared.gradients[1]), down<2>(&shared.state.boxes[0][half]),
+                         d_values * state);
+    multiply<VALUE_SIZE>(d_w, OVERWRITE, along(shared.values), down<2>(&shared.d_state.boxes[0][half]),
+                         errors * d_state);
 
     float reading[2] = {}, writing[2] = {};
     const auto own_q = load<false, FORMAT>(q[half]);
@@ -241,7 +276,7 @@ struct Walker {
     }
     finish<0>(d_k, d_w);
     publish();
-    if (leads_warp(5)) load_values(step + 1);
+    if (leads_warp(LOADS_VALUES)) load_values(step + 1);
 
     const Unit d_pair_units[2] = {unit_at(&shared.units.d_pairs[0]), unit_at(&shared.units.d_pairs[1])};
     multiply<CHUNK>(d_q, ADD, along(&shared.d_pairs[0]), down(&k[half]), d_pair_units[0]);
@@ -252,7 +287,10 @@ struct Walker {
       add_dot(writing[pair % 2], d_w[pair], own_k[pair]);
       d_k.set(pair, recalled + d_w[pair] * factors.k_out[own_row(pair % 2)]);
     }
-    if constexpr (!SCALED) d_k.pin_all(), begin_products();
+    if constexpr (!SCALED) {
+      d_k.pin_all();
+      begin_products();
+    }
     add_term(d_k, down(&shared.d_pairs[0]), q[half], d_pair_units[0]);
     add_term(d_k, along(&shared.d_pairs[1]), k[half], d_pair_units[1]);
     add_term(d_k, down(&shared.d_pairs[1]), k[half], d_pair_units[1]);
@@ -269,15 +307,20 @@ struct Walker {
     stage_gradient(k[half], d_k, own_k, shared.sums.k_radial, factors.k_norm, 1, rows);
     fence_shared_writes();
     sync_warpgroup();
-    store_gradient(args.d_q, q[half], chunk), store_gradient(args.d_k, k[half], chunk);
+    store_gradient(args.d_q, q[half], chunk);
+    store_gradient(args.d_k, k[half], chunk);
     if (leads_warpgroup()) commit_stores();
-    if (warp_uniform(thread_index() / CHUNK) == 3) store_token_gradients(factors, args.token_sums[piece.entry(chunk)]);
+    if (warp_uniform(thread_index() / CHUNK) == STORES_TOKEN_SUMS / 2)
+      store_token_gradients(factors, args.token_sums[piece.entry(chunk)]);
   }
 
   // Without units, a sum's terms are one group of products.
-  template <class Pairs> DEVICE static void add_term(Accumulator<64>& sum, Pairs d_pairs, const Box& x, Unit unit) {
-    if constexpr (SCALED) multiply<CHUNK>(sum, ADD, d_pairs, down(&x), unit);
-    else append<CHUNK>(sum, ADD, d_pairs, down(&x));
+  template <class Pairs>
+  DEVICE static void add_term(Accumulator<64>& sum, Pairs d_pairs, const Box& x, Unit unit) {
+    if constexpr (SCALED)
+      multiply<CHUNK>(sum, ADD, d_pairs, down(&x), unit);
+    else
+      append<CHUNK>(sum, ADD, d_pairs, down(&x));
   }
 
   DEVICE static void sum_radial(float* sums, const Accumulator<64>& gradient, const Fragments<FORMAT, 64>& x) {
@@ -311,25 +354,35 @@ struct Walker {
     const int token = thread_index() % CHUNK;
     const auto both = [&](const float (&halves)[2][CHUNK]) { return halves[0][token] + halves[1][token]; };
     float columns = 0, by_decay = 0;
-    UNROLL for (int i = 0; i < 8; ++i) columns += sums.pair_columns[i / 4][i % 4][token], by_decay += sums.decay[i / 4][i % 4];
-    const float beta = factors.beta[token], until_end = power_of_2(factors.log_decay[CHUNK - 1] - factors.log_decay[token]);
+    UNROLL for (int i = 0; i < 8; ++i) {
+      columns += sums.pair_columns[i / 4][i % 4][token];
+      by_decay += sums.decay[i / 4][i % 4];
+    }
+    const float beta = factors.beta[token];
+    const float until_end = power_of_2(factors.log_decay[CHUNK - 1] - factors.log_decay[token]);
     const float carried = both(sums.writing) * factors.k_norm[token] * until_end;
     // The whole chunk's decay is 2^G of its last token.
     const float running = both(sums.reading) + both(sums.pair_rows) - beta * columns;
     tokens.running[token] = token == CHUNK - 1 ? running + by_decay * factors.decay() : running;
     tokens.carried[token] = beta * carried;
-    // The two forms are equal. The first does not cancel when keys repeat, but needs a beta clear of zero.
-    tokens.beta[token] = beta > 1.f / 16 ? sums.own[1][token] * reciprocal(beta) : columns + sums.own[0][token] + carried;
+    tokens.beta[token] =
+        beta > CLEAR_BETA ? sums.own[1][token] * reciprocal(beta) : columns + sums.own[0][token] + carried;
   }
 
   DEVICE void run() {
-    if (thread_index() == 0) load_keys(0), load_inverse(0), load_values(0);
+    if (thread_index() == 0) {
+      load_keys(0);
+      load_inverse(0);
+      load_values(0);
+    }
     d_state = first_state(args.walk, piece, half);
     if (piece.chunks > 0) clear_tails();
     for (int step = 0; step < piece.chunks; ++step) {
       step_state(step);
-      if constexpr (!MAPS) step_keys(step);
-      else if (leads_warp(5)) load_values(step + 1);
+      if constexpr (!MAPS)
+        step_keys(step);
+      else if (leads_warp(LOADS_VALUES))
+        load_values(step + 1);
     }
     const Piece reread(args.walk);  // which frees the loop's registers of the fields that only this needs
     if (args.walk.last && (MAPS || reread.opens)) store_last_state(args.walk, reread, half, d_state);
@@ -342,7 +395,10 @@ KERNEL(seqmix_delta_head_backward, 2 * WARPGROUP, Shared, Arguments) {
   const Piece piece(args.walk);
   if (MAPS && skips_map(args.walk, piece, true)) return;
   if (thread_index() == 0) {
-    shared.keys_loaded.init(1), shared.inverse_loaded.init(1), shared.values_loaded.init(1), shared.d_out_loaded.init(1);
+    shared.keys_loaded.init(1);
+    shared.inverse_loaded.init(1);
+    shared.values_loaded.init(1);
+    shared.d_out_loaded.init(1);
     fence_shared_writes();
   }
   sync_block();

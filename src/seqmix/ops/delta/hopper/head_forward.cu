@@ -7,9 +7,13 @@
 #include "chunk.cuh"
 #include "inverse.cuh"
 
-struct Arguments { FIELDS_OF_Arguments; };  // see kernels.py
+struct Arguments {
+  FIELDS_OF_Arguments;
+};  // see kernels.py
 
 constexpr u32 KEY_STAGES = 3, STAGES = 2;
+
+using Budget = RegisterBudget<2, 120>;
 
 struct Shared {
   Box q[KEY_STAGES][2], k[KEY_STAGES][2];
@@ -42,7 +46,8 @@ DEVICE void load_values(const Arguments& args, const Piece& piece, Shared& share
 DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& shared) {
   if (leads_warpgroup()) load_keys(args, piece, shared, 0);
   for (int chunk = 0; chunk < piece.chunks; ++chunk) {
-    Box *q = shared.q[chunk % KEY_STAGES], *k = shared.k[chunk % KEY_STAGES];
+    Box* q = shared.q[chunk % KEY_STAGES];
+    Box* k = shared.k[chunk % KEY_STAGES];
     Factors& factors = shared.factors[chunk % KEY_STAGES];
     if (chunk >= STAGES) shared.consumed.wait(chunk - STAGES);
     if (leads_warpgroup()) {
@@ -51,14 +56,19 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
     }
     shared.keys_loaded.wait(chunk);
     if (piece.rows(chunk) < CHUNK) {
-      for (int half = 0; half < 2; ++half) clear_tail(q[half], piece.rows(chunk)), clear_tail(k[half], piece.rows(chunk));
+      for (int half = 0; half < 2; ++half) {
+        clear_tail(q[half], piece.rows(chunk));
+        clear_tail(k[half], piece.rows(chunk));
+      }
       sync_warpgroup();
     }
 
     Accumulator<CHUNK> with_q, with_k;
     find_factors(args.walk, factors, q, k, with_k);
-    if constexpr (MAPS) with_q = {};
-    else multiply<KEY_SIZE, FORMAT>(with_q, OVERWRITE, along(q), along(k));
+    if constexpr (MAPS)
+      with_q = {};
+    else
+      multiply<KEY_SIZE, FORMAT>(with_q, OVERWRITE, along(q), along(k));
     sync_warpgroup();
     finish<0>(with_q);
 
@@ -70,7 +80,8 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
     }
     if constexpr (!MAPS) {
       const auto scores = narrowed(shared.whole_scores, with_q);
-      store(&shared.scores[chunk % STAGES], scores), keep_unit(&shared.score_units[chunk % STAGES], scores.unit);
+      store(&shared.scores[chunk % STAGES], scores);
+      keep_unit(&shared.score_units[chunk % STAGES], scores.unit);
     }
     store(&shared.scratch, rounded<FP16>(with_k));
     invert(shared.scratch, diagonal_block(with_k), shared.inverse[chunk % STAGES]);
@@ -91,7 +102,8 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
   if (leads_warpgroup()) load_values(args, piece, shared, half, 0);
   State state = first_state(args.walk, piece, half);
   for (int chunk = 0; chunk < piece.chunks; ++chunk) {
-    const Box *q = shared.q[chunk % KEY_STAGES], *k = shared.k[chunk % KEY_STAGES];
+    const Box* q = shared.q[chunk % KEY_STAGES];
+    const Box* k = shared.k[chunk % KEY_STAGES];
     const Factors& factors = shared.factors[chunk % KEY_STAGES];
     Box& values = shared.v[half][chunk % STAGES];
     auto entering = narrowed(shared.whole_state[chunk % 2], state);
@@ -111,8 +123,10 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
     }
     sync_warpgroup();  // the last chunk's output and state have left
     if (leads_warpgroup()) load_values(args, piece, shared, half, chunk + 1);
-    if constexpr (MAPS) finish<0>(errors);
-    else finish<0>(errors, out);
+    if constexpr (MAPS)
+      finish<0>(errors);
+    else
+      finish<0>(errors, out);
     if (keeps_states) store(shared.state.boxes[half], entering);
     if (keeps_states && half == 0) keep_unit(&args.walk.units[piece.entry(chunk)].state, entering.unit);
 
@@ -152,22 +166,25 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
   if (args.walk.last && (MAPS || piece.closes)) store_last_state(args.walk, piece, half, state);
 }
 
-KERNEL(seqmix_delta_head_forward, 3 * WARPGROUP, Shared, Arguments) {
+KERNEL(seqmix_delta_head_forward, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   const Piece piece(args.walk);
   if (MAPS && skips_map(args.walk, piece, false)) return;
   if (thread_index() == 0) {
-    shared.keys_loaded.init(1), shared.values_loaded[0].init(1), shared.values_loaded[1].init(1);
-    shared.prepared.init(1), shared.consumed.init(8);
+    shared.keys_loaded.init(1);
+    shared.values_loaded[0].init(1);
+    shared.values_loaded[1].init(1);
+    shared.prepared.init(1);
+    shared.consumed.init(STATE_WARPS);
     fence_shared_writes();
   }
-  sync_threads(0, 3 * WARPGROUP);
-  if (warpgroup() == 2) {
-    shrink_registers<120>();
+  sync_threads(BLOCK_BARRIER, Budget::THREADS);
+  if (Budget::is_helper()) {
+    Budget::become_helper();
     prepare_chunks(args, piece, shared);
     if (leads_warpgroup()) await_stores<0>();
   } else {
-    grow_registers<192>();
+    Budget::become_main();
     carry_state(args, piece, shared, warpgroup());
     if (leads_warpgroup()) await_stores<0>();
   }

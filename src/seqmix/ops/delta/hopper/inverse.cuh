@@ -4,7 +4,7 @@
 // T <- T - T L_corner T. Every intermediate is a part of the answer and stays as small as it, which lets those products
 // run in float16.
 #pragma once
-#include "tiles.cuh"
+#include "products.cuh"
 
 DEVICE Fragments<FP16, 16> load_diagonal_block(const Box& box) {
   Fragments<FP16, 16> block;
@@ -17,8 +17,11 @@ DEVICE Fragments<FP16, 16> load_diagonal_block(const Box& box) {
 DEVICE Fragments<FP16, 16> invert_block(const Accumulator<16>& negated, Box& room) {
   u32 first = 16 * warp(), own = lane() % 16;
   pin(own);  // or the identity's row would be found ahead of the loop over chunks, and fill registers
-  const auto terms = [&](u32 row) { return reinterpret_cast<float*>(room.vectors[first]) + 24 * row; };  // in different banks
-  UNROLL for (int pair = 0; pair < 4; ++pair) *reinterpret_cast<Pair*>(terms(own_row(pair % 2) % 16) + own_column(pair)) = negated[pair];
+  const auto terms = [&](u32 row) {
+    return reinterpret_cast<float*>(room.vectors[first]) + 24 * row;
+  };  // in different banks
+  UNROLL for (int pair = 0; pair < 4; ++pair) *
+      reinterpret_cast<Pair*>(terms(own_row(pair % 2) % 16) + own_column(pair)) = negated[pair];
   sync_warp();
   float row[16];
   UNROLL for (int i = 0; i < 16; ++i) row[i] = i == own;
@@ -28,10 +31,10 @@ DEVICE Fragments<FP16, 16> invert_block(const Accumulator<16>& negated, Box& roo
     UNROLL for (int i = 0; i < 4 && four + i < later; ++i) row[four + i] += row[later] * term[i];
   }
   sync_warp();
-  Vector half;
-  UNROLL for (int i = 0; i < 4; ++i)
-    half.words[i] = lane() < 16 ? pack<FP16>(row[2 * i], row[2 * i + 1]) : pack<FP16>(row[8 + 2 * i], row[9 + 2 * i]);
-  room.at(first + own, 2 * warp() + lane() / 16) = half;
+  Vector eight;
+  UNROLL for (int i = 0; i < 4; ++i) eight.words[i] =
+      lane() < 16 ? pack<FP16>(row[2 * i], row[2 * i + 1]) : pack<FP16>(row[8 + 2 * i], row[9 + 2 * i]);
+  room.at(first + own, 2 * warp() + lane() / 16) = eight;
   sync_warp();
   return load_diagonal_block(room);
 }

@@ -40,7 +40,7 @@ _ARGUMENTS = {
         d_units="const Units*",
         token_sums="float*",  # [entry, 3, CHUNK], of which the last is beta's gradient
         gate_sums="float*",  # [entry, 2, K]: the shares of the gradients of A_log and dt_bias. Null without a formula.
-        common=CHANNEL_WALK,  # whose work has a piece for each chunk slot
+        common=CHANNEL_WALK,  # whose work has a piece for each chunk id
         entries="int",
         blocks="int",
     ),

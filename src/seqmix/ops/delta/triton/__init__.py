@@ -16,7 +16,8 @@ from seqmix.ops.delta.triton.sweeps import reverse_sweep, sweep
 from seqmix.runtime import hardware
 from seqmix.runtime.plans.plan import Plan, Saved
 from seqmix.runtime.triton.fills import zero_padding
-from seqmix.runtime.triton.launch import Kernel, aligned, ceil_div, unsupported_dtype
+from seqmix.runtime.triton.launch import Kernel, ceil_div, unsupported_dtype
+from seqmix.runtime.triton.rows import aligned
 from seqmix.runtime.triton.sequences import layout_arguments
 
 
@@ -71,7 +72,7 @@ class _Passes:
 
     def sweep(self, out: Any, final: Any) -> None:
         plan, p, scratch = self.plan, self.p, self.scratch
-        programs = self.chunks.slots(self.configs.prepare.chunk) * p.q.shape[2]
+        programs = self.chunks.tile_ids(self.configs.prepare.chunk) * p.q.shape[2]
         plan.launch(
             prepare, programs, self.configs.prepare, **self.shared, **self.gates, scale=p.query_scale, **scratch
         )
@@ -113,7 +114,7 @@ class _Passes:
         segment = (0 if self.p.deterministic else config.segment_length(plan.gpu, cfg, *sizes)) or None
         shared = self.shared | values | {name: self.scratch[name] for name in ("squares", "columns", "operands")}
         if segment is not None:
-            maps, pieces = splitting.new_maps(plan, chunks, segment), chunks.slots(segment)
+            maps, pieces = splitting.new_maps(plan, chunks, segment), chunks.tile_ids(segment)
             plan.launch(
                 kernel, pieces * chunks.heads * ceil_div(cfg.values + cfg.keys, cfg.value_block), cfg, **shared,
                 segment=segment, first=None, last=None, maps=maps, **dict.fromkeys(outputs),

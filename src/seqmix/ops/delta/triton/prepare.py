@@ -123,7 +123,7 @@ def _decayed_products(
 
 @triton.jit
 def _clear(states: tl.tensor, errors: tl.tensor, entry: tl.tensor, cfg: tl.constexpr) -> None:
-    """No sweep visits a spare slot. It is zeroed so that all that the operator returns is defined."""
+    """No sweep visits a spare tile id. It is zeroed so that all that the operator returns is defined."""
     for first in range(0, cfg.values, 16):
         values = first + tl.arange(0, 16)
         tl.store(tiles.state_at(states, entry, values, tl.arange(0, cfg.keys), cfg), 0.0)
@@ -140,8 +140,8 @@ def prepare(
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one chunk of one q/k head, whose value heads share its products unless gates are per channel."""
-    slot, key_head = tl.program_id(0) // (heads // group), tl.program_id(0) % (heads // group)
-    batch, token, count = find_chunk((cu_seqlens, sequences, total), slot, cfg)
+    tile_id, key_head = tl.program_id(0) // (heads // group), tl.program_id(0) % (heads // group)
+    batch, token, count = find_chunk((cu_seqlens, sequences, total), tile_id, cfg)
     q, k = corner(q, q_strides, batch, token, key_head), corner(k, k_strides, batch, token, key_head)
     rows = q, q_strides[1], k, k_strides[1], count
     row, column = tl.arange(0, cfg.chunk)[:, None], tl.arange(0, cfg.chunk)[None, :]
@@ -149,7 +149,7 @@ def prepare(
         qk, kk, q_squares, k_squares = plain_products(rows, cfg)
     for member in tl.range(group, disable_licm=True):
         head = key_head * group + member
-        entry = slot.to(tl.int64) * heads + head
+        entry = tile_id.to(tl.int64) * heads + head
         strength, _ = gates.load_beta(
             corner(beta, beta_strides, batch, token, head), beta_strides[1], count, beta_scale, cfg
         )

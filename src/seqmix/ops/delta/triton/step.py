@@ -15,7 +15,8 @@ from seqmix.chunked.geometry import NORM_EPSILON
 from seqmix.chunked.tiles import corner
 from seqmix.ops.delta.problem import Step
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.triton.launch import ceil_div, kernel, power_of_two, readable
+from seqmix.runtime.triton.launch import ceil_div, kernel, power_of_two
+from seqmix.runtime.triton.rows import readable
 from seqmix.runtime.triton.slots import slot_at, store_slot
 
 _STATE_TILE = 4096  # elements

@@ -15,7 +15,7 @@ from seqmix.chunked.tiles import corner, load_rows, narrow, product
 from seqmix.ops.delta.triton import tiles
 from seqmix.ops.delta.triton.tiles import column_at, square_at
 from seqmix.runtime.triton.launch import kernel
-from seqmix.runtime.triton.sequences import first_slot, span
+from seqmix.runtime.triton.sequences import first_tile_id, span
 
 
 @triton.jit
@@ -58,11 +58,11 @@ def _columns_at(
 
 @triton.jit
 def _store_last(
-    state: tl.tensor, last: tl.tensor, maps: tl.tensor, unit_index: tl.tensor, sequence_index: tl.tensor,
+    state: tl.tensor, last: tl.tensor, maps: tl.tensor, piece_index: tl.tensor, sequence_index: tl.tensor,
     values: tl.tensor, ends_here: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     if maps is not None:
-        tl.store(map_at(maps, unit_index, values, cfg), state, values[:, None] < cfg.values + cfg.keys)
+        tl.store(map_at(maps, piece_index, values, cfg), state, values[:, None] < cfg.values + cfg.keys)
     if last is not None:
         if ends_here:
             at, mask = edge_state(last, sequence_index, values, cfg)
@@ -79,17 +79,17 @@ def sweep(
 ) -> None:  # fmt: skip
     """Walk forward from the states `first`. Writes whichever of last, maps, out, states and errors are given."""
     layout = cu_seqlens, sequences, total
-    unit, sequence, head, values, begin, end = assign(layout, segment, heads, maps, cfg)
+    piece, sequence, head, values, begin, end = assign(layout, segment, heads, maps, cfg)
     batch, start, length = span(layout, sequence)
     ends_here = (end == tl.cdiv(length, cfg.chunk)) & ((begin < end) | (begin == 0))
     if maps is not None:
         end = tl.where(ends_here, begin, end)  # no segment follows, so none needs this map
     q, k = corner(q, q_strides, batch, start, head // group), corner(k, k_strides, batch, start, head // group)
     source = q, q_strides[1], k, k_strides[1], operands
-    slot = first_slot(layout, sequence, cfg.chunk).to(tl.int64)
-    state = first_state(first, unit * heads + head, values, cfg)
+    tile_id = first_tile_id(layout, sequence, cfg.chunk).to(tl.int64)
+    state = first_state(first, piece * heads + head, values, cfg)
     for number in range(begin, end):
-        entry, count = (slot + number) * heads + head, length - number * cfg.chunk
+        entry, count = (tile_id + number) * heads + head, length - number * cfg.chunk
         offset = tl.cast(number, tl.int64) * cfg.chunk
         q_in, k_in, k_out = _load_operands(source, entry, offset, count, cfg)
         at, mask = _columns_at(corner(v, v_strides, batch, start + offset, head), v_strides[1], count, values, cfg)
@@ -114,7 +114,7 @@ def sweep(
                 corner(out, out_strides, batch, start + offset, head), out_strides[1], count, values, cfg
             )
             tl.store(at, o, mask)
-    _store_last(state, last, maps, unit * heads + head, sequence.to(tl.int64) * heads + head, values, ends_here, cfg)
+    _store_last(state, last, maps, piece * heads + head, sequence.to(tl.int64) * heads + head, values, ends_here, cfg)
 
 
 @kernel("seqmix_delta_reverse_sweep", "sequences", "total", "heads", "group", "segment")
@@ -127,17 +127,17 @@ def reverse_sweep(
 ) -> None:  # fmt: skip
     """Walk backward from the state gradients `first`. `d_states` gets the gradient of each chunk's leaving state."""
     layout = cu_seqlens, sequences, total
-    unit, sequence, head, values, begin, end = assign(layout, segment, heads, maps, cfg)
+    piece, sequence, head, values, begin, end = assign(layout, segment, heads, maps, cfg)
     batch, start, length = span(layout, sequence)
     if maps is not None:
         end = tl.where(begin == 0, 0, end)
     q, k = corner(q, q_strides, batch, start, head // group), corner(k, k_strides, batch, start, head // group)
     source = q, q_strides[1], k, k_strides[1], operands
-    slot = first_slot(layout, sequence, cfg.chunk).to(tl.int64)
-    d_state = first_state(first, unit * heads + head, values, cfg)
+    tile_id = first_tile_id(layout, sequence, cfg.chunk).to(tl.int64)
+    d_state = first_state(first, piece * heads + head, values, cfg)
     for step in range(end - begin):
         number = end - 1 - step
-        entry, count = (slot + number) * heads + head, length - number * cfg.chunk
+        entry, count = (tile_id + number) * heads + head, length - number * cfg.chunk
         offset = tl.cast(number, tl.int64) * cfg.chunk
         q_in, k_in, k_out = _load_operands(source, entry, offset, count, cfg)
         at, mask = _columns_at(
@@ -161,4 +161,6 @@ def reverse_sweep(
                 corner(d_v, d_v_strides, batch, start + offset, head), d_v_strides[1], count, values, cfg
             )
             tl.store(at, d_value, mask)
-    _store_last(d_state, last, maps, unit * heads + head, sequence.to(tl.int64) * heads + head, values, begin == 0, cfg)
+    _store_last(
+        d_state, last, maps, piece * heads + head, sequence.to(tl.int64) * heads + head, values, begin == 0, cfg
+    )

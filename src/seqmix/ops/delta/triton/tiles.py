@@ -1,6 +1,6 @@
 """The layout of the scratch memory that the delta rule's kernels share.
 
-Scratch memory has one entry per chunk slot and value head, padded with zeros to whole tiles:
+Scratch memory has one entry per chunk id and value head, padded with zeros to whole tiles:
 
     squares     [2, C, C]       the inverse T = (I + L)^-1 (in float16 beside bfloat16), and the scores P
     columns     [6 C + K]       per token, the six float32 factors named below; then the chunk's decay e^(G_C)

@@ -62,7 +62,7 @@ def _launch(plan: Plan, kernel: Kernel, p: Problem, backwards: bool, written: li
     else:  # a packed batch may hide one long sequence among short ones, so it counts as one row
         cfg = config.choose(plan.gpu, time_last, planes, total, channels, kernel is scan_backward)
     cfg = replace(cfg, backwards=backwards, log_gates=p.log_gates)
-    rows = sequences.slots(1, total, p.cu_seqlens, cfg.tokens) if cfg.window else layout["sequences"]
+    rows = sequences.tile_ids(1, total, p.cu_seqlens, cfg.tokens) if cfg.window else layout["sequences"]
     programs, board = rows * planes * ceil_div(channels, cfg.channels), None
     if cfg.window:
         fill(plan, UNPUBLISHED.value, board := plan.new("board", (programs * cfg.channels + 1,), torch.int64))

@@ -1,26 +1,39 @@
-// Handing buffers between the copy engine and warpgroups, and moving boxes to and from global memory.
+// Handing buffers between TMA and warpgroups, and moving boxes to and from global memory.
 #pragma once
-#include "tiles.cuh"
+#include "products.cuh"
 
-// One event per step of a loop, for a ring of STAGES buffers. Step n uses buffer n % STAGES, and its event may not
-// happen before everyone has seen that of step n - STAGES.
-template <int STAGES> struct Events {
-  u64 barriers[STAGES];
-  DEVICE u32 at(int step) const { return address_of(&barriers[u32(step) % STAGES]); }
-  DEVICE void init(int arrivals) { UNROLL for (int i = 0; i < STAGES; ++i) barrier_init(at(i), arrivals); }
+// One event per step of a loop, for a ring of DEPTH buffers. Step n uses buffer n % DEPTH, and its event may not
+// happen before everyone has seen that of step n - DEPTH.
+template <int DEPTH>
+struct Events {
+  u64 barriers[DEPTH];
+  DEVICE u32 at(int step) const { return address_of(&barriers[u32(step) % DEPTH]); }
+  DEVICE void init(int arrivals) { UNROLL for (int i = 0; i < DEPTH; ++i) barrier_init(at(i), arrivals); }
   DEVICE void arrive(int step) { barrier_arrive(at(step)); }
   // Arrives, and makes the event wait for so many bytes too. Returns what the copies report to.
-  DEVICE u32 expect(int step, u32 bytes) { return barrier_expect(at(step), bytes), at(step); }
-  DEVICE void wait(int step) const { barrier_wait(at(step), u32(step) / STAGES % 2); }
+  DEVICE u32 expect(int step, u32 bytes) {
+    barrier_expect(at(step), bytes);
+    return at(step);
+  }
+  DEVICE void wait(int step) const { barrier_wait(at(step), u32(step) / DEPTH % 2); }
 };
 
 // Buffers that one warp fills and other warps empty. All of a warp's threads call these.
-template <int STAGES> struct Ring {
-  Events<STAGES> filled, emptied;
-  DEVICE void init(int emptying_warps) { filled.init(1), emptied.init(emptying_warps); }
+template <int DEPTH>
+struct Ring {
+  Events<DEPTH> filled, emptied;
+  DEVICE void init(int emptying_warps) {
+    filled.init(1);
+    emptied.init(emptying_warps);
+  }
   DEVICE void await_room(int step) const {
-    if (step >= STAGES) emptied.wait(step - STAGES);
+    if (step >= DEPTH) emptied.wait(step - DEPTH);
     sync_warp();
+  }
+  // For a buffer that the warp has filled by itself.
+  DEVICE void announce(int step) {
+    sync_warp();
+    if (lane() == 0) filled.arrive(step);
   }
   DEVICE void release(int step) {
     sync_warp();
@@ -29,7 +42,8 @@ template <int STAGES> struct Ring {
 };
 
 // Shares a box's vectors among a warpgroup's threads.
-template <class Visit> DEVICE void each_vector(Visit visit) {
+template <class Visit>
+DEVICE void each_vector(Visit visit) {
   UNROLL for (u32 row = 0; row < 64; row += 16) visit(row + thread_index() % WARPGROUP / 8, thread_index() % 8);
 }
 
@@ -39,18 +53,28 @@ struct Tensor {
   char* data;
   i64 batch_stride, token_stride, head_stride;
 
-  DEVICE char* row(Position at) const { return data + at.batch * batch_stride + at.token * token_stride + at.head * head_stride; }
+  DEVICE char* row(Position at) const {
+    return data + at.batch * batch_stride + at.token * token_stride + at.head * head_stride;
+  }
 
   // 64 tokens of 64 channels, for each box.
-  template <int BOXES> DEVICE void load(Box* boxes, Position at, u32 event) const {
+  template <int BOXES>
+  DEVICE void load(Box* boxes, Position at, u32 event) const {
     UNROLL for (int i = 0; i < BOXES; ++i, at.channel += 64) tensor_load(address_of(boxes + i), map, at, event);
   }
-  template <int BOXES> DEVICE void prefetch(Position at) const {
+  template <int BOXES>
+  DEVICE void prefetch(Position at) const {
     UNROLL for (int i = 0; i < BOXES; ++i, at.channel += 64) tensor_prefetch(map, at);
   }
 
-  // Stores a box's first `rows` rows. A whole warpgroup calls this, and its leader must then commit the store. The
-  // copy engine cannot stop at the end of a packed sequence, so there the threads do the work.
+  // The tensor must have been described for so many ROWS. What lies outside it loads as zeros.
+  template <int ROWS, int CHANNELS>
+  DEVICE void load(Tile<ROWS, CHANNELS>& tile, Position at, u32 event) const {
+    UNROLL for (int i = 0; i < tile.SLABS; ++i, at.channel += 64) tensor_load(address_of(&tile.slabs[i]), map, at, event);
+  }
+
+  // Stores a box's first `rows` rows. A whole warpgroup calls this, and its leader must then commit the store. TMA
+  // cannot stop at the end of a packed sequence, so there the threads do the work.
   DEVICE void store(Position at, Box& box, int rows) const {
     if (rows >= 64) {
       if (leads_warpgroup()) tensor_store(map, at, address_of(&box));

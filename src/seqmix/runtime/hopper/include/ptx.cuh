@@ -1,5 +1,5 @@
-// Hopper's instructions, one function each. All inline assembly lives here, so that the tests can swap this file for
-// an emulation and run the kernels on a CPU. Shared memory is addressed by 32-bit offsets.
+// Hopper's instructions, one function each. All inline assembly lives here and in wgmma.cuh, so that the tests can swap
+// this file for an emulation and run the kernels on a CPU. Shared memory is addressed by 32-bit offsets.
 #pragma once
 #include "types.cuh"
 
@@ -11,7 +11,7 @@
 #define KERNEL(name, threads, Shared, Arguments)                                                    \
   extern "C" { __device__ Needs needs = {"seqmix needs", sizeof(Shared), threads}; } \
   ASSERT_LAYOUTS \
-  static_assert(sizeof(Shared) <= 227 * 1024);                                                      \
+  static_assert(sizeof(Shared) <= 227 * 1024, "a block's limit");                                                      \
   extern "C" __global__ __launch_bounds__(threads, 1) void name(const __grid_constant__ Arguments args)
 
 // ---- Threads
@@ -20,7 +20,7 @@ DEVICE u32 thread_index() { return threadIdx.x; }
 DEVICE int block_index() { return blockIdx.x; }
 // The shuffle tells the compiler that a warp's threads agree, which moves what depends on it to uniform registers.
 DEVICE int warp_uniform(int x) { return __shfl_sync(~0u, x, 0); }
-DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+template <class T> DEVICE T shuffle_xor(T x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
 template <class T> DEVICE T from_lane(T x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE u32 ballot(bool x) { return __ballot_sync(~0u, x); }
 DEVICE void sync_warp() { __syncwarp(); }
@@ -50,18 +50,32 @@ template <Format F> DEVICE u32 pack(float low, float high) {
   else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
-DEVICE Pair widen_halves(u32 bits) {
+DEVICE Pair widen_fp16(u32 bits) {
   Pair pair;
   asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
       : "=f"(pair.x), "=f"(pair.y) : "r"(bits));
   return pair;
 }
 
-// ---- Atomic sums in global memory
+// ---- Between blocks, through global memory
 
 DEVICE int take_number(int* counter) { return atomicAdd(counter, 1); }
-DEVICE void add_quad(Quad* to, Quad x) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.a), "f"(x.b), "f"(x.c), "f"(x.d) : "memory");
+// Whoever awaits the count also sees what this thread had written, and the stores that it had completed.
+DEVICE void announce(int* count, int value) {
+  asm volatile("fence.proxy.async.global; st.release.gpu.global.b32 [%0], %1;" ::"l"(count), "r"(value) : "memory");
+}
+DEVICE void await_count(const int* count, int least) {
+  int seen;
+  do {
+    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
+  } while (seen < least);
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+// Past the L1 cache, which other blocks' writes do not reach.
+DEVICE Quad load_fresh(const Quad* from) {
+  Quad x;
+  asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(x.a), "=f"(x.b), "=f"(x.c), "=f"(x.d) : "l"(from));
+  return x;
 }
 
 // ---- Barriers in shared memory
@@ -79,10 +93,10 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
   asm volatile("{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra RETRY;}"
                ::"r"(barrier), "r"(parity) : "memory");
 }
-// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+// Makes this thread's writes to shared memory visible to the tensor cores and TMA.
 DEVICE void fence_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// ---- The copy engine (TMA)
+// ---- TMA
 
 #define COORDINATES "l"(&map), "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.batch)
 DEVICE void tensor_load(u32 to, const TensorMap& map, Position at, u32 barrier) {
@@ -120,6 +134,8 @@ DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "me
 template <int PENDING> DEVICE void await_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
+// Waits until all this thread's stores have reached global memory.
+DEVICE void complete_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 // ---- A warp's 8 x 8 matrices
 
@@ -148,39 +164,10 @@ template <int PENDING> DEVICE void await_products() {
 // Keeps the compiler from moving a use of a register across the instructions above.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
-
-#define BIND4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define BIND16(i) BIND4(i), BIND4(i + 4), BIND4(i + 8), BIND4(i + 12)
-#define BIND_32 BIND16(0)
-#define BIND_64 BIND16(0), BIND16(16)
-#define BIND_128 BIND_64, BIND16(32), BIND16(48)
-#define NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define NAMES_64 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_128 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-                           "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-// A descriptor's upper word says: the 128-byte swizzle, and 1024 bytes from one group of 8 rows to the next.
-#define DESCRIBE(name, low) ".reg .b64 " name "; mov.b64 " name ", {" low ", 0x40000040}; "
-#define WGMMA(n, type, add, setup, operands, ...)                                                      \
-  asm volatile("{.reg .pred add; setp.ne.b32 add, " add ", 0; " setup "wgmma.mma_async.sync.aligned.m64n" \
-               #n "k16.f32." type "." type " {" NAMES_##n "}, " operands ";}" : BIND_##n : __VA_ARGS__)
-#define WGMMA_IF(n, add, setup, operands, ...)                                            \
-  if constexpr (N == n && F == BF16) WGMMA(n, "bf16", add, setup, operands, __VA_ARGS__); \
-  if constexpr (N == n && F == FP16) WGMMA(n, "f16", add, setup, operands, __VA_ARGS__)
-
-// d [64, N] = a [64, 16] b [16, N], plus d if `add`. An operand in shared memory is given by its descriptor's lower
-// word, and is DOWN if the sum runs down its columns instead of along its rows.
-template <Format F, int N, bool B_DOWN> DEVICE void wgmma(float* d, const u32* a, u32 b, bool add) {
-#define INPUTS "r"(int(add)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(int(B_DOWN))
-  static_assert(N == 64 || N == 128);
-  WGMMA_IF(64, "%32", DESCRIBE("b", "%37"), "{%33, %34, %35, %36}, b, add, 1, 1, %38", INPUTS);
-  WGMMA_IF(128, "%64", DESCRIBE("b", "%69"), "{%65, %66, %67, %68}, b, add, 1, 1, %70", INPUTS);
-#undef INPUTS
+// The assembler does not see pins, and likes to put arithmetic off until after a wait. This branch, which is never
+// taken, makes it find a number first. The number must not be negative.
+DEVICE void find_first(float x) {
+  if (ballot(x < 0)) asm volatile("trap;");
 }
-template <Format F, int N, bool A_DOWN, bool B_DOWN> DEVICE void wgmma(float* d, u32 a, u32 b, bool add) {
-#define INPUTS "r"(int(add)), "r"(a), "r"(b), "n"(int(A_DOWN)), "n"(int(B_DOWN))
-  static_assert(N == 32 || N == 64 || N == 128);
-  WGMMA_IF(32, "%16", DESCRIBE("a", "%17") DESCRIBE("b", "%18"), "a, b, add, 1, 1, %19, %20", INPUTS);
-  WGMMA_IF(64, "%32", DESCRIBE("a", "%33") DESCRIBE("b", "%34"), "a, b, add, 1, 1, %35, %36", INPUTS);
-  WGMMA_IF(128, "%64", DESCRIBE("a", "%65") DESCRIBE("b", "%66"), "a, b, add, 1, 1, %67, %68", INPUTS);
-#undef INPUTS
-}
+
+#include "wgmma.cuh"

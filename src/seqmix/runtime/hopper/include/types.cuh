@@ -8,13 +8,26 @@ using i64 = long long;
 
 enum Format { BF16, FP16, FP32 };  // products take the first two
 
-struct alignas(8) Pair { float x, y; };
-struct alignas(16) Quad { float a, b, c, d; };
-struct alignas(16) Vector { u32 words[4]; };
+struct alignas(8) Pair {
+  float x, y;
+};
+struct alignas(16) Quad {
+  float a, b, c, d;
+};
+struct alignas(16) Vector {
+  u32 words[4];
+};
 
-// The driver's description of a tensor [batch, time, heads, channels] to the copy engine.
-struct alignas(64) TensorMap { u64 opaque[16]; };
-struct Position { int batch, token, head, channel; };
+// The driver's description of a tensor [batch, time, heads, channels] to TMA.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+struct Position {
+  int batch, token, head, channel;
+};
 
 // What a kernel's launch needs. The host finds it in the machine code by its label.
-struct Needs { char label[16]; u32 shared_bytes, threads; };
+struct Needs {
+  char label[16];
+  u32 shared_bytes, threads;
+};

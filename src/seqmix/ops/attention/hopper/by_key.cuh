@@ -1,0 +1,148 @@
+// What the kernels that own keys share: their buffers and loads, and the weights on a tile [64 keys, 64 queries].
+#pragma once
+#include "scores.cuh"
+
+// See kernels.py.
+struct KeyWalk {
+  FIELDS_OF_KeyWalk;
+};
+
+constexpr int CONSUMING_WARPS = 8;
+using Budget = RegisterBudget<2, HELPER_REGISTERS>;
+
+struct Operands {
+  Tile<OUTER, QK_WIDTH> k;
+  Tile<OUTER, V_WIDTH> v;
+  Tile<INNER, QK_WIDTH> q[STAGES];
+  Tile<INNER, V_WIDTH> d_out[STAGES];
+};
+
+// The small things. They are kept apart from the tiles, whose alignment would waste room.
+struct Records {
+  Statistics statistics[STAGES];
+  QueryRanges ranges[RANGED ? STAGES : 1];  // of a partial step
+  Schedule<STAGES> schedule;
+  Ring<1> keys;
+  Ring<STAGES> queries;
+  Events<1> landed;
+
+  DEVICE void init() {
+    schedule.init(CONSUMING_WARPS + 1);  // and the loading warp
+    keys.init(CONSUMING_WARPS);
+    queries.init(CONSUMING_WARPS);
+    landed.init(1);
+  }
+};
+
+struct Loader {
+  const KeyWalk& args;
+  Operands& operands;
+  Records& records;
+  const bool frees_steps;
+  Filler filler{records.landed};
+
+  DEVICE void load_keys(int number) {
+    const Job& job = records.schedule.job(number);
+    const auto start = [&](u32 event) {
+      args.k.load(operands.k, job.at, event);
+      args.v.load(operands.v, job.at, event);
+    };
+    const bool ragged = RANGED ? !job.all_live : args.common.packed() && job.rows < OUTER;
+    records.keys.await_room(number);
+    filler.fill(records.keys.filled.at(number), sizeof(operands.k) + sizeof(operands.v), start, ragged,
+                {job.rows, RANGED ? job.live : nullptr}, operands.k, operands.v);
+    records.schedule.jobs.release(number);
+  }
+
+  DEVICE void load_queries(int step) {
+    records.queries.await_room(step);
+    if (frees_steps && step >= STAGES) records.schedule.steps.release(step - STAGES);
+    const Step& record = records.schedule.await_step(step);
+    const u32 stage = u32(step) % STAGES;
+    const u32 range_bytes = RANGED && record.partial ? sizeof(QueryRanges) : 0;
+    const auto start = [&](u32 event) {
+      args.q.load(operands.q[stage], record.at, event);
+      args.d_out.load(operands.d_out[stage], record.at, event);
+      bulk_load(address_of(&records.statistics[stage]), args.statistics + record.entry, sizeof(Statistics), event);
+      if (range_bytes == 0) return;
+      const QueryRanges* ranges = args.common.ranges + (record.entry - record.at.head * args.common.query_tile_ids);
+      bulk_load(address_of(&records.ranges[stage]), ranges, range_bytes, event);
+    };
+    const u32 bytes = sizeof(operands.q[0]) + sizeof(operands.d_out[0]) + sizeof(Statistics) + range_bytes;
+    filler.fill(records.queries.filled.at(step), bytes, start, args.common.packed() && record.rows < INNER,
+                {record.rows, nullptr}, operands.q[stage], operands.d_out[stage]);
+  }
+
+  // A job's keys have room only when the job before has ended. Until then they go to the L2 cache, and its first queries
+  // to their buffer.
+  DEVICE void run() {
+    for (int number = 0, step = 0, steps; (steps = records.schedule.await_job(number)) >= 0; ++number) {
+      if (lane() == 0) {
+        args.k.prefetch<Tile<OUTER, QK_WIDTH>::SLABS>(records.schedule.job(number).at);
+        args.v.prefetch<Tile<OUTER, V_WIDTH>::SLABS>(records.schedule.job(number).at);
+      }
+      NO_UNROLL for (int i = 0; i < max(steps, 1); ++i) {
+        if (i < steps) load_queries(step++);
+        if (i == 0) load_keys(number);
+      }
+    }
+  }
+};
+
+// For a consumer's 64 keys of a job, from `first_row` on.
+struct Weigher {
+  const Common& common;
+  const Records& records;
+  const int first_row;
+  const RowMask mask;
+
+  DEVICE Weigher(const Common& common, const Records& records, const Job& job, int first_row)
+      : common(common), records(records), first_row(first_row), mask(common, job, first_row) {}
+
+  DEVICE void confine_keys(Scores& s, const QueryRanges& ranges) const {
+    const u32 bits = mask.job->live[first_row / 32 + warp() / 2] >> own_row(0) % 32;
+    const int keys[2] = {bits & 1 ? mask.row : -1, bits >> 8 & 1 ? mask.row + 8 : -1};
+    UNROLL for (int i = 0; i < INNER / 2; ++i) {
+      const Range own = ranges.of[own_column(i / 2) + i % 2];
+      s.x[i] = own.holds(keys[i / 2 % 2], 1) ? s.x[i] : minus_infinity();
+    }
+  }
+
+  // Returns the weights that dropout kept, and leaves in `s` the factors of dS.
+  DEVICE Fragments<FORMAT, INNER> weigh(Scores& s, const Step& record, u32 stage) const {
+    const int token = record.token;
+    cap_scores(common, s);
+    if (!RANGED) mask.apply(common, s, record, token);
+    if (RANGED && ballot(record.partial)) confine_keys(s, records.ranges[stage]);
+    const DropoutKeys dropout = record.dropout;
+    const auto one = [&](int i, float lse) {
+      const Weight weight(common, s.x[i], lse, !DROPOUT || dropout.keeps(common, mask.row, token + own_column(0), i));
+      s.x[i] = weight.factor;
+      return weight.kept;
+    };
+    return fragments<FORMAT, INNER>([&](int pair) {
+      const Pair lse = at_columns(records.statistics[stage].lse, pair);
+      return Pair{one(2 * pair, lse.x), one(2 * pair + 1, lse.y)};
+    });
+  }
+
+  template <class Factors>
+  DEVICE Fragments<FORMAT, INNER> score_gradients(const Factors& factors, const Scores& d_weights, u32 stage) const {
+    return fragments<FORMAT, INNER>([&](int pair) {
+      const Pair delta = at_columns(records.statistics[stage].delta, pair);
+      return Pair{score_gradient(common, factors[pair].x, d_weights[pair].x, delta.x),
+                  score_gradient(common, factors[pair].y, d_weights[pair].y, delta.y)};
+    });
+  }
+};
+
+// Float32 numbers for 64 rows and 8 columns, in the order of the accumulators.
+struct EightColumns {
+  Quad quads[WARPGROUP];
+
+  DEVICE Quad& own() { return quads[thread_index() % WARPGROUP]; }
+};
+template <int N>
+DEVICE void write_columns(EightColumns* to, const Accumulator<N>& a) {
+  UNROLL for (int i = 0; i < N / 8; ++i) to[i].own() = {a.x[4 * i], a.x[4 * i + 1], a.x[4 * i + 2], a.x[4 * i + 3]};
+}

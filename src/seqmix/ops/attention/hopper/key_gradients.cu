@@ -1,0 +1,100 @@
+// dK and dV for heads that are too wide for backward.cu. One warpgroup cannot hold both, so two share 64 keys, and walk
+// the queries of all their heads on tiles [keys, queries]:
+//
+//   the first     P = 2^(K Q^T - lse)        dV += P dO
+//   the second    dS = P (V dO^T - delta)    dK += dS Q
+#include "by_key.cuh"
+
+// See kernels.py.
+struct Arguments {
+  FIELDS_OF_Arguments;
+};
+
+static_assert(OUTER == 64);
+enum Role { SCHEDULES, LOADS };  // of the helping warpgroup's warps
+constexpr u32 HANDED_STAGES = 2;
+
+struct Shared {
+  Operands operands;
+  EightColumns factors[HANDED_STAGES][INNER / 8];
+  Records records;
+  // A thread hands its factors to the same thread of the other warpgroup, so each pair of warps has its own ring.
+  Ring<HANDED_STAGES> handed[4];
+};
+
+template <bool FINDS_VALUES>
+struct Consumer {
+  const KeyWalk& args;
+  Shared& shared;
+  Operands& operands = shared.operands;
+  Records& records = shared.records;
+  Accumulator<FINDS_VALUES ? V_WIDTH : QK_WIDTH> sums;
+
+  DEVICE void take_step(const Weigher& weigher, int number, int step, bool closes) {
+    const u32 stage = u32(step) % STAGES;
+    EightColumns* factors = shared.factors[u32(step) % HANDED_STAGES];
+    auto& handed = shared.handed[warp()];
+    Scores s;
+    records.queries.filled.wait(step);
+    if constexpr (FINDS_VALUES) {
+      multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(operands.k), along(operands.q[stage]));
+      finish<0>(s);
+      if (closes) records.keys.release(number);
+      auto weights = weigher.weigh(s, records.schedule.step(step), stage);
+      handed.await_room(step);
+      write_columns(factors, s);
+      handed.announce(step);
+      multiply(sums, ADD, weights, down(operands.d_out[stage]));
+    } else {
+      Scores d_weights;
+      multiply<V_WIDTH, FORMAT>(d_weights, OVERWRITE, along(operands.v), along(operands.d_out[stage]));
+      handed.filled.wait(step);
+      UNROLL for (int i = 0; i < INNER / 8; ++i) {
+        const Quad x = factors[i].own();
+        s.set(2 * i, {x.a, x.b});
+        s.set(2 * i + 1, {x.c, x.d});
+      }
+      handed.release(step);
+      finish<0>(d_weights);
+      if (closes) records.keys.release(number);
+      auto d_scores = weigher.score_gradients(s, d_weights, stage);
+      multiply(sums, ADD, d_scores, down(operands.q[stage]));
+    }
+    finish<0>(sums);
+    records.queries.release(step);
+  }
+
+  DEVICE void run() {
+    for (int number = 0, step = 0, steps; (steps = records.schedule.await_job(number)) >= 0; ++number) {
+      const Job& job = records.schedule.job(number);
+      const Weigher weigher(args.common, records, job, 0);
+      sums = {};
+      records.keys.filled.wait(number);
+      for (const int end = step + steps; step < end; ++step) take_step(weigher, number, step, step + 1 == end);
+      if (steps == 0) records.keys.release(number);
+      const float factor = FINDS_VALUES ? args.common.keep_scale : args.scale;
+      (FINDS_VALUES ? args.d_v : args.d_k).store<(FINDS_VALUES ? V_SIZE : QK_SIZE)>(job.at, job.rows, sums, {factor, factor});
+      records.schedule.jobs.release(number);
+    }
+  }
+};
+
+KERNEL(seqmix_attention_hopper_key_gradients, Budget::THREADS, Shared, Arguments) {
+  Shared& shared = shared_memory<Shared>();
+  if (thread_index() == 0) {
+    shared.records.init();
+    for (auto& ring : shared.handed) ring.init(1);
+    fence_shared_writes();
+  }
+  sync_threads(BLOCK_BARRIER, Budget::THREADS);
+  if (Budget::is_helper()) {
+    Budget::become_helper();
+    const int role = warp_uniform(warp());
+    if (role == SCHEDULES) list_jobs(args.walk.common, shared.records.schedule);
+    if (role == LOADS) Loader{args.walk, shared.operands, shared.records, /*frees_steps=*/true}.run();
+  } else {
+    Budget::become_main();
+    if (warpgroup() == 0) Consumer<true>{args.walk, shared}.run();
+    else Consumer<false>{args.walk, shared}.run();
+  }
+}

@@ -1,0 +1,100 @@
+// The loading warps of attention's kernels.
+#pragma once
+#include "jobs.cuh"
+
+// The rows of a tile that a kernel may use. The others belong to the next sequence, or are keys that are not live.
+struct UsableRows {
+  int count;
+  const u32* bits;  // which decide instead, if given
+
+  DEVICE bool has(int row) const { return bits ? bits[row / 32] >> row % 32 & 1 : row < count; }
+};
+
+template <int ROWS, int CHANNELS>
+DEVICE void clear_other_rows(Tile<ROWS, CHANNELS>& tile, UsableRows usable) {
+  NO_UNROLL for (int row = (usable.bits ? 0 : usable.count) + lane() / 8; row < ROWS; row += 4) {
+    if (usable.has(row)) continue;
+    UNROLL for (auto& slab : tile.slabs) slab.vectors[row][lane() % 8] = {};
+  }
+}
+
+// Fills the buffers of rings. Even a product with zero would spread the NaNs of rows that are not usable. So the warp
+// itself waits for a `ragged` tile, and clears those rows before it hands the tile on.
+struct Filler {
+  Events<1>& landed;
+  int ragged_tiles = 0;
+
+  template <class Load, class... Tiles>
+  DEVICE void fill(u32 filled, u32 bytes, Load load, bool ragged, UsableRows usable, Tiles&... tiles) {
+    if (lane() == 0) {
+      const u32 event = ragged ? landed.at(0) : filled;
+      barrier_expect(event, bytes);
+      load(event);
+    }
+    if (!ragged) return;
+    landed.wait(ragged_tiles++);
+    (clear_other_rows(tiles, usable), ...);
+    fence_shared_writes();
+    sync_warp();
+    if (lane() == 0) barrier_arrive(filled);
+  }
+};
+
+// By query: the tiles of k or of v, on their way to the consumers.
+template <int CHANNELS, int DEPTH>
+struct KeyStream {
+  using Keys = Tile<INNER, CHANNELS>;
+  struct Barriers {
+    Ring<DEPTH> ring;
+    Events<1> landed;
+    DEVICE void init(int consuming_warps) {
+      ring.init(consuming_warps);
+      landed.init(1);
+    }
+  };
+  Keys (&tiles)[DEPTH];
+  Barriers& barriers;
+
+  DEVICE const Keys& tile(int step) const { return tiles[u32(step) % DEPTH]; }
+  DEVICE void wait(int step) const { barriers.ring.filled.wait(step); }
+  DEVICE void release(int step) const { barriers.ring.release(step); }
+
+  // A warp's whole work. Rows need no clearing if they only meet masked scores. The stream that the consumers release
+  // last `frees_steps`.
+  template <class AnySchedule>
+  DEVICE void load(const Common& common, const Tensor& x, AnySchedule& schedule, bool clears, bool frees_steps) const {
+    Filler filler{barriers.landed};
+    for (int number = 0, step = 0;; ++number) {
+      const int steps = schedule.await_job(number);
+      if (steps < 0) return;
+      schedule.jobs.release(number);
+      for (const int end = step + steps; step < end; ++step) {
+        barriers.ring.await_room(step);
+        if (frees_steps && step >= DEPTH) schedule.steps.release(step - DEPTH);
+        const Step& record = schedule.await_step(step);
+        Keys& keys = tiles[u32(step) % DEPTH];
+        const bool ragged = clears && (RANGED ? record.partial : common.packed() && record.rows < INNER);
+        const auto start = [&](u32 event) { x.load(keys, record.at, event); };
+        filler.fill(barriers.ring.filled.at(step), sizeof(keys), start, ragged, {record.rows, RANGED ? record.live : nullptr}, keys);
+      }
+    }
+  }
+};
+
+// By query, a warp's whole work: each consumer's own 64 rows of each job. `load` takes the consumer, the position and
+// the event. The rows have only one buffer, so they are fetched to the L2 cache first.
+template <class AnySchedule, int CONSUMERS, class Prefetch, class Load>
+DEVICE void load_queries(AnySchedule& schedule, Ring<1> (&rings)[CONSUMERS], u32 bytes, Prefetch prefetch, Load load) {
+  for (int number = 0; schedule.await_job(number) >= 0; ++number) {
+    const Position first = schedule.job(number).at;
+    schedule.jobs.release(number);
+    const auto at = [&](int consumer) { return Position{first.batch, first.token + 64 * consumer, first.head, 0}; };
+    UNROLL for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
+      if (lane() == 0 && number > 0) prefetch(at(consumer));
+    }
+    UNROLL for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
+      rings[consumer].await_room(number);
+      if (lane() == 0) load(consumer, at(consumer), rings[consumer].filled.expect(number, bytes));
+    }
+  }
+}

@@ -1,0 +1,159 @@
+// The rule for what a query sees: sequences, the window, key ranges, the key mask and the block mask.
+//
+// A kernel owns OUTER tokens of one side at a time, and walks the other side INNER tokens at a time. The outer side is
+// the keys if BY_KEY, and else the queries. Tokens count from the start of their sequence.
+#pragma once
+#include "pipeline.cuh"
+
+// Products sum 16 terms at a time. TMA fills what lies past a head's last channel with zeros.
+constexpr int QK_WIDTH = (QK_SIZE + 15) / 16 * 16;
+constexpr int V_WIDTH = (V_SIZE + 15) / 16 * 16;
+static_assert(OUTER % 64 == 0 && INNER % 16 == 0);
+static_assert(!BY_KEY || INNER == 64, "the tables and the statistics have an entry for each 64 queries");
+
+struct Span {
+  int start, length;
+};
+struct alignas(8) Range {
+  int first, end;
+  DEVICE bool meets(int from, int count) const { return max(first, from) < min(end, from + count); }
+  DEVICE bool holds(int from, int count) const { return first <= from && end >= from + count; }
+};
+
+// The tables of `key_ranges` and `key_mask`, for tiles of 64 tokens: see triton/ranges.py. Only RANGED kernels have them.
+struct alignas(16) QueryRanges {
+  Range of[64];
+};
+struct alignas(16) QueryTile {
+  Range any, all;
+};
+struct alignas(16) KeyTile {
+  u32 live[2];
+  Range queries;
+};
+
+// The queries or the keys: see kernels.py.
+struct Side {
+  FIELDS_OF_Side;
+
+  DEVICE int boundary(int i) const {
+    const i64 token = bounds_are_wide ? static_cast<const i64*>(bounds)[i] : static_cast<const int*>(bounds)[i];
+    return token < 0 ? 0 : token > total ? total : int(token);
+  }
+  DEVICE Span span(int sequence) const {
+    if (!bounds) return {0, total};
+    const int start = boundary(sequence);
+    return {start, max(boundary(sequence + 1) - start, 0)};
+  }
+  // As `seqmix.runtime.sequences.tile_ids` lays them out.
+  DEVICE int first_tile_id(int sequence, int tile) const {
+    return bounds ? boundary(sequence) / tile + sequence : sequence * ((total + tile - 1) / tile);
+  }
+};
+
+// The arguments that all kernels have: see kernels.py.
+struct Common {
+  FIELDS_OF_Common;
+
+  DEVICE bool packed() const { return outer.bounds; }
+  DEVICE const Side& queries() const { return BY_KEY ? inner : outer; }
+  DEVICE const Side& keys() const { return BY_KEY ? outer : inner; }
+};
+
+// What one sequence's tokens see. A whole warp calls the functions that vote.
+struct Sight {
+  int sequence;
+  Span outer, inner;
+  int query_tile_id, key_tile_id;  // of the sequence's first tiles of 64
+
+  DEVICE static Sight of(const Common& common, int sequence) {
+    const int query_tile_id = RANGED || BY_KEY ? common.queries().first_tile_id(sequence, 64) : 0;
+    const int key_tile_id = RANGED ? common.keys().first_tile_id(sequence, 64) : 0;
+    return {sequence, common.outer.span(sequence), common.inner.span(sequence), query_tile_id, key_tile_id};
+  }
+
+  // ---- The window, which also keeps to the sequence. The two sides' last tokens are aligned.
+
+  DEVICE static Range in_window(int first, int count, int length, int other_length, int before, int after) {
+    const int position = first + other_length - length;
+    return {max(position - before, 0), min(position + min(count, length - first) + after, other_length)};
+  }
+  DEVICE Range window_of_outer(const Common& common, int first, int count) const {
+    return in_window(first, count, outer.length, inner.length, common.outer.window, common.inner.window);
+  }
+  DEVICE Range window_of_inner(const Common& common, int first, int count) const {
+    return in_window(first, count, inner.length, outer.length, common.inner.window, common.outer.window);
+  }
+
+  // ---- The tables, which have the window in them
+
+  DEVICE const QueryTile& query_tile(const Common& common, int query) const {
+    return common.query_tiles[query_tile_id + query / 64];
+  }
+  DEVICE const KeyTile& key_tile(const Common& common, int key) const { return common.key_tiles[key_tile_id + key / 64]; }
+  // A bit for each of the 32 keys from a multiple of 32 on.
+  DEVICE u32 aligned_live_bits(const Common& common, int key) const {
+    return key < (BY_KEY ? outer : inner).length ? key_tile(common, key).live[key / 32 % 2] : 0;
+  }
+  DEVICE u32 live_bits(const Common& common, int key) const {
+    const u64 low = aligned_live_bits(common, key & -32);
+    const u64 high = aligned_live_bits(common, (key & -32) + 32);
+    return (high << 32 | low) >> key % 32;
+  }
+  DEVICE bool any_live(const Common& common, int key, int count) const {
+    u32 bits = 0;
+    NO_UNROLL for (int word = key & -32; word < key + count; word += 32) bits |= aligned_live_bits(common, word);
+    return bits != 0;
+  }
+
+  // ---- All together
+
+  // The inner tokens that one outer token sees, live or not. By key, the tables cannot say.
+  DEVICE Range of_row(const Common& common, int row) const {
+    if (RANGED && !BY_KEY) return common.ranges[query_tile_id + row / 64].of[row % 64];
+    return window_of_outer(common, row, 1);
+  }
+
+  // A bound on the inner tokens that the outer tile from `first` on sees.
+  DEVICE Range reach(const Common& common, int first) const {
+    if (!RANGED) return window_of_outer(common, first, OUTER);
+    Range whole = {inner.length, 0};
+    NO_UNROLL for (int row = first; row < min(first + OUTER, outer.length); row += 64) {
+      if (BY_KEY && !any_live(common, row, 64)) continue;
+      const Range own = BY_KEY ? key_tile(common, row).queries : query_tile(common, row).any;
+      whole = {min(whole.first, own.first), max(whole.end, own.end)};
+    }
+    return whole;
+  }
+
+  // Whether a pair of tiles that the window allows is walked, for one query head. If so, it is within `reach`.
+  DEVICE bool meets(const Common& common, int head, int first, int token) const {
+    if (RANGED) {
+      bool seen = false;
+      NO_UNROLL for (int row = first; row < min(first + OUTER, outer.length); row += 64) {
+        if (BY_KEY) seen |= query_tile(common, token).any.meets(row, 64) && any_live(common, row, 64);
+        if (!BY_KEY) seen |= query_tile(common, row).any.meets(token, INNER);
+      }
+      if (!seen || (!BY_KEY && !any_live(common, token, INNER))) return false;
+    }
+    if (!common.blocks) return true;
+    const int row = first / common.outer.block_size;
+    const int column = token / common.inner.block_size;
+    if (row >= common.outer.mask_size || column >= common.inner.mask_size) return false;
+    const i64 plane = i64(common.mask_planes > 1 ? sequence : 0) * common.mask_heads + (common.mask_heads > 1 ? head : 0);
+    const i64 within = i64(row) * common.outer.mask_stride + i64(column) * common.inner.mask_stride;
+    return common.blocks[plane * common.outer.mask_size * common.inner.mask_size + within];
+  }
+
+  // By key: the first token of the nearest other tile of keys that meets these queries, or -1. `stride` is OUTER or
+  // -OUTER. It votes.
+  DEVICE int neighbour(const Common& common, int head, int first, int token, int stride) const {
+    const Range keys = RANGED ? query_tile(common, token).any : window_of_inner(common, token, INNER);
+    NO_UNROLL for (int nearest = first + stride; keys.meets(nearest, OUTER); nearest += 32 * stride) {
+      const int own = nearest + int(lane()) * stride;
+      const u32 found = ballot(keys.meets(own, OUTER) && meets(common, head, own, token));
+      if (found) return nearest + lowest_bit(found) * stride;
+    }
+    return -1;
+  }
+};

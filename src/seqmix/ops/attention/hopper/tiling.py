@@ -1,0 +1,101 @@
+"""The Hopper kernels' tiles and buffers for each head size. `scripts/fit attention-tiles` fits them on an H100.
+
+Each field is a macro of its kernel. docs/kernels.md describes the buffers.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+# Sizes in KiB: what a block has for tiles, beside its barriers and records, and 64 tokens by 64 channels.
+_ROOM, _BOX = 224, 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiles:
+    job: ClassVar[str]  # the name of the kernel's source
+    by_key: ClassVar[bool] = False
+    outer: int = 128  # the tokens that a job owns
+    inner: int = 64  # and those of a step
+    stages: int = 2
+    helper_registers: int = 40
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forward(Tiles):
+    job = "forward"
+    holds_queries: bool  # in registers
+    takes_turns: bool = True
+    overlaps: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backward(Tiles):
+    job, by_key = "backward", True
+    score_stages: int  # of dS
+    sum_stages: int  # of dQ
+    alternates: bool  # the warpgroups find whole steps' dQ in turn, instead of half of each
+    held: int  # of K and V, in registers
+    thrifty: bool  # with registers: P and dP are not both in float32
+    lags: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyGradients(Tiles):
+    job, by_key = "key_gradients", True
+    outer: int = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueryGradients(Tiles):
+    job = "query_gradients"
+    value_stages: int
+
+
+def width(size: int) -> int:
+    """A head's channels as products see them."""
+    return -(-size // 16) * 16
+
+
+def _kibibytes(size: int) -> int:
+    """Of 64 tokens."""
+    return -(-size // 64) * _BOX
+
+
+def forward(key_size: int, value_size: int, aligned: bool) -> Forward:
+    """With `aligned`, tiles do not straddle a mask's blocks."""
+    keys, values = _kibibytes(key_size), _kibibytes(value_size)
+    # A thread has registers for O, for a step's scores and weights, and perhaps for Q.
+    choices = (128, 64) if aligned else (128, 112, 96, 80)
+    inner = next(
+        n for n in choices
+        if 2 * keys + 2 * (keys + values) * n / 64 <= _ROOM and width(value_size) / 2 + n * 3 / 4 <= 188
+    )  # fmt: skip
+    stages = min(int((_ROOM - 2 * keys) // ((keys + values) * inner / 64)), 3)
+    holds_queries = width(value_size) / 2 + inner * 3 / 4 + width(key_size) / 4 <= 192
+    return Forward(inner=inner, stages=stages, holds_queries=holds_queries)
+
+
+def backward(key_size: int, value_size: int) -> tuple[Tiles, ...]:
+    """One kernel if a warpgroup can hold both dK and dV, and else two."""
+    keys, values, channels = _kibibytes(key_size), _kibibytes(value_size), width(key_size) + width(value_size)
+    if channels > 256 and (key_size > 192 or value_size > 128):
+        own_keys = KeyGradients(stages=min((_ROOM - 4 * _BOX) // (keys + values) - 1, 3))
+        stages = 3 if 5 * (keys + values) <= _ROOM else 2
+        value_stages = min((_ROOM - 2 * (keys + values) - stages * keys) // values, stages)
+        return own_keys, QueryGradients(stages=stages, value_stages=value_stages)
+    sums, scores = width(key_size) // 4, 2 * _BOX
+    spare = _ROOM - 4 * (keys + values) - sums - scores
+    score_stages = 1 + (spare >= scores)
+    spare -= (score_stages - 1) * scores
+    sum_stages = 1 + (spare >= sums)
+    spare -= (sum_stages - 1) * sums
+    tiles = Backward(
+        stages=2 + min(spare // (keys + values), 1),
+        score_stages=score_stages,
+        sum_stages=sum_stages,
+        alternates=width(key_size) < 128,
+        held=2 if channels <= 144 else 1 if channels <= 192 else 0,
+        thrifty=channels > 256,
+        helper_registers=24 if channels > 256 else 40,
+    )
+    return (tiles,)
