@@ -5,17 +5,16 @@ import multiprocessing
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, wait
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import typer
 
-import seqmix
 from seqmix.cli import machine
 from seqmix.runtime import backends
-from seqmix.runtime.explain import plans_of
 from seqmix.verify import compare, steps
 from seqmix.verify.cases import Case, Maker
+from seqmix.verify.compiling import compile_case
 
 _ON_HOPPER = "attention", "attention, sparse", "DeltaNet", "Gated DeltaNet", "KDA"
 _SHARES = 8  # among which a call's Triton kernels are dealt out for compiling
@@ -109,11 +108,4 @@ def _compiling(jobs: list[_Job]) -> Iterator[dict[_Job, list[Future[None]]]]:
 
 
 def _compile(job: _Job, share: slice) -> None:
-    case = job.case()
-    if job.name.endswith("_step"):
-        case = steps.as_step(case)
-    else:
-        case = case.with_(**{name: x.requires_grad_() for name, x in case.floats.items()})
-    plans: list[Any] = [x.plan for x in plans_of(getattr(seqmix, case.operator), **case.arguments)[1].values()]
-    for launch in [step for plan in plans for step in plan.steps if getattr(step, "config", None)][share]:
-        launch.kernel.compile(launch)[0][(1, 1, 1)]  # indexing builds the launcher too
+    compile_case(steps.as_step(job.case()) if job.name.endswith("_step") else job.case(), share)

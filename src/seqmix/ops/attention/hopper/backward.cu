@@ -48,8 +48,10 @@ DEVICE void add_sums(const Arguments& args, Shared& shared, int first_step) {
     shared.summed.wait(step);
     if (adds) {
       const u32 staged = address_of(&shared.d_q[u32(step) % SUM_STAGES]);
-      if (record.adds_first) bulk_store(args.sums + entry, staged, sizeof(Sums));
-      else bulk_add_floats(args.sums + entry, staged, sizeof(Sums));
+      if (record.adds_first)
+        bulk_store(args.sums + entry, staged, sizeof(Sums));
+      else
+        bulk_add_floats(args.sums + entry, staged, sizeof(Sums));
       commit_stores();
       await_stores<0>();
     }
@@ -67,8 +69,8 @@ struct Consumer {
   const int consumer;
   Operands& operands = shared.operands;
   Records& records = shared.records;
-  // dQ needs both warpgroups' dS. Given the room, the first finds it a step late, which lets it run ahead of the second,
-  // so that one's arithmetic falls beside the other's products.
+  // dQ needs both warpgroups' dS. Given the room, the first finds it a step late, which lets it run ahead of the
+  // second, so that one's arithmetic falls beside the other's products.
   const int lag = SCORE_STAGES > 1 && consumer == 0 && LAGS;
   Accumulator<V_WIDTH> d_v;
   Accumulator<QK_WIDTH> d_k;
@@ -93,7 +95,7 @@ struct Consumer {
     }
     if (ballot(!record.adds_first)) {
       shared.turn_came.wait(step);
-      UNROLL for (int i = 0; i < N / 8; ++i) {
+    UNROLL for (int i = 0; i < N / 8; ++i) {
         const Quad x = load_fresh(&args.sums[record.entry].columns[8 * slab + i].own());
         d_q.set(2 * i, d_q[2 * i] + Pair{x.a, x.b});
         d_q.set(2 * i + 1, d_q[2 * i + 1] + Pair{x.c, x.d});
@@ -132,16 +134,20 @@ struct Consumer {
   // ---- dK and dV
 
   DEVICE void start_weight_gradients(Scores& d_weights, u32 stage) {
-    if constexpr (HELD > 1) multiply(d_weights, OVERWRITE, v, along(operands.d_out[stage]));
-    else multiply<V_WIDTH, FORMAT>(d_weights, OVERWRITE, along(operands.v, 64 * consumer), along(operands.d_out[stage]));
+    if constexpr (HELD > 1)
+      multiply(d_weights, OVERWRITE, v, along(operands.d_out[stage]));
+    else
+      multiply<V_WIDTH, FORMAT>(d_weights, OVERWRITE, along(operands.v, 64 * consumer), along(operands.d_out[stage]));
   }
 
   // Leaves dV's product running.
   DEVICE Fragments<FORMAT, INNER> find_score_gradients(const Weigher& weigher, int step) {
     const u32 stage = u32(step) % STAGES;
     Scores s, d_weights;
-    if constexpr (HELD > 0) multiply(s, OVERWRITE, k, along(operands.q[stage]));
-    else multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(operands.k, 64 * consumer), along(operands.q[stage]));
+    if constexpr (HELD > 0)
+      multiply(s, OVERWRITE, k, along(operands.q[stage]));
+    else
+      multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(operands.k, 64 * consumer), along(operands.q[stage]));
     if (!THRIFTY) start_weight_gradients(d_weights, stage);
     finish<!THRIFTY>(s);
     auto weights = weigher.weigh(s, records.schedule.step(step), stage);
@@ -150,8 +156,10 @@ struct Consumer {
     if (THRIFTY) start_weight_gradients(d_weights, stage);
     multiply(d_v, ADD, weights, down(operands.d_out[stage]));
     finish<1>(d_weights);
-    if constexpr (THRIFTY) return weigher.score_gradients(factors, d_weights, stage);
-    else return weigher.score_gradients(s, d_weights, stage);
+    if constexpr (THRIFTY)
+      return weigher.score_gradients(factors, d_weights, stage);
+    else
+      return weigher.score_gradients(s, d_weights, stage);
   }
 
   DEVICE void take_step(const Weigher& weigher, int step, bool opens) {

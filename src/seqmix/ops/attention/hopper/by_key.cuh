@@ -73,15 +73,15 @@ struct Loader {
                 {record.rows, nullptr}, operands.q[stage], operands.d_out[stage]);
   }
 
-  // A job's keys have room only when the job before has ended. Until then they go to the L2 cache, and its first queries
-  // to their buffer.
+  // A job's keys have room only when the job before has ended. Until then they go to the L2 cache, and its first
+  // queries to their buffer.
   DEVICE void run() {
     for (int number = 0, step = 0, steps; (steps = records.schedule.await_job(number)) >= 0; ++number) {
       if (lane() == 0) {
         args.k.prefetch<Tile<OUTER, QK_WIDTH>::SLABS>(records.schedule.job(number).at);
         args.v.prefetch<Tile<OUTER, V_WIDTH>::SLABS>(records.schedule.job(number).at);
       }
-      NO_UNROLL for (int i = 0; i < max(steps, 1); ++i) {
+    NO_UNROLL for (int i = 0; i < max(steps, 1); ++i) {
         if (i < steps) load_queries(step++);
         if (i == 0) load_keys(number);
       }

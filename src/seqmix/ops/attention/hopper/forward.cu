@@ -47,7 +47,7 @@ struct Softmax {
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       Pair most = s[lower];
       UNROLL for (int pair = 2 + lower; pair < s.PAIRS; pair += 2)
-        most = {fmaxf(most.x, s[pair].x), fmaxf(most.y, s[pair].y)};
+          most = {fmaxf(most.x, s[pair].x), fmaxf(most.y, s[pair].y)};
       const float highest = row_max(fmaxf(most.x, most.y)) * to_base_2;
       const float new_top = highest > top[lower] + SLACK ? highest : top[lower];
       const float shift = new_top == minus_infinity() ? 0 : new_top;
@@ -104,8 +104,10 @@ struct Consumer {
   }
 
   DEVICE void start_scores() {
-    if constexpr (HOLDS_QUERIES) multiply(s, OVERWRITE, q, along(shared.keys().tile(step)));
-    else multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(shared.q[consumer]), along(shared.keys().tile(step)));
+    if constexpr (HOLDS_QUERIES)
+      multiply(s, OVERWRITE, q, along(shared.keys().tile(step)));
+    else
+      multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(shared.q[consumer]), along(shared.keys().tile(step)));
   }
   DEVICE void start_output() {
     shared.values().wait(step - 1);
@@ -121,8 +123,8 @@ struct Consumer {
     softmax.absorb(s, common.to_base_2);
     if constexpr (DROPOUT) {
       const DropoutKeys dropout = record.dropout;
-      UNROLL for (int i = 0; i < INNER / 2; ++i)
-        s.x[i] = dropout.keeps(common, mask.row, token + own_column(0), i) ? s.x[i] : 0;
+      UNROLL for (int i = 0; i < INNER / 2; ++i) s.x[i] =
+          dropout.keeps(common, mask.row, token + own_column(0), i) ? s.x[i] : 0;
     }
   }
 
@@ -210,8 +212,10 @@ struct Consumer {
     for (int steps; (steps = shared.schedule.await_job(number)) >= 0; ++number) {
       open_job();
       open_softmax();
-      if (steps > 0) stream_jobs(steps);
-      else shared.queries[consumer].release(number);
+      if (steps > 0)
+        stream_jobs(steps);
+      else
+        shared.queries[consumer].release(number);
       float factors[2];
       store_statistics(number, factors);
       store_output(number, factors);

@@ -161,7 +161,8 @@ DEVICE void describe_step(const Common& common, const Job& job, int head, int to
 // The ticket of the next job that has rows, or -1. Where there are as many blocks as tickets, each takes only one.
 DEVICE int take_job(const Common& common, bool is_first, Job& job) {
   for (; is_first || common.tile_ids * common.tracks > common.blocks_launched; is_first = false) {
-    const int ticket = common.counter ? from_lane(lane() == 0 ? take_number(common.counter + BY_KEY) : 0, 0) : block_index();
+    const int ticket =
+        common.counter ? from_lane(lane() == 0 ? take_number(common.counter + BY_KEY) : 0, 0) : block_index();
     if (ticket >= common.tile_ids * common.tracks) break;
     if (find_job(common, ticket, job)) return ticket;
   }
@@ -184,7 +185,8 @@ DEVICE int list_jobs(const Common& common, Schedule<DEPTH>& schedule) {
     int steps = walk.count;
     if (RANGED || common.blocks) {
       steps = 0;
-      NO_UNROLL for (int first = 0; first < walk.count; first += 32) steps += count_bits(walk.steps(common, job, first));
+  NO_UNROLL for (int first = 0; first < walk.count; first += 32) steps +=
+          count_bits(walk.steps(common, job, first));
     }
     const bool all_live = !(RANGED && BY_KEY) || list_live_keys<OUTER>(common, job.sight, job.first, job.live);
     if (lane() == 0) {

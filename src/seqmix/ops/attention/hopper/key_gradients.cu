@@ -49,7 +49,7 @@ struct Consumer {
       Scores d_weights;
       multiply<V_WIDTH, FORMAT>(d_weights, OVERWRITE, along(operands.v), along(operands.d_out[stage]));
       handed.filled.wait(step);
-      UNROLL for (int i = 0; i < INNER / 8; ++i) {
+    UNROLL for (int i = 0; i < INNER / 8; ++i) {
         const Quad x = factors[i].own();
         s.set(2 * i, {x.a, x.b});
         s.set(2 * i + 1, {x.c, x.d});
@@ -73,7 +73,8 @@ struct Consumer {
       for (const int end = step + steps; step < end; ++step) take_step(weigher, number, step, step + 1 == end);
       if (steps == 0) records.keys.release(number);
       const float factor = FINDS_VALUES ? args.common.keep_scale : args.scale;
-      (FINDS_VALUES ? args.d_v : args.d_k).store<(FINDS_VALUES ? V_SIZE : QK_SIZE)>(job.at, job.rows, sums, {factor, factor});
+      (FINDS_VALUES ? args.d_v : args.d_k)
+          .store<(FINDS_VALUES ? V_SIZE : QK_SIZE)>(job.at, job.rows, sums, {factor, factor});
       records.schedule.jobs.release(number);
     }
   }
@@ -94,7 +95,9 @@ KERNEL(seqmix_attention_hopper_key_gradients, Budget::THREADS, Shared, Arguments
     if (role == LOADS) Loader{args.walk, shared.operands, shared.records, /*frees_steps=*/true}.run();
   } else {
     Budget::become_main();
-    if (warpgroup() == 0) Consumer<true>{args.walk, shared}.run();
-    else Consumer<false>{args.walk, shared}.run();
+    if (warpgroup() == 0)
+      Consumer<true>{args.walk, shared}.run();
+    else
+      Consumer<false>{args.walk, shared}.run();
   }
 }

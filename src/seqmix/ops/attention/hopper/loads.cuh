@@ -75,7 +75,8 @@ struct KeyStream {
         Keys& keys = tiles[u32(step) % DEPTH];
         const bool ragged = clears && (RANGED ? record.partial : common.packed() && record.rows < INNER);
         const auto start = [&](u32 event) { x.load(keys, record.at, event); };
-        filler.fill(barriers.ring.filled.at(step), sizeof(keys), start, ragged, {record.rows, RANGED ? record.live : nullptr}, keys);
+        filler.fill(barriers.ring.filled.at(step), sizeof(keys), start, ragged,
+                    {record.rows, RANGED ? record.live : nullptr}, keys);
       }
     }
   }

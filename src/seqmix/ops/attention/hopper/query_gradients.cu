@@ -69,7 +69,8 @@ struct Consumer {
       const Weight weight(common, s.x[i], lse[i / 2 % 2], keeps);
       return score_gradient(common, weight.factor, d_weights.x[i], delta[i / 2 % 2]);
     };
-    auto d_scores = fragments<FORMAT, INNER>([&](int pair) { return Pair{gradient(2 * pair), gradient(2 * pair + 1)}; });
+    auto d_scores =
+        fragments<FORMAT, INNER>([&](int pair) { return Pair{gradient(2 * pair), gradient(2 * pair + 1)}; });
     multiply(d_q, ADD, d_scores, down(shared.keys().tile(step)));
     finish<0>(d_q);
     shared.keys().release(step);

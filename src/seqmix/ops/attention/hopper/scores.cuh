@@ -14,7 +14,7 @@ DEVICE float minus_infinity() { return as_float(0xff800000); }
 // Turns products into scores, short of the factor `to_base_2`.
 DEVICE void cap_scores(const Common& common, Scores& s) {
   if (SOFTCAP) {
-    UNROLL for (float& x : s.x) x = hyperbolic_tangent(x * common.cap_scale);
+  UNROLL for (float& x : s.x) x = hyperbolic_tangent(x * common.cap_scale);
   }
 }
 
@@ -41,7 +41,8 @@ struct RowMask {
   Range all;  // what both of its rows see
 
   RowMask() = default;
-  DEVICE RowMask(const Common& common, const Job& job, int first_row) : job(&job), row(job.first + first_row + own_row(0)) {
+  DEVICE RowMask(const Common& common, const Job& job, int first_row)
+      : job(&job), row(job.first + first_row + own_row(0)) {
     const Range upper = seen(common, 0);
     const Range lower = seen(common, 1);
     all = {max(upper.first, lower.first), min(upper.end, lower.end)};

@@ -20,7 +20,8 @@ struct alignas(8) Range {
   DEVICE bool holds(int from, int count) const { return first <= from && end >= from + count; }
 };
 
-// The tables of `key_ranges` and `key_mask`, for tiles of 64 tokens: see triton/ranges.py. Only RANGED kernels have them.
+// The tables of `key_ranges` and `key_mask`, for tiles of 64 tokens: see triton/ranges.py. Only RANGED kernels have
+// them.
 struct alignas(16) QueryRanges {
   Range of[64];
 };
@@ -90,7 +91,9 @@ struct Sight {
   DEVICE const QueryTile& query_tile(const Common& common, int query) const {
     return common.query_tiles[query_tile_id + query / 64];
   }
-  DEVICE const KeyTile& key_tile(const Common& common, int key) const { return common.key_tiles[key_tile_id + key / 64]; }
+  DEVICE const KeyTile& key_tile(const Common& common, int key) const {
+    return common.key_tiles[key_tile_id + key / 64];
+  }
   // A bit for each of the 32 keys from a multiple of 32 on.
   DEVICE u32 aligned_live_bits(const Common& common, int key) const {
     return key < (BY_KEY ? outer : inner).length ? key_tile(common, key).live[key / 32 % 2] : 0;
@@ -140,7 +143,8 @@ struct Sight {
     const int row = first / common.outer.block_size;
     const int column = token / common.inner.block_size;
     if (row >= common.outer.mask_size || column >= common.inner.mask_size) return false;
-    const i64 plane = i64(common.mask_planes > 1 ? sequence : 0) * common.mask_heads + (common.mask_heads > 1 ? head : 0);
+    const i64 plane =
+        i64(common.mask_planes > 1 ? sequence : 0) * common.mask_heads + (common.mask_heads > 1 ? head : 0);
     const i64 within = i64(row) * common.outer.mask_stride + i64(column) * common.inner.mask_stride;
     return common.blocks[plane * common.outer.mask_size * common.inner.mask_size + within];
   }

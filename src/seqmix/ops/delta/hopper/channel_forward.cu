@@ -77,8 +77,7 @@ struct Inverter {
       multiply<KEY_SIZE, FORMAT>(pairs, OVERWRITE, along(q), along(k));
       finish<0>(pairs);
     }
-    if (!MAPS && holds_diagonal())
-      UNROLL for (int i = 0; i < 2; ++i) shared.own_scores[own_row(i)] = diagonal(pairs, i);
+    if (!MAPS && holds_diagonal()) UNROLL for (int i = 0; i < 2; ++i) shared.own_scores[own_row(i)] = diagonal(pairs, i);
     if (leads_warpgroup()) await_stores<0>();
     sync_warpgroup();
     if (leads_warpgroup()) shared.measured.arrive(chunk);

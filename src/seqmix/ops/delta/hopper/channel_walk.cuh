@@ -21,7 +21,7 @@ struct Decayed {
   template <bool WITH_Q>
   DEVICE void find_units(const Box (&keys)[2][2], int half) const {
     if constexpr (SCALED) {
-      UNROLL for (int i = !WITH_Q; i < 2; ++i) {
+    UNROLL for (int i = !WITH_Q; i < 2; ++i) {
         const Unit unit = unit_of<CHUNK>(scales.whole[i], load<true, FORMAT>(keys[i][half]));
         if (thread_index() == 0) scales.units[i] = unit.rows[0] * power_of_2(-MILD / 2);
       }

@@ -72,7 +72,7 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
     sync_warpgroup();
     finish<0>(with_q);
 
-    UNROLL for (int pair = 0; pair < CHUNK / 4; ++pair) {
+  UNROLL for (int pair = 0; pair < CHUNK / 4; ++pair) {
       const int row = own_row(pair % 2);
       const Pair weight = factors.pair_weight(row, pair);
       with_q.set(pair, up_to(row, pair, with_q[pair] * weight * factors.q_norm[row]));

@@ -8,7 +8,8 @@ template <int DEPTH>
 struct Events {
   u64 barriers[DEPTH];
   DEVICE u32 at(int step) const { return address_of(&barriers[u32(step) % DEPTH]); }
-  DEVICE void init(int arrivals) { UNROLL for (int i = 0; i < DEPTH; ++i) barrier_init(at(i), arrivals); }
+  DEVICE void init(int arrivals) {
+    UNROLL for (int i = 0; i < DEPTH; ++i) barrier_init(at(i), arrivals); }
   DEVICE void arrive(int step) { barrier_arrive(at(step)); }
   // Arrives, and makes the event wait for so many bytes too. Returns what the copies report to.
   DEVICE u32 expect(int step, u32 bytes) {
@@ -70,7 +71,8 @@ struct Tensor {
   // The tensor must have been described for so many ROWS. What lies outside it loads as zeros.
   template <int ROWS, int CHANNELS>
   DEVICE void load(Tile<ROWS, CHANNELS>& tile, Position at, u32 event) const {
-    UNROLL for (int i = 0; i < tile.SLABS; ++i, at.channel += 64) tensor_load(address_of(&tile.slabs[i]), map, at, event);
+    UNROLL for (int i = 0; i < tile.SLABS; ++i, at.channel += 64)
+        tensor_load(address_of(&tile.slabs[i]), map, at, event);
   }
 
   // Stores a box's first `rows` rows. A whole warpgroup calls this, and its leader must then commit the store. TMA

@@ -8,10 +8,12 @@
 #define NO_UNROLL _Pragma("unroll 1")
 #define OFFSET_OF(Type, field) __INTADDR__(&static_cast<Type*>(nullptr)->field)
 // One block per processor, so that its threads may have all the registers.
-#define KERNEL(name, threads, Shared, Arguments)                                                    \
-  extern "C" { __device__ Needs needs = {"seqmix needs", sizeof(Shared), threads}; } \
-  ASSERT_LAYOUTS \
-  static_assert(sizeof(Shared) <= 227 * 1024, "a block's limit");                                                      \
+#define KERNEL(name, threads, Shared, Arguments)                      \
+  extern "C" {                                                        \
+  __device__ Needs needs = {"seqmix needs", sizeof(Shared), threads}; \
+  }                                                                   \
+  ASSERT_LAYOUTS                                                      \
+  static_assert(sizeof(Shared) <= 227 * 1024, "a block's limit");     \
   extern "C" __global__ __launch_bounds__(threads, 1) void name(const __grid_constant__ Arguments args)
 
 // ---- Threads
@@ -20,40 +22,76 @@ DEVICE u32 thread_index() { return threadIdx.x; }
 DEVICE int block_index() { return blockIdx.x; }
 // The shuffle tells the compiler that a warp's threads agree, which moves what depends on it to uniform registers.
 DEVICE int warp_uniform(int x) { return __shfl_sync(~0u, x, 0); }
-template <class T> DEVICE T shuffle_xor(T x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
-template <class T> DEVICE T from_lane(T x, int lane) { return __shfl_sync(~0u, x, lane); }
+template <class T>
+DEVICE T shuffle_xor(T x, int lanes) {
+  return __shfl_xor_sync(~0u, x, lanes);
+}
+template <class T>
+DEVICE T from_lane(T x, int lane) {
+  return __shfl_sync(~0u, x, lane);
+}
 DEVICE u32 ballot(bool x) { return __ballot_sync(~0u, x); }
 DEVICE void sync_warp() { __syncwarp(); }
 // Counts towards a `sync_threads` of other threads, without waiting.
-DEVICE void signal_threads(int id, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void signal_threads(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-template <int N> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)); }
-template <int N> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N)); }
+template <int N>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N));
+}
+template <int N>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N));
+}
 
 extern __shared__ __align__(1024) char dynamic_shared[];
-template <class Layout> DEVICE Layout& shared_memory() { return *reinterpret_cast<Layout*>(dynamic_shared); }
+template <class Layout>
+DEVICE Layout& shared_memory() {
+  return *reinterpret_cast<Layout*>(dynamic_shared);
+}
 DEVICE u32 address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
 
 // ---- Numbers
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
-DEVICE float power_of_2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
-DEVICE float log_2(float x) { asm("lg2.approx.f32 %0, %0;" : "+f"(x)); return x; }
-DEVICE float reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
-DEVICE float reciprocal_root(float x) { asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
-DEVICE float hyperbolic_tangent(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float power_of_2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float log_2(float x) {
+  asm("lg2.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float reciprocal_root(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+DEVICE float hyperbolic_tangent(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 DEVICE int count_bits(u32 x) { return __popc(x); }
 DEVICE int lowest_bit(u32 x) { return __ffs(x) - 1; }
-template <Format F> DEVICE u32 pack(float low, float high) {
+template <Format F>
+DEVICE u32 pack(float low, float high) {
   u32 pair;
-  if constexpr (F == BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (F == BF16)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 DEVICE Pair widen_fp16(u32 bits) {
   Pair pair;
   asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
-      : "=f"(pair.x), "=f"(pair.y) : "r"(bits));
+      : "=f"(pair.x), "=f"(pair.y)
+      : "r"(bits));
   return pair;
 }
 
@@ -90,8 +128,11 @@ DEVICE void barrier_expect(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 DEVICE void barrier_wait(u32 barrier, u32 parity) {
-  asm volatile("{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra RETRY;}"
-               ::"r"(barrier), "r"(parity) : "memory");
+  asm volatile(
+      "{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra RETRY;}" ::"r"(
+          barrier),
+      "r"(parity)
+      : "memory");
 }
 // Makes this thread's writes to shared memory visible to the tensor cores and TMA.
 DEVICE void fence_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -100,38 +141,48 @@ DEVICE void fence_shared_writes() { asm volatile("fence.proxy.async.shared::cta;
 
 #define COORDINATES "l"(&map), "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.batch)
 DEVICE void tensor_load(u32 to, const TensorMap& map, Position at, u32 barrier) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-               "[%5], [%0, {%1, %2, %3, %4}], [%6];" ::COORDINATES, "r"(to), "r"(barrier) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%5], [%0, {%1, %2, %3, %4}], [%6];" ::COORDINATES,
+      "r"(to), "r"(barrier)
+      : "memory");
 }
 DEVICE void tensor_prefetch(const TensorMap& map, Position at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::COORDINATES : "memory");
 }
 DEVICE void tensor_store(const TensorMap& map, Position at, u32 from) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
-               ::COORDINATES, "r"(from) : "memory");
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::COORDINATES,
+               "r"(from)
+               : "memory");
 }
 DEVICE void tensor_add(const TensorMap& map, Position at, u32 from) {
-  asm volatile("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
-               ::COORDINATES, "r"(from) : "memory");
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::COORDINATES,
+      "r"(from)
+      : "memory");
 }
 #undef COORDINATES
 DEVICE void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+               "l"(from), "r"(bytes), "r"(barrier)
+               : "memory");
 }
 DEVICE void bulk_prefetch(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 DEVICE void bulk_store(void* to, u32 from, u32 bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)
+               : "memory");
 }
 DEVICE void bulk_add_floats(void* to, u32 from, u32 bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
-               ::"l"(to), "r"(from), "r"(bytes) : "memory");
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to), "r"(from),
+               "r"(bytes)
+               : "memory");
 }
 DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Waits until all but this thread's last PENDING groups of stores have read their shared memory.
-template <int PENDING> DEVICE void await_stores() {
+template <int PENDING>
+DEVICE void await_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 // Waits until all this thread's stores have reached global memory.
@@ -139,18 +190,29 @@ DEVICE void complete_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "
 
 // ---- A warp's 8 x 8 matrices
 
-template <bool TRANSPOSED> DEVICE void load_matrices(u32* x, u32 row) {
-#define LOAD(mode) asm volatile("ldmatrix.sync.aligned.x4" mode ".m8n8.shared.b16 {%0, %1, %2, %3}, [%4];" \
-                                : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(row) : "memory")
-  if constexpr (TRANSPOSED) LOAD(".trans");
-  else LOAD("");
+template <bool TRANSPOSED>
+DEVICE void load_matrices(u32* x, u32 row) {
+#define LOAD(mode)                                                                        \
+  asm volatile("ldmatrix.sync.aligned.x4" mode ".m8n8.shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                           \
+               : "r"(row)                                                                 \
+               : "memory")
+  if constexpr (TRANSPOSED)
+    LOAD(".trans");
+  else
+    LOAD("");
 #undef LOAD
 }
-template <bool TRANSPOSED> DEVICE void store_matrices(u32 row, const u32* x) {
-#define STORE(mode) asm volatile("stmatrix.sync.aligned.x4" mode ".m8n8.shared.b16 [%4], {%0, %1, %2, %3};" \
-                                 ::"r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(row) : "memory")
-  if constexpr (TRANSPOSED) STORE(".trans");
-  else STORE("");
+template <bool TRANSPOSED>
+DEVICE void store_matrices(u32 row, const u32* x) {
+#define STORE(mode)                                                                                               \
+  asm volatile("stmatrix.sync.aligned.x4" mode ".m8n8.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(x[0]), "r"(x[1]), \
+               "r"(x[2]), "r"(x[3]), "r"(row)                                                                     \
+               : "memory")
+  if constexpr (TRANSPOSED)
+    STORE(".trans");
+  else
+    STORE("");
 #undef STORE
 }
 
@@ -158,7 +220,8 @@ template <bool TRANSPOSED> DEVICE void store_matrices(u32 row, const u32* x) {
 
 DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> DEVICE void await_products() {
+template <int PENDING>
+DEVICE void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 // Keeps the compiler from moving a use of a register across the instructions above.

@@ -1,0 +1,16 @@
+"""Compiling a case's kernels into the caches on disk, without running them."""
+
+from typing import Any
+
+import seqmix
+from seqmix.runtime.explain import plans_of
+from seqmix.verify.cases import Case
+
+
+def compile_case(case: Case, share: slice = slice(None)) -> None:
+    """Both directions. Planning compiles the CUDA kernels, and `share` chooses among the Triton ones."""
+    if not case.operator.endswith("_step"):
+        case = case.with_(**{name: x.detach().requires_grad_() for name, x in case.floats.items()})
+    plans: list[Any] = [x.plan for x in plans_of(getattr(seqmix, case.operator), **case.arguments)[1].values()]
+    for launch in [step for plan in plans for step in plan.steps if getattr(step, "config", None)][share]:
+        launch.kernel.compile(launch)[0][(1, 1, 1)]  # indexing builds the launcher too
