@@ -39,12 +39,25 @@ def cases(chip, everything):
     yield "causal_conv, dilated", half.causal_conv((1, 64, 512), 8, dilation=3).with_(seq_idx=numbers)
     yield "gated delta rule, split", half.delta_rule(1, 4096, (1, 2), (128, 128))
     yield "KDA 128", half.delta_rule(1, 64, (1, 1), (128, 128), gate="channel", **fused)
+    mamba = dict(gate="step", skip="head", dt_limit=(0.0, 1.0), state=True)
+    yield "Mamba-2", half.linear_attention(1, 4096, (1, 2), (128, 64), **mamba)
+    yield "GLA", half.linear_attention(1, 64, (1, 1), (128, 128), gate="channel", beta=False, **packed)
+    yield "gated_rms_norm, groups", half.gated_rms_norm((9, 1024), group_size=512, norm_before_gate=False)
+    places = dict(cu_seqlens=numbers[0, :3], slots=numbers[0, :2], initial_slots=numbers[0, :2])
+    places |= dict(snapshot_counts=numbers[:, :2].T, snapshot_slots=numbers[:, :2].T)
+    yield "linear prefill", steps.as_step(half.linear_attention(1, 64, (1, 2), (128, 64), **mamba)).with_(**places)
+    yield "causal_conv prefill", steps.as_step(half.causal_conv((1, 64, 512), state=True)).with_(**places)
+    step = steps.as_step(half.attention(1, (64, 600), (8, 2), (128, 128), sinks=True))
+    step = step.with_(cu_seqlens=numbers[0, :3], lengths=numbers[0, :2], pages=numbers.view(2, 32))
+    yield "attention_step, mixed", step
+    yield "attention_step, 8 bits", step.with_(**{x: step[x].to(torch.float8_e4m3fn) for x in ("k_cache", "v_cache")})
     if chip == "sm_90":
         hopper = dict(backend="hopper", bounds=[0, 1, 4096])
         yield "around Hopper's attention", half.attention(1, (4096, 4096), (2, 1), sinks=True, **hopper)
         for gate in ("head", "channel"):
             case = half.delta_rule(1, 4096, (1, 3), (128, 128), gate=gate, formula="softplus", **hopper)
             yield f"around Hopper's delta rule, {gate}", case
+        yield "around Hopper's Mamba-2", half.linear_attention(1, 4096, (1, 2), (128, 64), **mamba, **hopper)
     for size in (16, 32, 64, 128, 256, 512) if everything else (128, 256, 512):
         yield f"attention {size}", half.attention(1, (64, 64), (2, 2), (size, size))
     if everything:

@@ -20,7 +20,7 @@ DELETIONS = {
 def test_a_planted_fault_is_caught(target, deleted, tmp_path, monkeypatch):
     from seqmix.ops.delta.hopper.kernels import kernel
 
-    forward, (statement, occurrence) = kernel("head_forward", BF16, False), DELETIONS[deleted]
+    forward, (statement, occurrence) = kernel("head_forward", BF16, False, False), DELETIONS[deleted]
     path = shutil.copytree(forward.source.path.parent, tmp_path / "sources") / forward.source.path.name
     parts = path.read_text().split(statement)
     assert len(parts) > occurrence + 1

@@ -1,13 +1,15 @@
-"""Fast kernels for hybrid language models: exact attention, the delta rule and the gated linear scan."""
+"""Fast kernels for hybrid language models: exact attention, the delta rule, linear attention and the gated scan."""
 
 import importlib
 from types import ModuleType
 
-from seqmix.ops.attention.api import attention, attention_step
+from seqmix.ops.attention.api import attention
 from seqmix.ops.attention.block_mask import BlockMask
+from seqmix.ops.attention.step_api import attention_step
 from seqmix.ops.beta.api import beta_sigmoid
 from seqmix.ops.conv.api import causal_conv, causal_conv_step
 from seqmix.ops.delta.api import delta_rule, delta_rule_step
+from seqmix.ops.linear.api import linear_attention, linear_attention_step
 from seqmix.ops.norm.api import gated_rms_norm
 from seqmix.ops.scan.api import scan
 from seqmix.runtime.explain import explain
@@ -24,6 +26,8 @@ __all__ = [
     "delta_rule_step",
     "explain",
     "gated_rms_norm",
+    "linear_attention",
+    "linear_attention_step",
     "scan",
 ]
 

@@ -33,7 +33,9 @@ def test_fused_inputs_in_a_packed_batch(target, gate, formula):
 
 @over(MAIN)
 @pytest.mark.parametrize("gate", GATES[1:])
-@pytest.mark.parametrize("sizes", [(8, 8), (100, 100), (128, 64), (64, 128), (96, 192), (192, 64), (256, 256)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(8, 8), (100, 100), (128, 64), (64, 128), (96, 192), (192, 64), (256, 256), (256, 512)], ids=str
+)
 def test_head_sizes(target, gate, sizes):
     target.check(target.make.delta_rule(1, 65, (1, 1), sizes, gate=gate, state=True, normalize_qk=False))
 
@@ -50,7 +52,7 @@ def test_full_tiles_with_fused_inputs_and_both_strengths_of_decay(target, gate, 
 
 
 @over(MAIN)
-@pytest.mark.parametrize("heads", [(2, 2), (1, 3), (1, 4)], ids=str)
+@pytest.mark.parametrize("heads", [(2, 2), (1, 3), (1, 4), (1, 5), (1, 6)], ids=str)
 def test_grouped_heads(target, heads):
     target.check(target.make.delta_rule(1, 100, heads, bounds=[0, 30, 100]))
 
@@ -81,8 +83,8 @@ def test_a_long_sequence_is_split_exactly(target, gate, bounds, monkeypatch):
     length = (2100 if target.dtype == BF16 else 1100) * (3 if bounds else 1)
     if target.device == "cpu" and target.backend != "eager":  # they are slow, so they get short segments
         length = 400
-        for module in ("hopper.config", "triton.config"):
-            monkeypatch.setattr(f"seqmix.ops.delta.{module}.segment_length", lambda *sizes: 128)
+        for module in ("ops.delta.hopper.config", "chunked.triton.config"):
+            monkeypatch.setattr(f"seqmix.{module}.segment_length", lambda *sizes: 128)
     bounds = bounds and [0, 0, length - 70, length - 3]
     case = target.make.delta_rule(1, length, (1, 1), (16, 16), gate=gate, state=True, bounds=bounds)
     # Writes and decay so weak that the first token still counts at the end.
@@ -110,12 +112,22 @@ def test_one_block_takes_mild_and_strong_chunks_in_turn(target, monkeypatch):
 
 @over([target("hopper", "cpu", BF16), target("hopper", "cpu", FP16), ON_GPU[1], FP16_ON_GPU[1]])
 def test_decay_on_both_sides_of_each_change_of_method(target):
-    """A chunk's pairs take 1, 2, 3 or 6 products. These gates sum to just within and just beyond each limit."""
-    mild = (128 if target.dtype == BF16 else 8) * math.log(2)
-    limits = [mild / tokens * factor for tokens in (64, 32, 16) for factor in (0.99, 1.01)]
+    """A chunk's pairs are found at once, by blocks or by levels. These gates sum to either side of each limit."""
+    per_token = (128 / 64, 128 / 32, 120 / 16) if target.dtype == BF16 else (8 / 64, 8 / 32, 8 / 16)
+    limits = [bits * math.log(2) * factor for bits in per_token for factor in (0.99, 1.01)]
     case = target.make.delta_rule(1, 64 * len(limits), gate="channel", state=True)
     g = case["log_decay"] / 1024
     g[..., ::3] = -torch.tensor(limits, device=g.device).repeat_interleave(64)[:, None, None]
+    target.check(case.with_(log_decay=g))
+
+
+@over([target("hopper", "cpu", BF16), ON_GPU[1]])
+def test_a_steep_block_between_flat_ones_hides_nothing(target):
+    """Tokens reach across any block whose own decay is slight, however steep the blocks on either side are."""
+    case = target.make.delta_rule(1, 192, gate="channel", state=True)
+    g = case["log_decay"] / 1024
+    for first in (0, 63 - 15, 64 + 16, 128 + 32):
+        g[:, first + (0 if first % 64 < 32 else 15)] = -82
     target.check(case.with_(log_decay=g))
 
 

@@ -35,3 +35,9 @@ def test_strided_inputs(target, layout):
 def test_offsets_beyond_32_bits(target):
     case, projection = target.make.gated_rms_norm((65536, 128)), target.tensor(0).new_zeros(65536, 288, 128)
     target.check(case.with_(x=projection[:, 0].copy_(case["x"]), gate=projection[:, 1].copy_(case["gate"])))
+
+
+@over(MAIN)
+@pytest.mark.parametrize(("group_size", "norm_before_gate"), [(40, True), (40, False), (None, False)])
+def test_groups_and_the_gate_first(target, group_size, norm_before_gate):
+    target.check(target.make.gated_rms_norm((3, 37, 120), group_size=group_size, norm_before_gate=norm_before_gate))

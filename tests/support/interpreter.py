@@ -5,13 +5,18 @@ multiply bfloat16, so those few operations are redone here through float32.
 """
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ScanOps, TensorHandle
 
+_E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
+
 
 def _widened(x):
+    if x.dtype.scalar == tl.float8e4nv:
+        return TensorHandle(_E4M3[x.data], tl.float32)
     if x.dtype.scalar != tl.bfloat16:
         return x
     return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)

@@ -17,20 +17,49 @@ _WIDE = {"holds_queries": False, "stages": 2}
 _CANDIDATES: dict[str, tuple[list[dict[str, Any]], list[dict[str, Any]]]] = {
     "attn-causal": (
         [*_LOOSE, {"holds_queries": False}, {"stages": 2}, {**_WIDE, "inner": 176}, {**_THREE, "inner": 64}],
-        [{"lags": False}, {"score_stages": 1, "sum_stages": 2}, {"score_stages": 1, "stages": 3}, {"thrifty": True}, {"held": 1, "thrifty": True, "helper_registers": 24}, {"helper_registers": 24}],
+        [
+            {"lags": False},
+            {"score_stages": 1, "sum_stages": 2},
+            {"score_stages": 1, "stages": 3},
+            {"thrifty": True},
+            {"held": 1, "thrifty": True, "helper_registers": 24},
+            {"helper_registers": 24},
+        ],
     ),
     "attn-d64": (
-        [*_LOOSE, {"holds_queries": False}, _THREE, {**_THREE, "takes_turns": False}, {"inner": 192}, {**_THREE, "holds_queries": True, "inner": 96}],
-        [{"lags": False}, {"held": 0}, {"held": 1}, {"stages": 4, "sum_stages": 3}, {"stages": 4, "sum_stages": 4, "score_stages": 3}],
+        [
+            *_LOOSE,
+            {"holds_queries": False},
+            _THREE,
+            {**_THREE, "takes_turns": False},
+            {"inner": 192},
+            {**_THREE, "holds_queries": True, "inner": 96},
+        ],
+        [
+            {"lags": False},
+            {"held": 0},
+            {"held": 1},
+            {"stages": 4, "sum_stages": 3},
+            {"stages": 4, "sum_stages": 4, "score_stages": 3},
+        ],
     ),
     "attn-d96": (
         [*_LOOSE, {**_THREE, "stages": 2}, {**_THREE, "inner": 96}, {**_WIDE, "inner": 176}],
-        [{"lags": False}, {"held": 0}, {"score_stages": 1, "sum_stages": 2}, {"score_stages": 1, "sum_stages": 1, "stages": 3}],
+        [
+            {"lags": False},
+            {"held": 0},
+            {"score_stages": 1, "sum_stages": 2},
+            {"score_stages": 1, "sum_stages": 1, "stages": 3},
+        ],
     ),
     "attn-mla": ([*_LOOSE, {"inner": 96, "holds_queries": True}], [{"thrifty": False}]),
     "attn-d256": ([*_LOOSE, {"inner": 64}], []),
 }
-for like, names in {"causal": ("full", "short", "sft", "window"), "d64": ("narrow", "dropout"), "d96": ("vision",)}.items():
+for like, names in {
+    "causal": ("full", "short", "sft", "window"),
+    "d64": ("narrow", "dropout"),
+    "d96": ("vision",),
+}.items():
     _CANDIDATES |= {f"attn-{name}": _CANDIDATES[f"attn-{like}"] for name in names}
 
 
@@ -42,9 +71,13 @@ def with_tiles(name: str, forward: dict[str, Any], backward: dict[str, Any]) -> 
 
     patches = {
         "ops.attention.hopper.tiling.forward": lambda *sizes: changed(usual_forward(*sizes), forward),
-        "ops.attention.hopper.tiling.backward": lambda *sizes: tuple(changed(x, backward) for x in usual_backward(*sizes)),
+        "ops.attention.hopper.tiling.backward": lambda *sizes: tuple(
+            changed(x, backward) for x in usual_backward(*sizes)
+        ),
     }
-    label = " | ".join(" ".join(f"{field[:7]}={x:d}" for field, x in changes.items()) for changes in (forward, backward))
+    label = " | ".join(
+        " ".join(f"{field[:7]}={x:d}" for field, x in changes.items()) for changes in (forward, backward)
+    )
     return Trial(NAMED[name], label, patches, HOPPER)
 
 
@@ -72,7 +105,9 @@ def routes() -> Iterator[Trial]:
     """Small calls on both back ends."""
     shapes = (1, 512, (8, 8)), (1, 1024, (16, 2)), (256, 64, (16, 16)), (64, 256, (16, 4))
     for size, (batch, length, heads) in product((64, 128, 256), shapes):
-        workload = workloads.attention(f"{batch}x{length} {heads[0]}/{heads[1]} {size}", batch, length, heads, (size, size))
+        workload = workloads.attention(
+            f"{batch}x{length} {heads[0]}/{heads[1]} {size}", batch, length, heads, (size, size)
+        )
         yield from (Trial(workload, name, {}, {"backend": name}) for name in ("hopper", "triton"))
 
 

@@ -74,9 +74,9 @@ def _reference_errors(workload: Workload, device: torch.device) -> dict[str, com
 
 def _shortened(case: Case) -> Case:
     """A dense case cut to a length at which the token-by-token reference is quick."""
-    if case.operator not in ("attention", "delta_rule") or case["cu_seqlens"] is not None:
+    if case.operator not in ("attention", "delta_rule", "linear_attention") or case["cu_seqlens"] is not None:
         return case
-    case = case.with_(**{name: x[:, :256] for name, x in case.floats.items()})
+    case = case.with_(**{name: x[:, :256] for name, x in case.floats.items() if x.dim() > 2})
     mask = case.arguments.get("block_mask")
     return case if mask is None else case.with_(block_mask=replace(mask, blocks=mask.blocks[:2, :2]))
 

@@ -181,7 +181,11 @@ SWEEPS = (
     *_sweep("kda-length", _LENGTHS, lambda name, n: delta(name, 2**18 // n, n, (8, 8), "channel")),
     *_sweep("gdn-heads", (1, 2, 4, 8, 16, 32, 48, 64, 128), lambda name, n: delta(name, 1, 16384, (n, n), "head")),
     *_sweep("gdn-batch", tuple(range(1, 13)), lambda name, n: delta(name, n, 4096, (16, 32), "head", "layer")),
-    *_sweep("attn-size", (*range(32, 129, 8), *range(144, 257, 16)), lambda name, n: attention(name, 2, 4096, (16, 16), (n, n))),
+    *_sweep(
+        "attn-size",
+        (*range(32, 129, 8), *range(144, 257, 16)),
+        lambda name, n: attention(name, 2, 4096, (16, 16), (n, n)),
+    ),
     *_sweep("attn-length", (512, 2048, 8192, 32768, 65536), lambda name, n: attention(name, 2**16 // n, n, (4, 4))),
     *_sweep(
         "sparse-percent",

@@ -10,16 +10,18 @@ Their main kernels leave sums per token in `token_sums` [chunk id, head, part, 3
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
 from seqmix.chunked import gates, tiles
-from seqmix.chunked.gates import gate_kind
 from seqmix.chunked.geometry import NORM_EPSILON, Chunks, Geometry
+from seqmix.chunked.problem import gate_kind, rate_name
 from seqmix.chunked.tiles import corner
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.triton.fills import Padding, clear_padding
 from seqmix.runtime.triton.launch import ceil_div, kernel
+from seqmix.runtime.triton.sums import sum_shares
 
 EPSILON = tl.constexpr(NORM_EPSILON)
 RUNNING, CARRIED, BETA = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -77,9 +79,9 @@ def _total(sums: tl.tensor, entry: tl.tensor, which: tl.constexpr, delay: tl.con
 
 @kernel("seqmix_chunked_finish_gates", "entries", "sequences", "total", "heads")
 def _finish_gates(
-    beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, A_log: tl.tensor,
-    dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor,
-    token_sums: tl.tensor, d_beta: tl.tensor, d_log_decay: tl.tensor, gate_sums: tl.tensor,
+    beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
+    dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
+    token_sums: tl.tensor, d_beta: tl.tensor, d_log_decay: tl.tensor, gate_sums: tl.tensor, skip_sums: tl.tensor,
     padded: tl.tuple, padded_axes: tl.tuple, entries: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -92,30 +94,39 @@ def _finish_gates(
     entry, tile_id, head = tl.program_id(0).to(tl.int64), tl.program_id(0) // heads, tl.program_id(0) % heads
     batch, token, count = tiles.find_chunk(layout, tile_id, cfg)
     if count > 0:
-        i = tl.arange(0, cfg.chunk)
+        given = beta, beta_strides, log_decay, log_decay_strides, rate, dt_bias, beta_scale, lower_bound, dt_limit
+        i, place = tl.arange(0, cfg.chunk), (batch, token, head, count)
         position = (batch * total + token + i) * heads + head
-        _, slope = gates.load_beta(
-            corner(beta, beta_strides, batch, token, head), beta_strides[1], count, beta_scale, cfg
-        )
-        tl.store(d_beta + position, _total(token_sums, entry, BETA, 0, cfg) * slope, i < count)
+        _, slope = gates.load_beta(given, place, cfg)
+        d_strength = _total(token_sums, entry, BETA, 0, cfg)
         if cfg.gate == "head":
-            first = corner(log_decay, log_decay_strides, batch, token, head)
-            gate = first, log_decay_strides[1], A_log, dt_bias, lower_bound, head
-            _, by_raw, by_rate = gates.load_gates(gate, count, None, cfg)
+            _, by_raw, by_rate = gates.load_gates(given, place, None, cfg)
             d_g = tl.cumsum(_total(token_sums, entry, RUNNING, 0, cfg), 0, reverse=True)
             d_g += tl.cumsum(_total(token_sums, entry, CARRIED, 1, cfg), 0)
-            tl.store(d_log_decay + position, d_g * by_raw, i < count)
-            gates.store_sums(gate_sums, entry, 0, d_g * by_rate, d_g * by_raw, 1)
-    elif gate_sums is not None:
-        width: tl.constexpr = cfg.keys if cfg.gate == "channel" else 1
-        tl.store(gate_sums + entry * (2 * width) + tl.arange(0, 2 * width), 0.0)
+            d_raw = d_g * by_raw
+            if log_decay is None:  # Mamba's step is both beta and the decay
+                d_strength += d_raw
+                d_raw = d_strength * slope
+            elif cfg.formula != "constant":
+                tl.store(d_log_decay + position, d_raw, i < count)
+            gates.store_sums(gate_sums, entry, 0, d_g * by_rate, d_raw, 1)
+        if d_beta is not None:
+            tl.store(d_beta + position, d_strength * slope, i < count)
+    else:
+        if gate_sums is not None:
+            width: tl.constexpr = cfg.keys if cfg.gate == "channel" else 1
+            tl.store(gate_sums + entry * (2 * width) + tl.arange(0, 2 * width), 0.0)
+        if skip_sums is not None:
+            for first in range(0, cfg.value_size, 64):
+                values = first + tl.arange(0, 64)
+                tl.store(skip_sums + entry * cfg.value_size + values, 0.0, values < cfg.value_size)
 
 
 @kernel("seqmix_chunked_finish_formula", "tile_ids")
 def _finish_formula(
-    gate_sums: tl.tensor, d_A_log: tl.tensor, d_dt_bias: tl.tensor, tile_ids: tl.tensor, cfg: tl.constexpr
+    gate_sums: tl.tensor, d_rate: tl.tensor, d_dt_bias: tl.tensor, tile_ids: tl.tensor, cfg: tl.constexpr
 ) -> None:
-    """Add up the chunks' shares. Each head has a program for A_log, and then one for dt_bias."""
+    """Add up the chunks' shares. Each head has a program for its own number, and then one for dt_bias."""
     program, channel = tl.program_id(0), tl.arange(0, cfg.width)
     sums = tl.zeros([cfg.rows, cfg.width], tl.float32)
     for start in range(0, tile_ids, cfg.rows):
@@ -124,7 +135,7 @@ def _finish_formula(
         sums += tl.load(at, (tile_id < tile_ids) & (channel[None, :] < cfg.size), other=0.0)
     by_channel = tl.sum(sums, 0)
     if program % 2 == 0:
-        tl.store(d_A_log + program // 2, tl.sum(by_channel))
+        tl.store(d_rate + program // 2, tl.sum(by_channel))
     elif d_dt_bias is not None:
         tl.store(d_dt_bias + program // 2 * cfg.size + channel, by_channel, channel < cfg.size)
 
@@ -161,10 +172,23 @@ def _finish_keys(
         _finish_rows(k, k_strides, k_shares, d_k, (total, rows, heads, group), cfg)
 
 
-def new_gate_sums(plan: Plan, chunks: Chunks, p: Any) -> Any:
-    """Room for each chunk's shares of the gradients of A_log and dt_bias, if there is a formula."""
-    width = chunks.geometry.keys if gate_kind(p).gate == "channel" else 1
-    return None if p.A_log is None else plan.new("gate_sums", (chunks.entries, 2, width))
+def new_sums(plan: Plan, chunks: Chunks, p: Any, parts: int) -> dict[str, Any]:
+    """Room for the sums per token, and for each chunk's shares of the gradients that have no time axis."""
+    sizes, entries = chunks.geometry, chunks.entries
+    width = sizes.keys if gate_kind(p).gate == "channel" else 1
+    return {
+        "token_sums": plan.new("token_sums", (entries, parts, 3, sizes.chunk)),
+        "gate_sums": None if rate_name(p) is None else plan.new("gate_sums", (entries, 2, width)),
+        "skip_sums": None if p.D is None else plan.new("skip_sums", (entries, sizes.value_size)),
+    }
+
+
+def new_shares(plan: Plan, found: dict[str, Any], count: int, dtype: torch.dtype) -> dict[str, Any]:
+    """Room for `count` shares of each token's gradients of q and k: those themselves, if that is one for each head."""
+    batch, length, heads, size = found["q"].shape
+    return {
+        x: found[x] if count == heads else plan.new(f"{x}_shares", (batch, length, count, size), dtype) for x in "qk"
+    }
 
 
 def finish_keys(
@@ -182,30 +206,32 @@ def finish_keys(
 
 
 def finish_gates(
-    plan: Plan,
-    chunks: Chunks,
-    p: Any,
-    arguments: dict[str, Any],
-    token_sums: Any,
-    gate_sums: Any,
-    found: dict[str, Any],
+    plan: Plan, chunks: Chunks, p: Any, arguments: dict[str, Any], sums: dict[str, Any], found: dict[str, Any]
 ) -> None:
-    """Fill in the gradients of beta, of a gate per head and of the formula, and zero all gradients' padding.
+    """Fill in the gradients of beta, of a gate per head, of the formula and of D, and zero all gradients' padding.
 
-    `arguments` are the `gate_arguments`.
+    `arguments` are the `gate_arguments`, and `sums` come from `new_sums`.
     """
-    sizes, kind = chunks.geometry, gate_kind(p)
-    cfg = _GatesConfig(**sizes.sizes(), **kind._asdict(), parts=token_sums.shape[1])
-    padding = Padding.of(chunks.cu_seqlens, *(found.get(name) for name in ("q", "k", "v", "beta", "log_decay")))
+    sizes, kind, tile_ids = chunks.geometry, gate_kind(p), chunks.tile_ids(chunks.geometry.chunk)
+    cfg = _GatesConfig(**sizes.sizes(), **kind._asdict(), parts=sums["token_sums"].shape[1])
+    per_token = [x for name, x in found.items() if x.dim() > 2 and name != "initial_state"]
+    padding = Padding.of(chunks.cu_seqlens, *per_token)
     plan.launch(
-        _finish_gates, chunks.entries + padding.programs, cfg, **arguments, token_sums=token_sums, d_beta=found["beta"],
-        d_log_decay=found.get("log_decay"), gate_sums=gate_sums, **padding.arguments, entries=chunks.entries,
-        **chunks.layout,
+        _finish_gates, chunks.entries + padding.programs, cfg, **arguments, **sums, d_beta=found.get("beta"),
+        d_log_decay=found.get("log_decay"), **padding.arguments, entries=chunks.entries, **chunks.layout,
     )  # fmt: skip
-    if gate_sums is not None:
-        width = gate_sums.shape[2]
+    if (rate := rate_name(p)) is not None:
+        width = sums["gate_sums"].shape[2]
         summing = _FormulaConfig(sizes.key_size if kind.gate == "channel" else 1, width, min(_SUMS_TILE // width, 512))
         plan.launch(
-            _finish_formula, 2 * chunks.heads, summing, gate_sums=gate_sums, d_A_log=found["A_log"],
-            d_dt_bias=found.get("dt_bias"), tile_ids=chunks.tile_ids(sizes.chunk),
+            _finish_formula, 2 * chunks.heads, summing, gate_sums=sums["gate_sums"], d_rate=found[rate],
+            d_dt_bias=found.get("dt_bias"), tile_ids=tile_ids,
         )  # fmt: skip
+    if p.D is not None:
+        channels = chunks.heads * sizes.value_size
+        by_channel = found["D"] if p.D.dim() == 2 else plan.new("d_skip", p.v.shape[2:])
+        shares = sums["skip_sums"].as_strided((tile_ids, 1, channels), (channels, 0, 1))
+        sum_shares(plan, shares, by_channel.as_strided((channels,), (1,)))
+        if p.D.dim() == 1:
+            shares = by_channel.as_strided((sizes.value_size, 1, chunks.heads), (1, 0, sizes.value_size))
+            sum_shares(plan, shares, found["D"])

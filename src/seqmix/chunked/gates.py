@@ -3,15 +3,17 @@
 Log decays are in base 2 here. They are cut off at FLOOR, where the decay is already zero in float32, so that one
 reset cannot swallow its neighbours in a sum.
 
-A `gate` is the tuple (pointer to the chunk's first log decay, its time stride, A_log, dt_bias, lower bound, head).
+A kernel gathers the `gate_arguments` as the tuple `given`: (beta, its strides, log_decay, its strides, rate, dt_bias,
+beta_scale, lower_bound, dt_limit). A `place` is a chunk's (batch, first token, head, tokens left).
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
 
-from seqmix.chunked.tiles import load_rows, narrow, product
+from seqmix.chunked.problem import gate_kind
+from seqmix.chunked.tiles import corner, load_rows, narrow, product
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.triton.rows import aligned
 
@@ -21,42 +23,33 @@ FLOOR = tl.constexpr(-160.0)
 MILD = tl.constexpr(-128.0)
 
 
-class GateKind(NamedTuple):
-    """A configuration's fields of these names."""
-
-    gate: str  # "none", "head" or "channel"
-    formula: str  # of the log decay: "given", "softplus" or "bounded"
-
-
-def gate_kind(p: Any) -> GateKind:
-    """`p` has the fields `log_decay`, `A_log` and `lower_bound`."""
-    gate = "none" if p.log_decay is None else "head" if p.log_decay.dim() == 3 else "channel"
-    return GateKind(gate, "given" if p.A_log is None else "softplus" if p.lower_bound is None else "bounded")
-
-
 def gate_arguments(plan: Plan, p: Any) -> dict[str, Any]:
-    """The fields of `p` that kernels take under the same names."""
+    """`rate` is A_log or A."""
+    (gate, formula), log_decay = gate_kind(p), p.log_decay
+    if gate == "channel":
+        log_decay = aligned(plan, log_decay)
+    elif formula == "constant":
+        log_decay = log_decay.as_strided(p.v.shape[:3], (0, 0, log_decay.stride()[0]))
     return {
         "beta": p.beta,
-        "beta_scale": p.beta_scale,
-        "log_decay": aligned(plan, p.log_decay) if gate_kind(p).gate == "channel" else p.log_decay,
-        "A_log": plan.dense(p.A_log),
+        "log_decay": log_decay,
+        "rate": plan.dense(p.A_log if p.A is None else p.A),
         "dt_bias": plan.dense(p.dt_bias),
+        "beta_scale": p.beta_scale,
         "lower_bound": p.lower_bound,
+        "dt_limit": None if p.least_dt is None else (p.least_dt, p.most_dt),
     }
 
 
+def skip_argument(p: Any) -> Any:
+    """D as [heads, V], if there is one."""
+    return p.D if p.D is None or p.D.dim() == 2 else p.D.as_strided(p.v.shape[2:], (p.D.stride()[0], 0))
+
+
 @triton.jit
-def load_beta(first: tl.tensor, stride: tl.tensor, count: tl.tensor, scale: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """Beta, which is zero past the sequence's end, and its derivative by what was loaded."""
-    i = tl.arange(0, cfg.chunk)
-    beta = tl.load(first + i.to(tl.int64) * stride, i < count, other=0.0).to(tl.float32)
-    slope = 1.0
-    if scale is not None:
-        logits = beta
-        beta = tl.where(i < count, scale * tl.sigmoid(logits), 0.0)
-        slope = beta * tl.sigmoid(-logits)
-    return beta, slope
+def load_skip(skip: tl.tensor, strides: tl.tuple, head: tl.tensor, values: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    at = skip + head.to(tl.int64) * strides[0] + values.to(tl.int64) * strides[1]
+    return tl.load(at, values < cfg.value_size, other=0.0).to(tl.float32)
 
 
 @triton.jit
@@ -67,24 +60,61 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_gates(gate: tl.tuple, count: tl.tensor, keys: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """The log decays [C] or [C, keys], zero outside the data; and the natural log decay's derivatives by the value
-    loaded and by A_log."""
-    first, stride, A_log, dt_bias, lower_bound, head = gate
+def _per_token(x: tl.tensor, strides: tl.tuple, place: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
+    batch, token, head, count = place
     i = tl.arange(0, cfg.chunk)
-    if cfg.gate == "head":
-        inside = i < count
-        g = tl.load(first + i.to(tl.int64) * stride, inside, other=0.0).to(tl.float32)
+    first = corner(x, strides, batch, token, head)
+    return tl.load(first + i.to(tl.int64) * strides[1], i < count, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def load_beta(given: tl.tuple, place: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
+    """Beta, which is zero past the sequence's end, and its derivative by what was loaded."""
+    raw, strides, _, _, _, dt_bias, scale, _, dt_limit = given
+    inside, slope = tl.arange(0, cfg.chunk) < place[3], 1.0
+    if raw is None:
+        beta = tl.where(inside, 1.0, 0.0)
+    else:
+        beta = _per_token(raw, strides, place, cfg)
+    if scale is not None:
+        logits = beta
+        beta = tl.where(inside, scale * tl.sigmoid(logits), 0.0)
+        slope = beta * tl.sigmoid(-logits)
+    if cfg.formula == "step" or cfg.formula == "soft_step":
+        if dt_bias is not None:
+            beta += tl.load(dt_bias + place[2]).to(tl.float32)
+        if cfg.formula == "soft_step":
+            beta, slope = _softplus(beta), tl.sigmoid(beta)
+        if dt_limit is not None:
+            least, most = dt_limit
+            slope = tl.where((beta < least) | (beta > most), 0.0, slope)
+            beta = tl.where(beta < least, least, tl.where(beta > most, most, beta))
+        beta, slope = tl.where(inside, beta, 0.0), tl.where(inside, slope, 0.0)
+    return beta, slope
+
+
+@triton.jit
+def load_gates(given: tl.tuple, place: tl.tuple, keys: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """The log decays [C] or [C, keys], zero outside the data. Then the natural log decay's derivatives by the value
+    loaded, or by Mamba's step, and by the head's own number: A_log, A, or a constant log decay."""
+    _, _, log_decay, strides, rates, dt_bias, _, lower_bound, _ = given
+    batch, token, head, count = place
+    inside, by_raw, by_rate = tl.arange(0, cfg.chunk) < count, 1.0, 1.0
+    if cfg.formula == "step" or cfg.formula == "soft_step":
+        by_raw, by_rate = tl.load(rates + head).to(tl.float32), load_beta(given, place, cfg)[0]
+        g = tl.where(inside, by_raw * by_rate, 0.0)
+    elif cfg.gate == "head":
+        g = _per_token(log_decay, strides, place, cfg)
         if dt_bias is not None:
             g += tl.load(dt_bias + head).to(tl.float32)
     else:
-        inside = (i[:, None] < count) & (keys[None, :] < cfg.key_size)
-        g = load_rows(first, stride, count, keys, cfg.key_size, cfg).to(tl.float32)
+        inside = inside[:, None] & (keys[None, :] < cfg.key_size)
+        first = corner(log_decay, strides, batch, token, head)
+        g = load_rows(first, strides[1], count, keys, cfg.key_size, cfg).to(tl.float32)
         if dt_bias is not None:
             g += tl.load(dt_bias + head * cfg.key_size + keys, keys < cfg.key_size, other=0.0).to(tl.float32)[None, :]
-    by_raw, by_rate = 1.0, 0.0
-    if cfg.formula != "given":
-        raw, rate = g, tl.exp(tl.load(A_log + head).to(tl.float32))
+    if cfg.formula == "softplus" or cfg.formula == "bounded":
+        raw, rate = g, tl.exp(tl.load(rates + head).to(tl.float32))
         if cfg.formula == "softplus":
             g = -rate * _softplus(raw)
             by_raw, by_rate = -rate * tl.sigmoid(raw), g
@@ -102,7 +132,7 @@ def load_gates(gate: tl.tuple, count: tl.tensor, keys: tl.tensor, cfg: tl.conste
 def store_sums(
     sums: tl.tensor, entry: tl.tensor, at: tl.tensor, d_rate: tl.tensor, d_raw: tl.tensor, width: tl.constexpr
 ) -> None:
-    """A chunk's shares of the gradients of A_log and dt_bias."""
+    """A chunk's shares of the gradients of the heads' own numbers and of dt_bias."""
     if sums is not None:
         tl.store(sums + entry * (2 * width) + at, tl.sum(d_rate, 0))
         tl.store(sums + entry * (2 * width) + width + at, tl.sum(d_raw, 0))

@@ -18,6 +18,7 @@ class Geometry:
     keys: int  # the sizes as padded in scratch memory
     values: int
     chunk: int
+    slices: int = 1  # into which V is cut, each of `values` channels with scratch memory of its own
 
     def sizes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Geometry.__dataclass_fields__}
@@ -33,9 +34,10 @@ class Chunks(NamedTuple):
     cu_seqlens: Any
 
     @classmethod
-    def of(cls, plan: Plan, geometry: Geometry, v: Any, cu_seqlens: Any) -> "Chunks":
-        batch, length, heads, _ = v.shape
-        return cls(geometry, batch, length, heads, plan.dense(cu_seqlens))
+    def of(cls, plan: Plan | None, geometry: Geometry, p: Any) -> "Chunks":
+        """Without a plan, it serves only to count."""
+        batch, length, heads, _ = p.v.shape
+        return cls(geometry, batch, length, heads, p.cu_seqlens if plan is None else plan.dense(p.cu_seqlens))
 
     @property
     def sequences(self) -> int:
@@ -53,3 +55,7 @@ class Chunks(NamedTuple):
     def tile_ids(self, tokens: int) -> int:
         """For runs of so many tokens."""
         return sequences.tile_ids(self.batch, self.length, self.cu_seqlens, tokens)
+
+    def pieces(self, segment: int | None) -> int:
+        """A bound on the segments of so many tokens, or the number of whole sequences."""
+        return self.sequences if segment is None else self.tile_ids(segment)

@@ -12,6 +12,6 @@ Initial and final states, and attention's masks, are those of the whole, and the
 """
 
 from seqmix.distributed.heads import attention
-from seqmix.distributed.recurrences import causal_conv, delta_rule, scan
+from seqmix.distributed.recurrences import causal_conv, delta_rule, linear_attention, scan
 
-__all__ = ["attention", "causal_conv", "delta_rule", "scan"]
+__all__ = ["attention", "causal_conv", "delta_rule", "linear_attention", "scan"]

@@ -27,7 +27,7 @@ def attention(
 ) -> Any:
     """`seqmix.attention` on this rank's tokens, which are both queries and keys. It needs a query head per rank."""
     options = without(options, "cu_seqlens_k", "return_probs")
-    q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE)
+    q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE, MAX_HEAD_SIZE)
     (batch, length, heads, size), (_, _, key_heads, value_size) = q.shape, v.shape
     checks.check_shape("k", k, "[batch, queries, key heads, D]", (batch, length, key_heads, size))
     checks.check_shape("v", v, "[batch, queries, key heads, DV]", (batch, length, key_heads, value_size))

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 import seqmix
+from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.distributed.relay import Relay
 from seqmix.distributed.shards import Group, find_shards, without
 from seqmix.ops.conv.api import checked_options
-from seqmix.ops.delta.api import check_tokens
-from seqmix.ops.delta.problem import MAX_HEAD_SIZE
+from seqmix.ops.delta import api as delta_api
+from seqmix.ops.linear import api as linear_api
+from seqmix.ops.linear.reference import mamba_steps
 from seqmix.ops.scan.api import checked_gates
 from seqmix.ops.scan.problem import state_shape
 from seqmix.runtime import checks, sequences
@@ -30,8 +32,8 @@ def delta_rule(
     **options: Any,
 ) -> Any:
     """`seqmix.delta_rule` on this rank's tokens."""
-    q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE)
-    check_tokens(q, k, v, beta, log_decay)
+    q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
+    delta_api.check_tokens(q, k, v, beta, log_decay)
     tensors = {"q": q, "v": v} | ({} if log_decay is None else {"log_decay": log_decay})
     relay = Relay(find_shards("delta_rule", tensors, 1, options, group, cu_seqlens, shard_lengths), options)
     (batch, _, heads, value_size), key_size = v.shape, k.shape[3]
@@ -42,13 +44,7 @@ def delta_rule(
 
     def state_after(used: bool, bounds: Tensor | None, values: Tensor, state: Tensor | None) -> Tensor:
         own: list[Any] = [x if x is None or used else x[:, :0] for x in (q, k, values, beta, log_decay)]
-        changes = {
-            "initial_state": state,
-            "return_state": True,
-            "recompute": True,
-            "cu_seqlens": bounds if used else None,
-        }
-        return seqmix.delta_rule(*own, **relay.options | changes)[1]
+        return seqmix.delta_rule(*own, **relay.for_map(state, bounds if used else None) | {"recompute": True})[1]
 
     def advance(state: Tensor | None, both: Tensor, rank: int) -> Tensor:
         added, factor = both.split([value_size, key_size], -1)
@@ -59,6 +55,47 @@ def delta_rule(
     identity = torch.eye(key_size, dtype=added.dtype, device=v.device).expand(batch, heads, -1, -1)
     zeros = v.new_zeros(()).expand(*v.shape[:3], key_size)
     factor = state_after(bool(relay.earlier) and not relay.is_last, relay.passing, zeros, identity)
+    return relay.run(operator, v, torch.cat([added, factor], -1), advance)
+
+
+def linear_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor | None = None,
+    *,
+    beta: Tensor | None = None,
+    group: Group = None,
+    cu_seqlens: Tensor | None = None,
+    shard_lengths: Sequence[int] | None = None,
+    **options: Any,
+) -> Any:
+    """`seqmix.linear_attention` on this rank's tokens. F is diagonal, so ranks exchange only H and the whole decay."""
+    q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
+    linear_api.check_tokens(q, k, v, log_decay, beta, *map(options.get, ("A", "dt_bias", "D")))
+    per_token = {name: x for name, x in (("log_decay", log_decay), ("beta", beta)) if x is not None and x.dim() > 1}
+    shards = find_shards("linear_attention", {"q": q, "v": v} | per_token, 1, options, group, cu_seqlens, shard_lengths)
+    relay, (batch, length, heads, value_size) = Relay(shards, options), v.shape
+    _check_initial(relay, v, (sequences.count(batch, cu_seqlens), heads, k.shape[3], value_size))
+
+    def operator(values: Tensor, **own: Any) -> Any:
+        return seqmix.linear_attention(q, k, values, log_decay, beta=beta, **own)
+
+    def advance(state: Tensor | None, both: Tensor, rank: int) -> Tensor:
+        added, factor = both.split([value_size, 1], -1)
+        return added if state is None else factor * state + added
+
+    tokens = {"q": q, "k": k, "v": v, **per_token}
+    own = {"log_decay": log_decay} | {name: x[:, :0] if relay.is_last else x for name, x in tokens.items()}
+    for_map = relay.for_map(relay.opening(), None if relay.is_last else relay.leaving)
+    added = seqmix.linear_attention(**for_map | own | {"recompute": True})[1]
+    # F counts only where one sequence spans the shard, so it is the decay over all of the shard's tokens.
+    logs = log_decay
+    if (A := options.get("A")) is not None and beta is not None:
+        logs = A * mamba_steps(beta.to(added.dtype), *map(options.get, ("dt_bias", "dt_softplus", "dt_limit")))
+    logs = added.new_zeros(heads) if logs is None else logs.to(added.dtype)
+    logs = logs if logs.dim() == 4 else logs.expand(batch, length, heads)[..., None]
+    factor = logs.sum(1).exp()[..., None].expand(*added.shape[:3], 1)
     return relay.run(operator, v, torch.cat([added, factor], -1), advance)
 
 
@@ -83,8 +120,7 @@ def scan(
 
     def state_after(used: bool, bounds: Tensor | None, values: Tensor, state: Tensor | None) -> Tensor:
         own = [x if used else x.narrow(dim, 0, 0) for x in (gates, values)]
-        changes = {"initial_state": state, "return_state": True, "cu_seqlens": bounds if used else None}
-        return seqmix.scan(*own, dim=dim, **relay.options | changes)[1]
+        return seqmix.scan(*own, dim=dim, **relay.for_map(state, bounds if used else None))[1]
 
     def advance(state: Tensor | None, both: Tensor, rank: int) -> Tensor:
         added, factor = both

@@ -53,6 +53,10 @@ class Relay:
             return _where(self.initial.new_full((1,), not self.earlier, dtype=torch.bool), self.initial, 0)
         return _where(self._leaves & ~self._enters, self.initial, 0).sum(0, keepdim=True)
 
+    def for_map(self, state: Tensor | None, bounds: Tensor | None) -> dict[str, Any]:
+        """The options of a call that finds a part of this shard's map."""
+        return self.options | {"initial_state": state, "return_state": True, "cu_seqlens": bounds}
+
     def run(
         self, operator: Callable[..., Any], x: Tensor, own_map: Tensor,
         advance: Callable[[Tensor | None, Tensor, int], Tensor],

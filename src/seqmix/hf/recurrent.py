@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import seqmix
+from seqmix.chunked.problem import MAX_KEY_SIZE as MAX_HEAD_SIZE
 from seqmix.hf import notices
 from seqmix.hf.packing import KEYWORD, Packing, from_numbers
-from seqmix.ops.delta.problem import MAX_HEAD_SIZE
 
 Function = Callable[..., Any]
 _FUSED_ACTIVATIONS = {None: None, "silu": "silu", "swish": "silu"}

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import seqmix
+from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.nn.cache import Cache, checked_count, new_cache
 from seqmix.nn.parts import Layout, Mixer, ShortConvolution, can_step, carried, checked_size, uniform_like
-from seqmix.ops.delta.problem import MAX_HEAD_SIZE
 from seqmix.runtime import checks
 
 
@@ -40,9 +40,9 @@ class DeltaNet(Mixer):
     ) -> None:
         super().__init__()
         width, heads = checked_size("width", width), checked_size("heads", heads)
-        key_size = checked_size("key_size", key_size, MAX_HEAD_SIZE)
+        key_size = checked_size("key_size", key_size, MAX_KEY_SIZE)
         value_heads = checked_size("value_heads", value_heads or heads)
-        value_size = checked_size("value_size", value_size or key_size, MAX_HEAD_SIZE)
+        value_size = checked_size("value_size", value_size or key_size, MAX_VALUE_SIZE)
         checks.check_number("beta_scale", beta_scale)
         if eps is not None and checks.check_number("eps", eps) < 0:
             raise ValueError(f"eps must be at least 0, got {eps}")

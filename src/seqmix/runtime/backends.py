@@ -59,8 +59,13 @@ def interpreting() -> bool:
 
 
 @functools.cache
-def load(package: str, name: str) -> ModuleType:
-    return importlib.import_module(f"{package}.{name}")
+def load(module: str) -> ModuleType:
+    return importlib.import_module(module)
+
+
+def in_package(package: str, *names: str) -> dict[str, str]:
+    """Back ends that are modules of one package, and named like them."""
+    return {name: f"{package}.{name}" for name in names}
 
 
 def preferred(names: tuple[str, ...], x: Any) -> tuple[str, ...]:
@@ -68,9 +73,9 @@ def preferred(names: tuple[str, ...], x: Any) -> tuple[str, ...]:
     return names if x.device.type == "cuda" else ("eager",)
 
 
-def choose(package: str, names: tuple[str, ...], problem: Any) -> Route:
-    """For each direction, the first of an operator's back ends that serves, or the one that `problem.backend` forces."""
-    forced = problem.backend
+def choose(modules: dict[str, str], problem: Any) -> Route:
+    """For each direction, the first of these back ends that serves, or the one that `problem.backend` forces."""
+    forced, names = problem.backend, tuple(modules)
     if forced and forced not in names:
         raise ValueError(f"backend must be one of {names} for this operator, got {forced!r}")
     chosen: dict[str, str] = {}
@@ -81,7 +86,7 @@ def choose(package: str, names: tuple[str, ...], problem: Any) -> Route:
         if not open_directions:
             break
         if name in allowed:
-            reasons = _refusals(package, name, problem, open_directions)
+            reasons = _refusals(name, modules[name], problem, open_directions)
         else:
             reason = f"{forced} is forced" if forced else f"it needs tensors on a GPU, got {problem[0].device}"
             reasons = dict.fromkeys(open_directions, reason)
@@ -96,11 +101,11 @@ def choose(package: str, names: tuple[str, ...], problem: Any) -> Route:
     return Route(chosen["forward"], chosen["backward"], refusals)
 
 
-def _refusals(package: str, name: str, problem: Any, directions: list[str]) -> dict[str, str]:
+def _refusals(name: str, module: str, problem: Any, directions: list[str]) -> dict[str, str]:
     """Why a back end does not take each direction that it does not: it cannot, it would be slower, or NVRTC failed."""
-    if reason := unavailable(name, problem[0].device) or load(package, name).unsupported(problem):
+    if reason := unavailable(name, problem[0].device) or load(module).unsupported(problem):
         return dict.fromkeys(directions, reason)
-    backend, reasons = load(package, name), {}
+    backend, reasons = load(module), {}
     if hasattr(backend, "slower") and not problem.backend:
         reasons = {direction: why for direction in directions if (why := backend.slower(problem, direction))}
     if hasattr(backend, "cuda_kernels") and len(reasons) < len(directions):

@@ -71,6 +71,16 @@ def check_writable(name: str, x: Tensor) -> None:
             raise ValueError(f"{name} is updated in place and must not be expanded, got strides {x.stride()}")
 
 
+def check_out(out: Tensor | None, like: Tensor, shape: Sequence[int]) -> None:
+    """Check a step's `out`, which may be absent."""
+    if out is not None:
+        check_tensor("out", out, like.device)
+        if out.dtype != like.dtype:
+            raise TypeError(f"out must have the result's dtype, {like.dtype}, got {out.dtype}")
+        check_shape("out", out, "like the result", shape)
+        check_writable("out", out)
+
+
 def writing(*tensors: Tensor) -> AbstractContextManager[object]:
     """The mode in which to update these: one made under `inference_mode` can be updated only under it."""
     if not torch.compiler.is_compiling() and any(x.is_inference() for x in tensors):
@@ -123,8 +133,10 @@ def deterministic(asked: bool) -> bool:
     return bool(asked) or torch.are_deterministic_algorithms_enabled()
 
 
-def checked_qkv(q: Tensor, k: Tensor, v: Tensor, max_size: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Check what attention and the delta rule both ask of q, k and v, and apply autocast to them."""
+def checked_qkv(
+    q: Tensor, k: Tensor, v: Tensor, max_key_size: int, max_value_size: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Check what attention and the recurrences all ask of q, k and v, and apply autocast to them."""
     check_float("q", q)
     device = q.device
     check_float("k", k, device)
@@ -134,7 +146,7 @@ def checked_qkv(q: Tensor, k: Tensor, v: Tensor, max_size: int) -> tuple[Tensor,
         dtype = torch.get_autocast_dtype(kind)
         q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
     needed, running = q.dtype, not torch.compiler.is_compiling()
-    for name, x in (("q", q), ("k", k), ("v", v)):
+    for name, x, max_size in (("q", q, max_key_size), ("k", k, max_key_size), ("v", v, max_value_size)):
         if x.dtype is not needed:
             raise TypeError(f"{name} must have the dtype of q, {q.dtype}, got {x.dtype}")
         shape = x.shape

@@ -20,14 +20,13 @@ class Operator(Registered):
     """The ops `seqmix::<name>` and `seqmix::<name>_backward`, and the quicker way round them.
 
     A forward gives the `results`, and then what its back end saves. The backward gets `kept`, which is the saved
-    tensors after the results if it `keeps_results`, and `grads`, which has None for a result that the loss does not use.
+    tensors after the results if it `keeps_results`, and `grads`, with None for a result that the loss does not use.
     """
 
     def __init__(
-        self, name: str, problem: Any, package: str, names: tuple[str, ...], *, results: tuple[str, ...],
-        keeps_results: bool,
-    ) -> None:  # fmt: skip
-        super().__init__(name, problem, package, names)
+        self, name: str, problem: Any, modules: dict[str, str], *, results: tuple[str, ...], keeps_results: bool
+    ) -> None:
+        super().__init__(name, problem, modules)
         self.result_names, self.results = results, len(results)
         self.first_kept = 0 if keeps_results else self.results
         self._backward_executors: dict[tuple[str, int], Executor] = {}
@@ -149,7 +148,7 @@ class Operator(Registered):
         ctx.options = inputs[self.tensors :]
         ctx.set_materialize_grads(False)
 
-    # ---- Through the dispatcher. An op returns only tensors, so its backward finds the route again, from the same sizes.
+    # ---- Through the dispatcher. An op returns only tensors, so its backward finds the route again from the sizes.
 
     def _forward(self, *fields: Any) -> list[Tensor]:
         problem = self._materialized(fields)
@@ -167,7 +166,7 @@ class Operator(Registered):
         problem = self.problem(*fields)
         if not getattr(problem, "save", False):
             return problem.new_results()
-        name = backends.choose(self.package, self.backends, problem).forward
+        name = backends.choose(self.modules, problem).forward
         if name == "eager":
             return problem.new_results() + self.backend(name).new_saved(problem)
         size = saved_bytes(self.backend(name).saved_layout(problem))

@@ -24,10 +24,10 @@ _SCHEMA_TYPES = {
 
 
 class Registered:
-    """`problem` is a NamedTuple class. `names` are the back ends, fastest first, each a module of `package`."""
+    """`problem` is a NamedTuple class. `modules` has each back end's module, fastest first."""
 
-    def __init__(self, name: str, problem: Any, package: str, names: tuple[str, ...]) -> None:
-        self.name, self.problem, self.package, self.backends = name, problem, package, names
+    def __init__(self, name: str, problem: Any, modules: dict[str, str]) -> None:
+        self.name, self.problem, self.modules = name, problem, modules
         self.types = {field: _SCHEMA_TYPES[hint] for field, hint in get_type_hints(problem).items()}
         self.tensors = sum(kind.startswith("Tensor") for kind in self.types.values())
         self.executor = self.new_executor(self.plan_forward)
@@ -37,7 +37,7 @@ class Registered:
 
     def schema(self, mutates: Sequence[str] = ()) -> str:
         return ", ".join(
-            f"Tensor(a{i}!) {field}" if field in mutates else f"{kind} {field}"
+            f"{kind.replace('Tensor', f'Tensor(a{i}!)')} {field}" if field in mutates else f"{kind} {field}"
             for i, (field, kind) in enumerate(self.types.items())
         )
 
@@ -48,16 +48,16 @@ class Registered:
 
     def route(self, problem: Any) -> Route:
         problem.check_extent()
-        return backends.choose(self.package, self.backends, problem)
+        return backends.choose(self.modules, problem)
 
     def backend(self, name: str) -> Any:
-        return backends.load(self.package, name)
+        return backends.load(self.modules[name])
 
     def warn_if_slow(self, route: Route, problem: Any) -> None:
         if route.forward == "eager" and problem[0].is_cuda and not problem.backend:
             reason = route.refusals["forward"]["triton"]
             backends.warn_once(
-                self.package, f"running the slow eager back end on a GPU, as triton cannot serve: {reason}"
+                f"seqmix.{self.name}", f"running the slow eager back end on a GPU, as triton cannot serve: {reason}"
             )
 
     def refuse_tangents(self, problem: Any) -> None:

@@ -16,7 +16,7 @@ from seqmix.verify.cases import Case
 TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 2e-5, torch.float64: 1e-11}
 ROW_FACTOR = 4
 # These gradients are sums over all tokens whose terms cancel, which magnifies the terms' relative error.
-SUMMED = ("d_A_log", "d_dt_bias", "d_sinks", "d_alibi_slopes")
+SUMMED = ("d_A_log", "d_A", "d_D", "d_dt_bias", "d_sinks", "d_alibi_slopes")
 SUMMED_FACTOR = 5
 _SEED = 1234
 

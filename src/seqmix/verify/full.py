@@ -30,7 +30,7 @@ def step_errors(case: Case) -> dict[str, compare.Error]:
 def _in_parts(case: Case) -> Tensor:
     axis = 1 if case.arguments.get("dim") == 2 else 2  # of heads, or of channels
     axes = {name: axis for name, x in case.floats.items() if x.dim() > 2}
-    if case.operator == "causal_conv":
+    if case.operator != "gated_rms_norm":  # the others' parameters are for each head or channel
         axes = dict.fromkeys(case.floats, 0) | axes
     # A dropout mask depends on each head's number.
     count = 1 if case.arguments.get("dropout") else math.gcd(_MOST_PARTS, *(case[n].shape[i] for n, i in axes.items()))

@@ -12,6 +12,7 @@ from seqmix.ops.attention import reference as attention_reference
 from seqmix.ops.beta import reference as beta_reference
 from seqmix.ops.conv import reference as conv_reference
 from seqmix.ops.delta import reference as delta_reference
+from seqmix.ops.linear import reference as linear_reference
 from seqmix.ops.norm import reference as norm_reference
 from seqmix.ops.scan import reference as scan_reference
 
@@ -71,6 +72,18 @@ def delta_rule(
     recompute: bool = False, deterministic: bool = False, **options: Any,
 ) -> Any:  # fmt: skip
     results = _recurrence(delta_reference.delta_rule, [q, k, v, beta, log_decay], 1, initial_state, cu_seqlens, options)
+    return results if return_state else results[0]
+
+
+def linear_attention(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor | None = None, *, beta: Tensor | None = None,
+    initial_state: Tensor | None = None, return_state: bool = False, cu_seqlens: Tensor | None = None,
+    recompute: bool = False, deterministic: bool = False, **options: Any,
+) -> Any:  # fmt: skip
+    if log_decay is not None and log_decay.dim() == 1:
+        log_decay = log_decay.expand(v.shape[:3])
+    tensors = [q, k, v, log_decay, beta]
+    results = _recurrence(linear_reference.linear_attention, tensors, 1, initial_state, cu_seqlens, options)
     return results if return_state else results[0]
 
 

@@ -50,9 +50,9 @@ def _load(kernel, index):
     return start
 
 
-def _tensor_map(index, address, sizes, strides, rows):
+def _tensor_map(index, address, sizes, strides, rows, is_float16):
     assert all(n % 16 == 0 for n in (address, *strides)), "TMA needs 16-byte alignment"
-    return struct.pack("P8q", address, *sizes, *strides, rows).ljust(128, b"\0")
+    return struct.pack("P9q", address, *sizes, *strides, rows, is_float16).ljust(128, b"\0")
 
 
 def install():

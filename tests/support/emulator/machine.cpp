@@ -42,7 +42,7 @@ struct Barrier {
 // What the tests put in a TensorMap.
 struct Map {
   char* data;
-  i64 sizes[4], strides[3], rows;
+  i64 sizes[4], strides[3], rows, is_float16;
 };
 
 alignas(1024) char shared[227 * 1024];
@@ -274,6 +274,10 @@ static void defer_store(u32 from, u32 bytes, std::function<void()> copy) {
 }  // namespace emulation
 
 void barrier_init(u32 at, int arrivals) { barriers[at] = {arrivals, arrivals, 0, 0, current, {}}; }
+void barrier_retire(u32 at) {
+  if (!barriers.at(at).loads.empty()) fault = "retired a barrier with a load in flight";
+  barriers.erase(at);
+}
 void barrier_arrive(u32 at) { update(at, 1, 0); }
 void barrier_expect(u32 at, u32 bytes) { update(at, 1, bytes); }
 void barrier_wait(u32 at, u32 parity) {
@@ -306,8 +310,9 @@ void tensor_store(const TensorMap& map, Position at, u32 from) {
   });
 }
 void tensor_add(const TensorMap& map, Position at, u32 from) {
-  const auto add = [](auto& near, auto* far) {
-    if (far) *far = narrow(BF16, widen(BF16, *far) + widen(BF16, near));
+  const Format format = reinterpret_cast<const Map&>(map).is_float16 ? FP16 : BF16;
+  const auto add = [=](auto& near, auto* far) {
+    if (far) *far = narrow(format, widen(format, *far) + widen(format, near));
   };
   defer_store(from, box_bytes(map), [=] { each_element(map, at, from, add); });
 }

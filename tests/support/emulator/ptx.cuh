@@ -31,6 +31,7 @@ extern "C" {
 float fminf(float, float) noexcept;
 float fmaxf(float, float) noexcept;
 float fabsf(float) noexcept;
+float rintf(float) noexcept;
 }
 
 inline u32 thread_index() { return current; }
@@ -75,14 +76,20 @@ template <Format F>
 u32 pack(float low, float high) {
   return narrow(F, low) | u32(narrow(F, high)) << 16;
 }
+template <Format F>
+u32 multiply_packed(u32 a, u32 b) {
+  return pack<F>(widen(F, a) * widen(F, b), widen(F, a >> 16) * widen(F, b >> 16));
+}
 inline Pair widen_fp16(u32 bits) { return {widen(FP16, bits), widen(FP16, bits >> 16)}; }
 
 inline int take_number(int* counter) { return (*counter)++; }
 inline void announce(int* count, int value) { *count = value; }
 void await_count(const int* count, int least);
+inline void await_count_together(const int* count, int least) { await_count(count, least); }
 inline Quad load_fresh(const Quad* from) { return *from; }
 
 void barrier_init(u32 at, int arrivals);
+void barrier_retire(u32 at);
 void barrier_arrive(u32 at);
 void barrier_expect(u32 at, u32 bytes);
 void barrier_wait(u32 at, u32 parity);
@@ -131,6 +138,8 @@ void await_products() {
 }
 inline void pin(float&) {}
 inline void pin(u32&) {}
+template <class T>
+void pin(T*&) {}
 inline void find_first(float x) {
   if (x < 0) __builtin_trap();
 }

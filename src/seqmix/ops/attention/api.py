@@ -1,4 +1,4 @@
-"""`seqmix.attention` and `seqmix.attention_step`."""
+"""`seqmix.attention`."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from torch import Tensor
 from seqmix.ops.attention.block_mask import BlockMask
 from seqmix.ops.attention.dropout import Stream, new_seed
 from seqmix.ops.attention.eager import probabilities
-from seqmix.ops.attention.ops import OPERATOR, STEP
-from seqmix.ops.attention.problem import MAX_HEAD_SIZE, UNLIMITED, Problem, Step, check_shared_cache
+from seqmix.ops.attention.ops import OPERATOR
+from seqmix.ops.attention.problem import MAX_HEAD_SIZE, UNLIMITED, Problem
 from seqmix.runtime import backends, checks, sequences
 
 Window = int | tuple[int | None, int | None] | None
@@ -69,14 +69,14 @@ def attention(
     Returns:
         The output [batch, queries, H, DV]; or a tuple of it and whichever of lse, weights and kept were asked for.
     """
-    q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE)
-    _check_keys(q, k, v)
+    q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE, MAX_HEAD_SIZE)
+    check_keys(q, k, v)
     if key_ranges is not None or key_mask is not None:
         checks.check_integers("key_ranges", key_ranges, q.device, "[batch, queries, 2]", (*q.shape[:2], 2))
         checks.check_booleans("key_mask", key_mask, q.device, "[batch, keys]", k.shape[:2])
     cu_seqlens_k = _checked_packing(q, k, cu_seqlens, cu_seqlens_k)
     count = sequences.count(q.shape[0], cu_seqlens)
-    alibi_slopes, scale, softcap = _checked_scores(q, count, alibi_slopes, sinks, scale, softcap)
+    alibi_slopes, scale, softcap = checked_scores(q, count, alibi_slopes, sinks, scale, softcap)
     dropout, stream = dropout if isinstance(dropout, Stream) else (dropout, 0)
     dropout = checked_dropout(dropout)
     left, right = checked_window(window)
@@ -103,78 +103,7 @@ def attention(
     return (out, *extras) if extras else out
 
 
-def attention_step(
-    q: Tensor,
-    k: Tensor | None = None,
-    v: Tensor | None = None,
-    *,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    lengths: Tensor,
-    starts: Tensor | None = None,
-    slots: Tensor | None = None,
-    pages: Tensor | None = None,
-    key_mask: Tensor | None = None,
-    causal: bool = True,
-    scale: float | None = None,
-    window: Window = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    return_lse: bool = False,
-    backend: str | None = None,
-) -> Any:
-    """`attention` for decoding: append `k` and `v` to a cache in place, then attend to it. It has no gradient.
-
-    If the new keys do not fit, nothing is stored: the CPU raises, and a GPU gives NaN for that sequence.
-
-    Args:
-        q: [batch, queries, H, D].
-        k, v: [batch, new keys, HK, dim], or both None.
-        k_cache, v_cache: [slots, capacity, HK, dim], or with `pages` [pages, page size, HK, dim].
-        lengths: [batch] integers: where each sequence's cached keys end. The caller advances it.
-        starts: [batch] integers: where they begin, for left padding. Zero by default.
-        slots: [batch] integers: each sequence's slot, by default its own number. Below 0 marks padding.
-        pages: [batch, most pages] integers: each sequence's pages, in order.
-        key_mask: [batch, a sequence's capacity] booleans: which of its keys are real, the new ones included.
-
-    The other arguments are those of `attention`, but `causal` is on by default.
-    """
-    if (k is None) != (v is None):
-        raise ValueError(f"k and v must be given together, got only {'v' if k is None else 'k'}")
-    checks.check_float("k_cache", k_cache)
-    checks.check_float("v_cache", v_cache)
-    if k is None or v is None:
-        q, _, _ = checks.checked_qkv(q, q, q, MAX_HEAD_SIZE)
-    else:
-        q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE)
-        _check_keys(q, k, v)
-        if k_cache is v_cache:
-            check_shared_cache(k, v)
-    _check_caches(q, v, k_cache, v_cache)
-    batch, device = q.shape[0], q.device
-    checks.check_tensor("lengths", lengths, device)
-    for name, indices in (("lengths", lengths), ("starts", starts), ("slots", slots)):
-        checks.check_integers(name, indices, device, "[batch]", (batch,))
-    if pages is not None:
-        checks.check_tensor("pages", pages, device)
-        checks.check_integers("pages", pages, device, "[batch, most pages]", (batch, *pages.shape[-1:]))
-        if slots is not None:
-            raise ValueError("slots must be None for a paged cache, got both slots and pages")
-    elif slots is not None:
-        pages = slots[:, None]
-    elif k_cache.shape[0] < batch:
-        raise ValueError(f"k_cache must have a slot for each of {batch} sequences, got {k_cache.shape[0]}")
-    alibi_slopes, scale, softcap = _checked_scores(q, batch, alibi_slopes, sinks, scale, softcap)
-    left, right = checked_window(window)
-    tensors = q, k, v, k_cache, v_cache, lengths, starts, pages, key_mask, alibi_slopes, sinks
-    step = Step(*tensors, scale, left, 0 if causal else right, softcap, slots is None, backends.requested(backend))
-    checks.check_booleans("key_mask", key_mask, device, "[batch, capacity]", (batch, step.capacity))
-    out, lse = STEP(step)
-    return (out, lse) if return_lse else out
-
-
-def _check_keys(q: Tensor, k: Tensor, v: Tensor) -> None:
+def check_keys(q: Tensor, k: Tensor, v: Tensor) -> None:
     (batch, _, heads, size), (key_batch, keys, key_heads, key_size), (*of_values, value_size) = (
         q.shape,
         k.shape,
@@ -187,24 +116,7 @@ def _check_keys(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise ValueError(f"q must have a multiple of the {key_heads} heads of k and v, got {heads}")
 
 
-def _check_caches(q: Tensor, v: Tensor | None, k_cache: Tensor, v_cache: Tensor) -> None:
-    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        checks.check_tensor(name, cache, q.device)
-        if cache.dtype != q.dtype:
-            raise TypeError(f"{name} must have the dtype of q, {q.dtype}, got {cache.dtype}")
-        if cache.dim() != 4 or min(cache.shape[1:]) == 0 or cache.shape[3] > MAX_HEAD_SIZE:
-            needed = f"[slots, capacity, heads, dim <= {MAX_HEAD_SIZE}]"
-            raise ValueError(f"{name} must have shape {needed}, got {list(cache.shape)}")
-        if v is not None:
-            checks.check_writable(name, cache)
-    heads, size = (v_cache if v is None else v).shape[2:]
-    checks.check_shape("k_cache", k_cache, "[slots, capacity, key heads, D]", (*k_cache.shape[:2], heads, q.shape[3]))
-    checks.check_shape("v_cache", v_cache, "[slots, capacity, key heads, DV]", (*k_cache.shape[:2], heads, size))
-    if q.shape[2] % heads != 0:
-        raise ValueError(f"q must have a multiple of the cache's {heads} heads, got {q.shape[2]}")
-
-
-def _checked_scores(
+def checked_scores(
     q: Tensor, count: int, slopes: Tensor | None, sinks: Tensor | None, scale: float | None, softcap: float | None
 ) -> tuple[Tensor | None, float | None, float | None]:
     """The slopes with two axes, the scale and the softcap."""

@@ -12,6 +12,7 @@ from seqmix.runtime.registration import present
 # A side of the window that no sequence reaches. Sums of it with two lengths still fit in 32 bits.
 UNLIMITED = 2**29
 MAX_HEAD_SIZE = 512
+FP8 = torch.float8_e4m3fn
 _LONGEST_UNCUT = 4096
 
 
@@ -52,7 +53,7 @@ class Problem(NamedTuple):
 
     @property
     def block_shape(self) -> tuple[int, int]:
-        """The block mask's sizes, or zeros. Tiles are listed for whole blocks, so one far longer than the batch is cut."""
+        """The block mask's sizes, or zeros. Tiles are listed for whole blocks, so one far past the batch is cut."""
         return _cut(int(self.block_queries), self.q.shape[1]), _cut(int(self.block_keys), self.k.shape[1])
 
     def new_results(self) -> list[Tensor]:
@@ -94,19 +95,25 @@ def _cut(block: int, length: int) -> int:
 
 
 class Step(NamedTuple):
-    """A decoding step. A contiguous cache is a paged one with one page for each sequence."""
+    """A step. A contiguous cache is a paged one with one page for each sequence."""
 
     q: Tensor
     k: Tensor | None  # the new keys and values, if any
     v: Tensor | None
     k_cache: Tensor  # [pages, page size, key heads, dim]
     v_cache: Tensor
+    out: Tensor | None
     lengths: Tensor  # where each sequence's cached keys end
     starts: Tensor | None  # and where they begin
-    pages: Tensor | None  # [batch, pages], or None for each sequence's own number
-    key_mask: Tensor | None  # [batch, capacity]
+    pages: Tensor | None  # [sequences, pages], or None for each sequence's own number
+    key_mask: Tensor | None  # [sequences, capacity]
+    cu_seqlens: Tensor | None  # of the queries and the new keys
     alibi_slopes: Tensor | None
     sinks: Tensor | None
+    k_scale: Tensor | None  # [1 or key heads]
+    v_scale: Tensor | None
+    k_factor: float  # a scale that was given as a number
+    v_factor: float
     scale: float | None
     left: int
     right: int
@@ -120,7 +127,12 @@ class Step(NamedTuple):
 
     @property
     def appended(self) -> int:
+        """The length of the new keys' time axis."""
         return 0 if self.k is None else self.k.shape[1]
+
+    @property
+    def score_scale(self) -> float:
+        return self.q.shape[3] ** -0.5 if self.scale is None else self.scale
 
     def dense(self, q: Tensor, k: Tensor, v: Tensor, alibi_slopes: Tensor | None, key_mask: Tensor | None) -> Problem:
         """Attention with this step's options."""
@@ -136,7 +148,7 @@ class Step(NamedTuple):
 
     def check_extent(self) -> None:
         checks.check_extent("q", *self.q.shape[:2])
-        checks.check_extent("k_cache", 0, self.k_cache.shape[1])
+        checks.check_extent("k_cache", 0, self.capacity)
         checks.check_extent("k", 0, self.appended)
 
     def check_values(self) -> None:
@@ -144,28 +156,34 @@ class Step(NamedTuple):
             return
         if self.k is not None and self.v is not None and self.k_cache.data_ptr() == self.v_cache.data_ptr():
             check_shared_cache(self.k, self.v)
-        most = self.capacity - self.appended
-        if not 0 <= self.lengths.min() <= self.lengths.max() <= most:
-            limits = f"from 0 to {most}, for {self.appended} more keys in a cache of {self.capacity}"
+        sequences.check_boundaries("cu_seqlens", self.cu_seqlens, self.q.shape[1])
+        for name, scales in (("k_scale", self.k_scale), ("v_scale", self.v_scale)):
+            if scales is not None and not ((scales > 0) & scales.isfinite()).all():
+                raise ValueError(f"{name} must be positive and finite, got {scales.tolist()}")
+        queries = torch.full_like(self.lengths, self.q.shape[1]) if self.cu_seqlens is None else self.cu_seqlens.diff()
+        new = queries * (self.k is not None) if self.cu_seqlens is not None else torch.full_like(queries, self.appended)
+        if ((self.lengths < 0) | (self.lengths > self.capacity - new)).any():
+            limits = f"at least 0, and leave room for {new.tolist()} more keys in a cache of {self.capacity}"
             raise ValueError(f"lengths must be {limits}, got {self.lengths.tolist()}")
         if self.pages is not None:
-            self._check_pages(self.pages, "pages" if self.paged else "slots")
+            self._check_pages(self.pages, "pages" if self.paged else "slots", queries[:, None], new[:, None])
 
-    def _check_pages(self, pages: Tensor, name: str) -> None:
+    def _check_pages(self, pages: Tensor, name: str, queries: Tensor, new: Tensor) -> None:
         """A sequence with no page at all is padding. Pages that no query sees may have been freed."""
-        (count, page_size), ends = self.k_cache.shape[:2], self.lengths[:, None] + self.appended
-        seen = (ends - self.q.shape[1] - self.left).clamp(min=0 * ends if self.starts is None else self.starts[:, None])
+        (count, page_size), lengths = self.k_cache.shape[:2], self.lengths[:, None]
+        ends = torch.where(queries + new > 0, lengths + new, 0)
+        seen = (ends - queries - self.left).clamp(min=0 * ends if self.starts is None else self.starts[:, None])
         firsts = torch.arange(pages.shape[1]) * page_size
         slots.check_range(name, pages[firsts < ends], count)
         live = (pages >= 0).any(1, keepdim=True)
-        used = live & (firsts < ends) & (firsts + page_size > seen.minimum(self.lengths[:, None])) & (ends > 0)
+        used = live & (firsts < ends) & (firsts + page_size > seen.minimum(lengths))
         if (pages[used] < 0).any():
             row, column = (used & (pages < 0)).nonzero()[0].tolist()
-            raise ValueError(
-                f"{name} must name a page for all keys in use, got {name}[{row}, {column}] = {pages[row, column]}"
-            )
-        new = (self.lengths[:, None] + torch.arange(self.appended))[live[:, 0]]
-        places = pages[live[:, 0]].gather(1, new // page_size).long() * page_size + new % page_size
+            got = f"{name}[{row}, {column}] = {pages[row, column]}"
+            raise ValueError(f"{name} must name a page for all keys in use, got {got}")
+        rows, tokens = (torch.arange(int(new.max())) < new * live).nonzero(as_tuple=True)
+        positions = self.lengths[rows] + tokens
+        places = pages[rows, positions // page_size].long() * page_size + positions % page_size
         places, counts = places.unique(return_counts=True)
         if (counts > 1).any():
             shared = int(places[counts > 1][0]) // page_size

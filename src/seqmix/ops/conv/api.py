@@ -7,7 +7,7 @@ from torch import Tensor
 from seqmix.ops.conv.ops import OPERATOR, STEP
 from seqmix.ops.conv.problem import MAX_DILATION, MAX_WIDTH, Problem, Step
 from seqmix.runtime import backends, checks
-from seqmix.runtime.slots import check_slots
+from seqmix.runtime.slots import Places
 
 
 def causal_conv(
@@ -66,26 +66,29 @@ def causal_conv_step(
     activation: str | None = None,
     slots: Tensor | None = None,
     token_slots: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    initial_slots: Tensor | None = None,
+    snapshot_counts: Tensor | None = None,
+    snapshot_slots: Tensor | None = None,
+    out: Tensor | None = None,
     dilation: int = 1,
     backend: str | None = None,
 ) -> Tensor:
-    """`causal_conv` for decoding: go on from `state`, and update it in place. It has no gradient.
+    """`causal_conv` on a pool of states, to decode or to prefill. It updates `state` in place, and has no gradient.
 
-    Args:
-        x, weight, bias, activation, dilation: as in `causal_conv`, for one token or a few.
-        state: [slots, kept, channels] with any strides: each slot's last `kept` tokens, oldest first.
-            `kept` is at least (width - 1) * dilation.
-        slots: [batch] integers: each sequence's slot, by default its own number. Below 0 marks padding.
-        token_slots: [batch, time] integers: store the state after each token there, instead of the last in `slots`.
-        backend: "triton" or "eager", to force one.
+    `state` is [slots, kept, channels] with any strides: each slot's last `kept` tokens, oldest first. `kept` is at
+    least (width - 1) * dilation. The slots, the snapshots and `out` are as in `delta_rule_step`, and the rest as in
+    `causal_conv`.
     """
     options = checked_options(x, weight, bias, activation, dilation)
     checks.check_float("state", state, x.device)
-    step = Step(x, weight, bias, state, slots, token_slots, *options, backends.requested(backend))
+    checks.check_out(out, x, x.shape)
+    places = Places(slots, token_slots, cu_seqlens, initial_slots, snapshot_counts, snapshot_slots)
+    step = Step(x, weight, bias, state, out, *places, *options, backends.requested(backend))
     if state.dim() != 3 or state.shape[1] < step.reach or state.shape[2] != x.shape[2]:
         raise ValueError(f"state must have shape [slots, {step.reach} or more, {x.shape[2]}], got {list(state.shape)}")
-    check_slots(state, x, slots, token_slots)
-    return STEP(step)
+    places.check(state, x)
+    return STEP(step)[0]
 
 
 def checked_options(

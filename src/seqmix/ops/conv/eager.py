@@ -49,12 +49,16 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
     return found | {"weight": d_weight, "bias": d_bias}
 
 
-def step(p: Step) -> list[Tensor]:
-    pool, kept, length = Pool(p.state, p.x.shape[0], p.slots), p.state.shape[1], p.x.shape[1]
-    history = torch.cat([pool.read().to(wide(p.x)), p.x], 1)
-    for token, slots in pool.stores(length, p.token_slots):
-        pool.write(slots, history[:, token + 1 : token + 1 + kept])
-    return [pool.masked(p.new_results()[0].copy_(_output(p, history[:, kept - p.reach :], None)))]
+def step(p: Step, out: Tensor) -> None:
+    if p.cu_seqlens is not None:
+        out.zero_()
+    for pool in Pool.each(p):
+        where, kept = pool.tokens(0, pool.length), p.state.shape[1]
+        history = torch.cat([pool.read().to(wide(p.x)), p.x[where]], 1)
+        for count, slots in pool.stores:
+            pool.write(slots, history[:, count : count + kept])
+        out[where] = _output(p, history[:, kept - p.reach :], None)
+        pool.clear_padding(out)
 
 
 def _taps(p: Problem | Step, history: Tensor, seq_idx: Tensor | None) -> Iterator[tuple[slice, Tensor | None]]:

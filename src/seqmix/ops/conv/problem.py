@@ -55,8 +55,13 @@ class Step(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     state: Tensor  # [slots, at least the reach, channels]
-    slots: Tensor | None
+    out: Tensor | None
+    slots: Tensor | None  # these six are the `slots.Places`
     token_slots: Tensor | None
+    cu_seqlens: Tensor | None
+    initial_slots: Tensor | None
+    snapshot_counts: Tensor | None
+    snapshot_slots: Tensor | None
     dilation: int
     silu: bool
     backend: str
@@ -76,4 +81,4 @@ class Step(NamedTuple):
         checks.check_extent("x", *self.x.shape[:2])
 
     def check_values(self) -> None:
-        slots.check_values(self.state.shape[0], self.x.shape[1], self.slots, self.token_slots)
+        slots.check_values(self)

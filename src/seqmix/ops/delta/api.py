@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from seqmix.chunked import arguments
+from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE, Problem, Step
 from seqmix.ops.delta.ops import OPERATOR, STEP
-from seqmix.ops.delta.problem import MAX_HEAD_SIZE, Problem, Step
-from seqmix.runtime import backends, checks, sequences
-from seqmix.runtime.slots import check_slots
+from seqmix.runtime import backends, checks
+from seqmix.runtime.slots import Places
 
 
 def delta_rule(
@@ -39,8 +39,8 @@ def delta_rule(
         out = scale * q @ S
 
     Args:
-        q, k: [batch, time, H, K].
-        v: [batch, time, HV, V]. Each q/k head serves HV / H consecutive value heads.
+        q, k: [batch, time, H, K], with K up to 256.
+        v: [batch, time, HV, V], with V up to 512. Each q/k head serves HV / H consecutive value heads.
         beta: [batch, time, HV], from 0 to 2.
         log_decay: at most 0, with no floor. None is DeltaNet, [batch, time, HV] Gated DeltaNet and
             [batch, time, HV, K] KDA.
@@ -63,22 +63,14 @@ def delta_rule(
     Returns:
         The output, with the shape and dtype of `v`; or (output, final state) with `return_state`.
     """
-    q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE)
+    q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
     check_tokens(q, k, v, beta, log_decay)
-    if cu_seqlens is not None:
-        checks.check_cu_seqlens("cu_seqlens", cu_seqlens, q.device, q.shape[0])
-    options = _checked_options(q, scale, normalize_qk, beta_logits, beta_scale)
+    arguments.check_sequences(q, v, initial_state, cu_seqlens)
     lower_bound = _checked_raw_gate(log_decay, A_log, dt_bias, lower_bound)
-    if initial_state is not None:
-        shape = (sequences.count(q.shape[0], cu_seqlens), v.shape[2], q.shape[3], v.shape[3])
-        checks.check_optional("initial_state", initial_state, q.device, "[sequences, value heads, K, V]", shape)
-
-    tensors = q, k, v, beta, log_decay, initial_state, A_log, dt_bias
-    needs_grad = torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in tensors])  # noqa: C419
-    # What is saved depends on the route, which an exported program must leave open.
-    save = needs_grad and not recompute and not torch.compiler.is_exporting()
-    flags = bool(return_state), save, checks.deterministic(deterministic)
-    results = OPERATOR(Problem(*tensors, cu_seqlens, *options, lower_bound, *flags, backends.requested(backend)))
+    options = _checked_options(q, scale, normalize_qk, beta_logits, beta_scale, lower_bound)
+    tensors = q, k, v, beta, log_decay, A_log, None, dt_bias, None, initial_state
+    flags = bool(return_state), arguments.saves(tensors, recompute), checks.deterministic(deterministic)
+    results = OPERATOR(Problem(*tensors, cu_seqlens, *options, *flags, backends.requested(backend)))
     return (results[0], results[1]) if return_state else results[0]
 
 
@@ -92,6 +84,11 @@ def delta_rule_step(
     state: Tensor,
     slots: Tensor | None = None,
     token_slots: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    initial_slots: Tensor | None = None,
+    snapshot_counts: Tensor | None = None,
+    snapshot_slots: Tensor | None = None,
+    out: Tensor | None = None,
     scale: float | None = None,
     normalize_qk: bool = False,
     beta_logits: bool = False,
@@ -101,36 +98,32 @@ def delta_rule_step(
     lower_bound: float | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """`delta_rule` for decoding one token or a few: go on from `state`, and update it in place. It has no gradient.
+    """`delta_rule` on a pool of states, to decode or to prefill. It updates `state` in place, and has no gradient.
 
     Args:
         state: [slots, HV, K, V], in any floating-point dtype and with any strides. Pass `pool.mT` for a pool laid out
             as [slots, HV, V, K].
-        slots: [batch] integers: each sequence's slot, by default its own number. Below 0 marks padding.
+        slots: [sequences] integers: each sequence's slot, by default its own number. Below 0 marks padding.
         token_slots: [batch, time] integers: store the state after each token there, instead of the last in `slots`.
+        initial_slots: [sequences] integers: where to read the first state, instead of `slots`. Below 0 starts from zero.
+        snapshot_counts, snapshot_slots: [sequences, snapshots] integers: also store the state after so many of this
+            call's tokens in these slots. A slot below 0 takes no snapshot.
+        out: like `v`, to take the output.
 
     The other arguments are those of `delta_rule`.
     """
-    q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE)
+    q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
     check_tokens(q, k, v, beta, log_decay)
-    checks.check_float("state", state, q.device)
-    checks.check_shape(
-        "state", state, "[slots, value heads, K, V]", (*state.shape[:1], v.shape[2], q.shape[3], v.shape[3])
-    )
-    check_slots(state, q, slots, token_slots)
-    options = _checked_options(q, scale, normalize_qk, beta_logits, beta_scale)
+    places = Places(slots, token_slots, cu_seqlens, initial_slots, snapshot_counts, snapshot_slots)
+    arguments.check_step(q, v, state, out, places)
     lower_bound = _checked_raw_gate(log_decay, A_log, dt_bias, lower_bound)
-    tensors = q, k, v, beta, log_decay, state, A_log, dt_bias, slots, token_slots
-    return STEP(Step(*tensors, *options, lower_bound, backends.requested(backend)))
+    options = _checked_options(q, scale, normalize_qk, beta_logits, beta_scale, lower_bound)
+    tensors = q, k, v, beta, log_decay, A_log, None, dt_bias, None, state, out
+    return STEP(Step(*tensors, *places, *options, backends.requested(backend)))[0]
 
 
 def check_tokens(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor | None) -> None:
-    device, (batch, length, key_heads, key_size), (_, _, heads, value_size) = q.device, q.shape, v.shape
-    checks.check_shape("k", k, "like q", q.shape)
-    checks.check_shape("v", v, "[batch, time, value heads, V]", (batch, length, heads, value_size))
-    if heads % key_heads != 0:
-        raise ValueError(f"v must have a multiple of the {key_heads} heads of q and k, got {heads}")
-    per_token = (batch, length, heads)
+    device, per_token, key_size = q.device, arguments.check_heads(q, k, v), q.shape[3]
     checks.check_float("beta", beta, device)
     checks.check_shape("beta", beta, "[batch, time, value heads]", per_token)
     meaning = "[batch, time, value heads] or [batch, time, value heads, K]"
@@ -138,12 +131,14 @@ def check_tokens(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tenso
 
 
 def _checked_options(
-    q: Tensor, scale: float | None, normalize_qk: bool, beta_logits: bool, beta_scale: float
-) -> tuple[float | None, bool, float | None]:
+    q: Tensor, scale: float | None, normalize_qk: bool, beta_logits: bool, beta_scale: float, lower_bound: float | None
+) -> tuple[bool, float | None, bool, float | None, float | None, bool, None, None]:
+    """A problem's fields from `corrects` to `most_dt`."""
     if not beta_logits and beta_scale != 1:
         raise ValueError(f"beta_scale applies to logits and needs beta_logits=True, got beta_scale={beta_scale}")
     scale = None if scale is None else checks.check_number("scale", scale, q)
-    return scale, bool(normalize_qk), checks.check_number("beta_scale", beta_scale) if beta_logits else None
+    of_logits = checks.check_number("beta_scale", beta_scale) if beta_logits else None
+    return True, scale, bool(normalize_qk), of_logits, lower_bound, False, None, None
 
 
 def _checked_raw_gate(

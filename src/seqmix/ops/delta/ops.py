@@ -1,15 +1,9 @@
-"""The delta rule and its decoding step as PyTorch operators."""
+"""The delta rule and its step as PyTorch operators."""
 
-from seqmix.ops.delta.problem import Problem, Step
+from seqmix.chunked.problem import PORTABLE, Problem, Step
 from seqmix.runtime.operator import Operator
 from seqmix.runtime.step import StepOperator
 
-OPERATOR = Operator(
-    "delta_rule",
-    Problem,
-    "seqmix.ops.delta",
-    ("hopper", "triton", "eager"),
-    results=("out", "state"),
-    keeps_results=False,
-)
-STEP = StepOperator("delta_rule_step", Step, "seqmix.ops.delta", mutates=("state",))
+_BACKENDS = {"hopper": "seqmix.ops.delta.hopper", **PORTABLE}
+OPERATOR = Operator("delta_rule", Problem, _BACKENDS, results=("out", "state"), keeps_results=False)
+STEP = StepOperator("delta_rule_step", Step, _BACKENDS, mutates=("state", "out"))

@@ -8,7 +8,15 @@ from seqmix.runtime import backends, checks
 
 
 def gated_rms_norm(
-    x: Tensor, gate: Tensor, weight: Tensor, *, activation: str = "silu", eps: float = 1e-6, backend: str | None = None
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor,
+    *,
+    activation: str = "silu",
+    eps: float = 1e-6,
+    group_size: int | None = None,
+    norm_before_gate: bool = True,
+    backend: str | None = None,
 ) -> Tensor:
     """`x / sqrt(mean(x ** 2) + eps) * weight * activation(gate)` over the last dimension, computed in float32.
 
@@ -17,6 +25,8 @@ def gated_rms_norm(
         weight: [dim].
         activation: "silu" or "sigmoid".
         eps: at least 0.
+        group_size: take the mean over each run of so many channels. It divides `dim`, and is `dim` by default.
+        norm_before_gate: if false, normalise `x * activation(gate)` instead, as Mamba-2 does.
         backend: "triton" or "eager", to force one.
     """
     checks.check_float("x", x)
@@ -29,4 +39,8 @@ def gated_rms_norm(
         raise ValueError(f"activation must be 'silu' or 'sigmoid', got {activation!r}")
     if checks.check_number("eps", eps, x) < 0:
         raise ValueError(f"eps must be at least 0, got {eps}")
-    return OPERATOR(Problem(x, gate, weight, activation == "silu", float(eps), backends.requested(backend)))[0]
+    size = 0 if group_size is None else checks.checked_integer("group_size", group_size, 1, None)
+    if size and x.shape[-1] % size:
+        raise ValueError(f"group_size must divide the {x.shape[-1]} channels of x, got {group_size}")
+    options = activation == "silu", float(eps), size, not norm_before_gate
+    return OPERATOR(Problem(x, gate, weight, *options, backends.requested(backend)))[0]

@@ -11,7 +11,14 @@ class Problem(NamedTuple):
     weight: Tensor
     silu: bool  # else the sigmoid
     eps: float
+    group_size: int  # 0 for the whole last axis
+    gate_first: bool
     backend: str
+
+    @property
+    def size(self) -> int:
+        """The channels that share a mean."""
+        return self.group_size or self.x.shape[-1]
 
     @property
     def differentiable(self) -> list[str]:

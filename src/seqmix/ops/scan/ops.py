@@ -1,8 +1,8 @@
 """The scan as a PyTorch operator."""
 
 from seqmix.ops.scan.problem import Problem
+from seqmix.runtime.backends import in_package
 from seqmix.runtime.operator import Operator
 
-OPERATOR = Operator(
-    "scan", Problem, "seqmix.ops.scan", ("triton", "eager"), results=("out", "state"), keeps_results=True
-)
+_BACKENDS = in_package("seqmix.ops.scan", "triton", "eager")
+OPERATOR = Operator("scan", Problem, _BACKENDS, results=("out", "state"), keeps_results=True)

@@ -8,7 +8,7 @@ from ctypes import byref, c_char_p, c_int, c_void_p
 from typing import Any
 
 # The driver's enumerations.
-_BFLOAT16, _NO_INTERLEAVE, _SWIZZLE_128, _L2_FETCHES_128, _FILL_WITH_ZEROS = 9, 0, 3, 2, 0
+_FLOAT16, _BFLOAT16, _NO_INTERLEAVE, _SWIZZLE_128, _L2_FETCHES_128, _FILL_WITH_ZEROS = 6, 9, 0, 3, 2, 0
 _MAX_DYNAMIC_SHARED = 8
 
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
@@ -33,13 +33,16 @@ def load(index: int, code: bytes, name: str, threads: int, shared_bytes: int) ->
     return launch
 
 
-def tensor_map(index: int, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], rows: int) -> bytes:
+def tensor_map(
+    index: int, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], rows: int, is_float16: bool
+) -> bytes:
     """For TMA, to move `rows` tokens by 64 channels. Sizes and strides in bytes start with the innermost axis."""
     room = _MapRoom()
     skipped = -ctypes.addressof(room) % _MAP_ALIGNMENT
     given = (
-        byref(room, skipped), _BFLOAT16, 4, c_void_p(address), _pack_sizes(*sizes), _pack_strides(*strides),
-        _pack_box(64, 1, rows, 1), _EVERY_ELEMENT, _NO_INTERLEAVE, _SWIZZLE_128, _L2_FETCHES_128, _FILL_WITH_ZEROS,
+        byref(room, skipped), _FLOAT16 if is_float16 else _BFLOAT16, 4, c_void_p(address), _pack_sizes(*sizes),
+        _pack_strides(*strides), _pack_box(64, 1, rows, 1), _EVERY_ELEMENT, _NO_INTERLEAVE, _SWIZZLE_128,
+        _L2_FETCHES_128, _FILL_WITH_ZEROS,
     )  # fmt: skip
     if _library().cuTensorMapEncodeTiled(*given):
         _in_context(index, "cuTensorMapEncodeTiled", *given)

@@ -16,21 +16,25 @@ import torch
 
 from seqmix.runtime.hopper import compiler, driver
 from seqmix.runtime.hopper.structs import Struct
-from seqmix.runtime.plans.buffers import Array, Buffer
+from seqmix.runtime.plans.buffers import Array
 from seqmix.runtime.plans.plan import Launch, Plan
 from seqmix.runtime.plans.symbols import code_of
 from seqmix.runtime.plans.writer import Writer
 
 FORMATS = {torch.bfloat16: "BF16", torch.float16: "FP16"}  # as types.cuh names them
+NUMBER_DTYPES = torch.bfloat16, torch.float16, torch.float32  # in the order of `Format`
 TMA_ALIGNMENT = 16  # bytes, of a tensor's address and of each stride but the last
+# Arrays whose dtypes are known only at run time, as arrays.cuh declares them. `data` is null if there is none.
+INTEGERS = Struct("Integers", data="const void*", wide="int")  # int64, and else int32
+NUMBERS = Struct("Numbers", data="void*", format="enum Format")
 _ELEMENT_BYTES = 2
-_pack_place = struct.Struct("P3q").pack
+_pack_place = struct.Struct("P3qi").pack
 
 
 class InRows(NamedTuple):
     """The value of a `Tensor` of which TMA moves so many tokens at a time. A bare buffer moves 64."""
 
-    x: Buffer | None
+    x: Any
     rows: int
 
 
@@ -64,7 +68,7 @@ class Kernel:
         for leaf in self.arguments.leaves:
             x: Any = functools.reduce(operator.getitem, leaf.path, launch.arguments)
             if leaf.kind == "Tensor":
-                given.append(_tensor_code(*(x if isinstance(x, InRows) else (x, 64)), writer))
+                given.append(_tensor_code(x if isinstance(x, InRows) else InRows(x, 64), writer))
             else:
                 given.append(writer.address(x) if leaf.kind == "*" else code_of(x))
         start, pack = (
@@ -93,28 +97,43 @@ def compile_side_by_side(*kernels: Kernel) -> str | None:
 uncompilable = functools.cache(compile_side_by_side)
 
 
-def for_tma(plan: Plan, x: Array) -> Any:
-    """`x` [batch, time, heads, channels] itself if TMA can read it in place, and otherwise a copy."""
+def integers(plan: Plan, x: Array | None) -> dict[str, Any]:
+    """The value of INTEGERS."""
+    return {"data": plan.dense(x), "wide": x is not None and x.dtype == torch.int64}
+
+
+def numbers(plan: Plan, x: Array | None) -> dict[str, Any]:
+    """The value of NUMBERS, for a contiguous copy if need be."""
+    dtype = x.dtype if x is not None and x.dtype in NUMBER_DTYPES else torch.float32
+    return {"data": plan.dense(x, dtype), "format": NUMBER_DTYPES.index(dtype)}
+
+
+def suits_tma(x: Array) -> bool:
+    """Whether TMA can read `x` [batch, time, heads, channels] in place."""
     *strides, channel = x.stride()
-    if channel == 1 and all(stride > 0 for stride in strides):
-        if (x.data_ptr() | (strides[0] | strides[1] | strides[2]) * x.element_size()) % TMA_ALIGNMENT == 0:
-            return x
-    return plan.copy(x)
+    if channel != 1 or not all(stride > 0 for stride in strides):
+        return False
+    return (x.data_ptr() | (strides[0] | strides[1] | strides[2]) * x.element_size()) % TMA_ALIGNMENT == 0
 
 
-def _tensor_code(x: Buffer | None, rows: int, writer: Writer) -> str:
+def for_tma(plan: Plan, x: Array) -> Any:
+    return x if suits_tma(x) else plan.copy(x)
+
+
+def _tensor_code(value: InRows, writer: Writer) -> str:
+    x, rows = value
     if x is None or not all(size > 0 for size in x.shape):
         return 'b""'  # which packs as zeros
-    numbers = ", ".join(code_of(n) for n in (*x.shape, *x.strides[:3], rows))
-    return f"{writer.scope.refer('describe', _describe)}({writer.device.index}, {writer.address(x)}, {numbers})"
+    given = ", ".join(code_of(n) for n in (*x.shape, *x.strides[:3], rows, x.dtype == torch.float16))
+    return f"{writer.scope.refer('describe', _describe)}({writer.device.index}, {writer.address(x)}, {given})"
 
 
 @functools.lru_cache(maxsize=4096)
 def _describe(
     index: int, address: int, batch: int, tokens: int, heads: int, channels: int, batch_stride: int, token_stride: int,
-    head_stride: int, rows: int,
+    head_stride: int, rows: int, is_float16: bool,
 ) -> bytes:  # fmt: skip
     """A `Tensor` of pipeline.cuh. It depends on nothing but these numbers, so it stays right when memory is reused."""
     strides = _ELEMENT_BYTES * batch_stride, _ELEMENT_BYTES * token_stride, _ELEMENT_BYTES * head_stride
-    described = driver.tensor_map(index, address, (channels, heads, tokens, batch), strides[::-1], rows)
-    return described + _pack_place(address, *strides)
+    described = driver.tensor_map(index, address, (channels, heads, tokens, batch), strides[::-1], rows, is_float16)
+    return described + _pack_place(address, *strides, channels)

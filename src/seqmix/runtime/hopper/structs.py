@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 # For `struct`, and the alignment. A `Tensor` is that of pipeline.cuh.
-_KINDS = {"Tensor": ("192s", 192, 64), "*": ("P", 8, 8), "int": ("i", 4, 4), "float": ("f", 4, 4)}
+_KINDS = {"Tensor": ("192s", 192, 64), "*": ("P", 8, 8), "i64": ("q", 8, 8), "int": ("i", 4, 4), "float": ("f", 4, 4)}
 
 
 class Leaf(NamedTuple):
@@ -52,6 +52,13 @@ class Struct:
             )
         return {
             name: x.bind(values[name]) if isinstance(x, Struct) else values[name] for name, x in self.fields.items()
+        }
+
+    def zeros(self) -> dict[str, Any]:
+        """A value for a structure that a kernel does not read."""
+        return {
+            name: x.zeros() if isinstance(x, Struct) else None if x == "Tensor" or x.endswith("*") else 0
+            for name, x in self.fields.items()
         }
 
     def header(self) -> str:

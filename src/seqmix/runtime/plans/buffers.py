@@ -92,8 +92,9 @@ class Buffer:
         return self.as_strided([self.shape[i] for i in axes], [self.strides[i] for i in axes])
 
     def view(self, dtype: torch.dtype) -> "Buffer":
-        """The same bytes in a dtype that is no wider. The last axis must have a stride of 1."""
-        ratio = self.dtype.itemsize // dtype.itemsize
+        """The same bytes in a dtype that is no wider. For a narrower one, the last axis must have a stride of 1."""
+        if (ratio := self.dtype.itemsize // dtype.itemsize) == 1:
+            return replace(self, dtype=dtype)
         shape, strides = (*self.shape[:-1], self.shape[-1] * ratio), (*(n * ratio for n in self.strides[:-1]), 1)
         return replace(self, dtype=dtype, shape=shape, strides=strides)
 

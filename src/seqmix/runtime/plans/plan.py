@@ -81,7 +81,9 @@ class Plan:
 
     def merged(self, x: Any, *axes: int) -> Any:
         """`x` with each run of so many axes as one: a view if its strides allow, and otherwise a copy."""
-        shape, strides, first = [], [], 0
+        shape: list[Any] = []
+        strides: list[Any] = []
+        first = 0
         for count in axes:
             run = [(x.shape[i], x.stride()[i]) for i in range(first, first + count)]
             run = [axis for axis in run if count == 1 or axis[0] != 1]

@@ -27,7 +27,7 @@ def _sum_shares(
 ) -> None:  # fmt: skip
     blocks = tl.cdiv(columns, cfg.columns)
     part, column = tl.program_id(0) // blocks, tl.program_id(0) % blocks * cfg.columns + tl.arange(0, cfg.columns)
-    first = shares + part.to(tl.int64) * shares_strides[1] + column[None, :]
+    first = shares + part.to(tl.int64) * shares_strides[1] + column[None, :] * shares_strides[2]
     sums = tl.zeros([cfg.rows, cfg.columns], tl.float32)
     for start in range(0, rows, cfg.rows):
         row = (start + tl.arange(0, cfg.rows)).to(tl.int64)[:, None]

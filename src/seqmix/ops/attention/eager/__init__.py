@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqmix.ops.attention.eager import fused, sinks
+from seqmix.ops.attention.eager import cache, fused, sinks
 from seqmix.ops.attention.eager.scores import batches
 from seqmix.ops.attention.problem import Problem, Step
 from seqmix.runtime import sequences
@@ -71,40 +71,18 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
     return found
 
 
-def step(p: Step) -> list[Tensor]:
+def step(p: Step, out: Tensor, lse: Tensor) -> None:
     """A sequence at a time, with its lengths and pages read on the host."""
-    out, lse = p.new_results()
-    starts = [0] * len(p.lengths) if p.starts is None else p.starts.tolist()
-    for i, (start, length) in enumerate(zip(starts, p.lengths.tolist())):
-        if not 0 <= length <= p.capacity - p.appended:
-            out[i], lse[i] = torch.nan, torch.nan
+    if p.cu_seqlens is not None:
+        out.zero_()
+        lse.zero_()
+    for sequence in cache.sequences(p):
+        if not sequence.fits:
+            out[sequence.tokens], lse.mT[sequence.tokens] = torch.nan, torch.nan
             continue
-        total, first_seen = length + p.appended, max(start, length + p.appended - p.q.shape[1] - p.left, 0)
-        if p.k is not None and p.v is not None:
-            page, place, exists = _find(p, i, length, total)
-            for cache, x in ((p.k_cache, p.k), (p.v_cache, p.v)):
-                cache[page[exists], place[exists]] = x[i, exists]
-        page, place, exists = _find(p, i, min(first_seen, total), total)
-        if p.key_mask is not None:
-            exists &= p.key_mask[i, total - len(exists) : total]
-        k, v = (_gathered(cache, page, place, exists)[None] for cache in (p.k_cache, p.v_cache))
-        slopes = None if p.alibi_slopes is None else p.alibi_slopes[i % len(p.alibi_slopes), None]
-        own = p.dense(p.q[i : i + 1], k, v, slopes, None if exists.all() else exists[None])
-        out[i : i + 1], lse[i : i + 1] = forward(own)
-    return [out, lse]
-
-
-def _find(p: Step, sequence: int, first: int, end: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For a run of a sequence's keys: their pages, their places in them, and which of those pages exist."""
-    (count, page_size), position = p.k_cache.shape[:2], torch.arange(first, end, device=p.q.device)
-    page = torch.full_like(position, sequence) if p.pages is None else p.pages[sequence, position // page_size].long()
-    return page, position % page_size, (page >= 0) & (page < count)
-
-
-def _gathered(cache: Tensor, page: Tensor, place: Tensor, exists: Tensor) -> Tensor:
-    rows = cache.new_zeros(len(page), *cache.shape[2:])
-    rows[exists] = cache[page[exists], place[exists]]
-    return rows
+        sequence.append()
+        own_out, own_lse = forward(sequence.problem())
+        out[sequence.tokens], lse.mT[sequence.tokens] = own_out, own_lse.mT
 
 
 @torch.no_grad()

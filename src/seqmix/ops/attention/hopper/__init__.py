@@ -3,31 +3,31 @@
 Both GPU back ends keep the same tensors for the backward, so either direction may be left to Triton.
 """
 
-import math
 from typing import Any
 
 import torch
 
-from seqmix.ops.attention import dropout
 from seqmix.ops.attention import triton as portable
-from seqmix.ops.attention.hopper import config, rows, tiling
-from seqmix.ops.attention.hopper.config import slower as slower
+from seqmix.ops.attention.hopper import config, paged, rows, tiling
+from seqmix.ops.attention.hopper.arguments import common_of, result
 from seqmix.ops.attention.hopper.kernels import Variant, kernel
-from seqmix.ops.attention.problem import Problem
+from seqmix.ops.attention.hopper.paged import step as step
+from seqmix.ops.attention.problem import Problem, Step
 from seqmix.ops.attention.triton import parameters, ranges
 from seqmix.runtime import sequences
-from seqmix.runtime.hopper.launch import FORMATS, InRows, Kernel, for_tma
+from seqmix.runtime.hopper.launch import FORMATS, InRows, Kernel, for_tma, numbers
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.plans.symbols import least, most
+from seqmix.runtime.plans.symbols import most
 from seqmix.runtime.triton.fills import Padding
 from seqmix.runtime.triton.launch import power_of_two
 from seqmix.runtime.triton.sequences import layout_arguments
 
 _MOST_CHANNELS = 256
-_SINK_DTYPES = torch.bfloat16, torch.float16, torch.float32  # in the order of `Format`
 
 
-def unsupported(p: Problem) -> str | None:
+def unsupported(p: Problem | Step) -> str | None:
+    if isinstance(p, Step):
+        return unsupported(paged.as_problem(p)) or paged.unsupported(p)
     if p.q.dtype not in FORMATS:
         return f"it needs bfloat16 or float16, got {p.q.dtype}"
     sizes = int(p.q.shape[3]), int(p.v.shape[3])
@@ -42,21 +42,26 @@ def unsupported(p: Problem) -> str | None:
     return None
 
 
-def cuda_kernels(p: Problem) -> list[Kernel]:
+def slower(p: Problem | Step, direction: str) -> str | None:
+    return paged.slower(p) if isinstance(p, Step) else config.slower(p, direction)
+
+
+def cuda_kernels(p: Problem | Step) -> list[Kernel]:
+    if isinstance(p, Step):
+        return [kernel(*paged.form(p))]
     return [kernel(_variant(p), tiles) for tiles in (_forward_tiles(p), *_backward_tiles(p))]
 
 
 def forward(plan: Plan, p: Problem) -> list[Any]:
     (out, lse), tiles = p.new_results(), _forward_tiles(p)
-    common = _common(plan, p, tiles, ranges.plan_tables(plan, p))
+    common = common_of(plan, p, tiles, ranges.plan_tables(plan, p))
     if common["tile_ids"] * common["tracks"] > plan.gpu.processors:
         common["counter"] = plan.new("counter", (1,), torch.int32)
     portable.zero_forward_padding(plan, p, out, lse, common["counter"])
-    sink_dtype = p.sinks.dtype if p.sinks is not None and p.sinks.dtype in _SINK_DTYPES else torch.float32
     plan.launch(
         kernel(_variant(p), tiles), common["blocks_launched"], q=for_tma(plan, p.q),
-        k=InRows(for_tma(plan, p.k), tiles.inner), v=InRows(for_tma(plan, p.v), tiles.inner), out=_result(out), lse=lse,
-        common=common, sinks=plan.dense(p.sinks, sink_dtype), sink_format=_SINK_DTYPES.index(sink_dtype),
+        k=InRows(for_tma(plan, p.k), tiles.inner), v=InRows(for_tma(plan, p.v), tiles.inner), out=result(out), lse=lse,
+        common=common, sinks=numbers(plan, p.sinks),
     )  # fmt: skip
     return [out, lse]
 
@@ -89,21 +94,22 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
         clearers=clearers, heads=heads, tile_ids=tile_ids, **ranges.layouts(plan, p),
     )  # fmt: skip
     for tiles in all_tiles:
-        common = _common(plan, p, tiles, tables) | {"counter": counters, "ordered": ordered}
+        common = common_of(plan, p, tiles, tables) | {"counter": counters, "ordered": ordered}
         key_rows = tiles.outer if tiles.by_key else tiles.inner
         arguments = inputs | {name: InRows(inputs[name], key_rows) for name in "kv"}
         arguments |= {"statistics": statistics, "common": common, "scale": p.score_scale}
         if tiles.by_key:
-            arguments = {"walk": arguments | {"d_k": _result(found["k"]), "d_v": _result(found["v"])}}
+            arguments = {"walk": arguments | {"d_k": result(found["k"]), "d_v": result(found["v"])}}
         if fused:
             arguments |= {"sums": sums, "turns": turns}
         if fused or not tiles.by_key:
-            arguments["d_q"] = _result(found["q"])
+            arguments["d_q"] = result(found["q"])
         plan.launch(kernel(variant, tiles), common["blocks_launched"], **arguments)
     if fused and not ordered:
         layout = layout_arguments(plan, batch, queries, p.cu_seqlens)
         plan.launch(
-            rows.finish_rows, heads * tile_ids, cfg, sums=sums, d_q=found["q"], scale=p.score_scale, heads=heads, **layout
+            rows.finish_rows, heads * tile_ids, cfg, sums=sums, d_q=found["q"], scale=p.score_scale, heads=heads,
+            **layout,
         )  # fmt: skip
     if delta is not None:
         found["sinks"] = parameters.sink_gradient(plan, p, lse, delta)
@@ -120,60 +126,3 @@ def _forward_tiles(p: Problem) -> tiling.Tiles:
 
 def _backward_tiles(p: Problem) -> tuple[tiling.Tiles, ...]:
     return tiling.backward(int(p.q.shape[3]), int(p.v.shape[3]))
-
-
-def _result(x: Any) -> dict[str, Any]:
-    return {"data": x, "tokens": x.shape[1], "heads": x.shape[2]}
-
-
-def _side(
-    plan: Plan, bounds: Any, total: int, window: int, mask_size: int, mask_stride: int, block: int
-) -> dict[str, Any]:
-    return {
-        "bounds": plan.dense(bounds),
-        "bounds_are_wide": bounds is not None and bounds.dtype == torch.int64,
-        "total": total,
-        "window": window,
-        "mask_size": mask_size,
-        "mask_stride": mask_stride,
-        "block_size": block,
-    }
-
-
-def _common(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: dict[str, Any]) -> dict[str, Any]:
-    """The fields of `Common`, for a call with no counter that is not ordered."""
-    (batch, queries, heads, _), (_, keys, key_heads, _) = p.q.shape, p.k.shape
-    planes, mask_heads, mask_rows, mask_columns = (1, 1, 1, 1) if p.blocks is None else p.blocks.shape
-    block_queries, block_keys = p.block_shape
-    query_side = _side(plan, p.cu_seqlens, queries, p.left, mask_rows, mask_columns, block_queries)
-    key_side = _side(plan, p.cu_seqlens_k, keys, p.right, mask_columns, 1, block_keys)
-    outer, inner = (key_side, query_side) if tiles.by_key else (query_side, key_side)
-    tile_ids = sequences.tile_ids(1, outer["total"], outer["bounds"], tiles.outer)
-    tracks = batch * (key_heads if tiles.by_key else heads)
-    cap = p.score_scale if p.softcap is None else p.softcap
-    return {
-        "outer": outer,
-        "inner": inner,
-        "counter": None,
-        "blocks": plan.dense(p.blocks),
-        "seed": plan.dense(p.seed),
-        "ranges": tables["row_ranges"],
-        "query_tiles": tables["query_tiles"],
-        "key_tiles": tables["key_tiles"],
-        "sequences": sequences.count(batch, p.cu_seqlens),
-        "heads": heads,
-        "group": heads // key_heads,
-        "tile_ids": tile_ids,
-        "tracks": tracks,
-        "section": least(config.section(p, tiles.by_key), tracks),
-        "blocks_launched": least(tile_ids * tracks, plan.gpu.processors),
-        "query_tile_ids": sequences.tile_ids(batch, queries, p.cu_seqlens, 64),
-        "wave": config.wave(p) if tiles.by_key else 0,
-        "ordered": False,
-        "mask_planes": planes,
-        "mask_heads": mask_heads,
-        "threshold": dropout.threshold(p.dropout if p.seed is not None else 0.0),
-        "cap_scale": p.score_scale / cap,
-        "to_base_2": cap / math.log(2),
-        "keep_scale": 1 / (1 - p.dropout),
-    }

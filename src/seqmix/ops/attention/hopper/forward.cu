@@ -100,7 +100,7 @@ struct Consumer {
   DEVICE void open_softmax() {
     const Job& job = shared.schedule.job(number);
     mask = RowMask(common, job, 64 * consumer);
-    softmax.reset(args.sinks ? number_at(args.sinks, args.sink_format, job.at.head) * LOG2_E : minus_infinity());
+    softmax.reset(args.sinks.data ? args.sinks[job.at.head] * LOG2_E : minus_infinity());
   }
 
   DEVICE void start_scores() {
@@ -173,7 +173,8 @@ struct Consumer {
     const Job& job = shared.schedule.job(closed);
     float* lse = args.lse + (i64(job.at.batch) * common.heads + job.at.head) * common.outer.total + job.at.token;
     UNROLL for (int lower = 0; lower < 2; ++lower) {
-      const float total = row_sum(softmax.total[lower]);
+      const float sum = row_sum(softmax.total[lower]);
+      const float total = PAGED && job.sight.first_key < 0 ? as_float(~0u) : sum;  // NaN, if its keys do not fit
       const int row = 64 * consumer + own_row(lower);
       factors[lower] = total == 0 ? 0 : common.keep_scale * reciprocal(total);
       if (lane() % 4 == 0 && row < job.rows) lse[row] = (softmax.top[lower] + log_2(total)) * (1 / LOG2_E);

@@ -5,7 +5,8 @@
 #pragma once
 #include "dropout.cuh"
 
-constexpr int LIVE_WORDS = RANGED ? ((BY_KEY ? OUTER : INNER) + 31) / 32 : 1;
+constexpr int LIVE_WORDS = HAS_DEAD_KEYS ? ((BY_KEY ? OUTER : INNER) + 31) / 32 : 1;
+constexpr int PIECES = PAGED ? INNER / (PAGED ? PAGE_ROWS : 1) : 1;  // of a tile of keys, each within one page
 
 struct Job {
   int steps;  // below zero when no job is left
@@ -22,8 +23,9 @@ struct Step {
   int token;    // the same within its sequence, or -1 when no step is left
   int rows;     // from there to the sequence's end
   DropoutKeys dropout;
-  u32 live[LIVE_WORDS];  // if RANGED and not BY_KEY: a bit for each of its keys
-  bool partial;          // if RANGED: some key is not live, or BY_KEY some pair does not count
+  u32 live[LIVE_WORDS];  // if HAS_DEAD_KEYS and not BY_KEY: a bit for each of its keys
+  bool partial;          // if HAS_DEAD_KEYS: some key is not live, or BY_KEY some pair does not count
+  int pages[PIECES], places[PIECES];  // if PAGED
   // The rest if BY_KEY. A turn counts the key tiles up to and including one that adds to these queries' dQ.
   bool adds_first, adds_last;
   int entry;  // in [heads][query tile ids]
@@ -83,6 +85,7 @@ DEVICE bool find_job(const Common& common, int ticket, Job& job) {
   if (common.packed()) tile -= common.outer.first_tile_id(sequence, OUTER);
 
   const Span outer = common.outer.span(sequence);
+  if (PAGED && outer.length <= common.cache.most_short) return false;
   if (tile < 0 || tile >= (outer.length + OUTER - 1) / OUTER) return false;
   if (lane() == 0) {
     job.first = tile * OUTER;
@@ -113,7 +116,8 @@ struct Walk {
   // there, and the next, which ends together, up. So a wave's jobs meet the same queries while the L2 cache has them.
   DEVICE Walk(const Common& common, const Job& job, int ticket) {
     const Range reach = job.sight.reach(common, job.first);
-    const int begin = BY_KEY || common.blocks ? reach.first / INNER * INNER : reach.first;
+    const int alignment = BY_KEY || common.blocks ? INNER : PAGED ? INNER / PIECES : 1;
+    const int begin = reach.first / alignment * alignment;
     const int tiles = reach.first < reach.end ? (reach.end - begin + INNER - 1) / INNER : 0;
     const bool down = BY_KEY && (common.wave == 0 || ticket / common.wave % 2 == 0);
     origin = down ? begin + (tiles - 1) * INNER : begin;
@@ -131,6 +135,25 @@ struct Walk {
   }
 };
 
+// Finds a tile's pages and live keys. A missing page loads as zeros.
+DEVICE void list_pages(const Cache& cache, const Sight& sight, int token, Step& step) {
+  bool partial = false;
+  UNROLL for (int first = 0; first < INNER; first += 32) {
+    const int row = first + lane(), key = token + row;
+    const int page = row < INNER && key < sight.inner.length ? cache.page(sight.sequence, key) : -1;
+    bool live = page >= 0 && key >= sight.first_key;
+    if (live && cache.key_mask) live = cache.key_mask[i64(sight.sequence) * cache.capacity + key];
+    if (row < INNER && row % (INNER / PIECES) == 0) {
+      step.pages[row / (INNER / PIECES)] = page;
+      step.places[row / (INNER / PIECES)] = key % cache.page_size;
+    }
+    const u32 bits = ballot(live || row >= INNER);
+    if (lane() == 0) step.live[first / 32 % LIVE_WORDS] = bits;
+    partial |= bits != ~0u;
+  }
+  if (lane() == 0) step.partial = partial;
+}
+
 DEVICE void describe_step(const Common& common, const Job& job, int head, int token, Step& step) {
   const Sight& sight = job.sight;
   if (lane() == 0) {
@@ -140,7 +163,9 @@ DEVICE void describe_step(const Common& common, const Job& job, int head, int to
     if (DROPOUT) step.dropout = DropoutKeys::of(common, sight.sequence, head);
     if (BY_KEY) step.entry = head * common.query_tile_ids + sight.query_tile_id + token / 64;
   }
-  if (RANGED && BY_KEY) {
+  if (PAGED) {
+    list_pages(common.cache, sight, token, step);
+  } else if (RANGED && BY_KEY) {
     if (lane() == 0) step.partial = !job.all_live || !sight.query_tile(common, token).all.holds(job.first, OUTER);
   } else if (RANGED) {
     const bool all_live = list_live_keys<INNER>(common, sight, token, step.live);

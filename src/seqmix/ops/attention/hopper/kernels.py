@@ -8,24 +8,37 @@ import torch
 
 from seqmix.ops.attention import dropout
 from seqmix.ops.attention.hopper.tiling import Tiles
-from seqmix.runtime.hopper.launch import FORMATS, Kernel
+from seqmix.runtime.hopper.launch import FORMATS, INTEGERS, NUMBERS, Kernel
 from seqmix.runtime.hopper.structs import Struct
 
 # The queries or the keys.
 SIDE = Struct(
     "Side",
-    bounds="const void*",  # null for a dense batch
-    bounds_are_wide="int",  # int64, and else int32
+    bounds=INTEGERS,  # none for a dense batch
     total="int",  # the length of the time axis
     window="int",  # how many tokens of the other side one of these sees before its own position
     mask_size="int",  # in blocks
     mask_stride="int",
     block_size="int",
 )
+CACHE = Struct(
+    "Cache",
+    lengths=INTEGERS,
+    starts=INTEGERS,
+    pages=INTEGERS,
+    key_mask="const bool*",  # [sequences, capacity], or null
+    width="int",  # of `pages`
+    count="int",  # of the cache's pages
+    page_size="int",
+    capacity="int",
+    appended="int",  # to each sequence, or -1 for as many as it has queries
+    most_short="int",  # sequences with no more queries are left out
+)
 COMMON = Struct(
     "Common",
     outer=SIDE,  # of which a job owns a tile
     inner=SIDE,  # which it walks
+    cache=CACHE,  # only if PAGED
     counter="int*",  # [by query, by key]: the tickets taken, from zero. If it is null, a block's ticket is its index.
     blocks="const unsigned char*",  # the block mask, or null
     seed="const i64*",
@@ -63,9 +76,8 @@ _ARGUMENTS = {
         **dict.fromkeys("qkv", "Tensor"),
         out=RESULT,
         lse="float*",
-        sinks="const void*",  # or null
+        sinks=NUMBERS,
         common=COMMON,
-        sink_format="enum Format",
     ),
     "backward": Struct(
         "Arguments",
@@ -88,6 +100,7 @@ class Variant(NamedTuple):
     softcap: bool
     dropout: bool
     ranged: bool
+    page_rows: int = 0  # on a cache: the keys that TMA moves at a time
 
 
 @functools.cache
@@ -99,6 +112,7 @@ def kernel(variant: Variant, tiles: Tiles) -> Kernel:
         "SOFTCAP": variant.softcap,
         "DROPOUT": variant.dropout,
         "RANGED": variant.ranged,
+        "PAGE_ROWS": variant.page_rows,
         "MIX_0": hex(dropout.MIX[0]),
         "MIX_1": hex(dropout.MIX[1]),
         "QUERY_STEP": hex(dropout.QUERY_STEP),

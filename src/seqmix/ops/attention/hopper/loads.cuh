@@ -1,44 +1,7 @@
 // The loading warps of attention's kernels.
 #pragma once
+#include "filling.cuh"
 #include "jobs.cuh"
-
-// The rows of a tile that a kernel may use. The others belong to the next sequence, or are keys that are not live.
-struct UsableRows {
-  int count;
-  const u32* bits;  // which decide instead, if given
-
-  DEVICE bool has(int row) const { return bits ? bits[row / 32] >> row % 32 & 1 : row < count; }
-};
-
-template <int ROWS, int CHANNELS>
-DEVICE void clear_other_rows(Tile<ROWS, CHANNELS>& tile, UsableRows usable) {
-  NO_UNROLL for (int row = (usable.bits ? 0 : usable.count) + lane() / 8; row < ROWS; row += 4) {
-    if (usable.has(row)) continue;
-    UNROLL for (auto& slab : tile.slabs) slab.vectors[row][lane() % 8] = {};
-  }
-}
-
-// Fills the buffers of rings. Even a product with zero would spread the NaNs of rows that are not usable. So the warp
-// itself waits for a `ragged` tile, and clears those rows before it hands the tile on.
-struct Filler {
-  Events<1>& landed;
-  int ragged_tiles = 0;
-
-  template <class Load, class... Tiles>
-  DEVICE void fill(u32 filled, u32 bytes, Load load, bool ragged, UsableRows usable, Tiles&... tiles) {
-    if (lane() == 0) {
-      const u32 event = ragged ? landed.at(0) : filled;
-      barrier_expect(event, bytes);
-      load(event);
-    }
-    if (!ragged) return;
-    landed.wait(ragged_tiles++);
-    (clear_other_rows(tiles, usable), ...);
-    fence_shared_writes();
-    sync_warp();
-    if (lane() == 0) barrier_arrive(filled);
-  }
-};
 
 // By query: the tiles of k or of v, on their way to the consumers.
 template <int CHANNELS, int DEPTH>
@@ -59,6 +22,15 @@ struct KeyStream {
   DEVICE void wait(int step) const { barriers.ring.filled.wait(step); }
   DEVICE void release(int step) const { barriers.ring.release(step); }
 
+  DEVICE static void load_pages(const Tensor& x, Keys& keys, const Step& record, u32 event) {
+    NO_UNROLL for (int piece = 0; piece < PIECES; ++piece) {
+      UNROLL for (int i = 0; i < Keys::SLABS; ++i) {
+        const Position at = {record.pages[piece], record.places[piece], record.at.head, 64 * i};
+        tensor_load(address_of(keys.slabs[i].vectors[piece * PAGE_ROWS]), x.map, at, event);
+      }
+    }
+  }
+
   // A warp's whole work. Rows need no clearing if they only meet masked scores. The stream that the consumers release
   // last `frees_steps`.
   template <class AnySchedule>
@@ -73,10 +45,10 @@ struct KeyStream {
         if (frees_steps && step >= DEPTH) schedule.steps.release(step - DEPTH);
         const Step& record = schedule.await_step(step);
         Keys& keys = tiles[u32(step) % DEPTH];
-        const bool ragged = clears && (RANGED ? record.partial : common.packed() && record.rows < INNER);
-        const auto start = [&](u32 event) { x.load(keys, record.at, event); };
+        const bool ragged = clears && (HAS_DEAD_KEYS ? record.partial : common.packed() && record.rows < INNER);
+        const auto start = [&](u32 event) { PAGED ? load_pages(x, keys, record, event) : x.load(keys, record.at, event); };
         filler.fill(barriers.ring.filled.at(step), sizeof(keys), start, ragged,
-                    {record.rows, RANGED ? record.live : nullptr}, keys);
+                    {record.rows, HAS_DEAD_KEYS ? record.live : nullptr}, keys);
       }
     }
   }

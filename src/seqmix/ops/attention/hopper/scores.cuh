@@ -60,7 +60,7 @@ struct RowMask {
         confine_row(s, lower, {own.first - token, own.end - token});
       }
     }
-    if (RANGED && ballot(step.partial)) {
+    if (HAS_DEAD_KEYS && ballot(step.partial)) {
       UNROLL for (int i = 0; i < INNER / 2; ++i) {
         const u32 bits = step.live[i / 16] >> own_column(0);
         s.x[i] = bits >> (i % 16 / 4 * 8 + i % 2) & 1 ? s.x[i] : minus_infinity();

@@ -8,6 +8,10 @@
 // Products sum 16 terms at a time. TMA fills what lies past a head's last channel with zeros.
 constexpr int QK_WIDTH = (QK_SIZE + 15) / 16 * 16;
 constexpr int V_WIDTH = (V_SIZE + 15) / 16 * 16;
+// With PAGE_ROWS, the keys lie in a cache, from which TMA moves so many at a time.
+constexpr bool PAGED = PAGE_ROWS > 0;
+constexpr bool HAS_DEAD_KEYS = RANGED || PAGED;
+static_assert(!PAGED || (!BY_KEY && !RANGED && PAGE_ROWS % 8 == 0 && INNER % (PAGED ? PAGE_ROWS : 1) == 0));
 static_assert(OUTER % 64 == 0 && INNER % 16 == 0);
 static_assert(!BY_KEY || INNER == 64, "the tables and the statistics have an entry for each 64 queries");
 
@@ -38,17 +42,35 @@ struct Side {
   FIELDS_OF_Side;
 
   DEVICE int boundary(int i) const {
-    const i64 token = bounds_are_wide ? static_cast<const i64*>(bounds)[i] : static_cast<const int*>(bounds)[i];
+    const i64 token = bounds[i];
     return token < 0 ? 0 : token > total ? total : int(token);
   }
   DEVICE Span span(int sequence) const {
-    if (!bounds) return {0, total};
+    if (!bounds.data) return {0, total};
     const int start = boundary(sequence);
     return {start, max(boundary(sequence + 1) - start, 0)};
   }
   // As `seqmix.runtime.sequences.tile_ids` lays them out.
   DEVICE int first_tile_id(int sequence, int tile) const {
-    return bounds ? boundary(sequence) / tile + sequence : sequence * ((total + tile - 1) / tile);
+    return bounds.data ? boundary(sequence) / tile + sequence : sequence * ((total + tile - 1) / tile);
+  }
+};
+
+// A step's table of keys: see kernels.py. A key's token is its position in its sequence's cache.
+struct Cache {
+  FIELDS_OF_Cache;
+
+  // The number of keys, or -1 if the new ones do not fit.
+  DEVICE int keys(int sequence, int queries) const {
+    const i64 length = lengths[sequence];
+    const int added = appended < 0 ? queries : appended;
+    return length >= 0 && length <= capacity - added ? length + added : -1;
+  }
+  DEVICE int first_key(int sequence, int keys) const { return starts.data ? max(min(starts[sequence], i64(keys)), i64(0)) : 0; }
+  // Or -1 if there is none.
+  DEVICE int page(int sequence, int key) const {
+    const i64 number = pages.data ? pages[i64(sequence) * width + key / page_size] : sequence;
+    return number >= 0 && number < count ? number : -1;
   }
 };
 
@@ -56,7 +78,7 @@ struct Side {
 struct Common {
   FIELDS_OF_Common;
 
-  DEVICE bool packed() const { return outer.bounds; }
+  DEVICE bool packed() const { return outer.bounds.data; }
   DEVICE const Side& queries() const { return BY_KEY ? inner : outer; }
   DEVICE const Side& keys() const { return BY_KEY ? outer : inner; }
 };
@@ -66,8 +88,15 @@ struct Sight {
   int sequence;
   Span outer, inner;
   int query_tile_id, key_tile_id;  // of the sequence's first tiles of 64
+  int first_key;                   // if PAGED: the first that any query sees, or -1 if the new keys do not fit
 
   DEVICE static Sight of(const Common& common, int sequence) {
+    if (PAGED) {
+      const Span queries = common.outer.span(sequence);
+      const int keys = common.cache.keys(sequence, queries.length);
+      const int first_key = max(common.cache.first_key(sequence, keys), keys - queries.length - common.outer.window);
+      return {sequence, queries, {0, max(keys, 0)}, 0, 0, keys < 0 ? -1 : first_key};
+    }
     const int query_tile_id = RANGED || BY_KEY ? common.queries().first_tile_id(sequence, 64) : 0;
     const int key_tile_id = RANGED ? common.keys().first_tile_id(sequence, 64) : 0;
     return {sequence, common.outer.span(sequence), common.inner.span(sequence), query_tile_id, key_tile_id};
@@ -119,7 +148,8 @@ struct Sight {
 
   // A bound on the inner tokens that the outer tile from `first` on sees.
   DEVICE Range reach(const Common& common, int first) const {
-    if (!RANGED) return window_of_outer(common, first, OUTER);
+    const Range window = window_of_outer(common, first, OUTER);
+    if (!RANGED) return {PAGED ? max(window.first, first_key) : window.first, window.end};
     Range whole = {inner.length, 0};
     NO_UNROLL for (int row = first; row < min(first + OUTER, outer.length); row += 64) {
       if (BY_KEY && !any_live(common, row, 64)) continue;

@@ -68,7 +68,7 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
 
 
 def zero_forward_padding(plan: Plan, p: Problem, out: Any, lse: Any, counter: Any = None) -> None:
-    layout = layout_arguments(plan, *p.q.shape[:2], p.cu_seqlens)
+    layout = layout_arguments(plan, p.q.shape[0], p.q.shape[1], p.cu_seqlens)
     zero_padding(plan, layout, out, lse.permute(0, 2, 1), counter=counter)
 
 

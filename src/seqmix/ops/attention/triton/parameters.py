@@ -42,7 +42,7 @@ def _sum_sinks(
 
 
 def sink_gradient(plan: Plan, p: Problem, lse: Any, delta: Any) -> Any:
-    d_sinks, layout = p.new_gradient("sinks"), layout_arguments(plan, *p.q.shape[:2], p.cu_seqlens)
+    d_sinks, layout = p.new_gradient("sinks"), layout_arguments(plan, p.q.shape[0], p.q.shape[1], p.cu_seqlens)
     sinks = plan.dense(p.sinks)
     plan.launch(_sum_sinks, p.q.shape[2], _Config(), sinks=sinks, lse=lse, delta=delta, d_sinks=d_sinks, **layout)
     return d_sinks

@@ -1,220 +1,248 @@
-"""Attention for decoding, which is bound by reading the cache once.
+"""Attention on a cache. One kernel serves in two forms, each of which leaves out the other's sequences.
 
-A tile's rows are the queries of all the heads that share a key head. A sequence's keys are split across programs,
-each of which gives a normalised output and a log-sum-exp, and `_combine` weighs those together.
+A short sequence is bound by reading its cache once. A tile's rows are the queries of all the heads that share a key
+head. Its keys are split across programs, each of which gives a normalised output and a log-sum-exp, and `_combine`
+weighs those together. A long sequence has tall tiles of one head, and no splits.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import triton
 import triton.language as tl
 
-from seqmix.ops.attention.problem import Step
+from seqmix.ops.attention.problem import UNLIMITED, Step
+from seqmix.ops.attention.triton import cache, step_config
+from seqmix.ops.attention.triton.cache import TABLE_SIZES, rows_at
 from seqmix.ops.attention.triton.scores import LOG2_E, tanh
-from seqmix.runtime import hardware
+from seqmix.runtime import sequences
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.plans.symbols import least, most
-from seqmix.runtime.triton.launch import ceil_div, kernel, power_of_two
+from seqmix.runtime.plans.symbols import most
+from seqmix.runtime.triton.fills import zero_padding
+from seqmix.runtime.triton.launch import ceil_div, kernel
 from seqmix.runtime.triton.rows import readable
+from seqmix.runtime.triton.sequences import layout_arguments, locate, span
 
-_MOST_SPLITS, _FEW_SPLITS = 64, 4
-_LEAST_SPLIT_KEYS = 256
-_PROGRAMS_PER_PROCESSOR = 8
-_TILE_BYTES = 16384  # of keys
-_TABLE_SIZES = "width", "count", "capacity", "appended", "key_heads"
-
-
-@dataclass(frozen=True)
-class _Config:
-    rows: int
-    inner: int
-    key_size: int
-    value_size: int
-    keys: int  # the sizes as padded
-    values: int
-    page_size: int  # 0 for one page a sequence
-    softcap: bool
-    precision: str
-    stages: int
-    warps: int = 4
-
-
-@triton.jit
-def _extent(table: tl.tuple, lengths: tl.tensor, batch: tl.tensor, appended: tl.tensor) -> tl.tuple:
-    """Where a sequence's new keys begin, and whether they fit."""
-    length = tl.load(lengths + batch)
-    return length.to(tl.int32), (length >= 0) & (length <= table[3] - appended)
-
-
-@triton.jit
-def _find(table: tl.tuple, batch: tl.tensor, position: tl.tensor, end: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """For positions [n, 1]: their pages, their places in them, and which of them exist before `end`."""
-    pages, width, count, _ = table
-    if pages is None:
-        page = batch
-    elif cfg.page_size == 0:
-        page = tl.load(pages + batch).to(tl.int64)
-    else:
-        page = tl.load(pages + batch * width + position // cfg.page_size, position < end, other=-1).to(tl.int64)
-    within = position if cfg.page_size == 0 else position % cfg.page_size
-    return page, within.to(tl.int64), position < tl.where((page >= 0) & (page < count), end, 0)
+_FEW_SPLITS = 4
 
 
 @triton.jit
 def _real(
-    key_mask: tl.tensor, strides: tl.tuple, batch: tl.tensor, position: tl.tensor, exists: tl.tensor
+    key_mask: tl.tensor, strides: tl.tuple, sequence: tl.tensor, position: tl.tensor, exists: tl.tensor
 ) -> tl.tensor:
     if key_mask is not None:
-        exists &= tl.load(key_mask + batch * strides[0] + position.to(tl.int64) * strides[1], exists, other=0) != 0
+        at = key_mask + sequence.to(tl.int64) * strides[0] + position.to(tl.int64) * strides[1]
+        exists &= tl.load(at, exists, other=0) != 0
     return exists
 
 
 @triton.jit
-def _at(
-    x: tl.tensor, strides: tl.tuple, outer: tl.tensor, token: tl.tensor, head: tl.tensor, padded: tl.constexpr
-) -> tl.tensor:
-    return x + outer * strides[0] + head * strides[2] + token * strides[1] + tl.arange(0, padded)[None, :] * strides[3]
+def _share_row(position: tl.tensor, sequence: tl.tensor, query: tl.tensor, room: tl.tensor) -> tl.tensor:
+    """A query's row among the shares. Each sequence has `room` for so many, or with 0 its place in [batch, time]."""
+    return tl.where(room > 0, sequence.to(tl.int64) * room + query, position)
 
 
-@kernel("seqmix_attention_append", *_TABLE_SIZES)
-def _append(
-    k: tl.tensor, k_strides: tl.tuple, k_cache: tl.tensor, k_cache_strides: tl.tuple,
-    v: tl.tensor, v_strides: tl.tuple, v_cache: tl.tensor, v_cache_strides: tl.tuple, lengths: tl.tensor,
-    pages: tl.tensor, width: tl.tensor, count: tl.tensor, capacity: tl.tensor, appended: tl.tensor,
-    key_heads: tl.tensor, cfg: tl.constexpr,
-) -> None:  # fmt: skip
-    program, tiles, table = tl.program_id(0).to(tl.int64), tl.cdiv(appended, 16), (pages, width, count, capacity)
-    batch, head, token = program // key_heads // tiles, program % key_heads, program // key_heads % tiles * 16
-    token += tl.arange(0, 16)[:, None]
-    length, fits = _extent(table, lengths, batch, appended)
-    if fits:
-        page, within, exists = _find(table, batch, length + token, length + appended, cfg)
-        mask = exists & (tl.arange(0, cfg.keys)[None, :] < cfg.key_size)
-        rows = tl.load(_at(k, k_strides, batch, token, head, cfg.keys), mask)
-        tl.store(_at(k_cache, k_cache_strides, page, within, head, cfg.keys), rows, mask)
-        mask = exists & (tl.arange(0, cfg.values)[None, :] < cfg.value_size)
-        rows = tl.load(_at(v, v_strides, batch, token, head, cfg.values), mask)
-        tl.store(_at(v_cache, v_cache_strides, page, within, head, cfg.values), rows, mask)
-
-
-@kernel("seqmix_attention_step", *_TABLE_SIZES, "group", "queries", "splits", "left", "right", "slopes_stride")
-def _attend_split(
-    q: tl.tensor, q_strides: tl.tuple, k_cache: tl.tensor, k_cache_strides: tl.tuple, v_cache: tl.tensor,
-    v_cache_strides: tl.tuple, shares: tl.tensor, share_lse: tl.tensor, starts: tl.tensor, key_mask: tl.tensor,
-    key_mask_strides: tl.tuple, slopes: tl.tensor, slopes_stride: tl.tensor,
-    scale: tl.tensor, softcap: tl.tensor, left: tl.tensor, right: tl.tensor, lengths: tl.tensor,
-    pages: tl.tensor, width: tl.tensor, count: tl.tensor, capacity: tl.tensor, appended: tl.tensor,
-    key_heads: tl.tensor, group: tl.tensor, queries: tl.tensor, splits: tl.tensor, cfg: tl.constexpr,
-) -> None:  # fmt: skip
-    """Writes `shares` [batch, queries, heads, splits, DV], and their log-sum-exps in base 2."""
-    program, tiles, table = tl.program_id(0), tl.cdiv(queries * group, cfg.rows), (pages, width, count, capacity)
-    key_head, program = (program % key_heads).to(tl.int64), program // key_heads
-    tile, split, batch = program % tiles, program // tiles % splits, (program // tiles // splits).to(tl.int64)
-    row = tile * cfg.rows + tl.arange(0, cfg.rows)[:, None]
-    query, head = row // group, key_head * group + row % group
-    length, fits = _extent(table, lengths, batch, appended)
-    total = tl.where(fits, length + appended, 0)
-    start = 0 if starts is None else tl.minimum(tl.maximum(tl.load(starts + batch), 0), total).to(tl.int32)
-    start, own = tl.maximum(start, total - queries - left), total - queries + query
-    share = tl.cdiv(total - start, splits * cfg.inner) * cfg.inner
-    begin, end = start + split * share, tl.minimum(start + (split + 1) * share, total)
-
+@triton.jit
+def _attend_rows(
+    q: tl.tensor, own: tl.tensor, keys: tl.tuple, source: tl.tuple, rule: tl.tuple, cfg: tl.constexpr
+) -> tl.tuple:
+    """The normalised output of the queries at the positions `own`, over a range of keys, and the lse in base 2."""
+    begin, end = keys
+    k_cache, k_strides, v_cache, v_strides, table, key_mask, key_mask_strides, sequence, key_head = source
+    scale, softcap, slopes, slope_at, left, right = rule
+    if cfg.quantized and q.dtype == tl.bfloat16:  # keys reach float16 in one instruction, so q goes there too
+        unit = tl.exp2(tl.floor(tl.log2(tl.maximum(tl.max(tl.abs(q.to(tl.float32)), 1), 1e-30))) - 13)[:, None]
+        q, scale = (q * (1 / unit)).to(tl.float16), scale * unit
     in_key = tl.arange(0, cfg.keys)[None, :] < cfg.key_size
     in_value = tl.arange(0, cfg.values)[None, :] < cfg.value_size
-    q_tile = tl.load(
-        _at(q, q_strides, batch, query.to(tl.int64), head, cfg.keys), (query < queries) & in_key, other=0.0
-    )
     top, sums = tl.full([cfg.rows], float("-inf"), tl.float32), tl.zeros([cfg.rows], tl.float32)
     out = tl.zeros([cfg.rows, cfg.values], tl.float32)
     for first in range(begin, end, cfg.inner):
         position = first + tl.arange(0, cfg.inner)
-        page, within, exists = _find(table, batch, position[:, None], end, cfg)
-        exists = _real(key_mask, key_mask_strides, batch, position[:, None], exists)
-        k = tl.load(_at(k_cache, k_cache_strides, page, within, key_head, cfg.keys), exists & in_key, other=0.0)
-        v = tl.load(_at(v_cache, v_cache_strides, page, within, key_head, cfg.values), exists & in_value, other=0.0)
-        s, ahead = tl.dot(q_tile, tl.trans(k), input_precision=cfg.precision) * scale, position[None, :] - own
+        page, within, exists = cache.find(table, sequence, position[:, None], end, cfg)
+        exists = _real(key_mask, key_mask_strides, sequence, position[:, None], exists)
+        k = tl.load(rows_at(k_cache, k_strides, page, within, key_head, cfg.keys), exists & in_key, other=0)
+        v = tl.load(rows_at(v_cache, v_strides, page, within, key_head, cfg.values), exists & in_value, other=0)
+        if cfg.quantized:
+            k, v = cache.decoded(k, cfg.has_fp8).to(q.dtype), cache.decoded(v, cfg.has_fp8).to(q.dtype)
+        s, ahead = tl.dot(q, tl.trans(k), input_precision=cfg.precision) * scale, position[None, :] - own
         if cfg.softcap:
             s = softcap * tanh(s / softcap)
         if slopes is not None:
-            s -= tl.load(slopes + batch * slopes_stride + head).to(tl.float32) * tl.abs(ahead)
-        _, _, visible = _find(table, batch, position[None, :], end, cfg)
-        visible = _real(key_mask, key_mask_strides, batch, position[None, :], visible)
+            s -= tl.load(slopes + slope_at).to(tl.float32) * tl.abs(ahead)
+        _, _, visible = cache.find(table, sequence, position[None, :], end, cfg)
+        visible = _real(key_mask, key_mask_strides, sequence, position[None, :], visible)
         s = tl.where(visible & (ahead >= -left) & (ahead <= right), s * LOG2_E, float("-inf"))
         new_top = tl.maximum(top, tl.max(s, 1))
         shift = tl.where(new_top == float("-inf"), 0.0, new_top)
         weights, rescale = tl.exp2(s - shift[:, None]), tl.exp2(top - shift)
         top, sums = new_top, sums * rescale + tl.sum(weights, 1)
         out = tl.dot(weights.to(v.dtype), v, out * rescale[:, None], input_precision=cfg.precision)
-    index = ((batch * queries + query) * (key_heads * group) + head) * splits + split
-    out *= tl.where(sums == 0, 0.0, 1 / sums)[:, None]
-    tl.store(shares + index * cfg.value_size + tl.arange(0, cfg.values)[None, :], out, (query < queries) & in_value)
-    tl.store(share_lse + index, tl.where(fits, top + tl.log2(sums), float("nan"))[:, None], query < queries)
+    return out * tl.where(sums == 0, 0.0, 1 / sums)[:, None], (top + tl.log2(sums))[:, None]
 
 
-@kernel("seqmix_attention_combine", "queries", "heads", "splits")
-def _combine(
-    shares: tl.tensor, share_lse: tl.tensor, sinks: tl.tensor, out: tl.tensor, lse: tl.tensor, queries: tl.tensor,
-    heads: tl.tensor, splits: tl.tensor, cfg: tl.constexpr,
-) -> None:  # fmt: skip
-    row, split, channel = tl.program_id(0).to(tl.int64), tl.arange(0, cfg.rows), tl.arange(0, cfg.values)
-    logs = tl.load(share_lse + row * splits + split, split < splits, other=float("-inf"))
-    sink = float("-inf") if sinks is None else tl.load(sinks + row % heads).to(tl.float32) * LOG2_E
-    top = tl.maximum(tl.max(logs), sink)
+@triton.jit
+def _with_sink(logs: tl.tensor, most: tl.tensor, sinks: tl.tensor, head: tl.tensor) -> tl.tuple:
+    """From shares' lse in base 2 and the greatest of them: their weights, the sink's, and the shift of both."""
+    sink = float("-inf") if sinks is None else tl.load(sinks + head).to(tl.float32) * LOG2_E
+    top = tl.maximum(most, sink)
     top = tl.where(top == float("-inf"), 0.0, top)
-    weights = tl.exp2(logs - top)
-    total = tl.sum(weights) + tl.exp2(sink - top)
-    at = shares + (row * splits + split[:, None]) * cfg.value_size + channel[None, :]
-    parts = tl.load(at, (split[:, None] < splits) & (channel[None, :] < cfg.value_size), other=0.0)
-    mean = tl.sum(parts * weights[:, None], 0) / tl.where(total == 0, 1.0, total)
-    tl.store(out + row * cfg.value_size + channel, mean, channel < cfg.value_size)
-    tl.store(
-        lse + (row // heads // queries * heads + row % heads) * queries + row // heads % queries,
-        (top + tl.log2(total)) / LOG2_E,
-    )
+    return tl.exp2(logs - top), tl.exp2(sink - top), top
 
 
-def step(plan: Plan, p: Step) -> list[Any]:
-    (out, lse), (batch, queries, heads, _), (count, _, key_heads, _) = p.new_results(), p.q.shape, p.v_cache.shape
-    group, width = heads // key_heads, 1 if p.pages is None else p.pages.shape[1]
-    cfg = _config(plan.gpu, p, queries * group, width)
-    cache = {
-        "k_cache": p.k_cache, "v_cache": p.v_cache, "lengths": plan.dense(p.lengths), "pages": plan.dense(p.pages),
-        "width": width, "count": count, "capacity": p.capacity, "appended": p.appended, "key_heads": key_heads,
-    }  # fmt: skip
-    if p.k is not None:
-        plan.launch(_append, batch * key_heads * ceil_div(p.appended, 16), cfg, k=p.k, v=p.v, **cache)
+@kernel(
+    "seqmix_attention_step", *TABLE_SIZES, "total", "group", "tiles", "splits", "room", "most_short", "left", "right",
+    "slopes_stride",
+)  # fmt: skip
+def _attend(
+    q: tl.tensor, q_strides: tl.tuple, k_cache: tl.tensor, k_cache_strides: tl.tuple, k_scale: tl.tensor,
+    k_scale_stride: tl.tensor, k_factor: tl.tensor, v_cache: tl.tensor, v_cache_strides: tl.tuple, v_scale: tl.tensor,
+    v_scale_stride: tl.tensor, v_factor: tl.tensor, shares: tl.tensor, share_lse: tl.tensor, out: tl.tensor,
+    lse: tl.tensor, starts: tl.tensor, key_mask: tl.tensor, key_mask_strides: tl.tuple, slopes: tl.tensor,
+    slopes_stride: tl.tensor, sinks: tl.tensor, scale: tl.tensor, softcap: tl.tensor, left: tl.tensor, right: tl.tensor,
+    lengths: tl.tensor, pages: tl.tensor, width: tl.tensor, count: tl.tensor, capacity: tl.tensor,
+    cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, appended: tl.tensor, key_heads: tl.tensor,
+    group: tl.tensor, tiles: tl.tensor, splits: tl.tensor, room: tl.tensor, most_short: tl.tensor, cfg: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes `shares` [rows, heads, splits, DV] and their lse in base 2, or without them `out` and `lse`.
 
-    programs = batch * key_heads * ceil_div(queries * group, cfg.rows)
-    filling = ceil_div(_PROGRAMS_PER_PROCESSOR * plan.gpu.processors, most(programs, 1))
-    splits = most(least(filling, least(p.capacity, queries + p.left) // _LEAST_SPLIT_KEYS, _MOST_SPLITS), 1)
-    rows = batch * queries * heads
-    shares, share_lse = plan.new("shares", (rows, splits, cfg.value_size)), plan.new("share_lse", (rows, splits))
-    shared = {"shares": shares, "share_lse": share_lse, "queries": queries, "splits": splits}
-    plan.launch(
-        _attend_split, programs * splits, cfg, **cache, **shared, q=readable(plan, p.q), group=group,
-        starts=plan.dense(p.starts), key_mask=p.key_mask, left=p.left, right=p.right,
-        scale=cfg.key_size**-0.5 if p.scale is None else p.scale, softcap=0.0 if p.softcap is None else p.softcap,
-        slopes=plan.dense(p.alibi_slopes),
-        slopes_stride=0 if p.alibi_slopes is None or p.alibi_slopes.shape[0] == 1 else heads,
-    )  # fmt: skip
-    cfg = replace(cfg, rows=_FEW_SPLITS, warps=1) if splits <= _FEW_SPLITS else replace(cfg, rows=_MOST_SPLITS)
-    plan.launch(_combine, rows, cfg, **shared, sinks=plan.dense(p.sinks), out=out, lse=lse, heads=heads)
-    return [out, lse]
+    A short sequence has `tiles` programs for each split and key head, which go round its tiles.
+    """
+    layout, table, heads = (cu_seqlens, sequences, total), (pages, width, count, capacity), key_heads * group
+    if cfg.short:
+        first_head, program, members = tl.program_id(0) % key_heads * group, tl.program_id(0) // key_heads, group
+        first_tile, split, sequence = program % tiles, program // tiles % splits, program // tiles // splits
+    else:
+        first_head, split, members = tl.program_id(0) % heads, 0, 1
+        sequence, first_tile = locate(layout, tiles - 1 - tl.program_id(0) // heads, cfg.rows)
+    batch, start, queries = span(layout, sequence)
+    new = appended if cu_seqlens is None else tl.minimum(appended, queries)
+    length, fits = cache.extent(table, lengths, sequence, new)
+    keys, key_head = tl.where(fits, length + new, 0), (first_head // group).to(tl.int64)
+    first_key = 0 if starts is None else tl.minimum(tl.maximum(tl.load(starts + sequence), 0), keys).to(tl.int32)
+    source = k_cache, k_cache_strides, v_cache, v_cache_strides, table, key_mask, key_mask_strides, sequence, key_head
+    scale *= cache.load_scale(k_scale, k_scale_stride, k_factor, key_head)
+
+    rows = tl.where((queries <= most_short) == cfg.short, queries * members, 0)
+    for first_row in tl.range(first_tile * cfg.rows, rows, tiles * cfg.rows, num_stages=1, disable_licm=True):
+        row = first_row + tl.arange(0, cfg.rows)[:, None]
+        query, head = row // members, (first_head + row % members).to(tl.int64)
+        begin = tl.maximum(first_key, keys - queries + first_row // members - left)
+        end = tl.minimum(keys, keys - queries + (first_row + cfg.rows - 1) // members + right + 1)
+        share = tl.cdiv(tl.maximum(end - begin, 0), splits * cfg.inner) * cfg.inner
+        walked = begin + split * share, tl.minimum(begin + (split + 1) * share, end)
+
+        at = rows_at(q, q_strides, batch, start + query, head, cfg.keys)
+        q_tile = tl.load(at, (row < rows) & (tl.arange(0, cfg.keys)[None, :] < cfg.key_size), other=0.0)
+        rule = scale, softcap, slopes, sequence * slopes_stride + head, left, right
+        mean, logs = _attend_rows(q_tile, keys - queries + query, walked, source, rule, cfg)
+        mean *= cache.load_scale(v_scale, v_scale_stride, v_factor, key_head)
+        logs, position = tl.where(fits, logs, float("nan")), batch * total + start + query
+        channel = tl.arange(0, cfg.values)[None, :]
+        stored = (row < rows) & (channel < cfg.value_size)
+        if shares is None:
+            weight, of_sink, top = _with_sink(logs, logs, sinks, head)
+            whole = weight + of_sink
+            tl.store(
+                out + (position * heads + head) * cfg.value_size + channel,
+                mean * (weight / tl.where(whole == 0, 1.0, whole)),
+                stored,
+            )
+            tl.store(lse + (batch * heads + head) * total + start + query, (top + tl.log2(whole)) / LOG2_E, row < rows)
+        else:
+            index = (_share_row(position, sequence, query, room) * heads + head) * splits + split
+            tl.store(shares + index * cfg.value_size + channel, mean, stored)
+            tl.store(share_lse + index, logs, row < rows)
 
 
-def _config(gpu: hardware.Gpu, p: Step, rows: int, pages: int) -> _Config:
-    key_size, value_size, itemsize = int(p.q.shape[3]), int(p.v_cache.shape[3]), p.q.element_size()
-    keys, values = power_of_two(key_size, 16), power_of_two(value_size, 16)
-    return _Config(
-        rows=16 if rows <= 16 or itemsize == 4 else 32,
-        inner=min(64, max(_TILE_BYTES // (max(keys, values) * itemsize), 16)),
-        key_size=key_size,
-        value_size=value_size,
-        keys=keys,
-        values=values,
-        page_size=0 if pages == 1 else int(p.v_cache.shape[1]),
-        softcap=p.softcap is not None,
-        precision=hardware.fp32_products(gpu) if itemsize == 4 else "ieee",
-        stages=3 if gpu.roomy else 1,
-    )
+@kernel("seqmix_attention_combine", "sequences", "total", "heads", "tiles", "splits", "room", "most_short")
+def _combine(
+    shares: tl.tensor, share_lse: tl.tensor, sinks: tl.tensor, out: tl.tensor, lse: tl.tensor, cu_seqlens: tl.tensor,
+    sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, tiles: tl.tensor, splits: tl.tensor, room: tl.tensor,
+    most_short: tl.tensor, cfg: tl.constexpr,
+) -> None:  # fmt: skip
+    """A sequence has `tiles` programs for each head, which go round its queries."""
+    head, program = tl.program_id(0) % heads, tl.program_id(0) // heads
+    split, channel = tl.arange(0, cfg.rows), tl.arange(0, cfg.values)
+    batch, start, queries = span((cu_seqlens, sequences, total), program // tiles)
+    for query in range(program % tiles, tl.where(queries <= most_short, queries, 0), tiles):
+        position = batch * total + start + query
+        index = (_share_row(position, program // tiles, query, room) * heads + head) * splits + split
+        logs = tl.load(share_lse + index, split < splits, other=float("-inf"))
+        inside = (split[:, None] < splits) & (channel[None, :] < cfg.value_size)
+        parts = tl.load(shares + index[:, None] * cfg.value_size + channel[None, :], inside, other=0.0)
+        weights, of_sink, top = _with_sink(logs, tl.max(logs), sinks, head)
+        whole = tl.sum(weights) + of_sink
+        mean = tl.sum(parts * weights[:, None], 0) / tl.where(whole == 0, 1.0, whole)
+        tl.store(out + (position * heads + head) * cfg.value_size + channel, mean, channel < cfg.value_size)
+        tl.store(lse + (batch * heads + head) * total + start + query, (top + tl.log2(whole)) / LOG2_E)
+
+
+def step(plan: Plan, p: Step, out: Any, lse: Any) -> None:
+    most_short = step_config.most_short(p)
+    begin_step(plan, p, out, lse, most_short, None)
+    if most_short is not None:
+        cfg = step_config.choose(plan.gpu, p, short=False)
+        tiles = sequences.tile_ids(p.q.shape[0], p.q.shape[1], p.cu_seqlens, cfg.rows)
+        whole = {
+            "shares": None,
+            "share_lse": None,
+            "splits": 1,
+            "room": 0,
+            "most_short": most_short,
+            "out": out,
+            "lse": lse,
+        }
+        plan.launch(_attend, tiles * p.q.shape[2], cfg, **_arguments(plan, p), **whole, tiles=tiles)
+
+
+def begin_step(plan: Plan, p: Step, out: Any, lse: Any, most_short: int | None, counter: Any) -> None:
+    """All but the long sequences' attention. It also zeroes `counter`, if given."""
+    (batch, total, heads, _), key_heads = p.q.shape, p.k_cache.shape[2]
+    layout = layout_arguments(plan, batch, total, p.cu_seqlens)
+    cache.append(plan, p)
+    zero_padding(plan, layout, out, lse.permute(0, 2, 1), counter=counter)
+    if most_short == 0 or (most_short is not None and p.cu_seqlens is None):
+        return
+    cfg, count = step_config.choose(plan.gpu, p, short=True), layout["sequences"]
+    queries = most(step_config.usual_queries(p), 1)
+    tiles = ceil_div(queries * (heads // key_heads), cfg.rows)
+    splits = step_config.splits(plan.gpu, p, count * key_heads * tiles)
+    room = most_short if most_short is not None and count * most_short < total else 0
+    shared = {"shares": None, "share_lse": None, "out": out, "lse": lse, "splits": splits, "room": room}
+    shared["most_short"] = UNLIMITED if most_short is None else most_short
+    if splits > 1:
+        rows = (count * room if room else batch * total) * heads
+        shared |= {
+            "shares": plan.new("shares", (rows, splits, cfg.value_size)),
+            "share_lse": plan.new("share_lse", (rows, splits)),
+        }
+    plan.launch(_attend, count * key_heads * tiles * splits, cfg, **_arguments(plan, p), **shared, tiles=tiles)
+    if splits > 1:
+        cfg = (
+            replace(cfg, rows=_FEW_SPLITS, warps=1)
+            if splits <= _FEW_SPLITS
+            else replace(cfg, rows=step_config.MOST_SPLITS, warps=4)
+        )
+        plan.launch(
+            _combine, count * heads * queries, replace(cfg, stages=1), **shared, sinks=plan.dense(p.sinks), **layout,
+            heads=heads, tiles=queries,
+        )  # fmt: skip
+
+
+def _arguments(plan: Plan, p: Step) -> dict[str, Any]:
+    """Those that both forms of the kernel have."""
+    return cache.cache_arguments(plan, p) | {
+        "q": readable(plan, p.q),
+        "total": p.q.shape[1],
+        "group": p.q.shape[2] // p.k_cache.shape[2],
+        "starts": plan.dense(p.starts),
+        "key_mask": p.key_mask,
+        "left": p.left,
+        "right": p.right,
+        "scale": p.score_scale,
+        "softcap": 0.0 if p.softcap is None else p.softcap,
+        "slopes": plan.dense(p.alibi_slopes),
+        "slopes_stride": 0 if p.alibi_slopes is None or p.alibi_slopes.shape[0] == 1 else p.q.shape[2],
+        "sinks": plan.dense(p.sinks),
+    }

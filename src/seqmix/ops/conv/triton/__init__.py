@@ -5,13 +5,16 @@ from typing import Any
 from torch import Tensor
 
 from seqmix.ops.conv.problem import Problem, Step
-from seqmix.ops.conv.triton.kernels import Config, convolve, convolve_backward, convolve_step
+from seqmix.ops.conv.triton.kernels import Config, convolve, convolve_backward
+from seqmix.ops.conv.triton.stepping import convolve_step, store_states
 from seqmix.runtime import sequences
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.triton.fills import fill, zero_padding
+from seqmix.runtime.slots import is_prefill
+from seqmix.runtime.triton.fills import Padding, fill, zero_padding
 from seqmix.runtime.triton.launch import Kernel, ceil_div, unsupported_dtype
 from seqmix.runtime.triton.rows import readable
 from seqmix.runtime.triton.sequences import layout_arguments
+from seqmix.runtime.triton.slots import pool_arguments, snapshot_arguments
 from seqmix.runtime.triton.sums import sum_shares
 
 _MOST_KEPT = 64  # a step holds its state in registers
@@ -26,10 +29,11 @@ def unsupported(p: Problem | Step) -> str | None:
 
 def forward(plan: Plan, p: Problem) -> list[Any]:
     out, final = p.new_results()
-    layout = layout_arguments(plan, *p.x.shape[:2], p.cu_seqlens)
+    layout = _layout(plan, p)
     if p.return_state and p.x.shape[1] == 0:
         _pass_through(plan, p.initial_state, final)
-    _launch(plan, convolve, p, **layout, out=out, final=final if p.return_state else None)
+    states = {"initial": plan.dense(p.initial_state), "final": final if p.return_state else None}
+    _launch(plan, convolve, p, **layout, **states, **pool_arguments(plan, None), seq_idx=plan.dense(p.seq_idx), out=out)
     zero_padding(plan, layout, out)
     return [out, final]
 
@@ -37,28 +41,41 @@ def forward(plan: Plan, p: Problem) -> list[Any]:
 def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
     found = {name: p.new_gradient(name) for name in p.differentiable}
     d_final, d_initial = plan.dense(grads[1]) if p.return_state else None, found.get("initial_state")
-    layout = layout_arguments(plan, *p.x.shape[:2], p.cu_seqlens)
+    layout = _layout(plan, p)
     if d_initial is not None and p.x.shape[1] == 0:
         _pass_through(plan, d_final, d_initial)
     channels, width = p.weight.shape
     shares = plan.new("shares", (_tiles(p, _config(p)), width + 1, channels))
     _launch(
         plan, convolve_backward, p, **layout, d_out=readable(plan, grads[0]), d_final=d_final, d_x=found["x"],
-        d_initial=d_initial, shares=shares,
+        initial=plan.dense(p.initial_state), seq_idx=plan.dense(p.seq_idx), d_initial=d_initial, shares=shares,
     )  # fmt: skip
     zero_padding(plan, layout, found["x"])
     sum_shares(plan, shares, found["weight"], found.get("bias"))
     return found
 
 
-def step(plan: Plan, p: Step) -> list[Any]:
-    (out,), (batch, length, channels) = p.new_results(), p.x.shape
+def step(plan: Plan, p: Step, out: Any) -> None:
+    layout, pool, inputs = _layout(plan, p), pool_arguments(plan, p), _inputs(plan, p)
     cfg = Config(int(p.weight.shape[1]), p.silu, _STEP_CHANNELS, int(p.dilation), kept=int(p.state.shape[1]))
-    plan.launch(
-        convolve_step, batch * ceil_div(channels, cfg.channels), cfg, **_inputs(plan, p), state=p.state, out=out,
-        slots=plan.dense(p.slots), token_slots=plan.dense(p.token_slots), pool_size=p.state.shape[0], length=length,
-    )  # fmt: skip
-    return [out]
+    walkers = layout["sequences"] * ceil_div(p.x.shape[2], cfg.channels)
+    if is_prefill(p):
+        _launch(plan, convolve, p, **layout, **pool, initial=p.state, final=None, seq_idx=None, out=out)
+        zero_padding(plan, layout, out)
+        plan.launch(
+            store_states, walkers, cfg, x=inputs["x"], state=p.state, **pool, **snapshot_arguments(plan, p), **layout,
+            channels=p.x.shape[2],
+        )  # fmt: skip
+    else:
+        padding = Padding.of(p.cu_seqlens, out)
+        plan.launch(
+            convolve_step, walkers + padding.programs, cfg, **inputs, state=p.state, out=out, **pool,
+            token_slots=plan.dense(p.token_slots), **padding.arguments, walkers=walkers, **layout,
+        )  # fmt: skip
+
+
+def _layout(plan: Plan, p: Problem | Step) -> dict[str, Any]:
+    return layout_arguments(plan, p.x.shape[0], p.x.shape[1], p.cu_seqlens)
 
 
 def _pass_through(plan: Plan, source: Any, target: Any) -> None:
@@ -69,13 +86,13 @@ def _pass_through(plan: Plan, source: Any, target: Any) -> None:
         plan.call(Tensor.copy_, target, source)
 
 
-def _config(p: Problem) -> Config:
-    """Four channels a thread."""
-    warps = 4 if p.x.shape[2] > 256 else 1
-    return Config(int(p.weight.shape[1]), p.silu, 128 * warps, int(p.dilation), warps=warps)
+def _config(p: Problem | Step) -> Config:
+    """Four channels a thread. `scripts/fit conv-tiles` fits this on an H100."""
+    warps, kept = 4 if p.x.shape[2] > 256 else 1, int(p.state.shape[1]) if isinstance(p, Step) else 0
+    return Config(int(p.weight.shape[1]), p.silu, 128 * warps, int(p.dilation), warps=warps, kept=kept)
 
 
-def _tiles(p: Problem, cfg: Config) -> int:
+def _tiles(p: Problem | Step, cfg: Config) -> int:
     return sequences.tile_ids(p.x.shape[0], p.x.shape[1], p.cu_seqlens, cfg.tokens * cfg.dilation) * cfg.dilation
 
 
@@ -84,9 +101,6 @@ def _inputs(plan: Plan, p: Problem | Step) -> dict[str, Any]:
     return {"x": x, "strides": x.stride(), "weight": weight, "bias": bias, "channels": p.x.shape[2]}
 
 
-def _launch(plan: Plan, kernel: Kernel, p: Problem, **arguments: Any) -> None:
+def _launch(plan: Plan, kernel: Kernel, p: Problem | Step, **arguments: Any) -> None:
     cfg = _config(p)
-    plan.launch(
-        kernel, _tiles(p, cfg) * ceil_div(p.x.shape[2], cfg.channels), cfg, **_inputs(plan, p),
-        initial=plan.dense(p.initial_state), seq_idx=plan.dense(p.seq_idx), **arguments,
-    )  # fmt: skip
+    plan.launch(kernel, _tiles(p, cfg) * ceil_div(p.x.shape[2], cfg.channels), cfg, **_inputs(plan, p), **arguments)

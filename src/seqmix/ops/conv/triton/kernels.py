@@ -15,7 +15,7 @@ import triton.language as tl
 
 from seqmix.runtime.triton.launch import kernel
 from seqmix.runtime.triton.sequences import locate, span
-from seqmix.runtime.triton.slots import slot_at, store_slot
+from seqmix.runtime.triton.slots import own_slots
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class Config:
     warps: int = 4
     stages: int = 1
     burst: int = 8  # rows loaded before the first is used, to keep the memory busy
-    kept: int = 0  # for decoding, the tokens in a state
+    kept: int = 0  # in a step, the tokens in a state
 
 
 @triton.jit
-def _load(at: tl.tensor, inside: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+def load_row(at: tl.tensor, inside: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     return tl.load(at, tl.where(wanted, inside, False), other=0.0).to(tl.float32)
 
 
@@ -47,24 +47,24 @@ def _load_burst(
 
 
 @triton.jit
-def _parameters(
+def load_parameters(
     weight: tl.tensor, bias: tl.tensor, channel: tl.tensor, inside: tl.tensor, cfg: tl.constexpr
 ) -> tl.tuple:
     weights = ()
     for i in tl.static_range(cfg.width):
-        weights += (_load(weight + channel * cfg.width + i, inside, True),)
-    return weights, tl.zeros(channel.shape, tl.float32) if bias is None else _load(bias + channel, inside, True)
+        weights += (load_row(weight + channel * cfg.width + i, inside, True),)
+    return weights, tl.zeros(channel.shape, tl.float32) if bias is None else load_row(bias + channel, inside, True)
 
 
 @triton.jit
-def _weighted(start: tl.tensor, weights: tl.tuple, rows: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
+def weighted(start: tl.tensor, weights: tl.tuple, rows: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
     for i in tl.static_range(cfg.width):
         start += weights[i] * rows[i]
     return start
 
 
 @triton.jit
-def _activated(z: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+def activated(z: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     return z * tl.sigmoid(z) if cfg.silu else z
 
 
@@ -91,15 +91,17 @@ def _strand_stride(stride: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _rows_before(
     x: tl.tensor, stride: tl.tensor, initial: tl.tensor, state_at: tl.tensor, state_stride: tl.tensor,
-    inside: tl.tensor, begin: tl.tensor, cfg: tl.constexpr,
+    has_state: tl.tensor, inside: tl.tensor, begin: tl.tensor, cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The W - 1 rows before token `begin`. Those before the sequence come from the initial state."""
     rows = ()
     for i in tl.static_range(cfg.width - 1):
         token = (begin - (cfg.width - 1) + i).to(tl.int64)
-        row = _load(x + token * stride, inside, token >= 0)
+        row = load_row(x + token * stride, inside, token >= 0)
         if initial is not None:
-            row += _load(initial + state_at + (token + cfg.width - 1) * state_stride, inside, token < 0)
+            row += load_row(
+                initial + state_at + (token + cfg.width - 1) * state_stride, inside, (token < 0) & has_state
+            )
         rows += (row,)
     return rows
 
@@ -127,12 +129,14 @@ def _same_sequence(rows: tl.tuple, numbers: tl.tuple, own: tl.tensor, newest_fir
     return kept
 
 
-@kernel("seqmix_conv_forward", "sequences", "total")
+@kernel("seqmix_conv_forward", "sequences", "total", "pool_size")
 def convolve(
-    x: tl.tensor, strides: tl.tuple, weight: tl.tensor, bias: tl.tensor, initial: tl.tensor, seq_idx: tl.tensor,
-    out: tl.tensor, final: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor,
-    channels: tl.tensor, cfg: tl.constexpr,
+    x: tl.tensor, strides: tl.tuple, weight: tl.tensor, bias: tl.tensor, initial: tl.tensor, initial_strides: tl.tuple,
+    seq_idx: tl.tensor, out: tl.tensor, final: tl.tensor, slots: tl.tensor, initial_slots: tl.tensor,
+    pool_size: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, channels: tl.tensor,
+    cfg: tl.constexpr,
 ) -> None:  # fmt: skip
+    """In a prefill, `initial` is the pool, whose states have `cfg.kept` tokens."""
     sequence, channel, strand, begin, end = _assign((cu_seqlens, sequences, total), channels, cfg)
     batch, start, phase, final_phase, length = strand
     x += batch * strides[0] + start * strides[1] + channel
@@ -140,9 +144,16 @@ def convolve(
     stride, row_stride = _strand_stride(strides[1], cfg), _strand_stride(channels, cfg)
     if (begin < end) | (begin == 0):
         inside, state_at = channel < channels, sequence * (cfg.width - 1) * row_stride + channel
-        initial_at = state_at + phase * channels
-        weights, offset = _parameters(weight, bias, channel, inside, cfg)
-        rows = _rows_before(x, stride, initial, initial_at, row_stride, inside, begin, cfg)
+        slot, own_slot = own_slots((slots, initial_slots, pool_size), sequence, length)
+        initial_at, initial_stride = 0, 0
+        if initial is not None:
+            oldest = phase + (cfg.kept - (cfg.width - 1) * cfg.dilation if cfg.kept else 0)
+            initial_at = (
+                slot * initial_strides[0] + oldest * initial_strides[1] + channel.to(tl.int64) * initial_strides[2]
+            )
+            initial_stride = _strand_stride(initial_strides[1], cfg)
+        weights, offset = load_parameters(weight, bias, channel, inside, cfg)
+        rows = _rows_before(x, stride, initial, initial_at, initial_stride, slot >= 0, inside, begin, cfg)
         for first in range(begin.to(tl.int64), end, cfg.burst):
             loaded = _load_burst(x, stride, inside, first, end, cfg)
             numbers = _load_numbers(seq_idx, total, strand, first, cfg)
@@ -151,13 +162,15 @@ def convolve(
                 rows, own = window[1:], numbers[i + cfg.width - 1]
                 if seq_idx is not None:
                     window = _same_sequence(window, numbers[i:], own, False)
-                y = _activated(_weighted(offset, weights, window, cfg), cfg)
+                y = activated(weighted(offset, weights, window, cfg), cfg)
                 if seq_idx is not None:
                     y = tl.where(own < 0, 0.0, y)
+                if slots is not None:
+                    y = tl.where(own_slot < 0, 0.0, y)
                 tl.store(out + (first + i) * row_stride, y, tl.where(first + i < end, inside, False))
         if final is not None:
             if end == length:
-                last = _rows_before(x, stride, initial, initial_at, row_stride, inside, length, cfg)
+                last = _rows_before(x, stride, initial, initial_at, initial_stride, True, inside, length, cfg)
                 for i in tl.static_range(cfg.width - 1):
                     tl.store(final + state_at + final_phase * channels + i * row_stride, last[i], inside)
 
@@ -167,7 +180,7 @@ def _score_gradient(
     d_y: tl.tensor, offset: tl.tensor, weights: tl.tuple, window: tl.tuple, cfg: tl.constexpr
 ) -> tl.tensor:
     if cfg.silu:
-        z = _weighted(offset, weights, window, cfg)
+        z = weighted(offset, weights, window, cfg)
         gate = tl.sigmoid(z)
         d_y *= gate * (1.0 + z * (1.0 - gate))
     return d_y
@@ -196,8 +209,8 @@ def convolve_backward(
     d_out += batch * d_out_strides[0] + start * d_out_strides[1] + channel
     d_x += (batch * total + start - lag * cfg.dilation) * channels + channel
     if (begin < end) | (begin == 0):
-        weights, offset = _parameters(weight, bias, channel, inside, cfg)
-        rows, later = _rows_before(x, stride, initial, initial_at, row_stride, inside, begin, cfg), (zeros,) * lag
+        weights, offset = load_parameters(weight, bias, channel, inside, cfg)
+        rows, later = _rows_before(x, stride, initial, initial_at, row_stride, True, inside, begin, cfg), (zeros,) * lag
         for first in range(begin.to(tl.int64), end + lag, cfg.burst):
             reach = tl.minimum(end + lag, length)
             loaded = _load_burst(x, stride, inside, first, reach, cfg)
@@ -217,10 +230,10 @@ def convolve_backward(
                 later = recent[:lag]
                 if seq_idx is not None:
                     recent = _same_sequence(recent, numbers[j:], numbers[j], True)
-                gradient, finished = _weighted(zeros, weights, recent, cfg), step < end + lag
+                gradient, finished = weighted(zeros, weights, recent, cfg), step < end + lag
                 if d_final is not None:
                     at = d_final + final_at + (step - length) * row_stride
-                    gradient += _load(at, inside, finished & (step >= length))
+                    gradient += load_row(at, inside, finished & (step >= length))
                 tl.store(d_x + step * row_stride, gradient, tl.where(finished & (step - lag >= begin), inside, False))
                 if d_initial is not None:
                     tl.store(d_initial + initial_at + step * row_stride, gradient, tl.where(step < lag, inside, False))
@@ -228,32 +241,3 @@ def convolve_backward(
     for i in tl.static_range(cfg.width):
         tl.store(shares + i * channels, d_weights[i], inside)
     tl.store(shares + cfg.width * channels, d_bias, inside)
-
-
-@kernel("seqmix_conv_step", "length", "pool_size")
-def convolve_step(
-    x: tl.tensor, strides: tl.tuple, weight: tl.tensor, bias: tl.tensor, state: tl.tensor, state_strides: tl.tuple,
-    out: tl.tensor, slots: tl.tensor, token_slots: tl.tensor, pool_size: tl.tensor, length: tl.tensor,
-    channels: tl.tensor, cfg: tl.constexpr,
-) -> None:  # fmt: skip
-    blocks = tl.cdiv(channels, cfg.channels)
-    batch = (tl.program_id(0) // blocks).to(tl.int64)
-    channel = (tl.program_id(0) % blocks * cfg.channels + tl.arange(0, cfg.channels)).to(tl.int64)
-    inside, slot = channel < channels, slot_at(slots, batch, pool_size)
-    weights, offset = _parameters(weight, bias, channel, inside, cfg)
-    state += channel * state_strides[2]
-    rows = ()
-    for i in tl.static_range(cfg.kept):
-        rows += (_load(state + slot * state_strides[0] + i * state_strides[1], inside, slot >= 0),)
-    tl.debug_barrier()  # every thread has read the state before any overwrites it
-    for token in range(length):
-        history = rows + (_load(x + batch * strides[0] + token * strides[1] + channel, inside, True),)  # noqa: RUF005
-        window = ()
-        for i in tl.static_range(cfg.width):
-            window += (history[cfg.kept - (cfg.width - 1 - i) * cfg.dilation],)
-        y = _activated(_weighted(offset, weights, window, cfg), cfg)
-        tl.store(out + (batch * length + token) * channels + channel, tl.where(slot >= 0, y, 0.0), inside)
-        rows, target = history[1:], store_slot(token_slots, slot, batch, token, length, pool_size)
-        if target >= 0:
-            for i in tl.static_range(cfg.kept):
-                tl.store(state + target * state_strides[0] + i * state_strides[1], rows[i], inside)

@@ -4,33 +4,40 @@ from typing import Any
 
 import torch
 
-from seqmix.chunked import finishing, work
-from seqmix.chunked.gates import gate_kind
-from seqmix.chunked.geometry import Chunks
-from seqmix.ops.delta.hopper.config import GEOMETRY
+from seqmix.chunked import course, finishing, stepping
+from seqmix.chunked.problem import Problem, Step, gate_kind
+from seqmix.ops.delta.hopper.config import KEYS, VALUES
 from seqmix.ops.delta.hopper.config import slower as slower
 from seqmix.ops.delta.hopper.kernels import family, kernel
-from seqmix.ops.delta.hopper.walks import Walks
-from seqmix.ops.delta.problem import Problem
+from seqmix.ops.delta.hopper.walks import Walks, scratch_layout
 from seqmix.runtime.hopper.launch import FORMATS, Kernel, for_tma
 from seqmix.runtime.plans.plan import Plan, Saved
 from seqmix.runtime.plans.symbols import least
-from seqmix.runtime.triton.fills import fill
 
 
-def unsupported(p: Problem) -> str | None:
+def unsupported(p: Problem | Step) -> str | None:
     if p.q.dtype not in FORMATS:
         return f"it needs bfloat16 or float16, got {p.q.dtype}"
-    needed, given = (GEOMETRY.key_size, GEOMETRY.value_size), (p.q.shape[3], p.v.shape[3])
-    return None if given == needed else f"it needs head sizes (K, V) of {needed}, got {given}"
+    sizes = key_size, value_size = int(p.q.shape[3]), int(p.v.shape[3])
+    if key_size > KEYS or key_size % 8 or value_size % 8:
+        return f"it needs head sizes (K, V) that are multiples of 8, with K up to {KEYS}, got {sizes}"
+    if gate_kind(p).gate == "channel" and value_size > VALUES:
+        return f"with a gate per channel it needs V up to {VALUES}, got {value_size}"
+    return course.unsupported_step(p)
 
 
-def cuda_kernels(p: Problem) -> list[Kernel]:
-    return family(gate_kind(p).gate == "channel", p.q.dtype)
+def cuda_kernels(p: Problem | Step) -> list[Kernel]:
+    kernels = family(gate_kind(p).gate == "channel", p.q.dtype)
+    return kernels[:2] if isinstance(p, Step) else kernels
 
 
 def saved_layout(p: Problem) -> Saved:
-    return work.scratch_layout(Chunks(GEOMETRY, *p.v.shape[:3], p.cu_seqlens), p, for_backward=True)
+    return scratch_layout(p, for_backward=True)
+
+
+def step(plan: Plan, p: Step, out: Any) -> None:
+    Walks(plan, p.as_problem(), for_backward=False, step=p).forward(out, p.state)
+    stepping.finish_prefill(plan, p, out, course.SNAPSHOT_TOKENS)
 
 
 def forward(plan: Plan, p: Problem) -> list[Any]:
@@ -44,38 +51,24 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
     if not p.save:
         walks.forward(None, None)
     found: dict[str, Any] = {name: p.new_gradient(name) for name in p.differentiable}
-    if p.initial_state is not None:
+    if p.initial_state is not None and p.initial_state.dtype == torch.float64:
         found["initial_state"] = plan.new("d_initial_state", p.state_shape)
-    sums = {
-        "token_sums": plan.new("token_sums", (walks.chunks.entries, 1, 3, GEOMETRY.chunk)),
-        "gate_sums": finishing.new_gate_sums(plan, walks.chunks, p),
-    }
+    sums = finishing.new_sums(plan, walks.chunks, p, parts=walks.chunks.geometry.slices)
     d_out, d_final = for_tma(plan, grads[0]), grads[1] if p.return_state else None
     shares = (_by_channel if walks.by_channel else _by_head)(walks, d_out, d_final, found, sums)
     if shares["q"] is not found["q"]:
         finishing.finish_keys(plan, walks.chunks, walks.inputs, shares, found, normalize=False)
-    finishing.finish_gates(plan, walks.chunks, p, walks.gates, found=found, **sums)
+    finishing.finish_gates(plan, walks.chunks, p, walks.gates, sums, found)
     return found
 
 
-def _new_shares(walks: Walks, found: dict[str, Any], sharing: int) -> dict[str, Any]:
-    """Where each `sharing` value heads leave their part of the gradients of q and k."""
-    (batch, length, heads, _), dtype = walks.p.v.shape, walks.p.v.dtype
-    shape = batch, length, heads // sharing, GEOMETRY.key_size
-    return {x: found[x] if walks.group == sharing else walks.plan.new(f"{x}_shares", shape, dtype) for x in "qk"}
-
-
 def _by_head(walks: Walks, d_out: Any, d_final: Any, found: dict[str, Any], sums: dict[str, Any]) -> dict[str, Any]:
-    plan, p = walks.plan, walks.p
-    # Two value heads add to one place in either order with the same result. More would not repeat bit for bit.
-    # TMA, which adds them, takes every tensor for bfloat16.
-    sharing = 2 if walks.group % 2 == 0 and p.v.dtype == torch.bfloat16 else 1
-    shares = _new_shares(walks, found, sharing)
-    if sharing > 1:
-        fill(plan, 0.0, *shares.values())
+    plan, team = walks.plan, walks.course.team
+    shares = finishing.new_shares(plan, found, walks.course.tracks // team, walks.p.v.dtype)
     walks.walk(
-        "backward", d_final, found.get("initial_state"), v=for_tma(plan, p.v), d_out=d_out, d_q=shares["q"],
-        d_k=shares["k"], d_v=found["v"], token_sums=sums["token_sums"], sharing=sharing,
+        "backward", d_final, found.get("initial_state"), walks.course.zeroed_counts(takes_turns=team > 1),
+        v=for_tma(plan, walks.p.v), d_out=d_out, d_q=shares["q"], d_k=shares["k"], d_v=found["v"],
+        token_sums=sums["token_sums"],
     )  # fmt: skip
     return shares
 
@@ -91,11 +84,16 @@ def _by_channel(walks: Walks, d_out: Any, d_final: Any, found: dict[str, Any], s
         "d_states": plan.new("d_states", scratch["states"].shape, p.v.dtype),
         "d_units": plan.new("d_units", scratch["units"].shape) if scaled else None,
     }
-    walks.walk("backward", d_final, found.get("initial_state"), **both, d_v=found["v"], d_v_operand=operand)
-    shares, blocks = _new_shares(walks, found, 1), least(entries, plan.gpu.processors)
+    counts = walks.course.zeroed_counts(takes_turns=False)
+    walks.walk("backward", d_final, found.get("initial_state"), counts, **both, d_v=found["v"], d_v_operand=operand)
+    shares, blocks = (
+        finishing.new_shares(plan, found, walks.chunks.heads, p.v.dtype),
+        least(entries, plan.gpu.processors),
+    )
     plan.launch(
-        kernel("channel_gradients", p.v.dtype, False), blocks, **walks.shared(scratch.get("chunk_work"), None, None),
-        **both, **sums, d_v=operand, d_q=shares["q"], d_k=shares["k"], d_gates=d_gates.view(torch.bfloat16),
-        entries=entries, blocks=blocks,
+        kernel("channel_gradients", p.v.dtype, False, False), blocks,
+        **walks.shared(walks.course.value(work=scratch.get("chunk_work"))), **both, token_sums=sums["token_sums"],
+        gate_sums=sums["gate_sums"], d_v=operand, d_q=shares["q"], d_k=shares["k"],
+        d_gates=d_gates.view(torch.bfloat16), entries=entries, blocks=blocks,
     )  # fmt: skip
     return shares

@@ -7,12 +7,22 @@
 // `channel_gradients`.
 #include "channel_walk.cuh"
 
+// See kernels.py.
 struct Arguments {
   FIELDS_OF_Arguments;
-};  // see kernels.py
+};
 
 // The warps that take a side job. Issuing a load takes a while, so they are spread, and no warp falls far behind.
 enum Role { LOADS_GATES = 1, LOADS_KEYS = 2, LOADS_REST = 7 };
+
+struct Barriers {
+  Events<1> gates_loaded, loaded;
+
+  DEVICE void init() {
+    gates_loaded.init(1);
+    loaded.init(2);
+  }
+};
 
 struct Shared {
   Box keys[2][2], gates[2][2];  // [q, k][half], and [half]
@@ -23,13 +33,14 @@ struct Shared {
   Decayed::Scales scales;
   Factors factors[2];
   Steepness steepness;
-  Events<1> gates_loaded, loaded;
+  Barriers events;
+  Tour tour;
   AllRows<2> whole_d_state, whole_d_values;
 };
 
 struct Walker {
   const Arguments& args;
-  const Piece& piece;
+  const Piece piece;
   Shared& shared;
   const int half;  // this warpgroup
   State d_state;
@@ -41,19 +52,19 @@ struct Walker {
   DEVICE void load_gates(int step) const {
     if (chunk_at(step) < 0) return;
     const GateTile tile(args.common);
-    tile.fetch(args.gates, shared.gates, piece.values(chunk_at(step)), shared.gates_loaded.expect(step, tile.bytes()));
+    tile.fetch(args.gates, shared.gates, piece.values(chunk_at(step)), shared.events.gates_loaded.expect(step, tile.bytes()));
   }
   DEVICE void load_keys(int step) const {
     const int chunk = chunk_at(step);
     if (chunk < 0) return;
-    const u32 event = shared.loaded.expect(step, sizeof(shared.keys));
+    const u32 event = shared.events.loaded.expect(step, sizeof(shared.keys));
     args.q.load<2>(shared.keys[0], piece.keys(chunk), event);
     args.k.load<2>(shared.keys[1], piece.keys(chunk), event);
   }
   DEVICE void load_rest(int step) const {
     const int chunk = chunk_at(step);
     if (chunk < 0) return;
-    const u32 event = shared.loaded.expect(step, 3 * BOX_BYTES + sizeof(Factors));
+    const u32 event = shared.events.loaded.expect(step, 3 * BOX_BYTES + sizeof(Factors));
     args.d_out.load<2>(shared.d_out[step & 1], piece.values(chunk), event);
     bulk_load(address_of(&shared.both), args.common.walk.inverses + piece.entry(chunk), BOX_BYTES, event);
     bulk_load(address_of(&shared.factors[step & 1]), args.common.walk.factors + piece.entry(chunk), sizeof(Factors),
@@ -62,10 +73,10 @@ struct Walker {
 
   // All of a chunk that needs no state. Returns whether its decay is mild.
   DEVICE bool prepare(int step, int rows) const {
-    shared.gates_loaded.wait(step);
+    shared.events.gates_loaded.wait(step);
     const Decays decays(args.common, piece.head, shared.gates[half], rows);
     shared.steepness.vote(decays);
-    shared.loaded.wait(step);
+    shared.events.loaded.wait(step);
     if (rows < CHUNK) {
       clear_tail(shared.keys[0][half], rows);
       clear_tail(shared.keys[1][half], rows);
@@ -73,7 +84,7 @@ struct Walker {
     }
     sync_block();
     if (leads_warp(LOADS_GATES)) load_gates(step + 1);
-    const bool mild = shared.steepness.lowest_level() == TOP_LEVEL;
+    const bool mild = shared.steepness.method() == AT_ONCE;
     decayed.find_units<true>(shared.keys, half);
     decayed.write_all<true>(shared.keys, half, decays, mild);
     split_square(shared.squares[half], shared.both, half);
@@ -144,23 +155,23 @@ struct Walker {
 
   DEVICE void run() {
     if (thread_index() == 0) {
-      shared.gates_loaded.init(1);
-      shared.loaded.init(2);
-      fence_shared_writes();
       load_gates(0);
       load_keys(0);
       load_rest(0);
     }
-    sync_block();
-    d_state = first_state(args.common.walk, piece, half);
+    d_state = first_state(args.common.walk.course, shared.tour, half);
     for (int step = 0; step < piece.chunks; ++step) take_chunk(step);
-    if (args.common.walk.last && (MAPS || piece.opens)) store_last_state(args.common.walk, piece, half, d_state);
+    store_last_state(args.common.walk.course, shared.tour, half, d_state);
     if (leads_warpgroup()) await_stores<0>();
   }
 };
 
 KERNEL(seqmix_delta_channel_backward, 2 * WARPGROUP, Shared, Arguments) {
-  const Piece piece(args.common.walk);
-  if (MAPS && skips_map(args.common.walk, piece, true)) return;
-  Walker{args, piece, shared_memory<Shared>(), warpgroup()}.run();
+  Shared& shared = shared_memory<Shared>();
+  const Walk& walk = args.common.walk;
+  const auto next = [&](bool is_first) { return next_part<2 * WARPGROUP, /*REVERSED=*/true>(walk, shared, is_first); };
+  if (!next(true)) return;
+  do {
+    Walker{args, Piece(walk.course, shared.tour.part), shared, warpgroup()}.run();
+  } while (next(false));
 }

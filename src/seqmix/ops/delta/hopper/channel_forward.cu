@@ -5,16 +5,31 @@
 //   the two state warpgroups                    E = T (V - K S)         O = Q S + P E       S' = y S + W^T E
 //
 // Only the output leaves the chip, unless S, E, P and T are kept for the backward.
-#include "channel_walk.cuh"
+#include "channel_pairs.cuh"
 #include "inverse.cuh"
 
+// See kernels.py.
 struct Arguments {
   FIELDS_OF_Arguments;
-};  // see kernels.py
+};
 
 constexpr u32 STAGES = 2, FACTOR_STAGES = 3;
 
 using Budget = RegisterBudget<2, 104>;
+
+struct Barriers {
+  Events<1> keys_loaded, gates_loaded, values_loaded[2], gates_read, paired;
+  Events<1> measured;  // a chunk's norms are ready, and so is the inverse of the one before
+
+  DEVICE void init() {
+    keys_loaded.init(1);
+    gates_loaded.init(1);
+    for (auto& events : values_loaded) events.init(1);
+    gates_read.init(1);
+    paired.init(STATE_WARPS);
+    measured.init(1);
+  }
+};
 
 struct Shared {
   Box keys[2][2], gates[2][2];  // [q, k][half], and [half]
@@ -26,8 +41,9 @@ struct Shared {
   Factors factors[FACTOR_STAGES];
   float own_scores[CHUNK];  // q . k of each token, which has no decay
   Steepness steepness;
-  Events<1> keys_loaded, gates_loaded, values_loaded[2], gates_read, paired;
-  Events<1> measured;  // a chunk's norms are ready, and so is the inverse of the one before
+  BlockSteps block_steps;
+  Barriers events;
+  Tour tour;
   AllRows<1> whole_scores;
   AllRows<2> whole_state, whole_errors;
   float score_units[STAGES];
@@ -35,12 +51,12 @@ struct Shared {
 
 struct Inverter {
   const Arguments& args;
-  const Piece& piece;
+  const Piece piece;
   Shared& shared;
 
   DEVICE void load_keys(int chunk) const {
     if (chunk >= piece.chunks) return;
-    const u32 event = shared.keys_loaded.expect(chunk, (MAPS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
+    const u32 event = shared.events.keys_loaded.expect(chunk, (MAPS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
     args.k.load<2>(shared.keys[1], piece.keys(chunk), event);
     if (!MAPS) args.q.load<2>(shared.keys[0], piece.keys(chunk), event);
     bulk_load(address_of(&shared.factors[chunk % FACTOR_STAGES]), args.common.walk.factors + piece.entry(chunk),
@@ -58,12 +74,12 @@ struct Inverter {
   DEVICE void load_gates(int chunk) const {
     if (chunk >= piece.chunks) return;
     const GateTile tile(args.common);
-    tile.fetch(args.gates, shared.gates, piece.values(chunk), shared.gates_loaded.expect(chunk, tile.bytes()));
+    tile.fetch(args.gates, shared.gates, piece.values(chunk), shared.events.gates_loaded.expect(chunk, tile.bytes()));
   }
 
   DEVICE void measure(int chunk) const {
     Box *q = shared.keys[0], *k = shared.keys[1];
-    shared.keys_loaded.wait(chunk);
+    shared.events.keys_loaded.wait(chunk);
     if (piece.rows(chunk) < CHUNK) {
       for (int half = 0; half < 2; ++half) {
         clear_tail(q[half], piece.rows(chunk));
@@ -80,7 +96,7 @@ struct Inverter {
     if (!MAPS && holds_diagonal()) UNROLL for (int i = 0; i < 2; ++i) shared.own_scores[own_row(i)] = diagonal(pairs, i);
     if (leads_warpgroup()) await_stores<0>();
     sync_warpgroup();
-    if (leads_warpgroup()) shared.measured.arrive(chunk);
+    if (leads_warpgroup()) shared.events.measured.arrive(chunk);
   }
 
   DEVICE void keep(int chunk) const {
@@ -102,11 +118,11 @@ struct Inverter {
     for (int chunk = 0; chunk < piece.chunks; ++chunk) {
       measure(chunk);
       if (leads_warpgroup()) {
-        shared.gates_read.wait(chunk);
+        shared.events.gates_read.wait(chunk);
         load_gates(chunk + 1);
         prefetch(chunk);
       }
-      shared.paired.wait(chunk);
+      shared.events.paired.wait(chunk);
       if (leads_warpgroup()) load_keys(chunk + 1);
       sync_warp();
       const auto kept = load_diagonal_block(shared.scratch);
@@ -116,13 +132,13 @@ struct Inverter {
       sync_warpgroup();
       if (!MAPS && args.common.walk.states) keep(chunk);
     }
-    if (leads_warpgroup()) shared.measured.arrive(piece.chunks);
+    if (leads_warpgroup()) shared.events.measured.arrive(piece.chunks);
   }
 };
 
 struct Walker {
   const Arguments& args;
-  const Piece& piece;
+  const Piece piece;
   Shared& shared;
   const int half;  // this warpgroup
   State state;
@@ -135,34 +151,7 @@ struct Walker {
   DEVICE void load_values(int chunk) const {
     if (chunk < 0 || piece.from_identity) return;
     args.v.load<1>(&shared.values[half], piece.values(chunk, half),
-                   shared.values_loaded[half].expect(chunk, BOX_BYTES));
-  }
-
-  // Warpgroup 0 takes the rows of Q, and 1 those of K.
-  template <int N>
-  DEVICE void find_pairs(Accumulator<N>& pairs, const Decayed& decayed, Use columns, int first = 0) const {
-    multiply<KEY_SIZE, FORMAT>(pairs, OVERWRITE, along(decayed.boxes[MAPS ? K_IN : half]),
-                               along(decayed.boxes[columns], first));
-    finish<0>(pairs);
-  }
-
-  DEVICE void pair_by_levels(Accumulator<CHUNK>& pairs, const Decayed& decayed, const Decays& decays,
-                             int lowest) const {
-    NO_UNROLL for (int number = lowest; number <= TOP_LEVEL; ++number) {
-      const Level level(number, lowest);
-      decayed.write<MAPS, K_IN>(
-          shared.keys, half, [&](int, int pair) { return decays.level_factors(number, level.after_middle(), pair); });
-      if (level.whole)
-        decayed.write<K_OUT, K_OUT>(shared.keys, half,
-                                    [&](int, int pair) { return decays.level_factors(number, 0, pair); });
-      publish();
-      UNROLL for (int first = 0; first < CHUNK; first += 32) {  // there are no registers for all columns at once
-        Accumulator<32> all;
-        find_pairs(all, decayed, level.whole ? K_OUT : K_IN, first);
-        UNROLL for (int i = first / 2; i < first / 2 + 16; ++i) pairs.x[i] = level.has(i) ? all.x[i % 16] : pairs.x[i];
-      }
-      sync_block();
-    }
+                   shared.events.values_loaded[half].expect(chunk, BOX_BYTES));
   }
 
   DEVICE void store_pairs(int chunk, Accumulator<CHUNK>& pairs) const {
@@ -188,34 +177,36 @@ struct Walker {
     }
     fence_shared_writes();
     sync_warp();
-    if (lane() == 0) shared.paired.arrive(chunk);
+    if (lane() == 0) shared.events.paired.arrive(chunk);
   }
 
   // All of a chunk that needs no state. Returns whether its decay is mild.
   DEVICE bool prepare(int chunk) {
     const Decayed decayed = decayed_at(chunk);
-    shared.gates_loaded.wait(chunk);
+    shared.events.gates_loaded.wait(chunk);
     const Decays decays(args.common, piece.head, shared.gates[half], piece.rows(chunk));
     shared.steepness.vote(decays);
     if (leads_warpgroup()) await_stores<1>();  // the state that was in `decayed`
     sync_block();
-    if (thread_index() == 0) shared.gates_read.arrive(chunk);
-    const int lowest = shared.steepness.lowest_level();
-    const bool mild = lowest == TOP_LEVEL;
-    shared.keys_loaded.wait(chunk);
-    if (piece.rows(chunk) < CHUNK) shared.measured.wait(chunk);  // and the tails are clear
+    if (thread_index() == 0) shared.events.gates_read.arrive(chunk);
+    const Method method = shared.steepness.method();
+    const bool mild = method == AT_ONCE;
+    shared.events.keys_loaded.wait(chunk);
+    if (piece.rows(chunk) < CHUNK) shared.events.measured.wait(chunk);  // and the tails are clear
     decayed.find_units<!MAPS>(shared.keys, half);
 
     Accumulator<CHUNK> pairs = {};
-    if (!mild) pair_by_levels(pairs, decayed, decays, lowest);
+    const Pairer pairer{decayed, shared.keys, half};
+    if (method == BY_BLOCKS) pairer.by_blocks(pairs, decays, shared.block_steps);
+    if (method == BY_LEVELS) pairer.by_levels(pairs, decays);
     decayed.write_all<!MAPS>(shared.keys, half, decays, mild);
     if (leads_warpgroup()) {
       await_stores<0>();
       load_values(chunk - 1);
     }
     publish();
-    if (mild) find_pairs(pairs, decayed, K_OUT);
-    shared.measured.wait(chunk);
+    if (mild) pairer.find(pairs, K_OUT);
+    shared.events.measured.wait(chunk);
     store_pairs(chunk, pairs);
     return mild;
   }
@@ -227,6 +218,7 @@ struct Walker {
     const Factors& factors = shared.factors[chunk % FACTOR_STAGES];
     Box& values = shared.values[half];
     Box* squares = shared.squares[chunk % STAGES];
+    if (!MAPS) state_rows(walk.course, shared.tour, half).store_snapshots(chunk * CHUNK, state);
     if (mild) decayed.apply_decay(state);
     auto entering = narrowed(shared.whole_state, state);
     if (!mild) decayed.apply_decay(state);
@@ -236,7 +228,7 @@ struct Walker {
     if constexpr (!MAPS)
       multiply(out, OVERWRITE, entering, along(decayed.boxes[Q_IN]), entering.unit * decayed.unit(Q_IN));
     if (!piece.from_identity) {
-      shared.values_loaded[half].wait(chunk);
+      shared.events.values_loaded[half].wait(chunk);
       if (piece.rows(chunk) < CHUNK) {
         clear_tail(values, piece.rows(chunk));
         sync_warpgroup();
@@ -299,7 +291,7 @@ struct Walker {
   }
 
   DEVICE void run() {
-    state = first_state(args.common.walk, piece, half);
+    state = first_state(args.common.walk.course, shared.tour, half);
     bool mild = false;
     for (int chunk = -1; chunk < piece.chunks; ++chunk) {
       bool next_mild = false;
@@ -311,37 +303,30 @@ struct Walker {
           await_stores<0>();
           load_values(chunk);
         }
-        shared.measured.wait(chunk + 1);
+        shared.events.measured.wait(chunk + 1);
       }
       if (chunk >= 0) advance(chunk, mild);
       mild = next_mild;
     }
-    if (args.common.walk.last && (MAPS || piece.closes)) store_last_state(args.common.walk, piece, half, state);
+    store_last_state(args.common.walk.course, shared.tour, half, state);
   }
 };
 
 KERNEL(seqmix_delta_channel_forward, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
-  const Piece piece(args.common.walk);
-  if (MAPS && skips_map(args.common.walk, piece, false)) return;
-  if (thread_index() == 0) {
-    shared.keys_loaded.init(1);
-    shared.gates_loaded.init(1);
-    shared.values_loaded[0].init(1);
-    shared.values_loaded[1].init(1);
-    shared.gates_read.init(1);
-    shared.measured.init(1);
-    shared.paired.init(STATE_WARPS);
-    fence_shared_writes();
-  }
-  sync_threads(BLOCK_BARRIER, Budget::THREADS);
+  const auto next = [&](bool is_first) { return next_part<Budget::THREADS, /*REVERSED=*/false>(args.common.walk, shared, is_first); };
+  if (!next(true)) return;
   if (Budget::is_helper()) {
     Budget::become_helper();
-    Inverter{args, piece, shared}.run();
-    if (leads_warpgroup()) await_stores<0>();
+    do {
+      Inverter{args, Piece(args.common.walk.course, shared.tour.part), shared}.run();
+      if (leads_warpgroup()) await_stores<0>();
+    } while (next(false));
   } else {
     Budget::become_main();
-    Walker{args, piece, shared, warpgroup()}.run();
-    if (leads_warpgroup()) await_stores<0>();
+    do {
+      Walker{args, Piece(args.common.walk.course, shared.tour.part), shared, warpgroup()}.run();
+      if (leads_warpgroup()) await_stores<0>();
+    } while (next(false));
   }
 }

@@ -1,14 +1,15 @@
 // KDA's gradients of q, k and the gates, for all chunks in parallel, from the entering state S, the leaving state's
-// gradient D, and E and dV of the two walks. triton/gradients.py has the equations, and says why the terms of N must
+// gradient D, and E and dV of the two walks. chunked/triton/gradients.py has the equations, and says why the terms of N must
 // come from the products' rounded operands.
 //
 // A block takes every `blocks`-th chunk. The value side is used up early, so the next chunk's loads overlap the rest.
 // The keys and gates are needed to the end, so theirs come from L2 and overlap the next chunk's first products.
-#include "channel_gates.cuh"
+#include "channel_products.cuh"
 
+// See kernels.py.
 struct Arguments {
   FIELDS_OF_Arguments;
-};  // see kernels.py
+};
 
 struct Chunk {
   Position at;  // in a tensor of value heads
@@ -17,14 +18,11 @@ struct Chunk {
 
   Chunk() = default;
   DEVICE Chunk(const Walk& walk, int entry) : entry(entry) {
-    const int tile_id = entry / walk.heads;
-    const int count = max((walk.length + CHUNK - 1) / CHUNK, 1);
-    const int start = tile_id % count * CHUNK;
-    const Work work = walk.work ? walk.work[tile_id] : Work{tile_id / count, start, min(walk.length - start, CHUNK)};
-    at = {work.batch, work.start, entry % walk.heads, 0};
+    const Work work = walk.course.chunk(entry / walk.course.heads);
+    at = {work.batch, work.start, entry % walk.course.heads, 0};
     rows = work.length;
   }
-  DEVICE Position keys(const Walk& walk) const { return {at.batch, at.token, at.head / walk.group, 0}; }
+  DEVICE Position keys(const Walk& walk) const { return {at.batch, at.token, at.head / walk.course.group, 0}; }
 };
 
 // dP or dL below the diagonal, with its rows' norms, and W X transposed.
@@ -62,13 +60,6 @@ struct Shared {
   Steepness steepness;
   Events<1> values_loaded, keys_loaded;
 };
-
-// This warpgroup's half of q or k, transposed, times factors [channels, tokens].
-template <class Function>
-DEVICE Narrowed<FORMAT, CHUNK> scaled(const Box& box, Function factors) {
-  const auto x = load<true, FORMAT>(box);
-  return narrowed<CHUNK>(EachRow{}, [&](int pair) { return x[pair] * factors(pair); });
-}
 
 struct Worker {
   const Arguments& args;
@@ -113,7 +104,8 @@ struct Worker {
   DEVICE void prefetch_keys(int step) const {
     by_warp(PREFETCHES_GATES, step, [&](const Chunk& chunk) { GateTile(args.common).prefetch(args.gates, chunk.at); });
     by_warp(PREFETCHES_KEYS, step, [&](const Chunk& chunk) {
-      args.q.prefetch<2>(chunk.keys(args.common.walk)), args.k.prefetch<2>(chunk.keys(args.common.walk));
+      args.q.prefetch<2>(chunk.keys(args.common.walk));
+      args.k.prefetch<2>(chunk.keys(args.common.walk));
     });
   }
   DEVICE void load_keys(int step) const {
@@ -181,8 +173,8 @@ struct Worker {
   }
 
   // Adds the share of the pairs in dP and dL, whose decay is later(i) earlier(j).
-  template <class Later, class Earlier>
-  DEVICE void add_pairs(const Factors& factors, const Box& d_p, const Box& d_l, Later later, Earlier earlier) {
+  template <class Later, class Earlier, class Products>
+  DEVICE void add_pairs(const Factors& factors, const Box& d_p, const Box& d_l, Later later, Earlier earlier, Products products) {
     const auto add_rows = [&](Accumulator<CHUNK>& d_x, const Accumulator<CHUNK>& by, const Narrowed<FORMAT, CHUNK>& x) {
       UNROLL for (int pair = 0; pair < 16; ++pair) {
         d_x.set(pair, d_x[pair] + by[pair] * later(pair));
@@ -192,14 +184,14 @@ struct Worker {
     const auto unit = [&](int which) { return unit_at(&shared.d_pair_units[which]); };
     Accumulator<CHUNK> by;
     auto w = scaled(keys[1][half], [&](int pair) { return earlier(pair) * at_columns(factors.writing, pair); });
-    multiply(by, OVERWRITE, w, along(&d_p), w.unit * unit(0));
+    products.start(by, OVERWRITE, w, along(&d_p), w.unit * unit(0));
     auto q = scaled(keys[0][half], later);
     finish<0>(by);
     add_rows(d_q, by, q);
-    multiply(by, OVERWRITE, q, down(&d_p), q.unit * unit(0));
+    products.start(by, OVERWRITE, q, down(&d_p), q.unit * unit(0));
     finish<0>(by);
     auto k = scaled(keys[1][half], later);
-    multiply(by, ADD, k, down(&d_l), k.unit * unit(1));
+    products.start(by, ADD, k, down(&d_l), k.unit * unit(1));
     finish<0>(by);
     UNROLL for (int pair = 0; pair < 16; ++pair) {
       d_running.set(pair, d_running[pair] - by[pair] * w.value(pair));
@@ -208,29 +200,32 @@ struct Worker {
     }
     const auto raw_k = load<true, FORMAT>(keys[1][half]);
     sum_channels(K_D_W, ADD, [&](int pair) { return by[pair] * raw_k[pair]; });
-    multiply(by, OVERWRITE, w, along(&d_l), w.unit * unit(1));
+    products.start(by, OVERWRITE, w, along(&d_l), w.unit * unit(1));
     finish<0>(by);
     add_rows(d_k, by, scaled(keys[1][half], later));
   }
 
-  DEVICE void through_pairs(const Factors& factors, const Decays& decays, int lowest) {
+  DEVICE void through_pairs(const Factors& factors, const Decays& decays, Method method) {
     Accumulator<CHUNK> decay;
     const auto own = [&](int pair) { return decay[pair]; };
     const auto inverse = [&](int pair) { return Pair{reciprocal(decay[pair].x), reciprocal(decay[pair].y)}; };
-    if (lowest == TOP_LEVEL) {
+    const Box &d_p = shared.own[0][D_PAIRS], &d_l = shared.own[1][D_PAIRS];
+    if (method == AT_ONCE) {
       decay.fill([&](int pair) { return decays.in(true, pair); });
-      return add_pairs(factors, shared.own[0][D_PAIRS], shared.own[1][D_PAIRS], own, inverse);
+      return add_pairs(factors, d_p, d_l, own, inverse, WholeProducts{});
     }
-    NO_UNROLL for (int number = lowest; number <= TOP_LEVEL; ++number) {
-      const Level level(number, lowest);
+    if (method == BY_BLOCKS) {
+      const Blocks blocks(decays);
+      decay.fill([&](int pair) { return powers(blocks.since_middle(decays, pair)); });
+      return add_pairs(factors, d_p, d_l, own, inverse, BlockProducts(blocks));
+    }
+    NO_UNROLL for (Level level = {0}; level.number < LEVELS; ++level.number) {
       auto d_pairs = load(shared.own[half][D_PAIRS]);
-      UNROLL for (int pair = 0; pair < 16; ++pair) d_pairs.x[pair] &=
-          pair_mask(level.has(2 * pair), level.has(2 * pair + 1));
+      UNROLL for (int i = 0; i < 16; ++i) d_pairs.x[i] &= pair_mask(level.has(2 * i), level.has(2 * i + 1));
       store(&shared.errors[half], d_pairs);
-      decay.fill([&](int pair) { return decays.level_factors(number, level.after_middle(), pair); });
+      decay.fill([&](int pair) { return decays.level_factors(level, pair); });
       publish();
-      add_pairs(factors, shared.errors[0], shared.errors[1], own,
-                [&](int pair) { return level.whole ? inverse(pair) : own(pair); });
+      add_pairs(factors, shared.errors[0], shared.errors[1], own, own, WholeProducts{});
       sync_block();
     }
   }
@@ -349,15 +344,15 @@ struct Worker {
     if (leads_warp(FINDS_CHUNK)) find_chunk(chunk.entry + args.blocks, step + 1);
     publish();
     load_values(step + 1);
-    const int lowest = shared.steepness.lowest_level();
-    const bool mild = lowest == TOP_LEVEL;  // in which case each state has half of the decay already
+    const Method method = shared.steepness.method();
+    const bool mild = method == AT_ONCE;  // in which case each state has half of the decay already
     if (holds_diagonal())
       UNROLL for (int i = 0; i < 2; ++i) shared.d_whole[64 * half + own_row(i)] =
           d_whole[i] * (mild ? 1 : power_of_2(decays.total[i]));
     sync_warp();
 
     through_states(factors, decays, mild, d_w);
-    through_pairs(factors, decays, lowest);
+    through_pairs(factors, decays, method);
     load_errors(step + 1);
     prefetch_keys(step + 1);
     store_key_gradients(chunk, factors);

@@ -9,25 +9,11 @@
 //
 // The norms' gradients are applied here. Those of beta and the gates leave as sums per token, for `finish_gates`.
 // Shared memory has room for two chunks of q and k only, so the rest is prefetched to L2 and loaded as room comes free.
-#include "chunk.cuh"
+#include "head_gradients.cuh"
 
-struct TokenGradients {
-  float running[CHUNK];  // of G, where it scales what the token reads and its pairs
-  float carried[CHUNK];  // of G_C - G, where it scales what the token writes to the leaving state
-  float beta[CHUNK];
-};
-
+// See kernels.py.
 struct Arguments {
   FIELDS_OF_Arguments;
-};  // see kernels.py
-
-// Partial sums per token, by warpgroup.
-struct Sums {
-  float pair_rows[2][CHUNK], pair_columns[2][4][CHUNK];  // of dP P or dL L, off the diagonal; the columns without beta
-  float own[2][CHUNK];                                   // dP P without beta, or dV . E, on the diagonal
-  float reading[2][CHUNK], writing[2][CHUNK];            // q . dQ + k . dK through S, and k . (E D^T)
-  float q_radial[2][CHUNK], k_radial[2][CHUNK];          // q . dQ and k . dK
-  float decay[2][4];                                     // of D S
 };
 
 // The warps that take a side job. Issuing a load takes a while, so they are spread, and no warp falls far behind.
@@ -39,6 +25,18 @@ enum Role {
   STORES_TOKEN_SUMS = 6  // and the next
 };
 
+struct Barriers {
+  Events<2> keys_loaded;
+  Events<1> inverse_loaded, values_loaded, d_out_loaded;
+
+  DEVICE void init() {
+    keys_loaded.init(1);
+    inverse_loaded.init(1);
+    values_loaded.init(1);
+    d_out_loaded.init(1);
+  }
+};
+
 struct Shared {
   Box keys[2][2][2];    // [stage][q, k][half]. dQ and dK take their place on the way out.
   Box gradients[2][2];  // [dO, dV][half]
@@ -47,8 +45,8 @@ struct Shared {
   Box inverse, scores, d_pairs[2];  // dP and dL
   Factors factors[2];
   Sums sums;
-  Events<2> keys_loaded;
-  Events<1> inverse_loaded, values_loaded, d_out_loaded;
+  Barriers events;
+  Tour tour;
   AllRows<2> whole_d_state, whole_scores, whole_errors, whole_d_values;
   AllRows<1> whole_d_pairs[2];
   struct {
@@ -66,6 +64,8 @@ struct Walker {
   // Steps count from the last chunk.
   DEVICE int chunk_at(int step) const { return piece.chunks - 1 - step; }
 
+  DEVICE Turns turns() const { return {args.walk.course, shared.tour, half}; }
+
   // For a unit that both warpgroups know.
   DEVICE void keep(float& kept, Unit unit) const {
     if (half == 0) keep_unit(&kept, unit);
@@ -76,7 +76,7 @@ struct Walker {
   DEVICE void load_keys(int step) {
     const int chunk = chunk_at(step);
     if (chunk < 0) return;
-    const u32 event = shared.keys_loaded.expect(step, 4 * BOX_BYTES + sizeof(Factors));
+    const u32 event = shared.events.keys_loaded.expect(step, 4 * BOX_BYTES + sizeof(Factors));
     args.q.load<2>(shared.keys[step & 1][0], piece.keys(chunk), event);
     args.k.load<2>(shared.keys[step & 1][1], piece.keys(chunk), event);
     bulk_load(address_of(&shared.factors[step & 1]), args.walk.factors + piece.entry(chunk), sizeof(Factors), event);
@@ -88,35 +88,35 @@ struct Walker {
     args.d_out.prefetch<2>(piece.values(chunk));
     if (MAPS) return;
     args.v.prefetch<2>(piece.values(chunk));
-    bulk_prefetch(args.walk.states + piece.entry(chunk), sizeof(SavedState));
+    bulk_prefetch(args.walk.states + piece.slice_entry(chunk), sizeof(SavedState));
   }
   DEVICE void load_inverse(int step) {
     if (chunk_at(step) < 0) return;
-    const u32 event = shared.inverse_loaded.expect(step, BOX_BYTES);
+    const u32 event = shared.events.inverse_loaded.expect(step, BOX_BYTES);
     bulk_load(address_of(&shared.inverse), args.walk.inverses + piece.entry(chunk_at(step)), BOX_BYTES, event);
   }
   DEVICE void load_values(int step) {
     const int chunk = chunk_at(step);
     if (chunk < 0) return;
     if (!MAPS) {
-      const u32 event = shared.values_loaded.expect(step, sizeof(SavedState) + 2 * BOX_BYTES);
-      bulk_load(address_of(&shared.state), args.walk.states + piece.entry(chunk), sizeof(SavedState), event);
+      const u32 event = shared.events.values_loaded.expect(step, sizeof(SavedState) + 2 * BOX_BYTES);
+      bulk_load(address_of(&shared.state), args.walk.states + piece.slice_entry(chunk), sizeof(SavedState), event);
       args.v.load<2>(shared.values, piece.values(chunk), event);
     }
-    args.d_out.load<2>(shared.gradients[0], piece.values(chunk), shared.d_out_loaded.expect(step, 2 * BOX_BYTES));
+    args.d_out.load<2>(shared.gradients[0], piece.values(chunk), shared.events.d_out_loaded.expect(step, 2 * BOX_BYTES));
   }
 
   // Only a piece's last chunk, the first step, can be short.
   DEVICE void clear_tails() {
     const int rows = piece.rows(chunk_at(0));
     if (rows == CHUNK) return;
-    shared.keys_loaded.wait(0);
-    shared.d_out_loaded.wait(0);
+    shared.events.keys_loaded.wait(0);
+    shared.events.d_out_loaded.wait(0);
     clear_tail(shared.keys[0][0][half], rows);
     clear_tail(shared.keys[0][1][half], rows);
     clear_tail(shared.gradients[0][half], rows);
     if (!MAPS) {
-      shared.values_loaded.wait(0);
+      shared.events.values_loaded.wait(0);
       clear_tail(shared.values[half], rows);
     }
     sync_block();
@@ -130,8 +130,8 @@ struct Walker {
     const Factors& factors = shared.factors[step & 1];
     auto leaving = narrowed(shared.whole_d_state, d_state);
     keep(shared.units.d_state, leaving.unit);
-    if (!MAPS) keep(shared.units.state, unit_at(&args.walk.units[piece.entry(chunk_at(step))].state));
-    shared.keys_loaded.wait(step);
+    if (!MAPS) keep(shared.units.state, unit_at(&args.walk.units[piece.slice_entry(chunk_at(step))].state));
+    shared.events.keys_loaded.wait(step);
     Accumulator<CHUNK / 2> scores;  // half of the columns
     Accumulator<CHUNK> d_values, errors;
     multiply<KEY_SIZE, FORMAT>(scores, OVERWRITE, along(q), along(k, 32 * half));
@@ -150,15 +150,15 @@ struct Walker {
     if (leads_warp(PREFETCHES)) prefetch(step + 1);
 
     if constexpr (!MAPS) {
-      shared.values_loaded.wait(step);
+      shared.events.values_loaded.wait(step);
       multiply<KEY_SIZE>(errors, OVERWRITE, along(shared.state.boxes[half]), along(k), unit_at(&shared.units.state));
       sum_decay_gradient();
     }
     const float decay = factors.decay();
     d_state.fill([&](int pair) { return d_state[pair] * decay; });
     d_values.fill([&](int pair) { return d_values[pair] * at_columns(factors.k_out, pair); });
-    shared.d_out_loaded.wait(step);
-    shared.inverse_loaded.wait(step);
+    shared.events.d_out_loaded.wait(step);
+    shared.events.inverse_loaded.wait(step);
     Fragments<FORMAT, CHUNK> d_out = {};
     if (!piece.from_identity) d_out = load<true, FORMAT>(shared.gradients[0][half]);
     auto read = narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_out[pair] * at_columns(factors.q_in, pair); });
@@ -260,6 +260,7 @@ struct Walker {
                          half ? d_values * errors : errors);
     multiply<KEY_SIZE, FORMAT>(products, OVERWRITE, along(shared.keys[step & 1][half]), along(k));
     multiply<VALUE_SIZE>(d_q, OVERWRITE, along(shared.gradients[0]), down<2>(&shared.state.boxes[0][half]), state);
+    turns().pass(step);
     finish<1>(d_pairs, products);
     finish_pairs(factors, d_pairs, products);
     multiply<VALUE_SIZE>(d_k, OVERWRITE, along(shared.gradients[1]), down<2>(&shared.state.boxes[0][half]),
@@ -297,21 +298,22 @@ struct Walker {
     if constexpr (!SCALED) commit_products();
     store_row_sums(shared.sums.reading[half], reading);
     store_row_sums(shared.sums.writing[half], writing);
+    turns().take(step);
     finish<1>(d_q);
     sum_radial(shared.sums.q_radial[half], d_q, own_q);
     finish<0>(d_k);
     sum_radial(shared.sums.k_radial[half], d_k, own_k);
     sync_block();
 
-    stage_gradient(q[half], d_q, own_q, shared.sums.q_radial, factors.q_norm, args.walk.scale, rows);
-    stage_gradient(k[half], d_k, own_k, shared.sums.k_radial, factors.k_norm, 1, rows);
+    stage_gradient(args.walk, q[half], d_q, own_q, shared.sums.q_radial, factors.q_norm, args.walk.scale, rows);
+    stage_gradient(args.walk, k[half], d_k, own_k, shared.sums.k_radial, factors.k_norm, 1, rows);
     fence_shared_writes();
     sync_warpgroup();
-    store_gradient(args.d_q, q[half], chunk);
-    store_gradient(args.d_k, k[half], chunk);
+    turns().store(args.d_q, piece.keys(chunk), q[half], rows);
+    turns().store(args.d_k, piece.keys(chunk), k[half], rows);
     if (leads_warpgroup()) commit_stores();
     if (warp_uniform(thread_index() / CHUNK) == STORES_TOKEN_SUMS / 2)
-      store_token_gradients(factors, args.token_sums[piece.entry(chunk)]);
+      store_token_gradients(shared.sums, factors, args.token_sums[piece.slice_entry(chunk)]);
   }
 
   // Without units, a sum's terms are one group of products.
@@ -323,59 +325,13 @@ struct Walker {
       append<CHUNK>(sum, ADD, d_pairs, down(&x));
   }
 
-  DEVICE static void sum_radial(float* sums, const Accumulator<64>& gradient, const Fragments<FORMAT, 64>& x) {
-    float rows[2] = {};
-    UNROLL for (int pair = 0; pair < 16; ++pair) add_dot(rows[pair % 2], gradient[pair], x[pair]);
-    store_row_sums(sums, rows);
-  }
-
-  // Removes the part of a gradient that would only change the row's norm, and zeroes the rows past the end.
-  DEVICE void stage_gradient(Box& box, const Accumulator<64>& gradient, const Fragments<FORMAT, 64>& x,
-                             const float (&radial)[2][CHUNK], const float* norms, float scale, int rows) const {
-    float along_x[2];
-    UNROLL for (int i = 0; i < 2; ++i) {
-      const float norm = scale == 0 || !args.walk.normalize ? 0 : norms[own_row(i)] * reciprocal(scale);
-      along_x[i] = (radial[0][own_row(i)] + radial[1][own_row(i)]) * norm * norm;
-    }
-    auto result = fragments<FORMAT, 64>([&](int pair) { return gradient[pair] - x[pair] * along_x[pair % 2]; });
-    UNROLL for (int pair = 0; pair < 16; ++pair) result.x[pair] = own_row(pair % 2) < rows ? result.x[pair] : 0;
-    store(&box, result);
-  }
-
-  DEVICE void store_gradient(const Tensor& target, Box& box, int chunk) const {
-    Position at = piece.values(chunk, half);
-    if (args.sharing == 1) return target.store(at, box, piece.rows(chunk));
-    at.head /= 2;
-    if (leads_warpgroup()) tensor_add(target.map, at, address_of(&box));
-  }
-
-  DEVICE void store_token_gradients(const Factors& factors, TokenGradients& tokens) const {
-    const Sums& sums = shared.sums;
-    const int token = thread_index() % CHUNK;
-    const auto both = [&](const float (&halves)[2][CHUNK]) { return halves[0][token] + halves[1][token]; };
-    float columns = 0, by_decay = 0;
-    UNROLL for (int i = 0; i < 8; ++i) {
-      columns += sums.pair_columns[i / 4][i % 4][token];
-      by_decay += sums.decay[i / 4][i % 4];
-    }
-    const float beta = factors.beta[token];
-    const float until_end = power_of_2(factors.log_decay[CHUNK - 1] - factors.log_decay[token]);
-    const float carried = both(sums.writing) * factors.k_norm[token] * until_end;
-    // The whole chunk's decay is 2^G of its last token.
-    const float running = both(sums.reading) + both(sums.pair_rows) - beta * columns;
-    tokens.running[token] = token == CHUNK - 1 ? running + by_decay * factors.decay() : running;
-    tokens.carried[token] = beta * carried;
-    tokens.beta[token] =
-        beta > CLEAR_BETA ? sums.own[1][token] * reciprocal(beta) : columns + sums.own[0][token] + carried;
-  }
-
   DEVICE void run() {
     if (thread_index() == 0) {
       load_keys(0);
       load_inverse(0);
       load_values(0);
     }
-    d_state = first_state(args.walk, piece, half);
+    d_state = first_state(args.walk.course, shared.tour, half);
     if (piece.chunks > 0) clear_tails();
     for (int step = 0; step < piece.chunks; ++step) {
       step_state(step);
@@ -384,23 +340,17 @@ struct Walker {
       else if (leads_warp(LOADS_VALUES))
         load_values(step + 1);
     }
-    const Piece reread(args.walk);  // which frees the loop's registers of the fields that only this needs
-    if (args.walk.last && (MAPS || reread.opens)) store_last_state(args.walk, reread, half, d_state);
+    store_last_state(args.walk.course, shared.tour, half, d_state);
+    if (!MAPS) turns().pass(piece.chunks);
     if (leads_warpgroup()) await_stores<0>();
   }
 };
 
 KERNEL(seqmix_delta_head_backward, 2 * WARPGROUP, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
-  const Piece piece(args.walk);
-  if (MAPS && skips_map(args.walk, piece, true)) return;
-  if (thread_index() == 0) {
-    shared.keys_loaded.init(1);
-    shared.inverse_loaded.init(1);
-    shared.values_loaded.init(1);
-    shared.d_out_loaded.init(1);
-    fence_shared_writes();
-  }
-  sync_block();
-  Walker{args, piece, shared, warpgroup()}.run();
+  const auto next = [&](bool is_first) { return next_part<2 * WARPGROUP, /*REVERSED=*/true>(args.walk, shared, is_first); };
+  if (!next(true)) return;
+  do {  // in any other form of this loop, the compiler loses track of what a warp's threads agree on
+    Walker{args, Piece(args.walk.course, shared.tour.part), shared, warpgroup()}.run();
+  } while (next(false));
 }

@@ -7,13 +7,26 @@
 #include "chunk.cuh"
 #include "inverse.cuh"
 
+// See kernels.py.
 struct Arguments {
   FIELDS_OF_Arguments;
-};  // see kernels.py
+};
 
 constexpr u32 KEY_STAGES = 3, STAGES = 2;
 
 using Budget = RegisterBudget<2, 120>;
+
+struct Barriers {
+  Events<KEY_STAGES> keys_loaded;
+  Events<STAGES> values_loaded[2], prepared, consumed;
+
+  DEVICE void init() {
+    keys_loaded.init(1);
+    for (auto& events : values_loaded) events.init(1);
+    prepared.init(1);
+    consumed.init(STATE_WARPS);
+  }
+};
 
 struct Shared {
   Box q[KEY_STAGES][2], k[KEY_STAGES][2];
@@ -21,8 +34,8 @@ struct Shared {
   Box scores[STAGES], inverse[STAGES], scratch;
   SavedState state;
   Factors factors[KEY_STAGES];
-  Events<KEY_STAGES> keys_loaded;
-  Events<STAGES> values_loaded[2], prepared, consumed;
+  Barriers events;
+  Tour tour;
   AllRows<1> whole_scores;
   AllRows<2> whole_state[2];
   float score_units[STAGES];
@@ -31,7 +44,7 @@ struct Shared {
 DEVICE void load_keys(const Arguments& args, const Piece& piece, Shared& shared, int chunk) {
   if (chunk >= piece.chunks) return;
   const int stage = chunk % KEY_STAGES;
-  const u32 event = shared.keys_loaded.expect(chunk, (MAPS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
+  const u32 event = shared.events.keys_loaded.expect(chunk, (MAPS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
   args.k.load<2>(shared.k[stage], piece.keys(chunk), event);
   if (!MAPS) args.q.load<2>(shared.q[stage], piece.keys(chunk), event);
   bulk_load(address_of(&shared.factors[stage]), args.walk.factors + piece.entry(chunk), GATE_BYTES, event);
@@ -39,7 +52,7 @@ DEVICE void load_keys(const Arguments& args, const Piece& piece, Shared& shared,
 
 DEVICE void load_values(const Arguments& args, const Piece& piece, Shared& shared, int half, int chunk) {
   if (chunk >= piece.chunks || piece.from_identity) return;
-  const u32 event = shared.values_loaded[half].expect(chunk, BOX_BYTES);
+  const u32 event = shared.events.values_loaded[half].expect(chunk, BOX_BYTES);
   args.v.load<1>(&shared.v[half][chunk % STAGES], piece.values(chunk, half), event);
 }
 
@@ -49,12 +62,12 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
     Box* q = shared.q[chunk % KEY_STAGES];
     Box* k = shared.k[chunk % KEY_STAGES];
     Factors& factors = shared.factors[chunk % KEY_STAGES];
-    if (chunk >= STAGES) shared.consumed.wait(chunk - STAGES);
+    if (chunk >= STAGES) shared.events.consumed.wait(chunk - STAGES);
     if (leads_warpgroup()) {
       await_stores<1>();
       load_keys(args, piece, shared, chunk + 1);
     }
-    shared.keys_loaded.wait(chunk);
+    shared.events.keys_loaded.wait(chunk);
     if (piece.rows(chunk) < CHUNK) {
       for (int half = 0; half < 2; ++half) {
         clear_tail(q[half], piece.rows(chunk));
@@ -87,8 +100,8 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
     invert(shared.scratch, diagonal_block(with_k), shared.inverse[chunk % STAGES]);
     sync_warpgroup();
     if (leads_warpgroup()) {
-      shared.prepared.arrive(chunk);
-      if (!MAPS && args.walk.states) {
+      shared.events.prepared.arrive(chunk);
+      if (!MAPS && args.walk.states && piece.slice == 0) {
         bulk_store(args.walk.inverses + piece.entry(chunk), address_of(&shared.inverse[chunk % STAGES]), BOX_BYTES);
         keep_factors(args.walk.factors[piece.entry(chunk)], factors);
         commit_stores();
@@ -100,25 +113,26 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
 DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& shared, int half) {
   const bool keeps_states = !MAPS && args.walk.states;
   if (leads_warpgroup()) load_values(args, piece, shared, half, 0);
-  State state = first_state(args.walk, piece, half);
+  State state = first_state(args.walk.course, shared.tour, half);
   for (int chunk = 0; chunk < piece.chunks; ++chunk) {
     const Box* q = shared.q[chunk % KEY_STAGES];
     const Box* k = shared.k[chunk % KEY_STAGES];
     const Factors& factors = shared.factors[chunk % KEY_STAGES];
     Box& values = shared.v[half][chunk % STAGES];
+    if (!MAPS) state_rows(args.walk.course, shared.tour, half).store_snapshots(chunk * CHUNK, state);
     auto entering = narrowed(shared.whole_state[chunk % 2], state);
-    shared.keys_loaded.wait(chunk);
+    shared.events.keys_loaded.wait(chunk);
     const float decay = factors.decay();
     state.fill([&](int pair) { return state[pair] * decay; });
     state.pin_all();
-    shared.prepared.wait(chunk);
+    shared.events.prepared.wait(chunk);
 
     Accumulator<CHUNK> errors, out;  // both transposed, like the state
     multiply(errors, OVERWRITE, entering, along(k), entering.unit);
     if constexpr (!MAPS) multiply(out, OVERWRITE, entering, along(q), entering.unit);
     if (leads_warpgroup()) await_stores<0>();
     if (!piece.from_identity) {
-      shared.values_loaded[half].wait(chunk);
+      shared.events.values_loaded[half].wait(chunk);
       if (piece.rows(chunk) < CHUNK) clear_tail(values, piece.rows(chunk));
     }
     sync_warpgroup();  // the last chunk's output and state have left
@@ -128,7 +142,7 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
     else
       finish<0>(errors, out);
     if (keeps_states) store(shared.state.boxes[half], entering);
-    if (keeps_states && half == 0) keep_unit(&args.walk.units[piece.entry(chunk)].state, entering.unit);
+    if (keeps_states && half == 0) keep_unit(&args.walk.units[piece.slice_entry(chunk)].state, entering.unit);
 
     Fragments<FORMAT, CHUNK> v = {};
     if (!piece.from_identity) v = load<true, FORMAT>(values);
@@ -153,39 +167,34 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
       sync_warpgroup();
     }
     finish<0>(state);
-    if (lane() == 0) shared.consumed.arrive(chunk);
+    if (lane() == 0) shared.events.consumed.arrive(chunk);
     if constexpr (!MAPS) {
       if (args.out.data) args.out.store(piece.values(chunk, half), values, piece.rows(chunk));
       if (leads_warpgroup()) {
-        Box* kept = args.walk.states[piece.entry(chunk)].boxes[half];
+        Box* kept = args.walk.states[piece.slice_entry(chunk)].boxes[half];
         if (keeps_states) bulk_store(kept, address_of(shared.state.boxes[half]), 2 * BOX_BYTES);
         commit_stores();
       }
     }
   }
-  if (args.walk.last && (MAPS || piece.closes)) store_last_state(args.walk, piece, half, state);
+  store_last_state(args.walk.course, shared.tour, half, state);
 }
 
 KERNEL(seqmix_delta_head_forward, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
-  const Piece piece(args.walk);
-  if (MAPS && skips_map(args.walk, piece, false)) return;
-  if (thread_index() == 0) {
-    shared.keys_loaded.init(1);
-    shared.values_loaded[0].init(1);
-    shared.values_loaded[1].init(1);
-    shared.prepared.init(1);
-    shared.consumed.init(STATE_WARPS);
-    fence_shared_writes();
-  }
-  sync_threads(BLOCK_BARRIER, Budget::THREADS);
+  const auto next = [&](bool is_first) { return next_part<Budget::THREADS, /*REVERSED=*/false>(args.walk, shared, is_first); };
+  if (!next(true)) return;
   if (Budget::is_helper()) {
     Budget::become_helper();
-    prepare_chunks(args, piece, shared);
-    if (leads_warpgroup()) await_stores<0>();
+    do {
+      prepare_chunks(args, Piece(args.walk.course, shared.tour.part), shared);
+      if (leads_warpgroup()) await_stores<0>();
+    } while (next(false));
   } else {
     Budget::become_main();
-    carry_state(args, piece, shared, warpgroup());
-    if (leads_warpgroup()) await_stores<0>();
+    do {
+      carry_state(args, Piece(args.walk.course, shared.tour.part), shared, warpgroup());
+      if (leads_warpgroup()) await_stores<0>();
+    } while (next(false));
   }
 }

@@ -5,11 +5,33 @@ from pathlib import Path
 
 import torch
 
-from seqmix.chunked import work
-from seqmix.chunked.work import CHANNEL_WALK, WALK
-from seqmix.ops.delta.hopper.config import GEOMETRY
+from seqmix.chunked import course, work
+from seqmix.ops.delta.hopper.config import CHUNK, KEYS, VALUES
 from seqmix.runtime.hopper.launch import FORMATS, Kernel
 from seqmix.runtime.hopper.structs import Struct
+
+FORMULAS = "given", "softplus", "bounded"  # in the order of `Formula`
+FACTORS_PER_TOKEN = 8
+
+WALK = Struct(
+    "Walk",
+    course=course.COURSE,
+    factors="Factors*",  # these two for each chunk id and head
+    inverses="Box*",
+    states="SavedState*",  # these two also for each slice. Null if the forward saves nothing.
+    units="Units*",  # null unless SCALED
+    normalize="int",
+    scale="float",
+)
+CHANNEL_WALK = Struct(
+    "ChannelWalk",
+    errors="Box*",  # E transposed, two boxes for each chunk id and head. Null if the forward saves nothing.
+    parameters="const GateParameters*",  # for each head, or null if the formula is GIVEN
+    walk=WALK,
+    formula="enum Formula",
+    wide_gates="int",  # float32, and else bfloat16
+    lower_bound="float",
+)
 
 
 def _tensors(names: str) -> dict[str, str]:
@@ -20,10 +42,9 @@ _ARGUMENTS = {
     "head_forward": Struct("Arguments", **_tensors("q k v out"), walk=WALK),  # out may be absent
     "head_backward": Struct(
         "Arguments",
-        **_tensors("q k v d_out d_q d_k d_v"),
+        **_tensors("q k v d_out d_q d_k d_v"),  # d_q and d_k have a head for each team
         token_sums="TokenGradients*",
         walk=WALK,
-        sharing="int",  # value heads that add to one head of d_q and d_k: 1, or 2, whose sum is the same in either order
     ),
     "channel_forward": Struct("Arguments", **_tensors("q k gates v out"), common=CHANNEL_WALK),
     "channel_backward": Struct(
@@ -48,14 +69,21 @@ _ARGUMENTS = {
 
 
 @functools.cache
-def kernel(job: str, dtype: torch.dtype, maps: bool) -> Kernel:
-    """With `maps`, a walk finds its piece's affine map instead of its results."""
-    macros = {"FORMAT": FORMATS[dtype], "MAPS": maps, **work.macros(GEOMETRY)}
-    return Kernel(f"seqmix_delta_{job}", Path(__file__).parent / f"{job}.cu", _ARGUMENTS[job], macros, (work.INCLUDE,))
+def kernel(job: str, dtype: torch.dtype, maps: bool, snapshots: bool) -> Kernel:
+    macros = course.macros(CHUNK, maps, snapshots) | {
+        "FORMAT": FORMATS[dtype],
+        "KEY_SIZE": KEYS,
+        "VALUE_SIZE": VALUES,
+        "FACTORS_BYTES": 4 * FACTORS_PER_TOKEN * CHUNK,
+        "UNITS_BYTES": 4 * work.UNIT_FLOATS.value,
+        "GATE_PARAMETERS_BYTES": 4 * (KEYS + work.FORMULA_TAIL.value),
+    }
+    path = Path(__file__).parent / f"{job}.cu"
+    return Kernel(f"seqmix_delta_{job}", path, _ARGUMENTS[job], macros, (course.INCLUDE,))
 
 
 def family(by_channel: bool, dtype: torch.dtype) -> list[Kernel]:
-    """All that a kind of gate may launch."""
+    """All that a kind of gate may launch outside a step."""
     prefix = "channel" if by_channel else "head"
-    walks = [kernel(f"{prefix}_{job}", dtype, maps) for job in ("forward", "backward") for maps in (False, True)]
-    return [*walks, kernel("channel_gradients", dtype, False)] if by_channel else walks
+    walks = [kernel(f"{prefix}_{job}", dtype, maps, False) for job in ("forward", "backward") for maps in (False, True)]
+    return [*walks, kernel("channel_gradients", dtype, False, False)] if by_channel else walks

@@ -53,6 +53,7 @@ struct Tensor {
   TensorMap map;
   char* data;
   i64 batch_stride, token_stride, head_stride;
+  int channels;
 
   DEVICE char* row(Position at) const {
     return data + at.batch * batch_stride + at.token * token_stride + at.head * head_stride;
@@ -84,7 +85,8 @@ struct Tensor {
     }
     char* first = row(at) + 2 * at.channel;
     each_vector([&](u32 row, u32 vector) {
-      if (int(row) < rows) reinterpret_cast<Vector*>(first + row * token_stride)[vector] = box.at(row, vector);
+      if (int(row) < rows && at.channel + 8 * int(vector) < channels)
+        reinterpret_cast<Vector*>(first + row * token_stride)[vector] = box.at(row, vector);
     });
     sync_warpgroup();
   }

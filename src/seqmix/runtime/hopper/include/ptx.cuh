@@ -87,6 +87,14 @@ DEVICE u32 pack(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+template <Format F>
+DEVICE u32 multiply_packed(u32 a, u32 b) {
+  if constexpr (F == BF16)
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
 DEVICE Pair widen_fp16(u32 bits) {
   Pair pair;
   asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
@@ -102,11 +110,18 @@ DEVICE int take_number(int* counter) { return atomicAdd(counter, 1); }
 DEVICE void announce(int* count, int value) {
   asm volatile("fence.proxy.async.global; st.release.gpu.global.b32 [%0], %1;" ::"l"(count), "r"(value) : "memory");
 }
-DEVICE void await_count(const int* count, int least) {
+DEVICE int read_count(const int* count) {
   int seen;
-  do {
-    asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
-  } while (seen < least);
+  asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
+  return seen;
+}
+DEVICE void await_count(const int* count, int least) {
+  while (read_count(count) < least) continue;
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+// By a whole warp. After one thread's loop, the compiler would no longer know that the warp's threads agree.
+DEVICE void await_count_together(const int* count, int least) {
+  while (ballot(read_count(count) < least)) continue;
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 // Past the L1 cache, which other blocks' writes do not reach.
@@ -120,6 +135,10 @@ DEVICE Quad load_fresh(const Quad* from) {
 
 DEVICE void barrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+// Before its memory serves as anything else, or as another barrier.
+DEVICE void barrier_retire(u32 barrier) {
+  asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 DEVICE void barrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
@@ -227,6 +246,10 @@ DEVICE void await_products() {
 // Keeps the compiler from moving a use of a register across the instructions above.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+template <class T>
+DEVICE void pin(T*& x) {
+  asm volatile("" : "+l"(x));
+}
 // The assembler does not see pins, and likes to put arithmetic off until after a wait. This branch, which is never
 // taken, makes it find a number first. The number must not be negative.
 DEVICE void find_first(float x) {

@@ -1,15 +1,9 @@
 // Matrices in shared memory and in a warpgroup's registers.
 #pragma once
+#include "arrays.cuh"
 #include "threads.cuh"
 
 constexpr float LOG2_E = 1.4426950408889634f;
-
-// An element of an array whose format is known only at run time.
-DEVICE float number_at(const void* numbers, Format format, int i) {
-  if (format == FP32) return static_cast<const float*>(numbers)[i];
-  const u32 bits = static_cast<const unsigned short*>(numbers)[i];
-  return format == FP16 ? widen_fp16(bits).x : as_float(bits << 16);
-}
 
 // ---- Shared memory
 

@@ -1,13 +1,12 @@
-"""The delta rule in PyTorch, a run of chunks at a time. It keeps states only for a dense batch taken whole."""
+"""The eager back end, a run of chunks at a time. It keeps states only for a dense batch taken whole."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from seqmix.ops.delta.eager.chunks import Chunks
-from seqmix.ops.delta.eager.inputs import Inputs
-from seqmix.ops.delta.problem import Problem, Step
+from seqmix.chunked.eager.inputs import Inputs
+from seqmix.chunked.problem import Problem, Step
 from seqmix.runtime import sequences
 from seqmix.runtime.precision import wide, without_autocast
 from seqmix.runtime.slots import Pool
@@ -48,8 +47,10 @@ def forward(p: Problem) -> list[Tensor]:
 def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tensor]:
     found = {name: p.new_gradient(name) for name in p.differentiable}
     for name, gradient in found.items():
-        if name in ("A_log", "dt_bias") or p.cu_seqlens is not None:
-            found[name] = gradient.zero_().to(wide(p.q) if name in ("A_log", "dt_bias") else gradient.dtype)
+        if gradient.dim() < 3:  # it is a sum over time
+            found[name] = gradient.zero_().to(wide(p.q))
+        elif p.cu_seqlens is not None:
+            gradient.zero_()
     for batch in _batches(p):
         states, errors = kept or _new_history(p, batch.runs[-1][1].stop if batch.runs else 0, batch.size, batch.chunk)
         if not kept:
@@ -57,28 +58,32 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
         d_state = _state(p, grads[1] if p.return_state else None, batch.numbers)
         for where, own in reversed(batch.runs):
             x = Inputs(p, where, batch.chunk)
-            *d_inputs, d_state = Chunks(x.q, x.k, x.beta, x.g).backward(
-                states[own], errors[own], x.read(grads[0]), d_state
-            )
-            x.backward(found, *d_inputs)
+            d_out = x.read(grads[0])
+            *d_inputs, d_state = x.run().backward(states[own], errors[own], d_out, d_state)
+            x.backward(found, d_out, *d_inputs)
         if p.initial_state is not None:
             found["initial_state"][batch.numbers] = d_state.to(p.initial_state.dtype)
     return found
 
 
 @without_autocast
-def step(p: Step) -> list[Tensor]:
-    """Each stretch of tokens up to a store is taken in chunks."""
-    out, pool, first = p.new_results()[0], Pool(p.state, p.q.shape[0], p.slots), 0
-    state = pool.read().to(wide(p.q))
-    for token, slots in pool.stores(p.q.shape[1], p.token_slots):
-        x = Inputs(p, (slice(None), slice(first, token + 1)), min(token + 1 - first, 32))
-        chunks, v = Chunks(x.q, x.k, x.beta, x.g), x.read(p.v)
-        states, errors = state.new_empty((len(v), *state.shape)), v.new_empty(v.shape)
-        state, first = chunks.walk(v, state, states, errors), token + 1
-        x.write(out, chunks.output(states, errors))
-        pool.write(slots, state)
-    return [pool.masked(out)]
+def step(p: Step, out: Tensor) -> None:
+    """Each stretch of tokens up to a store is taken in runs of chunks."""
+    if p.cu_seqlens is not None:
+        out.zero_()
+    for pool in Pool.each(p):
+        state, done = pool.read().to(wide(p.q)), 0
+        for count, slots in pool.stores:
+            chunk = _chunk(p, count - done)
+            for time in _runs(p, len(state), chunk, done, count):
+                x = Inputs(p, pool.tokens(time.start, time.stop), chunk)
+                run, v = x.run(), x.read(p.v)
+                states, errors = state.new_empty((len(v), *state.shape)), v.new_empty(v.shape)
+                state = run.walk(v, state, states, errors)
+                x.write_output(out, run.output(states, errors))
+            pool.write(slots, state)
+            done = count
+        pool.clear_padding(out)
 
 
 def _walk(p: Problem, batch: _Batch, history: list[Tensor], out: Tensor | None) -> Tensor:
@@ -87,15 +92,22 @@ def _walk(p: Problem, batch: _Batch, history: list[Tensor], out: Tensor | None) 
     reused = _new_history(p, batch.runs[0][1].stop, batch.size, batch.chunk) if batch.runs and not history else []
     for where, own in batch.runs:
         x = Inputs(p, where, batch.chunk)
-        chunks = Chunks(x.q, x.k, x.beta, x.g)
+        run = x.run()
         states, errors = [part[own] for part in history] or [part[: len(x.q)] for part in reused]
-        state = chunks.walk(x.read(p.v), state, states, errors)
+        state = run.walk(x.read(p.v), state, states, errors)
         if out is not None:
-            x.write(out, chunks.output(states, errors))
+            x.write_output(out, run.output(states, errors))
     return state
 
 
-def _chunk(p: Problem, length: int) -> int:
+def _runs(p: Problem | Step, count: int, chunk: int, first: int, end: int) -> list[slice]:
+    """Of tokens. A run's tensors should stay in a CPU's cache, or keep an accelerator busy."""
+    per_chunk = max(count * p.v.shape[2] * chunk * max(p.q.shape[3], p.v.shape[3]), 1)
+    most = chunk * max(2 ** (18 if p.q.is_cpu else 24) // per_chunk, 1)
+    return [slice(start, min(start + most, end)) for start in range(first, end if count else 0, most)]
+
+
+def _chunk(p: Problem | Step, length: int) -> int:
     """On a CPU the work inside a chunk costs most, and elsewhere the number of launches."""
     return max(min(32 if p.q.is_cpu else 64, length), 1)
 
@@ -113,14 +125,10 @@ def _state(p: Problem, given: Tensor | None, numbers: Any) -> Tensor:
 
 def _batches(p: Problem) -> Iterator[_Batch]:
     def batch(numbers: Any, count: int, length: int, tokens: Tensor | None) -> _Batch:
-        chunk = _chunk(p, length)
-        # A run's tensors should stay in a CPU's cache, or keep an accelerator busy.
-        per_chunk = max(count * p.v.shape[2] * chunk * max(p.q.shape[3], p.v.shape[3]), 1)
-        step, runs = chunk * max(2 ** (18 if p.q.is_cpu else 24) // per_chunk, 1), []
-        for first in range(0, length if count else 0, step):
-            time = slice(first, min(first + step, length))
+        chunk, runs = _chunk(p, length), []
+        for time in _runs(p, count, chunk, 0, length):
             where = (numbers, time) if tokens is None else (0, tokens[:, time])
-            runs.append((where, slice(first // chunk, -(-time.stop // chunk))))
+            runs.append((where, slice(time.start // chunk, -(-time.stop // chunk))))
         return _Batch(numbers, count, chunk, runs)
 
     if p.cu_seqlens is None:

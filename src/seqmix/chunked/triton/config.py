@@ -1,4 +1,4 @@
-"""The delta rule's tiles, fitted on an H100."""
+"""The Triton kernels' tiles, fitted on an H100."""
 
 import functools
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
-from seqmix.chunked.gates import GateKind
 from seqmix.chunked.geometry import Geometry
+from seqmix.chunked.problem import GateKind
 from seqmix.runtime.hardware import Gpu
 from seqmix.runtime.plans.symbols import arithmetic
 from seqmix.runtime.triton.launch import ceil_div, power_of_two
@@ -25,6 +25,7 @@ class Products(Geometry):
     dtype: Any  # of the products' operands, and of scratch memory
     precision: str
     gate: str
+    corrects: bool
     warps: int = 4
     stages: int = 1
 
@@ -48,6 +49,7 @@ class Gradients(Products):
     key_block: int
     value_block: int
     parts: int  # of the sums per token
+    sums_group: bool = False  # the delta rule has no registers for that
 
 
 class Configs(NamedTuple):
@@ -64,8 +66,9 @@ def operand_dtype(dtype: torch.dtype) -> torch.dtype:
 
 @functools.cache
 def choose(
-    gpu: Gpu, dtype: torch.dtype, precision: str, key_size: int, value_size: int, kind: GateKind, normalize: bool
-) -> Configs:
+    gpu: Gpu, dtype: torch.dtype, precision: str, key_size: int, value_size: int, kind: GateKind, normalize: bool,
+    corrects: bool, grouped: bool,
+) -> Configs:  # fmt: skip
     narrow, channel = operand_dtype(dtype) == torch.bfloat16, kind.gate == "channel"
     keys = power_of_two(key_size, 16)
     chunk = min(64 if narrow else 32, _TILE_BYTES // operand_dtype(dtype).itemsize // keys)
@@ -76,6 +79,7 @@ def choose(
     values = ceil_div(value_size, value_block) * value_block
     shared = Geometry(key_size=key_size, value_size=value_size, keys=keys, values=values, chunk=chunk).sizes()
     shared |= {"dtype": tl.bfloat16 if narrow else tl.float32, "precision": precision, "gate": kind.gate}
+    shared["corrects"] = corrects
     stages, tuned = 2 if narrow and gpu.roomy else 1, narrow and gpu.hopper and keys == 128
 
     whole_keys = narrow and not channel
@@ -90,9 +94,8 @@ def choose(
     gradient_block = min(keys, 32) if channel and (values > value_block or chunk < 64) else key_block
     parts = 1 + ceil_div(key_size, gradient_block)
     shared |= {"formula": kind.formula, "value_block": value_block, "parts": parts, "stages": stages}
-    return Configs(
-        prepare, sweep, Gradients(**shared, key_block=key_block), Gradients(**shared, key_block=gradient_block)
-    )
+    by_key = Gradients(**shared, key_block=gradient_block, sums_group=grouped and not corrects and not channel)
+    return Configs(prepare, sweep, Gradients(**shared, key_block=key_block), by_key)
 
 
 @arithmetic

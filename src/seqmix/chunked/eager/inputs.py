@@ -1,4 +1,4 @@
-"""The delta rule's fused input steps in PyTorch, and their gradients, for a run of chunks."""
+"""The fused steps around the recurrence in PyTorch, and their gradients, for a run of chunks."""
 
 from typing import Any
 
@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from seqmix.chunked.eager.run import Run
 from seqmix.chunked.geometry import NORM_EPSILON
-from seqmix.ops.delta.problem import Problem, Step
+from seqmix.chunked.problem import Problem, Step
 from seqmix.runtime.precision import wide
 
 
@@ -19,24 +20,32 @@ class Inputs:
 
     def __init__(self, p: Problem | Step, where: tuple[Any, Any], chunk: int) -> None:
         self.p, self.where, self.chunk, self.group = p, where, chunk, p.v.shape[2] // p.q.shape[2]
-        self.length = p.beta[where].shape[1]
+        self.length = p.v[..., 0][where].shape[1]
         self.padding = -self.length % chunk
         self.scaled_q, self.q_norm = self._normalized(p.q, p.query_scale)
         self.unit_k, self.k_norm = self._normalized(p.k, 1)
         self.q, self.k = self._repeated(self.scaled_q), self._repeated(self.unit_k)
-        self.logits = self.read(p.beta)
+        self.logits = self.read(p.v.new_ones(()).expand(p.v.shape[:3]) if p.beta is None else p.beta)
         self.beta = self.logits if p.beta_scale is None else p.beta_scale * self.logits.sigmoid()
-        self.g = None if p.log_decay is None else self.read(p.log_decay)
+        self.g = None
+        if p.log_decay is not None:
+            self.g = self.read(p.log_decay.expand(p.v.shape[:3]) if p.log_decay.dim() == 1 else p.log_decay)
+        if p.A is not None:
+            self._find_steps(p.A)
         if p.A_log is not None and self.g is not None:
-            self.rate = p.A_log.to(self.g.dtype).exp()[:, None, None]
-            self.raw = (
-                self.g if p.dt_bias is None else self.g + p.dt_bias.to(self.g.dtype).reshape(len(self.rate), 1, -1)
-            )
+            self.rate = self._per_head(p.A_log).exp()
+            self.raw = self.g if p.dt_bias is None else self.g + self._per_head(p.dt_bias)
             if p.lower_bound is None:
                 self.g = -self.rate * F.softplus(self.raw, threshold=50)
             else:
                 self.g = p.lower_bound * (self.rate * self.raw).sigmoid()
-            self.g[-1, :, :, chunk - self.padding :] = 0
+            self._clear_padding(self.g)
+
+    def run(self) -> Run:
+        return Run(self.q, self.k, self.beta, self.g, self.p.corrects)
+
+    def write_output(self, out: Tensor, mixed: Tensor) -> None:
+        self.write(out, mixed if self.p.D is None else mixed.addcmul_(self._per_head(self.p.D), self.read(self.p.v)))
 
     def read(self, x: Tensor) -> Tensor:
         """Always a copy, which the caller may change."""
@@ -50,16 +59,32 @@ class Inputs:
         x[self.where] = values if x.dim() == 4 else values[..., 0]
 
     def backward(
-        self, found: dict[str, Tensor], d_q: Tensor, d_k: Tensor, d_v: Tensor, d_beta: Tensor, d_g: Tensor
+        self,
+        found: dict[str, Tensor],
+        d_out: Tensor,
+        d_q: Tensor,
+        d_k: Tensor,
+        d_v: Tensor,
+        d_beta: Tensor,
+        d_g: Tensor,
     ) -> None:
-        """Carry a chunk's gradients back to the arguments. Those of A_log and dt_bias add up over chunks."""
+        """Carry a run's gradients back to the arguments. Those that have no time axis add up over runs."""
         p, unit_q = self.p, self.scaled_q / (self.p.query_scale or 1)  # with a scale of zero, so is the gradient
         self.write(found["q"], self._normalized_backward(d_q.mul_(p.query_scale), unit_q, self.q_norm))
         self.write(found["k"], self._normalized_backward(d_k, self.unit_k, self.k_norm))
+        if p.D is not None:
+            d_v.addcmul_(self._per_head(p.D), d_out)
+            found["D"] += (d_out * self.read(p.v)).sum((0, 1, 3)).sum_to_size(len(p.D), p.D[0].numel()).view_as(p.D)
         self.write(found["v"], d_v)
-        self.write(found["beta"], d_beta if p.beta_scale is None else d_beta * self.beta * (-self.logits).sigmoid())
+        self._clear_padding(d_g)
+        if p.A is not None:
+            found["A"] += torch.where(d_g == 0, 0, d_g * self.beta).sum((0, 1, 3, 4))
+            d_beta = (d_beta + torch.where(d_g == 0, 0, d_g * self._per_head(p.A))) * self.step_slope
+            if p.dt_bias is not None:
+                found["dt_bias"] += d_beta.sum((0, 1, 3, 4))
+        if p.beta is not None:
+            self.write(found["beta"], d_beta if p.beta_scale is None else d_beta * self.beta * (-self.logits).sigmoid())
         if p.A_log is not None and self.g is not None:
-            d_g[-1, :, :, self.chunk - self.padding :] = 0
             d_log_g = torch.where(d_g == 0, 0, d_g * self.g)  # g may be -inf
             if p.lower_bound is None:
                 d_rate, d_g = d_log_g, -self.rate * d_g * self.raw.sigmoid()
@@ -69,8 +94,27 @@ class Inputs:
             found["A_log"] += d_rate.sum((0, 1, 3, 4))
             if p.dt_bias is not None:
                 found["dt_bias"] += d_g.sum((0, 1, 3)).view(p.dt_bias.shape)
-        if p.log_decay is not None:
+        if p.log_decay is not None and p.log_decay.dim() == 1:
+            found["log_decay"] += d_g.sum((0, 1, 3, 4))
+        elif p.log_decay is not None:
             self.write(found["log_decay"], d_g)
+
+    def _find_steps(self, A: Tensor) -> None:
+        p = self.p
+        raw = self.logits if p.dt_bias is None else self.logits + self._per_head(p.dt_bias)
+        steps = F.softplus(raw, threshold=50) if p.dt_softplus else raw
+        self.step_slope = raw.sigmoid() if p.dt_softplus else torch.ones_like(raw)
+        self.beta = steps if p.least_dt is None else steps.clamp(p.least_dt, p.most_dt)
+        self.step_slope *= self.beta == steps
+        self.g = self._per_head(A) * self.beta
+        for x in (self.beta, self.g, self.step_slope):
+            self._clear_padding(x)
+
+    def _per_head(self, x: Tensor) -> Tensor:
+        return x.to(wide(self.p.q)).reshape(self.p.v.shape[2], 1, -1)
+
+    def _clear_padding(self, x: Tensor) -> None:
+        x[-1, :, :, self.chunk - self.padding :] = 0
 
     def _repeated(self, x: Tensor) -> Tensor:
         return x if self.group == 1 else x.repeat_interleave(self.group, 2)

@@ -1,4 +1,4 @@
-"""The part of the delta rule that needs no state, for all chunks in parallel.
+"""The part of the forward that needs no state, for all chunks in parallel.
 
 With W = beta K, and <X, Y>_ij = sum_d X_id Y_jd e^(G_id - G_jd):
 
@@ -14,8 +14,8 @@ import triton.language as tl
 from seqmix.chunked import gates
 from seqmix.chunked.geometry import NORM_EPSILON
 from seqmix.chunked.tiles import corner, find_chunk, load_rows, narrow, product
-from seqmix.ops.delta.triton import tiles
-from seqmix.ops.delta.triton.tiles import column_at, operand_at
+from seqmix.chunked.triton import scratch
+from seqmix.chunked.triton.scratch import column_at, operand_at
 from seqmix.runtime.triton.launch import kernel
 
 EPSILON = tl.constexpr(NORM_EPSILON)
@@ -61,7 +61,7 @@ def _invert(negated: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def plain_products(rows: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
-    """Q K^T, K K^T, and the squared norms of the rows of Q and K."""
+    """Q K^T, K K^T, and the squared norms of the rows of Q and K. The compiler drops those that are not used."""
     q, q_stride, k, k_stride, count = rows
     own = tl.arange(0, cfg.chunk)[:, None] == tl.arange(0, cfg.chunk)[None, :]
     qk = tl.zeros([cfg.chunk, cfg.chunk], tl.float32)
@@ -83,14 +83,16 @@ def _add_pairs(
     """Add the products of the `pairs` whose decay is later[i] * earlier[j]."""
     written = tl.trans(narrow(k * earlier, cfg))
     qk = tl.where(pairs, product(narrow(q * later, cfg), written, cfg, qk), qk)
-    kk = tl.where(pairs, product(narrow(k * later, cfg), written, cfg, kk), kk)
+    if cfg.corrects:
+        kk = tl.where(pairs, product(narrow(k * later, cfg), written, cfg, kk), kk)
     return qk, kk
 
 
 @triton.jit
 def _decayed_products(
-    rows: tl.tuple, gate: tl.tuple, operands: tl.tensor, columns: tl.tensor, entry: tl.tensor, cfg: tl.constexpr
-) -> tl.tuple:
+    rows: tl.tuple, given: tl.tuple, place: tl.tuple, operands: tl.tensor, columns: tl.tensor, entry: tl.tensor,
+    cfg: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """As `plain_products`, with a decay per channel inside the sums. Also stores the operands and the decay."""
     q, q_stride, k, k_stride, count = rows
     row, column = tl.arange(0, cfg.chunk)[:, None], tl.arange(0, cfg.chunk)[None, :]
@@ -101,13 +103,14 @@ def _decayed_products(
         keys = first + tl.arange(0, cfg.key_block)
         q_tile = load_rows(q, q_stride, count, keys, cfg.key_size, cfg).to(tl.float32)
         k_tile = load_rows(k, k_stride, count, keys, cfg.key_size, cfg).to(tl.float32)
-        g, _, _ = gates.load_gates(gate, count, keys, cfg)
+        g, _, _ = gates.load_gates(given, place, keys, cfg)
         total, g = tl.sum(g, 0), gates.summable(g, cfg)
         before, after = gates.span_sums(column <= row, g, cfg), gates.span_sums(column > row, g, cfg)
-        tl.store(operand_at(operands, entry, tiles.QUERY_IN, keys, cfg), narrow(q_tile * tl.exp2(before), cfg))
-        tl.store(operand_at(operands, entry, tiles.KEY_IN, keys, cfg), narrow(k_tile * tl.exp2(before), cfg))
-        tl.store(operand_at(operands, entry, tiles.KEY_OUT, keys, cfg), narrow(k_tile * tl.exp2(after), cfg))
-        tl.store(tiles.column_start(columns, entry, tiles.DECAY, cfg) + keys, tl.exp2(total))
+        tl.store(operand_at(operands, entry, scratch.QUERY_IN, keys, cfg), narrow(q_tile * tl.exp2(before), cfg))
+        if cfg.corrects:
+            tl.store(operand_at(operands, entry, scratch.KEY_IN, keys, cfg), narrow(k_tile * tl.exp2(before), cfg))
+        tl.store(operand_at(operands, entry, scratch.KEY_OUT, keys, cfg), narrow(k_tile * tl.exp2(after), cfg))
+        tl.store(scratch.column_start(columns, entry, scratch.DECAY, cfg) + keys, tl.exp2(total))
         own += tl.sum(q_tile * k_tile, 1)
         q_squares += tl.sum(q_tile * q_tile, 1)
         k_squares += tl.sum(k_tile * k_tile, 1)
@@ -126,20 +129,22 @@ def _clear(states: tl.tensor, errors: tl.tensor, entry: tl.tensor, cfg: tl.const
     """No sweep visits a spare tile id. It is zeroed so that all that the operator returns is defined."""
     for first in range(0, cfg.values, 16):
         values = first + tl.arange(0, 16)
-        tl.store(tiles.state_at(states, entry, values, tl.arange(0, cfg.keys), cfg), 0.0)
-        tl.store(tiles.errors_at(errors, entry, values, cfg), 0.0)
+        tl.store(scratch.state_at(states, entry, values, tl.arange(0, cfg.keys), cfg), 0.0)
+        if errors is not None:
+            tl.store(scratch.errors_at(errors, entry, values, cfg), 0.0)
 
 
-@kernel("seqmix_delta_prepare", "sequences", "total", "heads")
+@kernel("seqmix_chunked_prepare", "sequences", "total", "heads")
 def prepare(
-    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, beta: tl.tensor, beta_strides: tl.tuple,
-    log_decay: tl.tensor, log_decay_strides: tl.tuple, A_log: tl.tensor, dt_bias: tl.tensor,
-    beta_scale: tl.tensor, lower_bound: tl.tensor, scale: tl.tensor,
+    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, scale: tl.tensor,
+    beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
+    dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
     squares: tl.tensor, columns: tl.tensor, operands: tl.tensor, states: tl.tensor, errors: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, group: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one chunk of one q/k head, whose value heads share its products unless gates are per channel."""
+    given = beta, beta_strides, log_decay, log_decay_strides, rate, dt_bias, beta_scale, lower_bound, dt_limit
     tile_id, key_head = tl.program_id(0) // (heads // group), tl.program_id(0) % (heads // group)
     batch, token, count = find_chunk((cu_seqlens, sequences, total), tile_id, cfg)
     q, k = corner(q, q_strides, batch, token, key_head), corner(k, k_strides, batch, token, key_head)
@@ -150,14 +155,10 @@ def prepare(
     for member in tl.range(group, disable_licm=True):
         head = key_head * group + member
         entry = tile_id.to(tl.int64) * heads + head
-        strength, _ = gates.load_beta(
-            corner(beta, beta_strides, batch, token, head), beta_strides[1], count, beta_scale, cfg
-        )
-        if cfg.gate != "none":
-            first = corner(log_decay, log_decay_strides, batch, token, head)
-            gate = first, log_decay_strides[1], A_log, dt_bias, lower_bound, head
+        place = batch, token, head, count
+        strength, _ = gates.load_beta(given, place, cfg)
         if cfg.gate == "channel":
-            qk, kk, q_squares, k_squares = _decayed_products(rows, gate, operands, columns, entry, cfg)
+            qk, kk, q_squares, k_squares = _decayed_products(rows, given, place, operands, columns, entry, cfg)
         if cfg.normalize:
             q_norm, k_norm = scale * tl.rsqrt(q_squares + EPSILON), tl.rsqrt(k_squares + EPSILON)
         else:
@@ -165,22 +166,23 @@ def prepare(
         writing = strength * k_norm
         weights, since_start, until_end, decay = writing[None, :], 1.0, 1.0, 1.0
         if cfg.gate == "head":
-            g, _, _ = gates.load_gates(gate, count, None, cfg)
+            g, _, _ = gates.load_gates(given, place, None, cfg)
             sums = gates.head_sums(g, cfg)
             since_start, until_end, decay = gates.edge_decays(sums)
             weights *= tl.exp2(gates.pair_exponents(sums, cfg))
         if cfg.gate != "channel":
-            tl.store(tiles.column_start(columns, entry, tiles.DECAY, cfg) + tl.arange(0, cfg.keys), decay)
-        tl.store(column_at(columns, entry, tiles.QUERY_IN, cfg), q_norm * since_start)
-        tl.store(column_at(columns, entry, tiles.KEY_IN, cfg), k_norm * since_start)
-        tl.store(column_at(columns, entry, tiles.KEY_OUT, cfg), writing * until_end)
-        tl.store(column_at(columns, entry, tiles.KEY_OUT_PER_BETA, cfg), k_norm * until_end)
-        tl.store(column_at(columns, entry, tiles.QUERY_NORM, cfg), q_norm)
-        tl.store(column_at(columns, entry, tiles.KEY_NORM, cfg), k_norm)
+            tl.store(scratch.column_start(columns, entry, scratch.DECAY, cfg) + tl.arange(0, cfg.keys), decay)
+        tl.store(column_at(columns, entry, scratch.QUERY_IN, cfg), q_norm * since_start)
+        tl.store(column_at(columns, entry, scratch.KEY_IN, cfg), k_norm * since_start)
+        tl.store(column_at(columns, entry, scratch.KEY_OUT, cfg), writing * until_end)
+        tl.store(column_at(columns, entry, scratch.KEY_OUT_PER_BETA, cfg), k_norm * until_end)
+        tl.store(column_at(columns, entry, scratch.QUERY_NORM, cfg), q_norm)
+        tl.store(column_at(columns, entry, scratch.KEY_NORM, cfg), k_norm)
         scores = tl.where(row >= column, qk * weights * q_norm[:, None], 0.0)
-        tl.store(tiles.square_at(squares, entry, tiles.SCORES, cfg), narrow(scores, cfg))
-        inverse = _invert(tl.where(row > column, kk * weights * -k_norm[:, None], 0.0), cfg)
-        tl.store(tiles.square_at(squares, entry, tiles.INVERSE, cfg), _operand(inverse, cfg))
+        tl.store(scratch.square_at(squares, entry, scratch.SCORES, cfg), narrow(scores, cfg))
+        if cfg.corrects:
+            inverse = _invert(tl.where(row > column, kk * weights * -k_norm[:, None], 0.0), cfg)
+            tl.store(scratch.square_at(squares, entry, scratch.INVERSE, cfg), _operand(inverse, cfg))
         if states is not None and cu_seqlens is not None:
             if count <= 0:
                 _clear(states, errors, entry, cfg)

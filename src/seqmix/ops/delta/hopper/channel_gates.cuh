@@ -7,12 +7,17 @@
 
 // Log decays are in base 2, and are cut off at FLOOR.
 //
-// A chunk whose decay is no stronger than MILD is factored around its middle, M = G_C / 2: from j to i it is
-// 2^(G_i - M) 2^(M - G_j), and the states at both edges are taken to M by 2^M. The operands' range bounds MILD. Any
-// other chunk takes a product for each `Level`.
+// The decay from token j to token i must be split into a factor for each, which the operands' range can hold:
+//
+//   AT_ONCE      around the middle of the chunk's decay, M = G_C / 2, as 2^(G_i - M) 2^(M - G_j), if G_C is at least
+//                MILD. The states at both edges are then taken to M by 2^M.
+//   BY_BLOCKS    around the middle of each of its `Blocks`, if none decays by more than BLOCK_MILD
+//   BY_LEVELS    in a product for each `Level`, for any gates
+enum Method { AT_ONCE, BY_BLOCKS, BY_LEVELS };
 constexpr float MILD = SCALED ? -8 : -128;
-constexpr int TOP_LEVEL = 5;
-static_assert(2 << TOP_LEVEL == CHUNK, "the top level has one block");
+constexpr float BLOCK_MILD = SCALED ? MILD : -120;  // so that a step between two middles is a normal number
+constexpr int BLOCKS = CHUNK / 16, LEVELS = 6;
+static_assert(1 << LEVELS == CHUNK, "the top level has one block");
 enum Formula { GIVEN, SOFTPLUS, BOUNDED };
 
 // A head's part of the formula, as `prepare_walks` writes it.
@@ -21,7 +26,7 @@ struct alignas(16) GateParameters {
 };
 static_assert(sizeof(GateParameters) == GATE_PARAMETERS_BYTES);
 
-// The arguments that all kernels with a gate per channel have, apart from tensors: see work.py.
+// The arguments that all kernels with a gate per channel have, apart from tensors: see kernels.py.
 struct ChannelWalk {
   FIELDS_OF_ChannelWalk;
 };
@@ -121,10 +126,9 @@ DEVICE void with_formula(const ChannelWalk& common, int head, Use use) {
 }
 
 // Replaces each element by the sum of those before it in time, or AFTER it, and itself if INCLUSIVE. `carry` is added
-// to all, and ends up with each row's total added. Returns the least sum of an aligned eight tokens.
+// to all, and ends up with each row's total added.
 template <bool AFTER, bool INCLUSIVE>
-DEVICE float sum_over_time(Accumulator<CHUNK>& a, float (&carry)[2]) {
-  float least = 0;
+DEVICE void sum_over_time(Accumulator<CHUNK>& a, float (&carry)[2]) {
   UNROLL for (int i = 0; i < a.PAIRS; ++i) {
     const int pair = AFTER ? a.PAIRS - 1 - i : i;
     const Pair x = AFTER ? Pair{a[pair].y, a[pair].x} : a[pair];
@@ -135,38 +139,32 @@ DEVICE float sum_over_time(Accumulator<CHUNK>& a, float (&carry)[2]) {
     const Pair sums = INCLUSIVE ? Pair{base + x.x, base + own} : Pair{base, base + x.x};
     a.set(pair, AFTER ? Pair{sums.y, sums.x} : sums);
     carry[pair % 2] += own + next + far;
-    least = fminf(least, own + next + far);
   }
-  return least;
 }
 
 // Cut a chunk into blocks of 2 << number tokens. A level has the pairs of tokens that straddle the middle of a block.
-// Their decay is a factor for each side, and neither exceeds 1. Where the blocks' decay is mild, a level takes them
-// `whole`, so that no lower one is needed.
+// Their decay is a factor for each side, and neither exceeds 1.
 struct Level {
   int number;
-  bool whole;
 
-  DEVICE Level(int number, int lowest) : number(number), whole(number == lowest && number > 0) {}
   // Of a tile [tokens, tokens], element `i` if it is below the diagonal.
   DEVICE bool has(int i) const {
-    const int row = own_row(i / 2 % 2);
-    const int first = whole ? row & -(2 << number) : (row >> number ^ 1) << number;
-    return u32(i / 4 * 8 + i % 2 - (first - own_column(0))) < (whole ? 2 : 1) << number;
+    const int first = (own_row(i / 2 % 2) >> number ^ 1) << number;
+    return u32(i / 4 * 8 + i % 2 - (first - own_column(0))) < 1 << number;
   }
   // A bit for each of this thread's eight pairs of tokens: whether its factor leads from the middle, or to it.
   DEVICE u32 after_middle() const {
     constexpr u32 ALL = 0xff;
     // From level 3 on, a side is made of whole eights of tokens: every second one, every second two, or the last four.
     constexpr u32 BY_LEVEL = 0b10101010 | 0b11001100 << 8 | 0b11110000 << 16;
-    return whole || number == 0 ? ALL : number < 3 ? -(own_column(0) >> number & 1) : BY_LEVEL >> 8 * (number - 3);
+    return number == 0 ? ALL : number < 3 ? -(own_column(0) >> number & 1) : BY_LEVEL >> 8 * (number - 3);
   }
 };
 
 // G, the running sum of the log decays.
 struct Decays {
   Accumulator<CHUNK> running;
-  float total[2], steepest;
+  float total[2];
 
   DEVICE Decays(const ChannelWalk& common, int head, Box (&gates)[2], int rows)
       : running(GateTile(common).read(gates)), total{} {
@@ -174,7 +172,7 @@ struct Decays {
       UNROLL for (int i = 0; i < 32; ++i) running.x[i] = formula(running.x[i], i).log_decay;
     });
     clear_after(rows, running);
-    steepest = sum_over_time<false, true>(running, total);
+    sum_over_time<false, true>(running, total);
   }
   // From the entering state to a token, and from a token to the leaving state.
   DEVICE Pair in(bool mild, int pair) const {
@@ -186,33 +184,67 @@ struct Decays {
     return powers(Pair{end, end} - running[pair]);
   }
 
-  DEVICE Pair level_factors(int level, u32 after_middle, int pair) const {
+  DEVICE float at_end_of_block(int block, int lower) const {
+    return block < 0 ? 0 : from_lane(running[4 * block + 2 + lower].y, lane() | 3);
+  }
+
+  DEVICE Pair level_factors(Level level, int pair) const {
     const auto last_of = [&](int eight) { return running[2 * eight + pair % 2].y; };
-    const int eight = pair / 2;
+    const int eight = pair / 2, number = level.number;
     const Pair g = running[pair];
-    float own = level == 0 ? g.x : g.y;
-    own = level == 3 ? last_of(eight & 6) : own;
-    own = level == 4 ? last_of((eight & 4) + 1) : own;
-    own = level == 5 ? last_of(3) : own;
-    const float middle = from_lane(own, level == 0   ? lane()
-                                        : level == 1 ? lane() & 30
-                                                     : (lane() & 28) + (level == 2 ? 1 : 3));
-    return powers((g - Pair{middle, middle}) * (after_middle >> eight & 1 ? 1.f : -1.f));
+    float own = number == 0 ? g.x : g.y;
+    own = number == 3 ? last_of(eight & 6) : own;
+    own = number == 4 ? last_of((eight & 4) + 1) : own;
+    own = number == 5 ? last_of(3) : own;
+    const int holder = number == 0 ? lane() : number == 1 ? lane() & 30 : (lane() & 28) + (number == 2 ? 1 : 3);
+    const float middle = from_lane(own, holder);
+    return powers((g - Pair{middle, middle}) * (level.after_middle() >> eight & 1 ? 1.f : -1.f));
   }
 };
 
-// The lowest level that a chunk needs: TOP_LEVEL if it is mild. Each warp votes, and after a `sync_block` all can read
-// it.
+// Blocks of 16 tokens, each with the middle of its decay for this thread's two channels. The middles are whole numbers,
+// so an operand goes from one to another by a power of two, with no rounding.
+struct Blocks {
+  float middles[BLOCKS][2];
+
+  DEVICE explicit Blocks(const Decays& decays) {
+    UNROLL for (int lower = 0; lower < 2; ++lower) {
+      float start = 0;
+      UNROLL for (int block = 0; block < BLOCKS; ++block) {
+        const float end = decays.at_end_of_block(block, lower);
+        middles[block][lower] = rintf((start + end) / 2);
+        start = end;
+      }
+    }
+  }
+  DEVICE Pair since_middle(const Decays& decays, int pair) const {
+    const float middle = middles[pair / 4][pair % 2];
+    return decays.running[pair] - Pair{middle, middle};
+  }
+  // The decay from a block's middle to the next one's, twice in FORMAT.
+  DEVICE u32 step(int block, int lower) const {
+    const float factor = power_of_2(middles[block + 1][lower] - middles[block][lower]);
+    return pack<FORMAT>(factor, factor);
+  }
+};
+
+// The `Method` that a chunk needs. Each warp votes, and after a `sync_block` all can read it.
 struct Steepness {
   int votes[8];
-  DEVICE static int least(int level) {
-    const u32 below[3] = {ballot(level < 3), ballot(level < 4), ballot(level < TOP_LEVEL)};
-    return below[0] ? 0 : below[1] ? 3 : below[2] ? 4 : TOP_LEVEL;
-  }
+
   DEVICE void vote(const Decays& decays) {
-    const bool mild = decays.total[0] >= MILD && decays.total[1] >= MILD;
-    const int level = least(mild ? TOP_LEVEL : decays.steepest >= MILD / 4 ? 4 : decays.steepest >= MILD / 2 ? 3 : 0);
-    if (lane() == 0) votes[thread_index() / 32] = level;
+    int method = AT_ONCE;
+    if (ballot(!(decays.total[0] >= MILD && decays.total[1] >= MILD))) {
+      bool steep = false;
+      UNROLL for (int i = 0; i < 2 * BLOCKS; ++i) {
+        steep |= !(decays.at_end_of_block(i / 2, i % 2) - decays.at_end_of_block(i / 2 - 1, i % 2) >= BLOCK_MILD);
+      }
+      method = ballot(steep) ? BY_LEVELS : BY_BLOCKS;
+    }
+    if (lane() == 0) votes[thread_index() / 32] = method;
   }
-  DEVICE int lowest_level() const { return least(votes[lane() % 8]); }
+  DEVICE Method method() const {
+    const int own = votes[lane() % 8];
+    return ballot(own == BY_LEVELS) ? BY_LEVELS : ballot(own == BY_BLOCKS) ? BY_BLOCKS : AT_ONCE;
+  }
 };

@@ -1,13 +1,15 @@
-// What the Hopper kernels of chunked recurrences share. KEY_SIZE, VALUE_SIZE and CHUNK are macros, from a `Geometry`.
+// What the delta rule's Hopper kernels share.
 //
-// A block walks one piece of one sequence for one value head. The state is held transposed, [V, K], in float32, and
-// each of two warpgroups owns 64 of its value channels. Raw q and k are the products' operands, in FORMAT. Norms,
-// scale, beta and a decay per head multiply the results. operands.cuh rounds the other operands.
+// A block's track is one slice of VALUE_SIZE channels of one value head. The state is held transposed, [V, K], in
+// float32, and each of two warpgroups owns 64 of its value channels. TMA pads narrower heads with zeros. Raw q and k are
+// the products' operands, in FORMAT. Norms, scale, beta and a decay per head multiply the results. operands.cuh rounds
+// the other operands.
 //
 // With MAPS, a kernel finds a piece's affine map instead of its results. Even blocks start from a zero state, and odd
 // ones from the identity with zero values.
 #pragma once
 #include "operands.cuh"
+#include "states.cuh"
 
 constexpr float NORM_EPSILON = 1e-6f;
 // A log decay in base 2 below which the decay is zero in float32, whose least number is 2^-149.
@@ -15,12 +17,6 @@ constexpr float FLOOR = -160;
 // Beta's gradient has two equal forms. One does not cancel when keys repeat, but divides by beta, which must exceed
 // this.
 constexpr float CLEAR_BETA = 1.f / 16;
-
-// A piece of a sequence, as `prepare_walks` writes it. `number` counts the pieces, and `tile_id` is its first chunk's.
-struct Work {
-  int batch, start, length, tile_id, number, sequence, opens, closes;
-};
-static_assert(sizeof(Work) == WORK_BYTES);
 
 // Per token of a chunk. `prepare_walks` writes the first two, and the forward the rest.
 struct alignas(16) Factors {
@@ -57,31 +53,36 @@ struct Units {
 };
 static_assert(sizeof(Units) == UNITS_BYTES);
 
-// The arguments that both directions have: see work.py.
+// The arguments that both directions have: see kernels.py.
 struct Walk {
   FIELDS_OF_Walk;
-
-  DEVICE Work piece(int number) const {
-    if (work) return work[number];
-    return {number, 0, length, number * ((length + CHUNK - 1) / CHUNK), number, number, true, true};
-  }
 };
 
-struct Piece : Work {
-  int head, key_head, heads, chunks;
+// What a walk needs of its `Part` at every chunk.
+struct Piece {
+  const Course& course;
+  int batch, start, length, tile_id, chunks, head, slice, key_head;
   bool from_identity;
 
-  DEVICE explicit Piece(const Walk& walk) : Work(walk.piece(block_index() / (MAPS ? 2 : 1) / walk.heads)) {
-    heads = walk.heads;
-    head = block_index() / (MAPS ? 2 : 1) % heads;
-    key_head = head / walk.group;
+  DEVICE Piece(const Course& course, const Part& part) : course(course) {
+    batch = warp_uniform(part.batch);
+    start = warp_uniform(part.start);
+    length = warp_uniform(part.length);
+    tile_id = warp_uniform(part.tile_id);
     chunks = (length + CHUNK - 1) / CHUNK;
-    from_identity = MAPS && block_index() % 2;
+    head = warp_uniform(part.track / course.slices);
+    slice = warp_uniform(part.track % course.slices);
+    key_head = warp_uniform(head / course.group);
+    from_identity = MAPS && warp_uniform(part.from_identity);
   }
   DEVICE int rows(int chunk) const { return length - chunk * CHUNK; }
-  DEVICE i64 entry(int chunk) const { return i64(tile_id + chunk) * heads + head; }
+  // In scratch memory: of what the head's slices share, which the first keeps, and of what each has for itself.
+  DEVICE i64 entry(int chunk) const { return i64(tile_id + chunk) * course.heads + head; }
+  DEVICE i64 slice_entry(int chunk) const { return entry(chunk) * course.slices + slice; }
   DEVICE Position keys(int chunk) const { return {batch, start + chunk * CHUNK, key_head, 0}; }
-  DEVICE Position values(int chunk, int half = 0) const { return {batch, start + chunk * CHUNK, head, 64 * half}; }
+  DEVICE Position values(int chunk, int half = 0) const {
+    return {batch, start + chunk * CHUNK, head, VALUE_SIZE * slice + 64 * half};
+  }
 };
 
 // Fills in the factors after the first two. The squared norms are the diagonals of Q Q^T and K K^T. Leaves the latter
@@ -117,47 +118,45 @@ DEVICE void keep_factors(Factors& kept, const Factors& factors) {
   bulk_store(kept.q_norm, address_of(factors.q_norm), sizeof(Factors) - GATE_BYTES);
 }
 
-using State = Accumulator<KEY_SIZE>;
+DEVICE StateRows state_rows(const Course& course, const Tour& tour, int half) {
+  return {course, tour, tour.part.track / course.slices, tour.part.track % course.slices * VALUE_SIZE + 64 * half};
+}
 
-DEVICE State first_state(const Walk& walk, const Piece& piece, int half) {
+DEVICE State first_state(const Course& course, const Tour& tour, int half) {
+  if (!MAPS) return state_rows(course, tour, half).first();
   State state;
   state.fill([&](int pair) -> Pair {
-    const int value = 64 * half + own_row(pair % 2);
-    const int key = own_column(pair);
-    if (MAPS) return {float(piece.from_identity && key == value), float(piece.from_identity && key + 1 == value)};
-    if (!walk.first) return {0, 0};
-    const float* given = walk.first + (i64(piece.number) * piece.heads + piece.head) * KEY_SIZE * VALUE_SIZE;
-    return {given[key * VALUE_SIZE + value], given[(key + 1) * VALUE_SIZE + value]};
+    const int diagonal = tour.part.from_identity ? 64 * half + own_row(pair % 2) : -1;
+    return {float(own_column(pair) == diagonal), float(own_column(pair) + 1 == diagonal)};
   });
   return state;
 }
 
-DEVICE void store_last_state(const Walk& walk, const Piece& piece, int half, const State& state) {
-  const i64 index = i64(MAPS ? piece.number : piece.sequence) * piece.heads + piece.head;
-  float* last = walk.last + (MAPS ? 2 * index + piece.from_identity : index) * KEY_SIZE * VALUE_SIZE;
-  UNROLL for (int pair = 0; pair < State::PAIRS; ++pair) {
-    const int value = 64 * half + own_row(pair % 2);
-    const int key = own_column(pair);
-    if (MAPS)
-      *reinterpret_cast<Pair*>(last + value * KEY_SIZE + key) = state[pair];
-    else {
-      last[key * VALUE_SIZE + value] = state[pair].x;
-      last[(key + 1) * VALUE_SIZE + value] = state[pair].y;
-    }
-  }
+DEVICE void store_last_state(const Course& course, const Tour& tour, int half, const State& state) {
+  if (!MAPS) return state_rows(course, tour, half).store_last(state);
+  const i64 map = i64(tour.part.number) * course.tracks + tour.part.track;
+  store_map_rows(course.maps + ((2 * map + tour.part.from_identity) * VALUE_SIZE + 64 * half) * KEY_SIZE, state);
 }
 
 // With MAPS, whether this block's work would be wasted. No piece needs the map of the one that ends the walk. F is
-// stored as zero for the piece that starts it, if that is from a zero state, and where the decay alone makes it zero in
+// stored as zero for the piece that opens it, if that is from a zero state, and where the decay alone makes it zero in
 // float32. Unit keys cannot make it grow.
-DEVICE bool skips_map(const Walk& walk, const Piece& piece, bool backwards) {
-  const bool starts_walk = backwards ? piece.closes : piece.opens;
-  if ((backwards ? piece.opens : piece.closes) || piece.chunks == 0) return true;
+DEVICE bool skips_map(const Walk& walk, const Tour& tour) {
+  const Piece piece(walk.course, tour.part);
+  if (tour.part.ends_walk || piece.chunks == 0) return true;
   if (!piece.from_identity) return false;
   float log_decay = 0;
   for (int chunk = lane(); chunk < piece.chunks; chunk += 32)
     log_decay += walk.factors[piece.entry(chunk)].log_decay[CHUNK - 1];
-  if (!ballot((warp_sum(log_decay) < FLOOR && walk.normalize) || (starts_walk && !walk.first))) return false;
-  if (thread_index() < 2 * WARPGROUP) store_last_state(walk, piece, thread_index() / WARPGROUP, State{});
+  const bool from_zero = tour.part.opens_walk && tour.part.first < 0;
+  if (!ballot((warp_sum(log_decay) < FLOOR && walk.normalize) || from_zero)) return false;
+  if (thread_index() < 2 * WARPGROUP) store_last_state(walk.course, tour, thread_index() / WARPGROUP, State{});
   return true;
+}
+
+// Moves a block on to its next part, if it has one. `Shared` has a `tour`, and the `events` that each part needs anew.
+template <int THREADS, bool REVERSED, class Shared>
+DEVICE bool next_part(const Walk& walk, Shared& shared, bool is_first) {
+  const bool has_part = shared.tour.template next<THREADS, REVERSED, 2>(walk.course, is_first, shared.events);
+  return has_part && !(MAPS && skips_map(walk, shared.tour));
 }

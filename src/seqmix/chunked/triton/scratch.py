@@ -1,12 +1,14 @@
-"""The layout of the scratch memory that the delta rule's kernels share.
+"""The layout of the scratch memory that the Triton kernels share.
 
 Scratch memory has one entry per chunk id and value head, padded with zeros to whole tiles:
 
-    squares     [2, C, C]       the inverse T = (I + L)^-1 (in float16 beside bfloat16), and the scores P
+    squares     [2, C, C]       the scores P, and the inverse T = (I + L)^-1 (in float16 beside bfloat16)
     columns     [6 C + K]       per token, the six float32 factors named below; then the chunk's decay e^(G_C)
-    operands    [3, C, K]       with a gate per channel only: q e^G, k e^G and k e^(G_C - G)
+    operands    [3, C, K]       with a gate per channel only: q e^G, k e^(G_C - G) and k e^G
     states      [V, K]          the state that enters the chunk, transposed
     errors      [V, C]          E, transposed
+
+Linear attention has no T, k e^G or E.
 
 Raw q and k stay the products' operands. Norms, scale, beta and a per-head decay multiply the results instead.
 """
@@ -16,9 +18,9 @@ import triton.language as tl
 
 from seqmix.chunked.tiles import narrow, product
 
-INVERSE, SCORES = tl.constexpr(0), tl.constexpr(1)
-# The factors of a query and a key that read the entering state, and of a key that writes to the leaving one.
-QUERY_IN, KEY_IN, KEY_OUT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+SCORES, INVERSE = tl.constexpr(0), tl.constexpr(1)
+# The factors of a query and a key that read the entering state (IN), and of a key that writes to the leaving one.
+QUERY_IN, KEY_OUT, KEY_IN = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 KEY_OUT_PER_BETA, QUERY_NORM, KEY_NORM, DECAY = (tl.constexpr(n) for n in range(3, 7))
 
 
@@ -27,7 +29,9 @@ def square_at(squares: tl.tensor, entry: tl.tensor, which: tl.constexpr, cfg: tl
     if which == INVERSE and cfg.dtype == tl.bfloat16:
         squares = squares.to(tl.pointer_type(tl.float16))
     i = tl.arange(0, cfg.chunk)
-    return squares + (entry * 2 + which) * (cfg.chunk * cfg.chunk) + (i[:, None] * cfg.chunk + i[None, :])
+    return (
+        squares + (entry * (1 + cfg.corrects) + which) * (cfg.chunk * cfg.chunk) + (i[:, None] * cfg.chunk + i[None, :])
+    )
 
 
 @triton.jit
@@ -57,7 +61,7 @@ def operand_at(
     operands: tl.tensor, entry: tl.tensor, which: tl.constexpr, keys: tl.tensor, cfg: tl.constexpr
 ) -> tl.tensor:
     within = tl.arange(0, cfg.chunk)[:, None] * cfg.keys + keys[None, :]
-    return operands + (entry * 3 + which) * (cfg.chunk * cfg.keys) + within
+    return operands + (entry * (2 + cfg.corrects) + which) * (cfg.chunk * cfg.keys) + within
 
 
 @triton.jit

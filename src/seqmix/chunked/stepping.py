@@ -1,0 +1,150 @@
+"""The recurrence for decoding: the definition itself, a token at a time, on a block of a state held in registers.
+
+It is bound by reading and writing the state once. All arithmetic is in float32, with no tensor cores.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from seqmix.chunked import gates
+from seqmix.chunked.geometry import NORM_EPSILON
+from seqmix.chunked.problem import Step, gate_kind
+from seqmix.chunked.tiles import corner
+from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.triton.fills import Padding, clear_padding
+from seqmix.runtime.triton.launch import ceil_div, kernel, power_of_two
+from seqmix.runtime.triton.rows import readable
+from seqmix.runtime.triton.sequences import layout_arguments, span
+from seqmix.runtime.triton.slots import own_slots, pool_arguments, snapshot_arguments, snapshot_at, store_slot
+
+EPSILON = tl.constexpr(NORM_EPSILON)
+# `scripts/fit recurrence-steps` fits these on an H100.
+_TILE_BYTES, _WARPS = 16384, 8  # with more threads than keys, q and k load straight into the state's layout
+_CACHED_BYTES = 40 << 20  # more states than this go faster if the L2 cache does not try to keep them
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Config:
+    key_size: int
+    value_size: int
+    keys: int
+    value_block: int
+    gate: str
+    formula: str
+    corrects: bool
+    normalize: bool
+    eviction: str
+    prefilled: int  # the chunk of the prefill that this finishes, or 0 for a whole step
+    warps: int
+    chunk: int = 1
+    stages: int = 1
+
+
+@triton.jit
+def _load_key(at: tl.tensor, keys: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    return tl.load(at + keys, keys < cfg.key_size, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _norm(x: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(x * x, 0) + EPSILON) if cfg.normalize else 1.0
+
+
+@kernel("seqmix_chunked_step", "walkers", "pool_size", "snapshots", "sequences", "total", "heads", "group")
+def _advance(
+    q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
+    beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
+    dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
+    skip: tl.tensor, skip_strides: tl.tuple, scale: tl.tensor, pool: tl.tensor, pool_strides: tl.tuple, out: tl.tensor,
+    slots: tl.tensor, initial_slots: tl.tensor, pool_size: tl.tensor, token_slots: tl.tensor,
+    snapshot_counts: tl.tensor, snapshot_slots: tl.tensor, snapshots: tl.tensor, padded: tl.tuple,
+    padded_axes: tl.tuple, walkers: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor,
+    heads: tl.tensor, group: tl.tensor, cfg: tl.constexpr,
+) -> None:  # fmt: skip
+    """After a prefill, each sequence's first programs zero its output if it is padding. The next take each of its
+    snapshots from the edge of a chunk to its count."""
+    given = beta, beta_strides, log_decay, log_decay_strides, rate, dt_bias, beta_scale, lower_bound, dt_limit
+    layout, blocks, program = (cu_seqlens, sequences, total), tl.cdiv(cfg.value_size, cfg.value_block), tl.program_id(0)
+    if padded is not None:
+        if program >= walkers:
+            clear_padding(padded, padded_axes, layout, program - walkers)
+            return
+    walk, head = program // blocks // heads, program // blocks % heads
+    sequence = walk % sequences if cfg.prefilled else walk
+    batch, start, length = span(layout, sequence)
+    first, own = own_slots((slots, initial_slots, pool_size), sequence, length)
+    if cfg.prefilled:
+        first, end = own * 0 - 1, tl.where(own < 0, length, 0)
+        if snapshot_counts is not None:
+            if walk >= sequences:
+                taken = snapshot_counts, snapshot_slots, snapshots
+                count, own = snapshot_at(taken, sequence, walk // sequences - 1, own, length, pool_size)
+                first, end = own, count % cfg.prefilled
+                start += count - end
+        if end == 0:
+            return
+        length = end
+
+    keys, values = tl.arange(0, cfg.keys), program % blocks * cfg.value_block + tl.arange(0, cfg.value_block)
+    inside = (keys[:, None] < cfg.key_size) & (values[None, :] < cfg.value_size)
+    pool += head.to(tl.int64) * pool_strides[1]
+    pool += keys[:, None].to(tl.int64) * pool_strides[2] + values[None, :].to(tl.int64) * pool_strides[3]
+    stored = tl.where(first >= 0, inside, False)
+    state = tl.load(pool + first * pool_strides[0], stored, other=0.0, eviction_policy=cfg.eviction).to(tl.float32)
+    for token in range(start, start + length):
+        # Every load comes before the first sum, whose barriers would make them wait for one another.
+        query = _load_key(corner(q, q_strides, batch, token, head // group), keys, cfg)
+        key = _load_key(corner(k, k_strides, batch, token, head // group), keys, cfg)
+        value = tl.load(corner(v, v_strides, batch, token, head) + values, values < cfg.value_size, other=0.0)
+        strength, _ = gates.load_beta(given, (batch, token, head, 1), cfg)
+        if skip is not None:
+            skipped = value * gates.load_skip(skip, skip_strides, head, values, cfg)
+        if cfg.gate != "none":
+            g, _, _ = gates.load_gates(given, (batch, token, head, 1), keys, cfg)
+            state *= tl.exp2(tl.reshape(g, g.numel))[:, None]
+        position, key_norm, written = batch * total + token, _norm(key, cfg), value.to(tl.float32)
+        target = store_slot(token_slots, own, position, token == start + length - 1, pool_size)
+        if cfg.corrects:
+            written -= tl.sum(state * key[:, None], 0) * key_norm
+        state += key[:, None] * (strength * key_norm * written)[None, :]
+        if target >= 0:
+            tl.store(pool + target * pool_strides[0], state, inside, eviction_policy=cfg.eviction)
+        o = tl.sum(state * query[:, None], 0) * (_norm(query, cfg) * scale)
+        if skip is not None:
+            o += skipped
+        wanted = values < (tl.where(own < 0, cfg.value_size, 0) if cfg.prefilled else cfg.value_size)
+        tl.store(out + (position * heads + head) * cfg.value_size + values, tl.where(own >= 0, o, 0.0), wanted)
+
+
+def step(plan: Plan, p: Step, out: Any) -> None:
+    _launch(plan, p, out, 0, Padding.of(p.cu_seqlens, out))
+
+
+def finish_prefill(plan: Plan, p: Step, out: Any, chunk: int) -> None:
+    """What the walks over chunks leave undone."""
+    if p.slots is not None or p.snapshot_counts is not None:
+        _launch(plan, p, out, chunk, Padding.of(None))
+
+
+def _launch(plan: Plan, p: Step, out: Any, prefilled: int, padding: Padding) -> None:
+    (batch, length, heads, _), key_size, value_size = p.v.shape, int(p.q.shape[3]), int(p.v.shape[3])
+    layout, snapshots = layout_arguments(plan, batch, length, p.cu_seqlens), snapshot_arguments(plan, p)
+    keys, width = power_of_two(key_size, 16), min(p.state.element_size(), 4)
+    streams = layout["sequences"] * heads * (key_size * value_size * width) > _CACHED_BYTES
+    cfg = _Config(
+        key_size=key_size, value_size=value_size, keys=keys,
+        value_block=min(_TILE_BYTES // width // keys, power_of_two(value_size, 16)), **gate_kind(p)._asdict(),
+        corrects=p.corrects, normalize=p.normalize_qk, eviction="evict_first" if streams else "", prefilled=prefilled,
+        warps=_WARPS,
+    )  # fmt: skip
+    walks = layout["sequences"] * (1 if p.snapshot_counts is None else 1 + snapshots["snapshots"])
+    walkers = walks * heads * ceil_div(value_size, cfg.value_block)
+    plan.launch(
+        _advance, walkers + padding.programs, cfg, q=readable(plan, p.q), k=readable(plan, p.k), v=readable(plan, p.v),
+        **gates.gate_arguments(plan, p), skip=gates.skip_argument(p), scale=p.query_scale, pool=p.state, out=out,
+        **pool_arguments(plan, p), token_slots=plan.dense(p.token_slots), **snapshots, **padding.arguments,
+        walkers=walkers, **layout, heads=heads, group=heads // p.q.shape[2],
+    )  # fmt: skip

@@ -1,0 +1,135 @@
+"""The Triton back end: `prepare` and `sweep`, then `reverse_sweep`, `gradients` and `finishing`."""
+
+from typing import Any
+
+import torch
+
+from seqmix.chunked import finishing, splitting, stepping
+from seqmix.chunked.gates import gate_arguments, skip_argument
+from seqmix.chunked.geometry import Chunks
+from seqmix.chunked.problem import Problem, Step, gate_kind
+from seqmix.chunked.triton import config, scratch
+from seqmix.chunked.triton.gradients import key_gradients, pair_gradients
+from seqmix.chunked.triton.prepare import prepare
+from seqmix.chunked.triton.sweeps import reverse_sweep, sweep
+from seqmix.runtime import hardware
+from seqmix.runtime.plans.plan import Plan, Saved
+from seqmix.runtime.slots import is_prefill
+from seqmix.runtime.triton.fills import zero_padding
+from seqmix.runtime.triton.launch import Kernel, ceil_div, unsupported_dtype
+from seqmix.runtime.triton.rows import aligned
+from seqmix.runtime.triton.sequences import layout_arguments
+from seqmix.runtime.triton.slots import pool_arguments, snapshot_arguments
+
+
+def unsupported(p: Problem | Step) -> str | None:
+    return unsupported_dtype(p.q)
+
+
+def saved_layout(p: Problem, for_backward: bool = True) -> Saved:
+    """As `scratch` describes it."""
+    cfg, dtype = _configs(p).sweep, config.operand_dtype(p.v.dtype)
+    entries = Chunks.of(None, cfg, p).entries
+    layout: Saved = {"squares": ((entries, 1 + p.corrects, cfg.chunk, cfg.chunk), dtype)}
+    if for_backward:
+        layout["states"] = (entries, cfg.values, cfg.keys), dtype
+    if for_backward and p.corrects:
+        layout["errors"] = (entries, cfg.values, cfg.chunk), dtype
+    if cfg.gate == "channel":
+        layout["operands"] = (entries, 2 + p.corrects, cfg.chunk, cfg.keys), dtype
+    return layout | {"columns": ((entries, scratch.DECAY.value * cfg.chunk + cfg.keys), torch.float32)}
+
+
+def forward(plan: Plan, p: Problem) -> list[Any]:
+    out, final = p.new_results()
+    _Passes(plan, p, for_backward=p.save).sweep(out, final if p.return_state else None)
+    return [out, final]
+
+
+def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
+    passes = _Passes(plan, p, for_backward=True)
+    if not p.save:
+        passes.sweep(None, None)
+    return passes.gradients(aligned(plan, grads[0]), grads[1] if p.return_state else None)
+
+
+def step(plan: Plan, p: Step, out: Any) -> None:
+    if not is_prefill(p):
+        return stepping.step(plan, p, out)
+    passes = _Passes(plan, p.as_problem(), for_backward=False, step=p)
+    passes.sweep(out, p.state)
+    stepping.finish_prefill(plan, p, out, passes.configs.sweep.chunk)
+
+
+def _configs(p: Problem) -> config.Configs:
+    gpu, dtype = hardware.describe(p.q.device), p.q.dtype
+    precision = hardware.fp32_products(gpu) if dtype == torch.float32 or gpu.vendor != "cuda" else "tf32"
+    sizes, grouped = (int(p.q.shape[3]), int(p.v.shape[3])), p.v.shape[2] > p.q.shape[2]
+    return config.choose(gpu, dtype, precision, *sizes, gate_kind(p), p.normalize_qk, p.corrects, grouped)
+
+
+class _Passes:
+    """Adds the passes to a plan. It holds the arguments that they share. A prefill gives its `step`."""
+
+    def __init__(self, plan: Plan, p: Problem, for_backward: bool, step: Step | None = None) -> None:
+        self.plan, self.p, self.step, self.configs = plan, p, step, _configs(p)
+        self.chunks = Chunks.of(plan, self.configs.sweep, p)
+        self.gates, self.group, self.v = gate_arguments(plan, p), p.v.shape[2] // p.q.shape[2], aligned(plan, p.v)
+        self.shared = {"q": aligned(plan, p.q), "k": aligned(plan, p.k), "group": self.group, **self.chunks.layout}
+        self.pool = pool_arguments(plan, step)
+        self.scratch: dict[str, Any] = dict.fromkeys(("states", "errors", "operands"))
+        self.scratch |= plan.scratch(saved_layout(p, for_backward), p.save)
+
+    def sweep(self, out: Any, final: Any) -> None:
+        plan, p, cfg = self.plan, self.p, self.configs.prepare
+        programs = self.chunks.tile_ids(cfg.chunk) * p.q.shape[2]
+        plan.launch(prepare, programs, cfg, **self.shared, **self.gates, scale=p.query_scale, **self.scratch)
+        outputs = {"out": out, "states": self.scratch["states"], "errors": self.scratch["errors"]}
+        outputs |= snapshot_arguments(plan, self.step)
+        self._walk(sweep, {"v": self.v, **self.pool}, p.initial_state, final, outputs)
+        zero_padding(plan, layout_arguments(plan, p.v.shape[0], p.v.shape[1], p.cu_seqlens), out)
+
+    def gradients(self, d_out: Any, d_final: Any) -> dict[str, Any]:
+        plan, p, chunks, kept, cfg = self.plan, self.p, self.chunks, self.scratch, self.configs.keys
+        found: dict[str, Any] = {name: p.new_gradient(name) for name in p.differentiable}
+        operand = config.operand_dtype(p.v.dtype)
+        if p.corrects:  # the other gradients are found from dV, so it needs an operand's range, which float16 lacks
+            found["v"] = plan.new("d_v", p.v.shape, operand)
+        d_states = plan.new("d_states", kept["states"].shape, operand)
+        outputs = {"d_v": found["v"], "d_states": d_states}
+        self._walk(reverse_sweep, {"d_out": d_out}, d_final, found.get("initial_state"), outputs)
+
+        shares = finishing.new_shares(plan, found, p.q.shape[2] if cfg.sums_group else chunks.heads, operand)
+        sums = finishing.new_sums(plan, chunks, p, cfg.parts)
+        shared = self.shared | self.gates | {
+            "v": self.v, "d_out": d_out, "d_v": found["v"], "columns": kept["columns"], "errors": kept["errors"],
+            "d_pairs": plan.new("d_pairs", kept["squares"].shape, operand), "token_sums": sums["token_sums"],
+        }  # fmt: skip
+        plan.launch(pair_gradients, chunks.entries, self.configs.pairs, **shared, skip_sums=sums["skip_sums"])
+        plan.launch(
+            key_gradients, chunks.tile_ids(cfg.chunk) * shares["q"].shape[2] * (cfg.parts - 1), cfg, **shared,
+            states=kept["states"], d_states=d_states, d_queries=shares["q"], d_keys=shares["k"],
+            d_log_decay=found["log_decay"] if cfg.gate == "channel" else None, gate_sums=sums["gate_sums"],
+        )  # fmt: skip
+        if shares["q"] is not found["q"] or p.normalize_qk:
+            finishing.finish_keys(plan, chunks, self.shared, shares, found, p.normalize_qk)
+        finishing.finish_gates(plan, chunks, p, self.gates, sums, found)
+        return found
+
+    def _walk(self, kernel: Kernel, inputs: dict[str, Any], first: Any, last: Any, outputs: dict[str, Any]) -> None:
+        """One of the two sweeps, over whole sequences or over segments of them."""
+        plan, p, chunks, cfg = self.plan, self.p, self.chunks, self.configs.sweep
+        pieces, sizes = chunks.sequences, (chunks.sequences, chunks.batch * chunks.length, chunks.heads)
+        segment = (0 if p.deterministic else config.segment_length(plan.gpu, cfg, *sizes)) or None
+        shared = self.shared | inputs | {name: self.scratch[name] for name in ("squares", "columns", "operands")}
+        shared |= {"segment": segment, "skip": skip_argument(p)}
+        if segment is not None:
+            maps, pieces = splitting.new_maps(plan, chunks, segment, p.corrects), chunks.tile_ids(segment)
+            programs = pieces * chunks.heads * ceil_div(cfg.values + cfg.keys * p.corrects, cfg.value_block)
+            plan.launch(kernel, programs, cfg, **shared, first=None, last=None, maps=maps, **dict.fromkeys(outputs))
+            first = splitting.stitch(
+                plan, chunks, maps, first, self.pool, segment=segment, corrects=p.corrects,
+                backwards=kernel is reverse_sweep,
+            )  # fmt: skip
+        programs = pieces * chunks.heads * (cfg.values // cfg.value_block)
+        plan.launch(kernel, programs, cfg, **shared, first=first, last=last, maps=None, **outputs)

@@ -1,0 +1,71 @@
+"""One sequence of a step, and its keys in the cache."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from seqmix.ops.attention.problem import FP8, Problem, Step
+from seqmix.runtime.precision import wide
+
+
+class CachedSequence:
+    """`tokens` indexes its queries and its new keys along [batch, time]."""
+
+    def __init__(self, p: Step, number: int, start: int, length: int, tokens: tuple[slice, slice]) -> None:
+        self.p, self.number, self.start, self.length, self.tokens = p, number, start, length, tokens
+        self.total = length + (0 if p.k is None else p.k[tokens].shape[1])
+        self.fits = 0 <= length and self.total <= p.capacity
+        self.sides = (p.k_cache, p.k, p.k_scale, p.k_factor), (p.v_cache, p.v, p.v_scale, p.v_factor)
+
+    def append(self) -> None:
+        page, place, exists = self._find(self.length)
+        for cache, x, scales, factor in self.sides:
+            if x is None:
+                continue
+            rows = x[self.tokens][0, exists]
+            if cache.dtype == FP8:
+                largest = torch.finfo(FP8).max
+                rows = (rows.float() / _scale(scales, factor)).clamp(-largest, largest).to(FP8)
+            _indexable(cache)[page[exists], place[exists]] = _indexable(rows)
+
+    def problem(self) -> Problem:
+        """Attention to the keys that its queries may see."""
+        p, q = self.p, self.p.q[self.tokens]
+        page, place, exists = self._find(min(max(self.start, self.total - q.shape[1] - p.left, 0), self.total))
+        if p.key_mask is not None:
+            exists &= p.key_mask[self.number, self.total - len(exists) : self.total]
+        q, gathered = q.to(wide(q)) if p.k_cache.dtype == FP8 else q, []
+        for cache, _, scales, factor in self.sides:
+            gathered.append(rows := q.new_zeros(1, len(page), *cache.shape[2:]))
+            rows[0, exists] = _indexable(cache)[page[exists], place[exists]].view(cache.dtype).to(q.dtype)
+            if cache.dtype == FP8:
+                rows *= _scale(scales, factor)
+        slopes = None if p.alibi_slopes is None else p.alibi_slopes[self.number % len(p.alibi_slopes), None]
+        return p.dense(q, gathered[0], gathered[1], slopes, None if exists.all() else exists[None])
+
+    def _find(self, first: int) -> tuple[Tensor, Tensor, Tensor]:
+        """For its keys from `first` on: their pages, their places in them, and which of those pages exist."""
+        p, position = self.p, torch.arange(first, self.total, device=self.p.q.device)
+        count, page_size = p.k_cache.shape[:2]
+        page = (
+            torch.full_like(position, self.number) if p.pages is None else p.pages[self.number, position // page_size]
+        )
+        return page.long(), position % page_size, (page >= 0) & (page < count)
+
+
+def sequences(p: Step) -> Iterator[CachedSequence]:
+    starts = [0] * len(p.lengths) if p.starts is None else p.starts.tolist()
+    tokens = [(slice(i, i + 1), slice(None)) for i in range(len(starts))]
+    if p.cu_seqlens is not None:
+        tokens = [(slice(1), slice(*span)) for span in pairwise(p.cu_seqlens.clamp(min=0).tolist())]
+    return (CachedSequence(p, i, *own) for i, own in enumerate(zip(starts, p.lengths.tolist(), tokens)))
+
+
+def _scale(scales: Tensor | None, factor: float) -> Tensor | float:
+    return factor if scales is None else scales.float()[:, None]
+
+
+def _indexable(x: Tensor) -> Tensor:
+    return x.view(torch.uint8) if x.dtype == FP8 else x

@@ -1,0 +1,72 @@
+"""The values of the structures in kernels.py."""
+
+import math
+from typing import Any
+
+from seqmix.ops.attention import dropout
+from seqmix.ops.attention.hopper import config, tiling
+from seqmix.ops.attention.hopper.kernels import CACHE
+from seqmix.ops.attention.problem import Problem
+from seqmix.runtime import sequences
+from seqmix.runtime.hopper.launch import integers
+from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.symbols import least
+
+_NO_CACHE = CACHE.zeros()
+
+
+def result(x: Any) -> dict[str, Any]:
+    return {"data": x, "tokens": x.shape[1], "heads": x.shape[2]}
+
+
+def _side(
+    plan: Plan, bounds: Any, total: int, window: int, mask_size: int, mask_stride: int, block: int
+) -> dict[str, Any]:
+    return {
+        "bounds": integers(plan, bounds),
+        "total": total,
+        "window": window,
+        "mask_size": mask_size,
+        "mask_stride": mask_stride,
+        "block_size": block,
+    }
+
+
+def common_of(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: dict[str, Any]) -> dict[str, Any]:
+    """The fields of `Common`, for a call with no cache and no counter that is not ordered."""
+    (batch, queries, heads, _), (_, keys, key_heads, _) = p.q.shape, p.k.shape
+    planes, mask_heads, mask_rows, mask_columns = (1, 1, 1, 1) if p.blocks is None else p.blocks.shape
+    block_queries, block_keys = p.block_shape
+    query_side = _side(plan, p.cu_seqlens, queries, p.left, mask_rows, mask_columns, block_queries)
+    key_side = _side(plan, p.cu_seqlens_k, keys, p.right, mask_columns, 1, block_keys)
+    outer, inner = (key_side, query_side) if tiles.by_key else (query_side, key_side)
+    tile_ids = sequences.tile_ids(1, outer["total"], outer["bounds"]["data"], tiles.outer)
+    tracks = batch * (key_heads if tiles.by_key else heads)
+    cap = p.score_scale if p.softcap is None else p.softcap
+    return {
+        "outer": outer,
+        "inner": inner,
+        "cache": _NO_CACHE,
+        "counter": None,
+        "blocks": plan.dense(p.blocks),
+        "seed": plan.dense(p.seed),
+        "ranges": tables["row_ranges"],
+        "query_tiles": tables["query_tiles"],
+        "key_tiles": tables["key_tiles"],
+        "sequences": sequences.count(batch, p.cu_seqlens),
+        "heads": heads,
+        "group": heads // key_heads,
+        "tile_ids": tile_ids,
+        "tracks": tracks,
+        "section": least(config.section(p, tiles.by_key), tracks),
+        "blocks_launched": least(tile_ids * tracks, plan.gpu.processors),
+        "query_tile_ids": sequences.tile_ids(batch, queries, p.cu_seqlens, 64),
+        "wave": config.wave(p) if tiles.by_key else 0,
+        "ordered": False,
+        "mask_planes": planes,
+        "mask_heads": mask_heads,
+        "threshold": dropout.threshold(p.dropout if p.seed is not None else 0.0),
+        "cap_scale": p.score_scale / cap,
+        "to_base_2": cap / math.log(2),
+        "keep_scale": 1 / (1 - p.dropout),
+    }

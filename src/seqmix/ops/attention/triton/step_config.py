@@ -1,0 +1,65 @@
+"""Which of a step's sequences count as short, and the tiles of each kind. `scripts/fit attention-steps` fits them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from seqmix.ops.attention.problem import Step
+from seqmix.ops.attention.triton.cache import Layout
+from seqmix.runtime import hardware
+from seqmix.runtime.plans.symbols import least, most
+from seqmix.runtime.triton.launch import ceil_div
+
+MOST_SPLITS = 64
+_MOST_SHORT = 16  # queries
+_LEAST_SPLIT_KEYS, _PROGRAMS_PER_PROCESSOR = 256, 8
+_TILE_BYTES = 16384  # of keys
+_LONG_ROWS = 128
+_MANY_KEYS = 4096  # which a few tiles of queries walk sooner in splits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Layout):
+    rows: int
+    inner: int
+    short: bool  # a tile's rows are the queries of all the heads that share a key head, and keys may be split
+    softcap: bool
+    precision: str
+    has_fp8: bool
+
+
+def most_short(p: Step) -> Any:
+    """The most queries of a short sequence, or None if all of this step's count as short."""
+    batch, queries, heads, _ = p.q.shape
+    if p.cu_seqlens is not None:
+        return _MOST_SHORT if queries - p.lengths.shape[0] >= _MOST_SHORT else None
+    if queries <= _MOST_SHORT:
+        return None
+    idle = 2 * batch * heads * ceil_div(queries, _LONG_ROWS) < hardware.describe(p.q.device).processors
+    return None if idle and p.capacity > _MANY_KEYS else _MOST_SHORT
+
+
+def usual_queries(p: Step) -> Any:
+    """Of a short sequence. Beside long ones, most are taken to be decoding."""
+    if p.cu_seqlens is None:
+        return p.q.shape[1]
+    mean = ceil_div(p.q.shape[1], most(p.lengths.shape[0], 1))
+    return mean if mean <= _MOST_SHORT else 1
+
+
+def splits(gpu: hardware.Gpu, p: Step, programs: Any) -> Any:
+    filling = ceil_div(_PROGRAMS_PER_PROCESSOR * gpu.processors, most(programs, 1))
+    return most(least(filling, least(p.capacity, p.q.shape[1] + p.left) // _LEAST_SPLIT_KEYS, MOST_SPLITS), 1)
+
+
+def choose(gpu: hardware.Gpu, p: Step, short: bool) -> Config:
+    layout, itemsize = Layout.fields(p), p.q.element_size()
+    size, group = max(layout["keys"], layout["values"]), p.q.shape[2] // p.k_cache.shape[2]
+    rows, warps = 16 if itemsize == 4 or (short and usual_queries(p) * group <= 16) else 32, 4
+    if not short and itemsize == 2 and size <= 256:
+        rows, warps = (_LONG_ROWS, 8) if gpu.roomy else (64, 4)
+    inner = min(64, max(_TILE_BYTES // (size * itemsize), 16))
+    return Config(
+        **layout, rows=rows, inner=inner, short=short, softcap=p.softcap is not None,
+        precision=hardware.fp32_products(gpu) if itemsize == 4 else "ieee", has_fp8=gpu.arch >= 89, warps=warps,
+        stages=3 if gpu.roomy else 1,
+    )  # fmt: skip

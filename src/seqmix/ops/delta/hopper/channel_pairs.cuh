@@ -1,0 +1,64 @@
+// The products of a chunk's pairs of tokens, with a decay per channel inside the sums, for channel_forward.cu.
+#pragma once
+#include "channel_walk.cuh"
+
+// `Blocks::step` for each key channel, in FORMAT. The last row is all ones.
+struct alignas(4) BlockSteps {
+  unsigned short factors[BLOCKS][KEY_SIZE];
+};
+
+// Warpgroup 0 takes the rows of Q, and 1 those of K. Only the entries below the diagonal mean anything.
+struct Pairer {
+  const Decayed& decayed;
+  const Box (&keys)[2][2];
+  const int half;
+
+  DEVICE const Box* rows() const { return decayed.boxes[MAPS ? K_IN : half]; }
+
+  template <int N>
+  DEVICE void find(Accumulator<N>& pairs, Use columns, int first = 0) const {
+    multiply<KEY_SIZE, FORMAT>(pairs, OVERWRITE, along(rows()), along(decayed.boxes[columns], first));
+    finish<0>(pairs);
+  }
+
+  // A warp's rows are one block. They go back from its middle to that of each earlier block, and meet that block there.
+  DEVICE void by_blocks(Accumulator<CHUNK>& pairs, const Decays& decays, BlockSteps& steps) const {
+    const Blocks blocks(decays);
+    decayed.write<MAPS, K_OUT>(keys, half, [&](int use, int pair) {
+      return powers(blocks.since_middle(decays, pair) * (use == K_OUT ? -1.f : 1.f));
+    });
+    UNROLL for (int i = 0; i < 2 * BLOCKS; ++i) {
+      const u32 step = i / 2 + 1 < BLOCKS ? blocks.step(i / 2, i % 2) : pack<FORMAT>(1, 1);
+      if (lane() % 4 == 0) steps.factors[i / 2][64 * half + own_row(i % 2)] = step;
+    }
+    publish();
+
+    const Depth depth;
+    auto own = load<false, FORMAT, KEY_SIZE>(*rows());
+    UNROLL for (int block = BLOCKS - 1; block >= 0; --block) {
+      const unsigned short* factors = steps.factors[int(warp()) > block ? block : BLOCKS - 1];
+      Accumulator<16> columns;
+      UNROLL for (int pair = 0; pair < KEY_SIZE / 4 && block + 1 < BLOCKS; ++pair) {
+        own.x[pair] = multiply_packed<FORMAT>(own.x[pair], *reinterpret_cast<const u32*>(factors + own_column(pair)));
+      }
+      multiply(columns, OVERWRITE, own, along(decayed.boxes[K_OUT], 16 * block));
+      finish<0>(columns, own);
+      // A plain copy would tie these registers to those of `pairs`, and the assembler would serialise all products.
+      UNROLL for (int i = 0; i < 8; ++i) pairs.x[8 * block + i] = depth[4 * block + i / 2] > i % 2 ? columns.x[i] : 0;
+    }
+    sync_block();
+  }
+
+  DEVICE void by_levels(Accumulator<CHUNK>& pairs, const Decays& decays) const {
+    NO_UNROLL for (Level level = {0}; level.number < LEVELS; ++level.number) {
+      decayed.write<MAPS, K_IN>(keys, half, [&](int, int pair) { return decays.level_factors(level, pair); });
+      publish();
+      UNROLL for (int first = 0; first < CHUNK; first += 32) {  // there are no registers for all columns at once
+        Accumulator<32> all;
+        find(all, K_IN, first);
+        UNROLL for (int i = first / 2; i < first / 2 + 16; ++i) pairs.x[i] = level.has(i) ? all.x[i % 16] : pairs.x[i];
+      }
+      sync_block();
+    }
+  }
+};

@@ -1,0 +1,1 @@
+"""Linear attention: Mamba-2, lightning attention and GLA."""

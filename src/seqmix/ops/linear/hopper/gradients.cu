@@ -1,0 +1,300 @@
+// Linear attention's gradients of q, k and the gates, for all chunks in parallel, from each chunk's entering state S and
+// its leaving state's gradient D. chunked/triton/gradients.py has the equations.
+//
+// A job is one chunk of one bundle of strands that share q and k. It takes its strands one after another, and sums their
+// gradients in registers. One warpgroup finds dQ and the other dK, as mirror images with their own tokens as rows:
+//
+//   dQ += e^G (dO S^T) + (dO V^T * decay) W        dK += beta (e^(G_C - G) (V D^T) + (V dO^T * decay) Q)
+//
+// So each sums only along rows, and both find every pair's term of the gates' gradient from the same numbers.
+#include "strands.cuh"
+
+// Per token of a chunk and strand: see chunked/finishing.py.
+struct TokenGradients {
+  float running[CHUNK], carried[CHUNK], beta[CHUNK];
+};
+
+// See kernels.py.
+struct Arguments {
+  FIELDS_OF_Arguments;
+};
+
+constexpr int STAGES = 2, CONSUMING_WARPS = 8;
+using Budget = RegisterBudget<2, 40>;
+enum Role { LOADS, SUMS_TOKENS, SUMS_SKIP };  // of the helping warpgroup's warps
+
+struct Stage {
+  Tile<CHUNK, VALUES> v, d_out;
+  SavedState state, d_state;
+};
+// Per token of one strand. The last three lack the factor beta.
+struct Sums {
+  float reading[CHUNK];  // q . dQ, without its own key's term
+  float carried[CHUNK];  // k . dK through D
+  float pairs[CHUNK];    // k . dK through later queries
+  float own[CHUNK];      // and through its own
+};
+struct Shared {
+  Tile<CHUNK, KEYS> q, k;
+  Box products[3];  // of Q K^T, by the sum of a block's row and column
+  Stage stages[STAGES];
+  Gates gates[STAGES];
+  Sums sums[STAGES];
+  Ring<1> keys;
+  Ring<STAGES> strands;
+  Events<STAGES> summed;
+  Events<1> landed;
+};
+
+struct Job {
+  Work chunk;
+  int tile_id, bundle;
+  int number, first_step;  // among this block's jobs, and among their strands
+
+  DEVICE Position keys(const Arguments& args) const {
+    return {chunk.batch, chunk.start, bundle * args.members / (args.course.group * args.course.slices), 0};
+  }
+  DEVICE Strand strand(const Arguments& args, int member) const { return {args.course, bundle * args.members + member}; }
+};
+
+// A block takes every `blocks`-th job.
+template <class Take>
+DEVICE void each_job(const Arguments& args, Take take) {
+  for (int index = block_index(), number = 0; index < args.course.tile_ids * args.bundles; index += args.blocks) {
+    const int tile_id = index / args.bundles;
+    const Work listed = args.course.chunk(tile_id);
+    const Work chunk = {warp_uniform(listed.batch), warp_uniform(listed.start), warp_uniform(listed.length)};
+    if (chunk.length == 0) continue;
+    take(Job{chunk, tile_id, args.first_bundle + index % args.bundles, number, number * args.members});
+    ++number;
+  }
+}
+
+// q and k have room only when the job before has ended. Until then they go to the L2 cache, and its first strand to its
+// buffer.
+DEVICE void load_jobs(const Arguments& args, Shared& shared) {
+  Filler filler{shared.landed};
+  each_job(args, [&](const Job& job) {
+    const UsableRows usable = {job.chunk.length, nullptr};
+    const bool ragged = args.course.work && job.chunk.length < CHUNK;  // TMA pads a dense sequence
+    if (lane() == 0) {
+      args.q.prefetch<2>(job.keys(args));
+      args.k.prefetch<2>(job.keys(args));
+    }
+    NO_UNROLL for (int member = 0; member < args.members; ++member) {
+      const int step = job.first_step + member;
+      const Strand strand = job.strand(args, member);
+      Stage& stage = shared.stages[step % STAGES];
+      const auto load_strand = [&](u32 event) {
+        const Position at = {job.chunk.batch, job.chunk.start, strand.head, strand.first_value};
+        const Gates* gates = args.gates + i64(job.tile_id) * args.course.heads + strand.head;
+        bulk_load(address_of(&shared.gates[step % STAGES]), gates, sizeof(Gates), event);
+        args.v.load(stage.v, at, event);
+        args.d_out.load(stage.d_out, at, event);
+        bulk_load(address_of(&stage.state), args.states.at(job.tile_id, strand), sizeof(SavedState), event);
+        bulk_load(address_of(&stage.d_state), args.d_states.at(job.tile_id, strand), sizeof(SavedState), event);
+      };
+      shared.strands.await_room(step);
+      filler.fill(shared.strands.filled.at(step), sizeof(Stage) + sizeof(Gates), load_strand, ragged, usable, stage.v, stage.d_out);
+      if (member > 0) continue;
+      const auto load_keys = [&](u32 event) {
+        args.q.load(shared.q, job.keys(args), event);
+        args.k.load(shared.k, job.keys(args), event);
+      };
+      shared.keys.await_room(job.number);
+      filler.fill(shared.keys.filled.at(job.number), 2 * sizeof(shared.q), load_keys, ragged, usable, shared.q, shared.k);
+    }
+  });
+}
+
+// Adds to `sums` this lane's share of the products of two slabs, for the eight channels of its vector.
+template <int ROWS>
+DEVICE void add_products(float (&sums)[8], Slab<ROWS>& a, Slab<ROWS>& b) {
+  NO_UNROLL for (int row = lane() / 8; row < ROWS; row += 4) {
+    const Vector x = a.at(row, lane() % 8), y = b.at(row, lane() % 8);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      sums[2 * i] += as_float(x.words[i] << 16) * as_float(y.words[i] << 16);
+      sums[2 * i + 1] += as_float(x.words[i] & 0xffff0000) * as_float(y.words[i] & 0xffff0000);
+    }
+  }
+}
+
+DEVICE void sum_tokens(const Arguments& args, Shared& shared, const Job& job, Strand strand, int step) {
+  Stage& stage = shared.stages[step % STAGES];
+  float terms[8] = {}, by_decay = 0;
+  for (int i = 0; i < SavedState::SLABS; ++i) add_products(terms, stage.state.slabs[i], stage.d_state.slabs[i]);
+  UNROLL for (float term : terms) by_decay += term;
+  const Gates& gates = shared.gates[step % STAGES];
+  by_decay = warp_sum(by_decay) * power_of_2(gates.log_decay[CHUNK - 1]);
+
+  const Sums& sums = shared.sums[step % STAGES];
+  TokenGradients& tokens = args.token_sums[i64(job.tile_id) * args.states.strands + strand.number];
+  shared.summed.wait(step);
+  UNROLL for (int token = lane(); token < CHUNK; token += 32) {
+    // The whole chunk's decay is 2^G of its last token.
+    tokens.running[token] = sums.reading[token] - gates.beta[token] * sums.pairs[token] + (token == CHUNK - 1 ? by_decay : 0);
+    tokens.carried[token] = gates.beta[token] * sums.carried[token];
+    tokens.beta[token] = sums.carried[token] + sums.pairs[token] + sums.own[token];
+  }
+}
+
+DEVICE void sum_skip(const Arguments& args, Shared& shared, const Job& job, Strand strand, int step) {
+  float terms[8] = {};
+  add_products(terms, shared.stages[step % STAGES].v.slabs[0], shared.stages[step % STAGES].d_out.slabs[0]);
+  const int value = strand.first_value + 8 * lane();
+  float* sums = args.skip_sums + (i64(job.tile_id) * args.course.heads + strand.head) * args.course.value_size + value;
+  UNROLL for (int i = 0; i < 8; ++i) {
+    terms[i] += shuffle_xor(terms[i], 8);
+    terms[i] += shuffle_xor(terms[i], 16);
+    if (lane() < 8 && value < args.course.value_size) sums[i] = terms[i];
+  }
+}
+
+// `own` tokens are the keys if BY_KEY, and else the queries. They lie in two blocks of 64.
+template <bool BY_KEY>
+struct Consumer {
+  const Arguments& args;
+  Shared& shared;
+  const Tile<CHUNK, KEYS>& own = BY_KEY ? shared.k : shared.q;
+  const Tile<CHUNK, KEYS>& other = BY_KEY ? shared.q : shared.k;
+  Accumulator<KEYS> gradients[2];
+
+  DEVICE void find_products() const {
+    UNROLL for (int index = BY_KEY ? 2 : 0; index < (BY_KEY ? 3 : 2); ++index) {
+      Accumulator<64> products;
+      multiply<KEYS>(products, OVERWRITE, along(shared.q, (index + 1) / 2 * 64), along(shared.k, index / 2 * 64));
+      finish<0>(products);
+      store(&shared.products[index], rounded<BF16>(products));
+    }
+    sync_threads(OWN_BARRIERS, 2 * WARPGROUP);
+  }
+
+  // Adds a block's gradient through the state, and leaves its products with the block's rows in `dots`.
+  DEVICE void through_state(int block, const Stage& stage, const float (&factors)[2], float (&dots)[2]) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Accumulator<64> part;
+      multiply<VALUES>(part, OVERWRITE, along(BY_KEY ? stage.v : stage.d_out, 64 * block), down(BY_KEY ? stage.d_state : stage.state, half));
+      const auto x = load(*reinterpret_cast<const Box*>(own.slabs[half].vectors[64 * block]));
+      finish<0>(part);
+      UNROLL for (int pair = 0; pair < 16; ++pair) {
+        add_dot(dots[pair % 2], part[pair], x[pair]);
+        gradients[block].set(16 * half + pair, gradients[block][16 * half + pair] + part[pair] * factors[pair % 2]);
+      }
+    }
+  }
+
+  // Adds a block's gradient through its pairs with the block `met`. `factors` are the
+  // rows' own, which `dots` and `diagonals` lack.
+  DEVICE void through_pairs(int block, int met, const Stage& stage, const Gates& gates, const float (&factors)[2],
+                            float (&dots)[2], float (&diagonals)[2]) {
+    Accumulator<64> d_pairs;
+    multiply<VALUES>(d_pairs, OVERWRITE, along(BY_KEY ? stage.v : stage.d_out, 64 * block), along(BY_KEY ? stage.d_out : stage.v, 64 * met));
+    const float running[2] = {gates.log_decay[64 * block + own_row(0)], gates.log_decay[64 * block + own_row(1)]};
+    const Depth depth;
+    finish<0>(d_pairs);
+    const auto weigh = [&](int lower, int below, float d_pair, float log_decay, float beta, float product) {
+      const int distance = block != met ? 1 : BY_KEY ? -below : below;  // from the key to the query
+      const float decay = power_of_2(BY_KEY ? log_decay - running[lower] : running[lower] - log_decay);
+      const float x = distance >= 0 ? d_pair * decay * (BY_KEY ? 1 : beta) : 0;
+      if (distance != 0) dots[lower] += x * product;
+      if (distance == 0 && BY_KEY) diagonals[lower] += x * product;
+      return x * factors[lower];
+    };
+    Fragments<BF16, 16> products;  // a few at a time, as registers are short
+    auto weighted = fragments<BF16, 64>([&](int pair) {
+      if (pair % 4 == 0) load_matrices<BY_KEY>(products.x, matrix_row<BY_KEY>(&shared.products[block + met], pair / 4));
+      const Pair g = at_columns(gates.log_decay + 64 * met, pair), beta = at_columns(gates.beta + 64 * met, pair);
+      return Pair{weigh(pair % 2, depth[pair], d_pairs[pair].x, g.x, beta.x, products[pair % 4].x),
+                  weigh(pair % 2, depth[pair] - 1, d_pairs[pair].y, g.y, beta.y, products[pair % 4].y)};
+    });
+    multiply(gradients[block], ADD, weighted, down(other).from_term(64 * met));
+    finish<0>(gradients[block]);
+  }
+
+  DEVICE void take_strand(int step) {
+    const Stage& stage = shared.stages[u32(step) % STAGES];
+    const Gates& gates = shared.gates[u32(step) % STAGES];
+    Sums& sums = shared.sums[u32(step) % STAGES];
+    shared.strands.filled.wait(step);
+    UNROLL for (int block = 0; block < 2; ++block) {
+      float edge[2], by_state[2], by_pairs[2];
+      UNROLL for (int lower = 0; lower < 2; ++lower) {
+        const int token = 64 * block + own_row(lower);
+        const float beta = BY_KEY ? gates.beta[token] : 1;
+        edge[lower] = BY_KEY ? power_of_2(gates.log_decay[CHUNK - 1] - gates.log_decay[token]) : args.scale * power_of_2(gates.log_decay[token]);
+        by_state[lower] = beta * edge[lower];
+        by_pairs[lower] = beta * args.scale;
+      }
+      float state_dots[2] = {}, pair_dots[2] = {}, diagonals[2] = {};
+      through_state(block, stage, by_state, state_dots);
+      UNROLL for (int met = BY_KEY ? block : 0; met <= (BY_KEY ? 1 : block); ++met) {
+        through_pairs(block, met, stage, gates, by_pairs, pair_dots, diagonals);
+      }
+      UNROLL for (int lower = 0; lower < 2; ++lower) {
+        pair_dots[lower] *= args.scale;
+        diagonals[lower] *= args.scale;
+        state_dots[lower] = state_dots[lower] * edge[lower] + (BY_KEY ? 0 : pair_dots[lower]);
+      }
+      store_row_sums((BY_KEY ? sums.carried : sums.reading) + 64 * block, state_dots);
+      if (BY_KEY) store_row_sums(sums.pairs + 64 * block, pair_dots);
+      if (BY_KEY) store_row_sums(sums.own + 64 * block, diagonals);
+    }
+    sync_warp();
+    if (lane() == 0) shared.summed.arrive(step);
+  }
+
+  DEVICE void run() {
+    each_job(args, [&](const Job& job) {
+      gradients[0] = gradients[1] = {};
+      shared.keys.filled.wait(job.number);
+      find_products();
+      for (int step = job.first_step; step < job.first_step + args.members; ++step) take_strand(step);
+      shared.keys.release(job.number);
+      const int vectors = args.course.key_size / 8, shares = args.states.strands / args.members;
+      UNROLL for (int block = 0; block < 2; ++block) {
+        const i64 token = i64(job.chunk.batch) * args.course.length + job.chunk.start + 64 * block;
+        Vector* first = (BY_KEY ? args.d_k : args.d_q) + (token * shares + job.bundle) * vectors;
+        store_rows(first, i64(shares) * vectors, job.chunk.length - 64 * block, args.course.key_size, rounded<BF16>(gradients[block]));
+      }
+    });
+  }
+};
+
+DEVICE void help(const Arguments& args, Shared& shared) {
+  const int role = warp_uniform(warp());
+  if (role == LOADS) return load_jobs(args, shared);
+  if (role != SUMS_TOKENS && (role != SUMS_SKIP || !args.skip_sums)) return;
+  each_job(args, [&](const Job& job) {
+    NO_UNROLL for (int member = 0; member < args.members; ++member) {
+      const int step = job.first_step + member;
+      shared.strands.filled.wait(step);
+      if (role == SUMS_TOKENS)
+        sum_tokens(args, shared, job, job.strand(args, member), step);
+      else
+        sum_skip(args, shared, job, job.strand(args, member), step);
+      shared.strands.release(step);
+    }
+  });
+}
+
+KERNEL(seqmix_linear_gradients, Budget::THREADS, Shared, Arguments) {
+  Shared& shared = shared_memory<Shared>();
+  if (thread_index() == 0) {
+    shared.keys.init(CONSUMING_WARPS);
+    shared.strands.init(args.skip_sums ? 2 : 1);  // the warp that sums the tokens first waits for the consumers
+    shared.summed.init(CONSUMING_WARPS);
+    shared.landed.init(1);
+    fence_shared_writes();
+  }
+  sync_threads(BLOCK_BARRIER, Budget::THREADS);
+  if (Budget::is_helper()) {
+    Budget::become_helper();
+    help(args, shared);
+  } else {
+    Budget::become_main();
+    if (warpgroup() == 0)
+      Consumer<false>{args, shared}.run();
+    else
+      Consumer<true>{args, shared}.run();
+  }
+}

@@ -1,0 +1,41 @@
+// A loading warp that hands on only the rows which a kernel may use.
+#pragma once
+#include "pipeline.cuh"
+
+// The rows of a tile that a kernel may use. The others belong to the next sequence, or are keys that are not live.
+struct UsableRows {
+  int count;
+  const u32* bits;  // which decide instead, if given
+
+  DEVICE bool has(int row) const { return bits ? bits[row / 32] >> row % 32 & 1 : row < count; }
+};
+
+template <int ROWS, int CHANNELS>
+DEVICE void clear_other_rows(Tile<ROWS, CHANNELS>& tile, UsableRows usable) {
+  NO_UNROLL for (int row = (usable.bits ? 0 : usable.count) + lane() / 8; row < ROWS; row += 4) {
+    if (usable.has(row)) continue;
+    UNROLL for (auto& slab : tile.slabs) slab.vectors[row][lane() % 8] = {};
+  }
+}
+
+// Fills the buffers of rings. Even a product with zero would spread the NaNs of rows that are not usable. So the warp
+// itself waits for a `ragged` tile, and clears those rows before it hands the tile on.
+struct Filler {
+  Events<1>& landed;
+  int ragged_tiles = 0;
+
+  template <class Load, class... Tiles>
+  DEVICE void fill(u32 filled, u32 bytes, Load load, bool ragged, UsableRows usable, Tiles&... tiles) {
+    if (lane() == 0) {
+      const u32 event = ragged ? landed.at(0) : filled;
+      barrier_expect(event, bytes);
+      load(event);
+    }
+    if (!ragged) return;
+    landed.wait(ragged_tiles++);
+    (clear_other_rows(tiles, usable), ...);
+    fence_shared_writes();
+    sync_warp();
+    if (lane() == 0) barrier_arrive(filled);
+  }
+};
