@@ -4,14 +4,16 @@ import shutil
 
 import pytest
 
+from seqmix.runtime import hardware
 from seqmix.verify import compare
 from tests.support.targets import BF16, over, target
 
 DELETIONS = {
-    "the wait for V": ("shared.values_loaded[half].wait(chunk);", 0),
-    "the wait for the preparing warpgroup": ("shared.prepared.wait(chunk);", 0),
-    "the fence before the output's store": ("fence_shared_writes();", 0),
-    "the fence after the barriers' initialisation": ("fence_shared_writes();", 1),
+    "the wait for V": ("head_forward.cu", "shared.events.values_loaded[half].wait(chunk);"),
+    "the wait for the preparing warpgroup": ("head_forward.cu", "shared.events.prepared.wait(chunk);"),
+    "the fence before the output's store": ("head_forward.cu", "fence_shared_writes();"),
+    "the fence after the barriers' initialisation": ("course.cuh", "fence_shared_writes();"),
+    "the announcement of a state handed over": ("course.cuh", "announce(&course.counts[ticket].handed_over, 1);"),
 }
 
 
@@ -20,13 +22,14 @@ DELETIONS = {
 def test_a_planted_fault_is_caught(target, deleted, tmp_path, monkeypatch):
     from seqmix.ops.delta.hopper.kernels import kernel
 
-    forward, (statement, occurrence) = kernel("head_forward", BF16, False, False), DELETIONS[deleted]
-    path = shutil.copytree(forward.source.path.parent, tmp_path / "sources") / forward.source.path.name
-    parts = path.read_text().split(statement)
-    assert len(parts) > occurrence + 1
-    path.write_text(statement.join(parts[: occurrence + 1]) + ";" + statement.join(parts[occurrence + 1 :]))
-    monkeypatch.setattr(forward, "source", forward.source._replace(path=path))
-    case = target.make.delta_rule(1, 200, backend="hopper", deterministic=True)
+    forward, (name, statement) = kernel("head_forward", BF16, False, False), DELETIONS[deleted]
+    for folder in (forward.source.path.parent, *forward.source.include):
+        shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    assert statement in (text := (tmp_path / name).read_text())
+    (tmp_path / name).write_text(text.replace(statement, ";", 1))
+    monkeypatch.setattr(forward, "source", forward.source._replace(path=tmp_path / "head_forward.cu"))
+    monkeypatch.setattr(hardware, "describe", lambda device: hardware.H100._replace(processors=2))
+    case = target.make.delta_rule(3, 200, backend="hopper", deterministic=True)
     try:
         caught = compare.misses(compare.errors(case), BF16)
     except AssertionError as error:

@@ -13,6 +13,7 @@ LAYERS = {
     "delta": lambda: nn.DeltaNet(32, 2, key_size=16, conv_width=2),
     "gated-delta": lambda: nn.GatedDeltaNet(32, 1, key_size=16, value_heads=2, value_size=24, beta_scale=2),
     "kda": lambda: nn.KimiDeltaAttention(32, 2, key_size=16),
+    "mamba": lambda: nn.Mamba2(32, 4, head_size=8, state_size=16, groups=2),
     "rglru": lambda: nn.RGLRU(32, 2, state_size=48),
 }
 DEVICE = "cuda" if GPU else "cpu"

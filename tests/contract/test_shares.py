@@ -19,6 +19,8 @@ CASES = {
 
 def on_processors(count, monkeypatch):
     monkeypatch.setattr(hardware, "describe", lambda device: hardware.H100._replace(processors=count))
+    for limit in ("_BUSY", "_MOST_PACKED_WALKS"):
+        monkeypatch.setattr(f"seqmix.chunked.course.{limit}", 99)
     executor.forget()
 
 

@@ -5,62 +5,21 @@ from dataclasses import replace
 from itertools import product, zip_longest
 from typing import Any
 
-from seqmix.bench import workloads
+from seqmix.bench import inputs
 from seqmix.ops.attention.hopper import tiling
+from seqmix.ops.attention.triton import step_config
 from tools.fit.trials import NAMED, Trial
 
 HOPPER = {"backend": "hopper"}
-_THREE = {"outer": 192, "helper_registers": 32, "holds_queries": False}  # consuming warpgroups
-_LOOSE = [{"overlaps": False}, {"takes_turns": False}]
-_WIDE = {"holds_queries": False, "stages": 2}
+_LATE = [{"late_weights": True}, {"late_queries": True}, {"late_weights": True, "late_queries": True}, {"thrifty": True}]
+_LATE += [{"late_weights": True, "late_queries": True, "lags": False}]
+_WIDE = {"holds_queries": False, "inner": 176}
 # For each workload, changes to the forward's tiles and to the backward's.
 _CANDIDATES: dict[str, tuple[list[dict[str, Any]], list[dict[str, Any]]]] = {
-    "attn-causal": (
-        [*_LOOSE, {"holds_queries": False}, {"stages": 2}, {**_WIDE, "inner": 176}, {**_THREE, "inner": 64}],
-        [
-            {"lags": False},
-            {"score_stages": 1, "sum_stages": 2},
-            {"score_stages": 1, "stages": 3},
-            {"thrifty": True},
-            {"held": 1, "thrifty": True, "helper_registers": 24},
-            {"helper_registers": 24},
-        ],
-    ),
-    "attn-d64": (
-        [
-            *_LOOSE,
-            {"holds_queries": False},
-            _THREE,
-            {**_THREE, "takes_turns": False},
-            {"inner": 192},
-            {**_THREE, "holds_queries": True, "inner": 96},
-        ],
-        [
-            {"lags": False},
-            {"held": 0},
-            {"held": 1},
-            {"stages": 4, "sum_stages": 3},
-            {"stages": 4, "sum_stages": 4, "score_stages": 3},
-        ],
-    ),
-    "attn-d96": (
-        [*_LOOSE, {**_THREE, "stages": 2}, {**_THREE, "inner": 96}, {**_WIDE, "inner": 176}],
-        [
-            {"lags": False},
-            {"held": 0},
-            {"score_stages": 1, "sum_stages": 2},
-            {"score_stages": 1, "sum_stages": 1, "stages": 3},
-        ],
-    ),
-    "attn-mla": ([*_LOOSE, {"inner": 96, "holds_queries": True}], [{"thrifty": False}]),
-    "attn-d256": ([*_LOOSE, {"inner": 64}], []),
+    **dict.fromkeys(("attn-causal", "attn-full", "attn-long-gqa", "attn-short"), ([_WIDE, {"holds_queries": False}, {"holds_queries": False, "inner": 160}], _LATE)),
+    **dict.fromkeys(("attn-d64", "attn-narrow", "attn-d96", "attn-vision"), ([], _LATE)),
+    "attn-mla": ([], [{"lags": False}]),
 }
-for like, names in {
-    "causal": ("full", "short", "sft", "window"),
-    "d64": ("narrow", "dropout"),
-    "d96": ("vision",),
-}.items():
-    _CANDIDATES |= {f"attn-{name}": _CANDIDATES[f"attn-{like}"] for name in names}
 
 
 def with_tiles(name: str, forward: dict[str, Any], backward: dict[str, Any]) -> Trial:
@@ -94,21 +53,42 @@ def order() -> Iterator[Trial]:
     for name in ("causal", "full", "long-gqa", "packed", "window", "short", "sft", "narrow"):
         workload = NAMED[f"attn-{name}"]
         yield Trial(workload, "as fitted", {}, HOPPER)
-        yield Trial(workload, "no turns", {f"{config}.ordered": lambda p: False}, HOPPER)
+        for label, keys in (("no turns", 0), ("turns", 2**30)):
+            yield Trial(workload, label, {f"{config}._MOST_ORDERED_KEYS": keys}, HOPPER)
         yield Trial(workload, "no waves", {f"{config}.wave": lambda p: 0}, HOPPER)
-        for mebibytes in (8, 128):
-            patches = {f"{config}._SECTION_BYTES": mebibytes << 20, f"{config}._LEAST_SECTION": 1}
-            yield Trial(workload, f"sections of {mebibytes} MiB", patches, HOPPER)
+        for mebibytes in (16, 64):
+            yield Trial(workload, f"sections of {mebibytes} MiB", {f"{config}._SECTION_BYTES": mebibytes << 20}, HOPPER)
 
 
 def routes() -> Iterator[Trial]:
     """Small calls on both back ends."""
     shapes = (1, 512, (8, 8)), (1, 1024, (16, 2)), (256, 64, (16, 16)), (64, 256, (16, 4))
     for size, (batch, length, heads) in product((64, 128, 256), shapes):
-        workload = workloads.attention(
+        workload = inputs.attention(
             f"{batch}x{length} {heads[0]}/{heads[1]} {size}", batch, length, heads, (size, size)
         )
         yield from (Trial(workload, name, {}, {"backend": name}) for name in ("hopper", "triton"))
 
 
-EXPERIMENTS = tiles, order, routes
+def steps() -> Iterator[Trial]:
+    """The tiles and splits of short sequences on a cache."""
+    config, usual = "ops.attention.triton.step_config", step_config.choose
+    candidates = {
+        "decode": [(16, 64, 4, 3)],
+        "decode-fp8": [(16, 128, 2, 2), (16, 64, 2, 2), (16, 256, 4, 2), (16, 64, 1, 2)],
+        "decode-d256": [(16, 32, 4, 3), (16, 128, 4, 2), (16, 64, 2, 2)],
+        "decode-small": [(16, 64, 4, 2)],
+        "verify": [(64, 64, 4, 3), (64, 128, 4, 2), (32, 64, 4, 2)],
+    }
+    for name, choices in candidates.items():
+        workload = NAMED[f"paged-{name}"]
+        for programs, tile in product((8, 3), [None, *choices]):
+            changes = dict(zip(("rows", "inner", "warps", "stages"), tile or ()))
+            patches = {
+                f"{config}.choose": lambda *given, changes=changes, **named: replace(usual(*given, **named), **changes),
+                f"{config}._PROGRAMS_PER_PROCESSOR": programs,
+            }
+            yield Trial(workload, f"{tile} programs={programs}", patches)
+
+
+EXPERIMENTS = tiles, order, routes, steps

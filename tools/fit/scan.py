@@ -14,31 +14,20 @@ def with_config(name: str, cfg: config.Config) -> Trial:
 
 def tiles() -> Iterator[Trial]:
     """Tiles for time last and for channels last."""
-    for name in ("scan-wide", "scan-long"):
+    for name, window in (("scan-wide", 0), ("scan-long", 128)):
         yield Trial(NAMED[name], "as fitted", {})
-        for tokens, warps in ((2048, 4), (2048, 8), (4096, 4), (4096, 8)):
-            yield with_config(
-                name, config.Config(axis=1, tokens=tokens, channels=1, window=128 * (name == "scan-long"), warps=warps)
-            )
-    for name, windows in (("scan-channels-last", (8,)), ("scan-narrow", (32, 128))):
+        for tokens, warps, registers in ((4096, 4, 96), (8192, 8, 0), (8192, 4, 0)):
+            cfg = config.Config(axis=1, tokens=tokens, channels=1, window=window, warps=warps, registers=registers)
+            yield with_config(name, cfg)
+    # Channels, warps, tokens of a run, the window, and a cap on registers.
+    candidates = {
+        "scan-channels-last": ((128, 2, 32, 2, 0), (128, 4, 16, 4, 0), (128, 2, 16, 2, 0), (64, 1, 32, 2, 0), (256, 4, 32, 2, 0), (64, 2, 16, 4, 0)),
+        "scan-narrow": ((32, 8, 16, 16, 128), (32, 4, 16, 16, 0), (32, 8, 16, 32, 0), (16, 8, 16, 32, 128), (16, 4, 16, 32, 0)),
+    }
+    for name, choices in candidates.items():
         yield Trial(NAMED[name], "as fitted", {})
-        for width, warps, run, registers in (
-            (64, 4, 16, 0),
-            (64, 4, 16, 128),
-            (64, 4, 8, 0),
-            (64, 8, 8, 0),
-            (64, 8, 16, 128),
-            (128, 8, 16, 128),
-            (128, 8, 8, 0),
-            (32, 8, 16, 128),
-        ):
-            for window in windows:
-                yield with_config(
-                    name,
-                    replace(
-                        config._side_by_side(width, warps, run, max(window, warps * 64 // width)), registers=registers
-                    ),
-                )
+        for *sizes, registers in choices:
+            yield with_config(name, replace(config._side_by_side(*sizes), registers=registers))
 
 
 EXPERIMENTS = (tiles,)

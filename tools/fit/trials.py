@@ -10,13 +10,14 @@ from unittest import mock
 import torch
 
 from seqmix.bench import timing
-from seqmix.bench.workloads import WORKLOADS, Workload
+from seqmix.bench.inputs import Workload
+from seqmix.bench.workloads import DECODING_WORKLOADS, WORKLOADS
 from seqmix.runtime.plans import executor
 from seqmix.verify import compare
 from seqmix.verify.cases import Case, Maker
 from seqmix.verify.compiling import compile_case
 
-NAMED = {workload.name: workload for workload in WORKLOADS}
+NAMED = {workload.name: workload for workload in WORKLOADS + DECODING_WORKLOADS}
 
 
 class Trial(NamedTuple):
@@ -37,13 +38,15 @@ def _applied(trial: Trial) -> Iterator[Case]:
         for name, value in trial.patches.items():
             stack.enter_context(mock.patch(f"seqmix.{name}", value))
         executor.forget()
-        yield _case(trial.workload).with_(**trial.options)
+        case, as_step = _case(trial.workload).with_(**trial.options), trial.workload.as_step
+        yield as_step(case) if as_step else case
 
 
 def _compile(trials: Sequence[Trial]) -> None:
     for trial in trials:
         with contextlib.suppress(Exception), _applied(trial) as case:  # the timing reports it
             compile_case(case)
+            case()  # a forward that saves nothing
 
 
 def compile_all(trials: Sequence[Trial]) -> None:
@@ -58,19 +61,21 @@ def compile_all(trials: Sequence[Trial]) -> None:
 
 
 def _measure(case: Case) -> tuple[list[torch.Tensor], dict[str, float], dict[str, float]]:
-    """The output and gradients, and the kernels' times in a forward and in a backward."""
+    """The output and gradients, and the kernels' times in a forward, and in a forward and backward."""
+    if case.operator.endswith("_step"):
+        return [case()], timing.kernel_times(case), {}
     leaves = {name: x.detach().requires_grad_() for name, x in case.floats.items()}
     out = compare.seeded(case.with_(**leaves))
     d_out = Maker(out.dtype, out.device).normal(*out.shape)
-    backward = functools.partial(torch.autograd.grad, out, list(leaves.values()), d_out, retain_graph=True)
-    results = [out.detach(), *backward()]
-    return results, timing.kernel_times(lambda: case(**leaves)), timing.kernel_times(backward)
+    inputs = list(leaves.values())
+    results = [out.detach(), *torch.autograd.grad(out, inputs, d_out)]
+    return results, timing.kernel_times(case), timing.kernel_times(lambda: torch.autograd.grad(case(**leaves), inputs, d_out))
 
 
 def time_all(trials: Sequence[Trial]) -> None:
     """Print a row for each. Its results are compared with those of the workload's first trial."""
     first: dict[str, list[torch.Tensor]] = {}
-    print(f"{'workload':20}{'trial':46}forward backward distance  kernels")
+    print(f"{'workload':20}{'trial':46}forward     both distance  kernels")
     for trial in trials:
         print(f"{trial.workload.name:20}{trial.label:46}", end="", flush=True)
         try:
@@ -82,5 +87,5 @@ def time_all(trials: Sequence[Trial]) -> None:
         first = {trial.workload.name: first.get(trial.workload.name, results)}
         pairs = zip(results, first[trial.workload.name])
         distance = torch.stack([(x - y).float().norm() / y.float().norm() for x, y in pairs]).max()
-        kernels = " ".join(f"{name.rpartition('_')[2][:9]}={ms:.3f}" for part in times for name, ms in part.items())
+        kernels = " ".join(f"{name.rpartition('_')[2][:9]}={ms:.3f}" for name, ms in (times[1] or times[0]).items())
         print(*(f"{sum(part.values()):7.3f} " for part in times), f"{distance:7.1e}  {kernels}", flush=True)

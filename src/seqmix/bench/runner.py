@@ -7,15 +7,9 @@ from typing import Any
 import torch
 
 from seqmix.bench import peers, timing
-from seqmix.bench.workloads import (
-    CPU_WORKLOADS,
-    DECODING_WORKLOADS,
-    SWEEPS,
-    WORKLOADS,
-    Workload,
-    least_bytes,
-    least_flops,
-)
+from seqmix.bench.floors import least_bytes, least_flops, step_work
+from seqmix.bench.inputs import Workload
+from seqmix.bench.workloads import CPU_WORKLOADS, DECODING_WORKLOADS, SWEEPS, WORKLOADS
 from seqmix.verify import compare, full, steps
 from seqmix.verify.cases import Case, Maker
 
@@ -32,20 +26,19 @@ def workloads(device: torch.device, sweeps: bool) -> tuple[Workload, ...]:
 def run(
     workload: Workload, device: torch.device, ceilings: timing.Ceilings, backend: str | None, with_peers: bool
 ) -> Iterator[dict[str, Any]]:
-    """One record for seqmix, then one for each peer. Nothing is timed unless the very same call gives right results."""
+    """One record for seqmix, then one for each peer. Nothing is timed unless the very same call is right."""
     on_gpu = device.type == "cuda"
     dtype = workload.dtype if on_gpu else torch.float32
     case = workload.build(Maker(dtype, device), 1 if on_gpu else _CPU_SHRINK).with_(backend=backend)
-    errors, label = (full.step_errors if workload.decoding else full.errors)(case), label_of(workload)
+    step = workload.as_step and workload.as_step(case)
+    errors, label = full.step_errors(case, step) if step else full.errors(case), label_of(workload)
     record: dict[str, Any] = label | {"library": "seqmix", "error": max(e.whole for e in errors.values())}
     if missed := compare.misses(errors, dtype) | compare.misses(_reference_errors(workload, device), torch.float64):
         yield record | {"failure": f"wrong {', '.join(missed)}"}
         return
-    if workload.decoding:
-        # A recurrent state is read and written, and a cache of keys only read.
-        size = sum(x.nbytes * (2 if name == "initial_state" else 1) for name, x in case.floats.items())
-        measured = timing.measure(steps.as_step(case), device)
-        yield record | {"forward": measured._asdict() | {"floor_ms": ceilings.floor_ms(size, 0)}}
+    if step:
+        measured = timing.measure(step, device)
+        yield record | {"forward": measured._asdict() | {"floor_ms": ceilings.floor_ms(*step_work(case, step))}}
         return
     sizes, flops = least_bytes(case, case()), least_flops(case)
     floors = [ceilings.floor_ms(*work) for work in zip(sizes, flops)]
@@ -69,7 +62,7 @@ def failure_of(error: Exception) -> dict[str, str]:
 
 def _reference_errors(workload: Workload, device: torch.device) -> dict[str, compare.Error]:
     small = _shortened(workload.build(Maker(torch.float64, device), _CHECK_SHRINK)).with_(backend="eager")
-    return (steps if workload.decoding else compare).errors(small)
+    return (steps if workload.as_step else compare).errors(small)
 
 
 def _shortened(case: Case) -> Case:

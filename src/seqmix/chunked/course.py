@@ -20,8 +20,9 @@ from seqmix.runtime.triton.slots import pool_arguments
 INCLUDE = Path(__file__).parent / "include"
 SNAPSHOT_TOKENS = 64  # a walk stores snapshots at multiples of this
 _COUNT_INTS, _RELAY_FLOATS = 4, 2 * 64 * 128  # for each block
-# `scripts/fit recurrence-shares` fits this on an H100. With more walks for each team, whole walks balance well enough.
-_MOST_SHARED_WALKS = 16
+# `scripts/fit recurrence-shares` fits these on an H100. A dense batch's walks are shared out if whole ones would keep the
+# GPU less busy than this. A packed batch's are if each team has at most so many: more balance well enough.
+_BUSY, _MOST_PACKED_WALKS = 0.92, 3
 # The delta rule's teams sum dq and dk in 16 bits, where each member adds a rounding.
 _LARGEST_TEAM = 4
 # A packed batch's lengths are not known on the host, so only a sequence that is so much longer than a processor's share
@@ -105,9 +106,13 @@ class Course:
         self.plan, self.chunks, self.p, self.step = plan, chunks, p, step
         self.segment, self.tracks, self.team = segment or None, tracks, team
         self.listed = None if self.segment is None and chunks.cu_seqlens is None else listed
-        self.pieces, teams = chunks.pieces(self.segment), plan.gpu.processors // team
+        self.pieces, teams = chunks.pieces(self.segment), max(plan.gpu.processors // team, 1)
         bundles = self.pieces * (tracks // team)
-        self.teams = teams if teams < bundles <= _MOST_SHARED_WALKS * teams and chunks.length > 0 else 0
+        if chunks.cu_seqlens is None:
+            uneven = bundles < _BUSY * (ceil_div(bundles, teams) * teams)
+        else:
+            uneven = bundles <= _MOST_PACKED_WALKS * teams
+        self.teams = teams if uneven and bundles > teams and chunks.length > 0 else 0
 
     def prepare(self, arguments: dict[str, Any], scratch: dict[str, Any], out: Any) -> Any:
         """Returns the counts for the forward walk."""

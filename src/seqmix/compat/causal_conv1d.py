@@ -5,7 +5,7 @@ from torch import Tensor
 
 import seqmix
 from seqmix.runtime import checks
-from seqmix.runtime.slots import check_values
+from seqmix.runtime.slots import check_range, check_writers
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
@@ -55,8 +55,9 @@ def causal_conv1d_update(
         checks.check_integers("conv_state_indices", conv_state_indices, x.device, "[batch]", x.shape[:1])
         if conv_state_indices is None and len(conv_state) < len(x):
             raise ValueError(f"conv_state must have a slot for each of {len(x)} sequences, got {len(conv_state)}")
-        if not torch.compiler.is_compiling():
-            check_values(len(conv_state), 1, conv_state_indices, None, "conv_state_indices")
+        if not torch.compiler.is_compiling() and conv_state_indices is not None and x.is_cpu:
+            check_range("conv_state_indices", conv_state_indices, len(conv_state))
+            check_writers("conv_state_indices", [], conv_state_indices[:, None].tolist())
         return _update_ring(x, conv_state, (weight, bias, activation), cache_seqlens, conv_state_indices)
     out = seqmix.causal_conv_step(
         x[:, None] if x.dim() == 2 else x.mT, weight, bias, state=conv_state.mT, slots=conv_state_indices,

@@ -30,7 +30,7 @@ class Report:
 
 
 def enable(model: nn.Module, *, verify: bool = False) -> Report:
-    """Run a model's attention, delta rule, convolution, gated norm and RG-LRU on seqmix. Other models are unaffected.
+    """Run a model's attention, recurrences, convolutions and gated norms on seqmix. Other models are unaffected.
 
     Its parameters, state dict and config stay as they are. Calling this twice is the same as once.
 

@@ -1,16 +1,16 @@
 """Finding a model's token mixers, and for each what to replace or why to leave it."""
 
-import copy
 import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 
-from seqmix.hf import methods, recurrent, routes
+from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
+from seqmix.hf import delta_layer, linear, methods, norms, recurrent, routes
 from seqmix.hf.methods import Function
 from seqmix.ops.conv.problem import MAX_WIDTH
 
@@ -68,6 +68,8 @@ def find(module: nn.Module, name: str = "", owner: Any = None, seen: set[int] | 
     others = [part for part in inner if not (isinstance(part.module, nn.Conv1d) and part.module in module.children())]
     if kind == "RecurrentGemmaRecurrentBlock":
         return [_griffin(name, module)]
+    if kind == "MiniMaxLightningAttention" and methods.function_of(module, "forward") and module.head_dim <= MAX_KEY_SIZE:
+        return [Part(name, module, routes.LINEAR, [(module, "forward", linear.lightning)])]
     if hasattr(type(module), "patch_reduce"):  # so what padding's queries give, which no rule defines, matters
         why = "it pools its tokens into patches, padding included"
         return [
@@ -132,7 +134,9 @@ def _why_not_convolution(module: nn.Module) -> str | None:
 
 
 def _recurrent(name: str, module: nn.Module, jobs: frozenset[str], replacements: list[Any]) -> Iterator[Part]:
-    job = routes.DELTA_RULE if routes.DELTA_RULE in jobs else routes.CONVOLUTION
+    job = next(job for job in (routes.DELTA_RULE, routes.LINEAR, routes.CONVOLUTION) if job in jobs)
+    if job == routes.DELTA_RULE and _takes_delta_layer(module):
+        replacements = [(x, method, delta_layer.forward if method == "forward" else None) for x, method, _ in replacements]
     if left := _why_not_convolution(module):
         yield Part(name, module, job, [], left, True)
     elif job == routes.CONVOLUTION and _MIXER.search(type(module).__name__):
@@ -144,27 +148,19 @@ def _recurrent(name: str, module: nn.Module, jobs: frozenset[str], replacements:
     else:
         yield Part(name, module, job, replacements)
     for own, child in module.named_children():
-        if job == routes.DELTA_RULE and re.search("Norm.*Gated|Gated.*Norm", type(child).__name__):
-            if _is_gated_norm(child):
-                yield Part(f"{name}.{own}", child, "norm", [(child, "forward", recurrent.gated_norm)])
+        if job != routes.CONVOLUTION and re.search("Norm.*Gated|Gated.*Norm", type(child).__name__):
+            if (form := norms.form_of(child)) is not None:
+                yield Part(f"{name}.{own}", child, "norm", [(child, "forward", partial(recurrent.gated_norm, form))])
             else:
                 yield Part(f"{name}.{own}", child, "norm", [], "it is not the norm that seqmix has")
 
 
-def _is_gated_norm(module: Any) -> bool:
-    """Norms of one name differ, for instance in adding 1 to their weight. So try this one, with a weight of our own."""
+def _takes_delta_layer(module: nn.Module) -> bool:
     forward = methods.function_of(module, "forward")
-    if forward is None or not hasattr(module, "variance_epsilon") or list(module._parameters) != ["weight"]:
+    if forward is None or not delta_layer.has_the_form(module, routes.reroute(forward).value):
         return False
-    if list(inspect.signature(forward).parameters)[1:] != ["hidden_states", "gate"] or module.weight.dim() != 1:
-        return False
-    with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        weight, x, gate = torch.randn(3, 2, len(module.weight), generator=torch.Generator().manual_seed(0)).float()
-        trial = copy.copy(module)
-        trial._parameters = {"weight": weight[0]}
-        got = torch.rms_norm(x, x.shape[1:], weight[0], module.variance_epsilon)
-        got *= gate.sigmoid() if getattr(module, "activation", None) == "sigmoid" else nn.functional.silu(gate)
-        return torch.allclose(forward(trial, x, gate), got, rtol=1e-4, atol=1e-5)
+    sizes: Any = module
+    return sizes.head_k_dim <= MAX_KEY_SIZE and sizes.head_v_dim <= MAX_VALUE_SIZE
 
 
 def _griffin(name: str, module: Any) -> Part:

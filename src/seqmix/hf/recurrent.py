@@ -4,22 +4,35 @@ Each takes the function that it replaces as its first argument.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import seqmix
-from seqmix.chunked.problem import MAX_KEY_SIZE as MAX_HEAD_SIZE
+from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.hf import notices
 from seqmix.hf.packing import KEYWORD, Packing, from_numbers
 
 Function = Callable[..., Any]
+TOO_WIDE = f"its heads are wider than {MAX_KEY_SIZE} and {MAX_VALUE_SIZE}"
 _FUSED_ACTIVATIONS = {None: None, "silu": "silu", "swish": "silu"}
 
 
-def _packing(more: dict[str, Any]) -> Packing | None:
+class NormForm(NamedTuple):
+    """Options of `seqmix.gated_rms_norm`."""
+
+    activation: str
+    group_size: int | None
+    norm_before_gate: bool
+
+
+def fits_heads(keys: Tensor, values: Tensor) -> bool:
+    return keys.shape[-1] <= MAX_KEY_SIZE and values.shape[-1] <= MAX_VALUE_SIZE
+
+
+def packing_of(more: dict[str, Any]) -> Packing | None:
     """Some layers pass on only the keyword that transformers knows."""
     if more.get(KEYWORD) is not None or more.get("seq_idx") is None:
         return more.get(KEYWORD)
@@ -31,8 +44,8 @@ def delta_rule(
     initial_state: Tensor | None = None, output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
     **more: Any,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    packing, (batch, length) = _packing(more), query.shape[:2]
-    fits = max(query.shape[3], value.shape[3]) <= MAX_HEAD_SIZE
+    packing, (batch, length) = packing_of(more), query.shape[:2]
+    fits = fits_heads(query, value)
     tensors = query.to(value.dtype), key.to(value.dtype), value, beta
     if packing is not None:
         if fits and packing.boundaries is not None and initial_state is None and packing.starts.shape[1] == length:
@@ -42,7 +55,7 @@ def delta_rule(
         starts = packing.starts[:, :length].to(g.device).view(batch, length, *(1,) * (g.dim() - 2))
         g = g.masked_fill(starts, -torch.inf if fits else -100)
     if not fits:
-        notices.warn_once(0, f"a delta rule runs on transformers' code, as its heads are wider than {MAX_HEAD_SIZE}")
+        notices.warn_once(0, f"a delta rule runs on transformers' code, as {TOO_WIDE}")
         options = {"output_final_state": output_final_state, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
         return stock(query, key, value, g=g, beta=beta, initial_state=initial_state, **options)
     results = seqmix.delta_rule(
@@ -71,7 +84,7 @@ def delta_rule_step(
     initial_state: Tensor | None = None, output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
     **more: Any,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    if initial_state is None or torch.is_grad_enabled() or max(query.shape[3], value.shape[3]) > MAX_HEAD_SIZE:
+    if initial_state is None or torch.is_grad_enabled() or not fits_heads(query, value):
         return delta_rule(
             stock, query, key, value, g, beta, 64, initial_state, output_final_state, use_qk_l2norm_in_kernel
         )
@@ -94,7 +107,7 @@ def convolve(
     activation: str | None = None, dilation: int = 1, **more: Any,
 ) -> Tensor:  # fmt: skip
     """On [batch, channels, time]. A cache may have put tokens in front, which belong to each row's first sequence."""
-    packing, numbers = _packing(more), None
+    packing, numbers = packing_of(more), None
     if packing is not None:
         numbers = F.pad(packing.numbers.to(weight.device), (hidden_states.shape[2] - packing.numbers.shape[1], 0))
     fused = _FUSED_ACTIVATIONS.get(activation)
@@ -115,9 +128,10 @@ def convolve_step(
     return _activated(out, activation).mT
 
 
-def gated_norm(stock: Function, module: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
-    activation = "sigmoid" if getattr(module, "activation", None) == "sigmoid" else "silu"
-    return seqmix.gated_rms_norm(hidden_states, gate, module.weight, activation=activation, eps=module.variance_epsilon)
+def gated_norm(form: NormForm, stock: Function, module: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
+    if gate is None or gate.shape != hidden_states.shape:
+        return stock(module, hidden_states, gate)
+    return seqmix.gated_rms_norm(hidden_states, gate, module.weight, eps=module.variance_epsilon, **form._asdict())
 
 
 def griffin_convolution(stock: Function, module: Any, x: Tensor, **more: Any) -> Tensor:
@@ -136,7 +150,7 @@ def griffin_block(
     use_cache: bool = True, **more: Any,
 ) -> Any:  # fmt: skip
     """RecurrentGemma's block has no way to tell its convolution of packed sequences."""
-    if (packing := _packing(more)) is None:
+    if (packing := packing_of(more)) is None:
         return stock(module, input_states, position_ids, attention_mask, use_cache, **more)
     x = module.linear_x(input_states).mT
     module.conv1d_state = F.pad(x, (module.conv1d_width - 1 - x.shape[2], 0)) if use_cache else None

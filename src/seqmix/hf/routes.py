@@ -3,10 +3,11 @@
 from functools import partial
 from typing import Any
 
-from seqmix.hf import attention, masks, packing, recurrent, rules
+from seqmix.hf import attention, linear, masks, packing, recurrent, rules
 from seqmix.hf.reroute import Rerouted, Rerouter
 
 ATTENTION, MASK, CONVOLUTION, DELTA_RULE = "attention", "mask", "convolution", "delta rule"
+LINEAR = "linear attention"
 
 # Each takes transformers' own function as its first argument.
 _FUNCTIONS: dict[str, Any] = {
@@ -16,6 +17,9 @@ _FUNCTIONS: dict[str, Any] = {
     "chunk_kimi_delta_attention": (recurrent.delta_rule, DELTA_RULE),
     "torch_recurrent_gated_delta_rule": (recurrent.delta_rule_step, DELTA_RULE),
     "recurrent_kimi_delta_attention": (recurrent.delta_rule_step, DELTA_RULE),
+    "mamba2_split_conv1d_scan_combined": (linear.split_scan, LINEAR),
+    "mamba2_chunk_scan": (linear.chunk_scan, LINEAR),
+    "mamba2_selective_state_update": (linear.state_update, LINEAR),
 }
 _MASK_FUNCTIONS: dict[str, Any] = {
     "find_packed_sequence_indices": packing.find_sequences,
@@ -40,7 +44,7 @@ def _route(name: str, value: Any) -> Rerouted | None:
         if name in _MASK_FUNCTIONS:
             return Rerouted(partial(_MASK_FUNCTIONS[name], value))
         if name in rules.WINDOWS:
-            return Rerouted(rules.Window(value, *rules.WINDOWS[name]))
+            return Rerouted(rules.Window(getattr(masking_utils, name), *rules.WINDOWS[name]))
         if name == "_preprocess_mask_arguments":
             return Rerouted(partial(masks.preprocess, reroute(value).value))
     return None

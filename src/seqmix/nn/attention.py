@@ -3,6 +3,7 @@
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import seqmix
@@ -64,48 +65,45 @@ class Attention(Mixer):
     def _mix(self, x: Tensor, layout: Layout, cache: Cache | None) -> Tensor:
         if cache is not None and cache["k"].dtype != x.dtype and not torch.is_autocast_enabled(x.device.type):
             raise TypeError(f"cache must have the dtype of x, {x.dtype}, got {cache['k'].dtype}")
-        if cache is not None and layout["cu_seqlens"] is not None:
-            return self._fill_cache(x, layout["cu_seqlens"], cache)
+        batch = layout.get("batch")
+        lengths = None if cache is None else cache["lengths"] if batch is None else batch.lengths
+        if cache is not None:
+            checks.check_tensor("lengths", lengths, x.device)
+            count = sequences.count(x.shape[0], layout["cu_seqlens"])
+            checks.check_integers("lengths", lengths, x.device, "[sequences]", (count,))
         key_heads, size = self.key_shape
         qk, v = self.qkv(x).unflatten(-1, (-1, size)).split([self.heads + key_heads, key_heads], 2)
         if self.rotary_base is not None:
-            qk = _rotated(qk, _positions(x, layout, cache), self.rotary_base)
+            qk = _rotated(qk, _positions(x, layout, lengths), self.rotary_base)
         q, k = qk.split([self.heads, key_heads], 2)
-        if cache is None:
+        if cache is None or lengths is None:
             dropout = self.dropout if self.training else 0.0
-            out = carried("attention", None, "", q, k, v, causal=True, window=self.window, dropout=dropout, **layout)
-        else:
-            with torch.autocast(x.device.type, enabled=False):  # the cache has the parameters' dtype
-                q, k, v = (part.to(cache["k"].dtype) for part in (q, k, v))
-                out = seqmix.attention_step(
-                    q, k, v, k_cache=cache["k"], v_cache=cache["v"], lengths=cache["lengths"], window=self.window
-                )
-            cache["lengths"] = cache["lengths"] + x.shape[1]
+            out = carried("attention", None, "", layout, q, k, v, causal=True, window=self.window, dropout=dropout)
+            return self.out(out.flatten(2))
+        bounds, where = layout["cu_seqlens"], {}
+        if batch is not None:
+            where = {"slots": batch.slots} if batch.pages is None else {"pages": batch.pages}
+        with torch.autocast(x.device.type, enabled=False):  # the cache has the parameters' dtype
+            q, k, v = (part.to(cache["k"].dtype) for part in (q, k, v))
+            out = seqmix.attention_step(
+                q, k, v, k_cache=cache["k"], v_cache=cache["v"], lengths=lengths, cu_seqlens=bounds, window=self.window,
+                **where,
+            )  # fmt: skip
+        if batch is None:
+            cache["lengths"] = lengths + (x.shape[1] if bounds is None else bounds.diff())
         return self.out(out.flatten(2))
 
-    def _fill_cache(self, x: Tensor, cu_seqlens: Tensor, cache: Cache) -> Tensor:
-        """Packed prompts go into their caches one by one, which reads the boundaries on the host."""
-        bounds, capacity = cu_seqlens.cpu(), cache["k"].shape[1]
-        sequences.check_boundaries("cu_seqlens", bounds, x.shape[1])
-        if ((needed := cache["lengths"].cpu() + bounds.diff()) > capacity).any():
-            raise ValueError(f"cache must have room for {needed.max().item()} tokens, got a capacity of {capacity}")
-        out = torch.zeros_like(x)
-        for i, (start, end) in enumerate(pairwise(bounds.tolist())):
-            own = {name: part[i : i + 1] for name, part in cache.items()}
-            out[:, start:end] = self._mix(x[:, start:end], {"cu_seqlens": None}, own)
-        cache["lengths"] = cache["lengths"] + cu_seqlens.diff()
-        return out
 
-
-def _positions(x: Tensor, layout: Layout, cache: Cache | None) -> Tensor:
-    """Each token's position in its sequence, [1 or batch, time]."""
+def _positions(x: Tensor, layout: Layout, lengths: Tensor | None) -> Tensor:
+    """Each token's position in its sequence, after `lengths` earlier ones: [1 or batch, time]."""
     tokens, bounds = torch.arange(x.shape[1], device=x.device)[None], layout["cu_seqlens"]
     if (shards := layout.get("shard_lengths")) is not None:
         tokens, bounds = tokens + shards.first_token, shards.bounds
-    if bounds is not None:
-        bounds = bounds.long().contiguous()
-        return tokens - bounds[(torch.bucketize(tokens, bounds, right=True) - 1).clamp(min=0)]
-    return tokens if cache is None else tokens + cache["lengths"][:, None]
+    if bounds is None:
+        return tokens if lengths is None else tokens + lengths[:, None]
+    bounds = bounds.long().contiguous()
+    origins = bounds if lengths is None else bounds - F.pad(lengths, (0, 1))
+    return tokens - origins[(torch.bucketize(tokens, bounds, right=True) - 1).clamp(min=0)]
 
 
 def _rotated(x: Tensor, positions: Tensor, base: float) -> Tensor:

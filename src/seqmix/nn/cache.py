@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from seqmix.runtime import checks, private, sequences
+from seqmix.runtime import checks, private
 from seqmix.runtime.effects import Effect
 
 Cache = dict[str, Tensor]
@@ -21,16 +21,16 @@ def checked_count(count: int) -> int:
     return checks.checked_integer("sequences", count, 0, checks.MAX_SEQUENCES)
 
 
-def check_cache(x: Tensor, cu_seqlens: Tensor | None, cache: Cache, shapes: dict[str, tuple[int, ...]]) -> None:
-    """`shapes` has the last sizes of each part."""
+def check_cache(x: Tensor, count: int | None, cache: Cache, shapes: dict[str, tuple[int, ...]]) -> None:
+    """`count` is that of the sequences, or None for a pool. `shapes` has the last sizes of each part."""
     if not isinstance(cache, dict) or cache.keys() != shapes.keys():
         got = list(cache) if isinstance(cache, dict) else type(cache).__name__
         raise ValueError(f"cache must come from this layer's new_cache, with {list(shapes)}, got {got}")
-    count = sequences.count(x.shape[0], cu_seqlens)
     for key, last in shapes.items():
         name, part = f"cache[{key!r}]", cache[key]
         (checks.check_tensor if key == "lengths" else checks.check_float)(name, part, x.device)
-        checks.check_shape(name, part, "[sequences, ...]", (count, *part.shape[1 : part.dim() - len(last)], *last))
+        count = part.shape[0] if count is None and part.dim() else count
+        checks.check_shape(name, part, "[sequences, ...]", (count or 0, *part.shape[1 : part.dim() - len(last)], *last))
         checks.check_writable(name, part)
     if torch.is_grad_enabled():
         _check_not_recomputed(part)

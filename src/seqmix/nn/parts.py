@@ -1,7 +1,8 @@
 """What the layers share."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +11,29 @@ import seqmix
 from seqmix import distributed
 from seqmix.distributed.shards import Group, find_shards
 from seqmix.nn.cache import Cache, check_cache, commit
+from seqmix.nn import projection
 from seqmix.ops.conv.problem import MAX_WIDTH
-from seqmix.runtime import checks
+from seqmix.runtime import checks, private, sequences
+from seqmix.runtime.slots import Places
 
 Layout = dict[str, Any]  # the operators' keywords for where the sequences lie
 _MOST_STEPPED = 8
+
+
+class Batch(NamedTuple):
+    """Where the sequences of one call of `serve` lie. Each field is that of `delta_rule_step` or of `attention_step`.
+
+    `lengths` counts each sequence's tokens before these. Only attention needs it, and `pages`.
+    """
+
+    slots: Tensor
+    cu_seqlens: Tensor | None = None
+    lengths: Tensor | None = None
+    pages: Tensor | None = None
+    initial_slots: Tensor | None = None
+    token_slots: Tensor | None = None
+    snapshot_counts: Tensor | None = None
+    snapshot_slots: Tensor | None = None
 
 
 def checked_size(name: str, size: int, most: int | None = None) -> int:
@@ -52,9 +71,7 @@ class Mixer(nn.Module):
         shard_lengths: Sequence[int] | None = None,
     ) -> Tensor:
         """Mix `x` [batch, time, width]. With `group`, `x` is this rank's shard, as in `seqmix.distributed`."""
-        checks.check_float("x", x)
-        if x.dim() != 3 or x.shape[2] != self.width:
-            raise ValueError(f"x must have shape [batch, time, {self.width}], got {list(x.shape)}")
+        self._check_input(x)
         if cu_seqlens is not None:
             checks.check_tensor("cu_seqlens", cu_seqlens)
             checks.check_cu_seqlens("cu_seqlens", cu_seqlens, (x if group is None else cu_seqlens).device, x.shape[0])
@@ -68,11 +85,28 @@ class Mixer(nn.Module):
             raise ValueError("shard_lengths needs a process group, got group=None")
         if cache is None:
             return self._mix(x, layout, None)
-        check_cache(x, cu_seqlens, cache, self.cache_shapes)
+        check_cache(x, sequences.count(x.shape[0], cu_seqlens), cache, self.cache_shapes)
         staged = dict(cache)
         out = self._mix(x, layout, staged)
         commit(cache, staged)
         return out
+
+    @torch.no_grad()
+    def serve(self, x: Tensor, pool: Cache, batch: Batch) -> Tensor:
+        """Mix `x` for a serving engine, going on from the states or pages in `pool` and updating them in place.
+
+        A pool is `new_cache(slots)`, or for attention `new_cache(pages, page size)`.
+        """
+        self._check_input(x)
+        if not isinstance(batch, Batch):
+            raise TypeError(f"batch must be a seqmix.nn.Batch, got {type(batch).__name__}")
+        check_cache(x, None, pool, self.cache_shapes)
+        return self._mix(x, {"cu_seqlens": batch.cu_seqlens, "batch": batch}, pool)
+
+    def _check_input(self, x: Tensor) -> None:
+        checks.check_float("x", x)
+        if x.dim() != 3 or x.shape[2] != self.width:
+            raise ValueError(f"x must have shape [batch, time, {self.width}], got {list(x.shape)}")
 
     def _reset_own_parameters(self) -> None:
         """Those outside its submodules, if it has any."""
@@ -82,18 +116,28 @@ class Mixer(nn.Module):
         raise NotImplementedError
 
 
-def can_step(x: Tensor, layout: Layout) -> bool:
-    """Whether the decoding kernels serve: they take a few tokens, and have no gradient."""
-    return x.shape[1] <= _MOST_STEPPED and layout["cu_seqlens"] is None and not torch.is_grad_enabled()
+def step_places(x: Tensor, layout: Layout, cache: Cache | None) -> dict[str, Any] | None:
+    """The keywords with which steps serve a call, or None. Outside `serve` they take a few tokens, with no gradient."""
+    if "batch" in layout:
+        return {name: getattr(layout["batch"], name) for name in Places._fields}
+    few = x.shape[1] <= _MOST_STEPPED and layout["cu_seqlens"] is None
+    return {} if cache is not None and few and not torch.is_grad_enabled() else None
 
 
-def carried(name: str, cache: Cache | None, key: str, *args: Any, **options: Any) -> Tensor:
+def carried(name: str, cache: Cache | None, key: str, layout: Layout, *args: Any, **options: Any) -> Tensor:
     """Call an operator: across ranks if given a group, and going on from `cache[key]` if there is a cache."""
-    operator = getattr(distributed if "group" in options else seqmix, name)
+    operator = getattr(distributed if "group" in layout else seqmix, name)
     if cache is None:
-        return operator(*args, **options)
-    out, cache[key] = operator(*args, **options, initial_state=cache[key].clone(), return_state=True)
+        return operator(*args, **layout, **options)
+    if name != "scan" and (places := step_places(args[0], layout, cache)) is not None:
+        return getattr(seqmix, f"{name}_step")(*args, **options, **places, state=cache[key])
+    out, cache[key] = operator(*args, **layout, **options, initial_state=cache[key].clone(), return_state=True)
     return out
+
+
+def initial_steps(like: Tensor) -> Tensor:
+    """Biases whose softplus is log-uniform from 0.001 to 0.1."""
+    return uniform_like(like, math.log(0.001), math.log(0.1)).exp().expm1().log()
 
 
 class ShortConvolution(nn.Module):
@@ -115,7 +159,11 @@ class ShortConvolution(nn.Module):
     def new_state(self, count: int) -> Tensor:
         return self.weight.new_zeros(count, *self.state_shape)
 
-    def forward(self, x: Tensor, layout: Layout, cache: Cache | None, stepping: bool = False) -> Tensor:
-        if cache is not None and stepping:
-            return seqmix.causal_conv_step(x, self.weight, self.bias, state=cache["conv"], activation=self.activation)
-        return carried("causal_conv", cache, "conv", x, self.weight, self.bias, activation=self.activation, **layout)
+    def forward(self, x: Tensor, layout: Layout, cache: Cache | None) -> Tensor:
+        return carried("causal_conv", cache, "conv", layout, x, self.weight, self.bias, activation=self.activation)
+
+    def takes_parts(self, layout: Layout, cache: Cache | None) -> bool:
+        return cache is None and "group" not in layout and not private.has_hooks(self)
+
+    def of_parts(self, parts: Sequence[Tensor], layout: Layout) -> list[Tensor]:
+        return projection.convolve_parts(parts, self.weight, self.bias, activation=self.activation, **layout)

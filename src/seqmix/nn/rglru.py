@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 import seqmix
 from seqmix.nn.cache import Cache, checked_count, new_cache
-from seqmix.nn.parts import Layout, Mixer, ShortConvolution, can_step, carried, checked_size, uniform_like
+from seqmix.nn.parts import Layout, Mixer, ShortConvolution, carried, checked_size, uniform_like
 
 _SHARPNESS = 8.0
 
@@ -51,12 +51,14 @@ class RGLRU(Mixer):
         self.rate.copy_((-uniform_like(self.rate, 0.9, 0.999).log() / _SHARPNESS).expm1().log())
 
     def _mix(self, x: Tensor, layout: Layout, cache: Cache | None) -> Tensor:
+        if "batch" in layout:
+            raise NotImplementedError("RGLRU has no `serve`, as the scan has no step on a pool: call it with a cache")
         x, side = self.branches(x).chunk(2, -1)
-        x = self.conv(x, layout, cache, can_step(x, layout))
+        x = self.conv(x, layout, cache)
         logits = torch.einsum("bthi,ghij->gbthj", x.unflatten(-1, self.gate_weight.shape[1:3]), self.gate_weight)
         recurrence, admitted = seqmix.beta_sigmoid(logits.flatten(3) + self.gate_bias)
         log_decay = -_SHARPNESS * recurrence * F.softplus(self.rate.to(recurrence.dtype))
         # The floor bounds the square root's slope where the decay is all but 1.
         inputs = (x * admitted * (-torch.expm1(2 * log_decay)).clamp(min=1e-6).sqrt()).to(x.dtype)
-        states = carried("scan", cache, "state", log_decay, inputs, log_gates=True, **layout)
+        states = carried("scan", cache, "state", layout, log_decay, inputs, log_gates=True)
         return self.out(states * F.gelu(side, approximate="tanh"))

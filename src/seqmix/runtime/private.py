@@ -86,6 +86,12 @@ def in_transform() -> bool:
     return _C._are_functorch_transforms_active()
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling a module does more than its class's `forward`."""
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return any(len(kind) > 0 for kind in hooks) or "forward" in module.__dict__
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 

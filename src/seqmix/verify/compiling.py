@@ -11,6 +11,7 @@ def compile_case(case: Case, share: slice = slice(None)) -> None:
     """Both directions. Planning compiles the CUDA kernels, and `share` chooses among the Triton ones."""
     if not case.operator.endswith("_step"):
         case = case.with_(**{name: x.detach().requires_grad_() for name, x in case.floats.items()})
-    plans: list[Any] = [x.plan for x in plans_of(getattr(seqmix, case.operator), **case.arguments)[1].values()]
+    planned = plans_of(getattr(seqmix, case.operator), **case.arguments)[1]
+    plans: list[Any] = [x.plan for x in planned.values()]
     for launch in [step for plan in plans for step in plan.steps if getattr(step, "config", None)][share]:
         launch.kernel.compile(launch)[0][(1, 1, 1)]  # indexing builds the launcher too

@@ -23,8 +23,9 @@ def errors(case: Case) -> dict[str, compare.Error]:
     return found | {"out without gradients": compare.error(compare.seeded(case), want["out"])}
 
 
-def step_errors(case: Case) -> dict[str, compare.Error]:
-    return steps.errors_from(case, case(**{name: x.float() for name, x in case.floats.items()}, backend="eager"))
+def step_errors(case: Case, step: Case) -> dict[str, compare.Error]:
+    want = case(**{name: x.float() for name, x in case.floats.items()}, backend="eager")
+    return steps.errors_from(case, step, want)
 
 
 def _in_parts(case: Case) -> Tensor:

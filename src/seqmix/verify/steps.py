@@ -7,11 +7,12 @@ import torch
 from seqmix.verify import compare, oracle
 from seqmix.verify.cases import Case
 
+_DROPPED = "initial_state", "return_state", "cu_seqlens", "cu_seqlens_k"
+
 
 def as_step(case: Case) -> Case:
     """A dense case as a step. Attention's keys but the new ones are cached; the others go on from their state."""
-    dropped = ("initial_state", "return_state", "cu_seqlens", "cu_seqlens_k")
-    arguments: dict[str, Any] = {name: x for name, x in case.arguments.items() if name not in dropped}
+    arguments: dict[str, Any] = {name: x for name, x in case.arguments.items() if name not in _DROPPED}
     if case.operator == "attention":
         cached = case["k"].shape[1] - case["q"].shape[1]
         for name in "kv":
@@ -23,17 +24,26 @@ def as_step(case: Case) -> Case:
     return Case(f"{case.operator}_step", arguments)
 
 
+def on_pages(case: Case, page_size: int, dtype: torch.dtype | None = None) -> Case:
+    """A dense case of attention as a step that appends nothing, with all its keys in shuffled pages."""
+    batch, keys = case["k"].shape[:2]
+    order = torch.randperm(batch * keys // page_size, generator=torch.Generator().manual_seed(0)).to(case["k"].device)
+    caches = {f"{x}_cache": case[x].view(-1, page_size, *case[x].shape[2:])[order].to(dtype or case[x].dtype) for x in "kv"}
+    options = {name: x for name, x in case.arguments.items() if name not in (*_DROPPED, "k", "v")}
+    table = {"pages": order.argsort().int().view(batch, -1), "lengths": order.new_full((batch,), keys).int()}
+    return Case("attention_step", options | caches | table)
+
+
 def errors(case: Case) -> dict[str, compare.Error]:
     """Of the step's output, and of the state that it leaves."""
     exact = case.arguments | {name: x.double() for name, x in case.floats.items()}
-    return errors_from(
-        case, getattr(oracle, case.operator)(**{name: x for name, x in exact.items() if name != "backend"})
-    )
+    want = getattr(oracle, case.operator)(**{name: x for name, x in exact.items() if name != "backend"})
+    return errors_from(case, as_step(case), want)
 
 
-def errors_from(case: Case, want: Any) -> dict[str, compare.Error]:
+def errors_from(case: Case, step: Case, want: Any) -> dict[str, compare.Error]:
     """`want` is what the case's operator should give."""
-    step = as_step(case)
-    if case.operator == "attention":
-        return {"out": compare.error(step(), want), "state": compare.error(step["k_cache"], case["k"])}
-    return {"out": compare.error(step(), want[0]), "state": compare.error(step["state"], want[1])}
+    if case.operator != "attention":
+        return {"out": compare.error(step(), want[0]), "state": compare.error(step["state"], want[1])}
+    found = {"out": compare.error(step(), want)}
+    return found | {"state": compare.error(step["k_cache"], case["k"])} if "k" in step.arguments else found

@@ -62,6 +62,11 @@ struct StateRows {
  private:
   DEVICE Relay& relay_of(int ticket) const { return course.relay[2 * ticket + thread_index() / WARPGROUP]; }
 
+  template <int KEY_STRIDE, int VALUE_STRIDE, class Element, class Visit>
+  DEVICE static void each_of_whole(Element* at, Visit visit) {
+    UNROLL for (int i = 0; i < 64; ++i) visit(i, at + (i / 4 * 8 + i % 2) * KEY_STRIDE + i / 2 % 2 * 8 * VALUE_STRIDE);
+  }
+
   // The address moves on step by step, and is pinned, or 64 offsets would be found ahead of a walk and fill registers.
   template <class Element, class Visit>
   DEVICE void each_element(const States& states, int slot, Visit visit) const {
@@ -70,6 +75,11 @@ struct StateRows {
     const int value = first_value + own_row(0);
     Element* at = static_cast<Element*>(states.numbers.data) + slot * states.slot_stride + head * states.head_stride;
     at += key * states.key_stride + value * states.value_stride;
+    if (course.key_size == 128 && course.value_size % 64 == 0 && warp_uniform(first_value) < course.value_size) {
+      // A whole tile in one of the usual layouts takes a tenth of the instructions, which run once and so miss the cache.
+      if (states.key_stride == 128 && states.value_stride == 1) return each_of_whole<128, 1>(at, visit);
+      if (states.key_stride == 1 && states.value_stride == 128) return each_of_whole<1, 128>(at, visit);
+    }
     UNROLL for (int i = 0; i < 64; i += 4, key += 8, at += 8 * states.key_stride) {
       pin(at);
       UNROLL for (int j = 0; j < 4; ++j) {

@@ -58,7 +58,7 @@ def common_of(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: dict[str, Any
         "group": heads // key_heads,
         "tile_ids": tile_ids,
         "tracks": tracks,
-        "section": least(config.section(p, tiles.by_key), tracks),
+        "section": least(config.section(p, keys, tiles.by_key), tracks),
         "blocks_launched": least(tile_ids * tracks, plan.gpu.processors),
         "query_tile_ids": sequences.tile_ids(batch, queries, p.cu_seqlens, 64),
         "wave": config.wave(p) if tiles.by_key else 0,

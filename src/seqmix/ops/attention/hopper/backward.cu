@@ -148,12 +148,12 @@ struct Consumer {
       multiply(s, OVERWRITE, k, along(operands.q[stage]));
     else
       multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(operands.k, 64 * consumer), along(operands.q[stage]));
-    if (!THRIFTY) start_weight_gradients(d_weights, stage);
-    finish<!THRIFTY>(s);
+    if (!THRIFTY && !LATE_WEIGHTS) start_weight_gradients(d_weights, stage);
+    finish<!THRIFTY && !LATE_WEIGHTS>(s);
     auto weights = weigher.weigh(s, records.schedule.step(step), stage);
     // Short of registers, dP takes the place of the scores, and the factors of dS are rounded.
     const auto factors = DROPOUT || SOFTCAP ? rounded<FORMAT>(s) : weights;
-    if (THRIFTY) start_weight_gradients(d_weights, stage);
+    if (THRIFTY || LATE_WEIGHTS) start_weight_gradients(d_weights, stage);
     multiply(d_v, ADD, weights, down(operands.d_out[stage]));
     finish<1>(d_weights);
     if constexpr (THRIFTY)
@@ -172,10 +172,10 @@ struct Consumer {
     shared.scores.announce(step);
 
     const bool owes = !(lag && opens) && (!ALTERNATES || has_turn(step - lag));
-    if (THRIFTY || !owes) {
+    if (THRIFTY || LATE_QUERIES || !owes) {
       finish<0>(d_k, d_v);
       records.queries.release(step);
-      if (THRIFTY && owes) find_query_gradients(step - lag, [] {});
+      if ((THRIFTY || LATE_QUERIES) && owes) find_query_gradients(step - lag, [] {});
     } else {
       find_query_gradients(step - lag, [&] {
         finish<1>(d_k, d_v);

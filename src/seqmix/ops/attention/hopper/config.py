@@ -5,32 +5,44 @@
 
 from seqmix.ops.attention.problem import Problem
 from seqmix.runtime import hardware, sequences
-from seqmix.runtime.plans.symbols import most
+from seqmix.runtime.plans.symbols import least, most
 
 # The bytes that the jobs of one section of heads may share in the L2 cache, and the fewest key heads in a section.
 _SECTION_BYTES, _LEAST_SECTION = 2**25, 4
+_MOST_ORDERED_KEYS, _FAR_KEYS = 2048, 2048
 
 
-def section(p: Problem, by_key: bool) -> int:
-    """The tracks that run together."""
+def section(p: Problem, keys: int, by_key: bool) -> int:
+    """The tracks that run together. `keys` is the length of their time axis."""
     size, value_size = p.q.shape[3], p.v.shape[3]
     channels = size + value_size + (2 * size if by_key else 0)  # the backward also adds to dq, in float32
-    walked = 2 * (p.q if by_key else p.k).shape[1] * channels
+    walked = 2 * (p.q.shape[1] if by_key else keys) * channels
     return most(_SECTION_BYTES // most(walked, 1), _LEAST_SECTION) * (1 if by_key else p.q.shape[2] // p.k.shape[2])
 
 
 def wave(p: Problem) -> int:
     """`wave` of jobs.cuh. In a packed batch, jobs keep in step less well, which pays only with grouped heads.
 
-    It makes the order in which dK and dV are summed depend on the batch.
+    Jobs that take turns must all walk one way. Waves also make the order in which dK and dV are summed depend on the batch.
     """
     pays = p.right == 0 and (p.cu_seqlens is None or p.q.shape[2] > p.k.shape[2])
-    return hardware.describe(p.q.device).processors if pays and not p.deterministic else 0
+    return hardware.describe(p.q.device).processors if pays and not ordered(p) else 0
+
+
+def _keys_seen(p: Problem) -> float:
+    """By a query, roughly."""
+    return least(_mean_length(p, p.k.shape[1]), p.left + p.right + 1)
 
 
 def ordered(p: Problem) -> bool:
-    """Whether the jobs take turns at dQ. Under a block mask they advance unevenly, and would wait for each other."""
-    return p.deterministic or p.blocks is None
+    """Whether the jobs take turns at dQ. That spares two passes over it, which long chains of turns outweigh. Under a
+    block mask, jobs advance unevenly and would wait for each other."""
+    return p.deterministic or (p.blocks is None and _keys_seen(p) <= _MOST_ORDERED_KEYS)
+
+
+def walks_far(p: Problem) -> bool:
+    """Whether the forward's jobs are long enough for taller tiles. A deterministic call must keep to one kernel."""
+    return not p.deterministic and p.blocks is None and _keys_seen(p) >= _FAR_KEYS
 
 
 def _jobs(p: Problem, by_key: bool) -> float:
@@ -56,10 +68,9 @@ def _forward_is_slower(p: Problem) -> bool:
 
 
 def _backward_is_slower(p: Problem) -> bool:
+    """Triton's narrower tiles fill an idle GPU better, and waste less on very short sequences."""
     size, group = p.q.shape[3], p.q.shape[2] // p.k.shape[2]
-    keys = _mean_length(p, p.k.shape[1])
-    if size > 128:
-        return size == 256 and p.right != 0 and keys <= 512
-    # Short walks do not pay for zeroing and converting those sums, and Triton's narrower tiles fill an idle GPU better.
-    idle = _jobs(p, True) <= (1 if size == 64 else 0.5 if group > 1 else 0)
-    return idle or min(keys, p.left + p.right + 1) < 512
+    if p.deterministic:
+        return False
+    idle = _jobs(p, True) <= (1 if size <= 64 else 0.5 if group > 1 else 0)
+    return idle or _mean_length(p, p.k.shape[1]) <= 64

@@ -63,7 +63,7 @@ struct Softmax {
   }
 };
 
-// With TAKES_TURNS, the warpgroups start their products in turn, so that one's softmax falls beside another's products.
+// The warpgroups start their products in turn, so that one's softmax falls beside another's products.
 struct Turns {
   const int consumer;
 
@@ -71,10 +71,10 @@ struct Turns {
     if (consumer == CONSUMERS - 1) pass();
   }
   DEVICE void take() const {
-    if (TAKES_TURNS) sync_threads(OWN_BARRIERS + consumer, 2 * WARPGROUP);
+    sync_threads(OWN_BARRIERS + consumer, 2 * WARPGROUP);
   }
   DEVICE void pass() const {
-    if (TAKES_TURNS) signal_threads(OWN_BARRIERS + (consumer + 1) % CONSUMERS, 2 * WARPGROUP);
+    signal_threads(OWN_BARRIERS + (consumer + 1) % CONSUMERS, 2 * WARPGROUP);
   }
 };
 
@@ -156,7 +156,7 @@ struct Consumer {
     }
     finish<1>(s);
     weigh(OPENS, token);
-    if (OVERLAPS) find_first(softmax.total[0] + softmax.total[1]);
+    find_first(softmax.total[0] + softmax.total[1]);
     finish<0>(out);
     shared.values().release(step - 1);
     weights = rounded<FORMAT>(s);

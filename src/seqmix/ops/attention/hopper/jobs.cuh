@@ -137,21 +137,23 @@ struct Walk {
 
 // Finds a tile's pages and live keys. A missing page loads as zeros.
 DEVICE void list_pages(const Cache& cache, const Sight& sight, int token, Step& step) {
-  bool partial = false;
-  UNROLL for (int first = 0; first < INNER; first += 32) {
-    const int row = first + lane(), key = token + row;
-    const int page = row < INNER && key < sight.inner.length ? cache.page(sight.sequence, key) : -1;
-    bool live = page >= 0 && key >= sight.first_key;
-    if (live && cache.key_mask) live = cache.key_mask[i64(sight.sequence) * cache.capacity + key];
-    if (row < INNER && row % (INNER / PIECES) == 0) {
-      step.pages[row / (INNER / PIECES)] = page;
-      step.places[row / (INNER / PIECES)] = key % cache.page_size;
-    }
-    const u32 bits = ballot(live || row >= INNER);
-    if (lane() == 0) step.live[first / 32 % LIVE_WORDS] = bits;
-    partial |= bits != ~0u;
+  constexpr int ROWS = INNER / PIECES;
+  const int first_of_piece = token + min(int(lane()), PIECES - 1) * ROWS;
+  const int page = first_of_piece < sight.inner.length ? cache.page(sight.sequence, first_of_piece) : -1;
+  if (lane() < PIECES) {
+    step.pages[lane()] = page;
+    step.places[lane()] = first_of_piece % cache.page_size;
   }
+  const u32 missing = ballot(page < 0);
+  const bool partial = missing || cache.key_mask || token < sight.first_key || token + INNER > sight.inner.length;
   if (lane() == 0) step.partial = partial;
+  NO_UNROLL for (int row = lane(); row < 32 * LIVE_WORDS && partial; row += 32) {
+    const int key = token + row;
+    bool live = row < INNER && !(missing >> row / ROWS & 1) && key >= sight.first_key && key < sight.inner.length;
+    if (live && cache.key_mask) live = cache.key_mask[i64(sight.sequence) * cache.capacity + key];
+    const u32 bits = ballot(live);
+    if (lane() == 0) step.live[row / 32] = bits;
+  }
 }
 
 DEVICE void describe_step(const Common& common, const Job& job, int head, int token, Step& step) {

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from seqmix.ops.attention.hopper import tiling
+from seqmix.ops.attention.hopper import config, tiling
 from seqmix.ops.attention.hopper.arguments import common_of, result
 from seqmix.ops.attention.hopper.kernels import Variant, kernel
 from seqmix.ops.attention.problem import Problem, Step
@@ -13,6 +13,7 @@ from seqmix.ops.attention.triton import step_config
 from seqmix.ops.attention.triton.step import begin_step
 from seqmix.runtime.hopper.launch import InRows, for_tma, integers, numbers, suits_tma
 from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.symbols import least
 
 _LEAST_ROWS = 8  # the swizzle's period
 
@@ -38,7 +39,7 @@ def slower(p: Step) -> str | None:
 
 def form(p: Step) -> tuple[Variant, tiling.Tiles]:
     sizes = int(p.q.shape[3]), int(p.v_cache.shape[3])
-    tiles = tiling.forward(*sizes, _has_pages(p))
+    tiles = tiling.forward(*sizes, aligned=_has_pages(p), far=False)
     rows = math.gcd(tiles.inner, int(p.k_cache.shape[1])) if _has_pages(p) else tiles.inner
     return Variant(p.q.dtype, *sizes, p.softcap is not None, False, False, rows), tiles
 
@@ -46,6 +47,7 @@ def form(p: Step) -> tuple[Variant, tiling.Tiles]:
 def step(plan: Plan, p: Step, out: Any, lse: Any) -> None:
     (variant, tiles), most_short = form(p), step_config.most_short(p) or 0  # if this back end is forced, none is short
     common = common_of(plan, as_problem(p), tiles, dict.fromkeys(("row_ranges", "query_tiles", "key_tiles")))
+    common["section"] = least(config.section(as_problem(p), p.capacity, False), common["tracks"])
     if common["tile_ids"] * common["tracks"] > plan.gpu.processors:
         common["counter"] = plan.new("counter", (1,), torch.int32)
     begin_step(plan, p, out, lse, most_short, common["counter"])

@@ -24,8 +24,6 @@ class Tiles:
 class Forward(Tiles):
     job = "forward"
     holds_queries: bool  # in registers
-    takes_turns: bool = True
-    overlaps: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +35,8 @@ class Backward(Tiles):
     held: int  # of K and V, in registers
     thrifty: bool  # with registers: P and dP are not both in float32
     lags: bool = True
+    late_weights: bool = False
+    late_queries: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +61,11 @@ def _kibibytes(size: int) -> int:
     return -(-size // 64) * _BOX
 
 
-def forward(key_size: int, value_size: int, aligned: bool) -> Forward:
-    """With `aligned`, tiles do not straddle a mask's blocks."""
+def forward(key_size: int, value_size: int, aligned: bool, far: bool) -> Forward:
+    """With `aligned`, tiles do not straddle a mask's blocks. With `far`, jobs walk many keys."""
+    if far and max(key_size, value_size) <= 96:  # three consumers share each tile of keys
+        inner = 128 if max(key_size, value_size) <= 64 else 96
+        return Forward(outer=192, inner=inner, stages=3, holds_queries=False, helper_registers=32)
     keys, values = _kibibytes(key_size), _kibibytes(value_size)
     # A thread has registers for O, for a step's scores and weights, and perhaps for Q.
     choices = (128, 64) if aligned else (128, 112, 96, 80)
@@ -70,7 +73,7 @@ def forward(key_size: int, value_size: int, aligned: bool) -> Forward:
         n for n in choices
         if 2 * keys + 2 * (keys + values) * n / 64 <= _ROOM and width(value_size) / 2 + n * 3 / 4 <= 188
     )  # fmt: skip
-    stages = min(int((_ROOM - 2 * keys) // ((keys + values) * inner / 64)), 3)
+    stages = 3 if keys + values < 4 * _BOX else 2
     holds_queries = width(value_size) / 2 + inner * 3 / 4 + width(key_size) / 4 <= 192
     return Forward(inner=inner, stages=stages, holds_queries=holds_queries)
 

@@ -23,7 +23,7 @@ from seqmix.runtime.triton.launch import ceil_div, kernel
 from seqmix.runtime.triton.rows import readable
 from seqmix.runtime.triton.sequences import layout_arguments, locate, span
 
-_FEW_SPLITS = 4
+_FEW_SPLITS, _SOME_SPLITS = 4, 16  # which one warp combines
 
 
 @triton.jit
@@ -219,11 +219,8 @@ def begin_step(plan: Plan, p: Step, out: Any, lse: Any, most_short: int | None, 
         }
     plan.launch(_attend, count * key_heads * tiles * splits, cfg, **_arguments(plan, p), **shared, tiles=tiles)
     if splits > 1:
-        cfg = (
-            replace(cfg, rows=_FEW_SPLITS, warps=1)
-            if splits <= _FEW_SPLITS
-            else replace(cfg, rows=step_config.MOST_SPLITS, warps=4)
-        )
+        rows = _FEW_SPLITS if splits <= _FEW_SPLITS else _SOME_SPLITS if splits <= _SOME_SPLITS else step_config.MOST_SPLITS
+        cfg = replace(cfg, rows=rows, warps=1 if rows <= _SOME_SPLITS else 4)
         plan.launch(
             _combine, count * heads * queries, replace(cfg, stages=1), **shared, sinks=plan.dense(p.sinks), **layout,
             heads=heads, tiles=queries,

@@ -11,8 +11,8 @@ from seqmix.runtime.triton.launch import ceil_div
 
 MOST_SPLITS = 64
 _MOST_SHORT = 16  # queries
-_LEAST_SPLIT_KEYS, _PROGRAMS_PER_PROCESSOR = 256, 8
-_TILE_BYTES = 16384  # of keys
+_LEAST_SPLIT_KEYS, _PROGRAMS_PER_PROCESSOR = 256, 3
+_TILE_BYTES = 16384  # of keys. A short sequence has twice that where there is room, in two stages.
 _LONG_ROWS = 128
 _MANY_KEYS = 4096  # which a few tiles of queries walk sooner in splits
 
@@ -57,9 +57,10 @@ def choose(gpu: hardware.Gpu, p: Step, short: bool) -> Config:
     rows, warps = 16 if itemsize == 4 or (short and usual_queries(p) * group <= 16) else 32, 4
     if not short and itemsize == 2 and size <= 256:
         rows, warps = (_LONG_ROWS, 8) if gpu.roomy else (64, 4)
-    inner = min(64, max(_TILE_BYTES // (size * itemsize), 16))
+    doubled = short and gpu.roomy
+    inner = min(64, max(_TILE_BYTES // (size * itemsize), 16)) * (1 + doubled)
     return Config(
         **layout, rows=rows, inner=inner, short=short, softcap=p.softcap is not None,
         precision=hardware.fp32_products(gpu) if itemsize == 4 else "ieee", has_fp8=gpu.arch >= 89, warps=warps,
-        stages=3 if gpu.roomy else 1,
+        stages=1 if not gpu.roomy else 2 if doubled else 3,
     )  # fmt: skip

@@ -221,10 +221,9 @@ struct Blocks {
     const float middle = middles[pair / 4][pair % 2];
     return decays.running[pair] - Pair{middle, middle};
   }
-  // The decay from a block's middle to the next one's, twice in FORMAT.
-  DEVICE u32 step(int block, int lower) const {
-    const float factor = power_of_2(middles[block + 1][lower] - middles[block][lower]);
-    return pack<FORMAT>(factor, factor);
+  // The decay from a block's middle to the next one's.
+  DEVICE float step(int block, int lower) const {
+    return power_of_2(middles[block + 1][lower] - middles[block][lower]);
   }
 };
 

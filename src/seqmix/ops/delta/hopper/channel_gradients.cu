@@ -188,18 +188,22 @@ struct Worker {
     auto q = scaled(keys[0][half], later);
     finish<0>(by);
     add_rows(d_q, by, q);
+    const auto add_columns = [&] {
+      UNROLL for (int pair = 0; pair < 16; ++pair) {
+        d_running.set(pair, d_running[pair] - by[pair] * w.value(pair));
+        by.set(pair, by[pair] * earlier(pair));
+        d_k.set(pair, d_k[pair] + by[pair] * at_columns(factors.writing, pair));
+      }
+      const auto raw_k = load<true, FORMAT>(keys[1][half]);
+      sum_channels(K_D_W, ADD, [&](int pair) { return by[pair] * raw_k[pair]; });
+    };
     products.start(by, OVERWRITE, q, down(&d_p), q.unit * unit(0));
     finish<0>(by);
+    if (!Products::ADDS) add_columns();
     auto k = scaled(keys[1][half], later);
-    products.start(by, ADD, k, down(&d_l), k.unit * unit(1));
+    products.start(by, Products::ADDS ? ADD : OVERWRITE, k, down(&d_l), k.unit * unit(1));
     finish<0>(by);
-    UNROLL for (int pair = 0; pair < 16; ++pair) {
-      d_running.set(pair, d_running[pair] - by[pair] * w.value(pair));
-      by.set(pair, by[pair] * earlier(pair));
-      d_k.set(pair, d_k[pair] + by[pair] * at_columns(factors.writing, pair));
-    }
-    const auto raw_k = load<true, FORMAT>(keys[1][half]);
-    sum_channels(K_D_W, ADD, [&](int pair) { return by[pair] * raw_k[pair]; });
+    add_columns();
     products.start(by, OVERWRITE, w, along(&d_l), w.unit * unit(1));
     finish<0>(by);
     add_rows(d_k, by, scaled(keys[1][half], later));

@@ -28,7 +28,7 @@ struct Pairer {
       return powers(blocks.since_middle(decays, pair) * (use == K_OUT ? -1.f : 1.f));
     });
     UNROLL for (int i = 0; i < 2 * BLOCKS; ++i) {
-      const u32 step = i / 2 + 1 < BLOCKS ? blocks.step(i / 2, i % 2) : pack<FORMAT>(1, 1);
+      const u32 step = pack<FORMAT>(i / 2 + 1 < BLOCKS ? blocks.step(i / 2, i % 2) : 1, 0);
       if (lane() % 4 == 0) steps.factors[i / 2][64 * half + own_row(i % 2)] = step;
     }
     publish();

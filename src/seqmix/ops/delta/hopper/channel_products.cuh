@@ -13,50 +13,47 @@ DEVICE DecayedHalf scaled(const Box& box, Function factors) {
 
 // For factors that all tokens take around one point.
 struct WholeProducts {
+  static constexpr bool ADDS = true;  // whether it can add to an earlier product
+
   template <class Pairs>
   DEVICE void start(Accumulator<CHUNK>& d, Into into, DecayedHalf& x, Pairs pairs, Unit unit) const {
     multiply(d, into, x, pairs, unit);
   }
 };
 
-// For factors around the middle of each token's own block. A block of the operand is taken to the middle of each block
-// of the result that it reaches: its own and the later ones along the pairs, or its own and the earlier ones DOWN them.
+// For factors around the middle of each token's own block. A block of the operand reaches its own block of the result,
+// and the later ones along the pairs or the earlier ones DOWN them. So the blocks come one at a time, farthest first, and
+// before each, the sums that it reaches are taken to its middle.
 struct BlockProducts {
-  u32 steps[BLOCKS - 1][2];
+  static constexpr bool ADDS = false;
+  float steps[BLOCKS - 1][2];
 
   DEVICE explicit BlockProducts(const Blocks& blocks) {
     UNROLL for (int i = 0; i < 2 * (BLOCKS - 1); ++i) steps[i / 2][i % 2] = blocks.step(i / 2, i % 2);
   }
 
   template <class Pairs>
-  DEVICE void start(Accumulator<CHUNK>& d, Into into, DecayedHalf& x, Pairs pairs, Unit unit) const {
-    if constexpr (!SCALED) return start(d, into, x, pairs);
-    Accumulator<CHUNK> part;
-    start(part, OVERWRITE, x, pairs);
-    finish<0>(part);
-    d.fill([&](int pair) { return part[pair] * unit.rows[pair % 2] + (into == ADD ? d[pair] : Pair{}); });
+  DEVICE void start(Accumulator<CHUNK>& d, Into, DecayedHalf& x, Pairs pairs, Unit unit) const {
+    Accumulator<CHUNK> sums;
+    add_blocks(d, sums, x, pairs);
+    if constexpr (SCALED) d.fill([&](int pair) { return d[pair] * unit.rows[pair % 2]; });
   }
 
-  template <bool DOWN, u32... BYTES>
-  DEVICE void start(Accumulator<CHUNK>& d, Into into, DecayedHalf& x, Operand<DOWN, BYTES...> pairs) const {
-    constexpr int ONWARD = DOWN ? -1 : 1;
-    const auto exists = [](int block) { return block >= 0 && block < BLOCKS; };
-    u32 moved[BLOCKS][BLOCKS][4];  // [distance][block of the operand]
-    UNROLL for (int i = 0; i < BLOCKS * BLOCKS * 4; ++i) {
-      const int distance = i / 16, block = i / 4 % 4, target = block + ONWARD * distance;
-      if (!exists(target)) continue;
-      u32& own = moved[distance][block][i % 4];
-      own = distance == 0 ? x.x[i] : multiply_packed<FORMAT>(moved[distance - 1][block][i % 4], steps[target - !DOWN][i % 2]);
-      pin(own);
-    }
-    if (into == ADD) d.pin_all();
+  // Adds the next block of `x` to the N columns of `sums` that it reaches. That finishes its own block of `d`.
+  template <int N, bool DOWN, u32... BYTES>
+  DEVICE void add_blocks(Accumulator<CHUNK>& d, Accumulator<N>& sums, DecayedHalf& x, Operand<DOWN, BYTES...> pairs) const {
+    constexpr int BLOCK = DOWN ? N / 16 - 1 : BLOCKS - N / 16;
+    if (N < CHUNK) sums.pin_all();
+    x.pin_all();
     begin_products();
-    UNROLL for (int i = 0; i < BLOCKS * BLOCKS; ++i) {
-      const int distance = i / 4, block = i % 4, target = block + ONWARD * distance;
-      if (!exists(target)) continue;
-      const u32 right = pairs.from_column(16 * target).descriptor(block);
-      wgmma<FORMAT, 16, DOWN>(d.x + 8 * target, moved[distance][block], right, into == ADD || distance > 0);
-    }
+    wgmma<FORMAT, N, DOWN>(sums.x, x.x + 4 * BLOCK, pairs.from_column(DOWN ? 0 : 16 * BLOCK).descriptor(BLOCK), N < CHUNK);
     commit_products();
+    finish<0>(sums);
+    UNROLL for (int pair = 0; pair < 4; ++pair) d.set(4 * BLOCK + pair, sums[(DOWN ? 4 * BLOCK : 0) + pair]);
+    if constexpr (N > 16) {
+      Accumulator<N - 16> rest;
+      rest.fill([&](int pair) { return sums[(DOWN ? 0 : 4) + pair] * steps[DOWN ? BLOCK - 1 : BLOCK][pair % 2]; });
+      add_blocks(d, rest, x, pairs);
+    }
   }
 };

@@ -20,19 +20,17 @@ struct Arguments {
 };
 
 constexpr int STAGES = 2, CONSUMING_WARPS = 8;
-using Budget = RegisterBudget<2, 40>;
+using Budget = RegisterBudget<2, 24>;
 enum Role { LOADS, SUMS_TOKENS, SUMS_SKIP };  // of the helping warpgroup's warps
 
 struct Stage {
   Tile<CHUNK, VALUES> v, d_out;
   SavedState state, d_state;
 };
-// Per token of one strand. The last three lack the factor beta.
+// Per token of one strand: the parts of q . dQ and of k . dK, the latter without beta. Those of pairs lack the scale.
 struct Sums {
-  float reading[CHUNK];  // q . dQ, without its own key's term
-  float carried[CHUNK];  // k . dK through D
-  float pairs[CHUNK];    // k . dK through later queries
-  float own[CHUNK];      // and through its own
+  float through_state[2][CHUNK], through_pairs[2][CHUNK];
+  float own[CHUNK];  // of k . dK, through the key's own query
 };
 struct Shared {
   Tile<CHUNK, KEYS> q, k;
@@ -131,10 +129,12 @@ DEVICE void sum_tokens(const Arguments& args, Shared& shared, const Job& job, St
   TokenGradients& tokens = args.token_sums[i64(job.tile_id) * args.states.strands + strand.number];
   shared.summed.wait(step);
   UNROLL for (int token = lane(); token < CHUNK; token += 32) {
+    const float beta = gates.beta[token], carried = sums.through_state[1][token];
+    const float pairs = sums.through_pairs[0][token] - beta * sums.through_pairs[1][token];
     // The whole chunk's decay is 2^G of its last token.
-    tokens.running[token] = sums.reading[token] - gates.beta[token] * sums.pairs[token] + (token == CHUNK - 1 ? by_decay : 0);
-    tokens.carried[token] = gates.beta[token] * sums.carried[token];
-    tokens.beta[token] = sums.carried[token] + sums.pairs[token] + sums.own[token];
+    tokens.running[token] = sums.through_state[0][token] + args.scale * pairs + (token == CHUNK - 1 ? by_decay : 0);
+    tokens.carried[token] = beta * carried;
+    tokens.beta[token] = carried + args.scale * (sums.through_pairs[1][token] + sums.own[token]);
   }
 }
 
@@ -169,18 +169,17 @@ struct Consumer {
     sync_threads(OWN_BARRIERS, 2 * WARPGROUP);
   }
 
-  // Adds a block's gradient through the state, and leaves its products with the block's rows in `dots`.
+  // Adds a block's gradient through the state. `dots` gets that gradient's products with the block's own rows, before
+  // `factors`. They are found along the values, which needs fewer registers.
   DEVICE void through_state(int block, const Stage& stage, const float (&factors)[2], float (&dots)[2]) {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      Accumulator<64> part;
-      multiply<VALUES>(part, OVERWRITE, along(BY_KEY ? stage.v : stage.d_out, 64 * block), down(BY_KEY ? stage.d_state : stage.state, half));
-      const auto x = load(*reinterpret_cast<const Box*>(own.slabs[half].vectors[64 * block]));
-      finish<0>(part);
-      UNROLL for (int pair = 0; pair < 16; ++pair) {
-        add_dot(dots[pair % 2], part[pair], x[pair]);
-        gradients[block].set(16 * half + pair, gradients[block][16 * half + pair] + part[pair] * factors[pair % 2]);
-      }
-    }
+    const SavedState& state = BY_KEY ? stage.d_state : stage.state;
+    Accumulator<VALUES> read;
+    multiply<KEYS>(read, OVERWRITE, along(own, 64 * block), along(state));
+    const auto values = load_rows<BF16>(BY_KEY ? stage.v : stage.d_out, 64 * block);
+    auto scaled = fragments<BF16, VALUES>([&](int pair) { return values[pair] * factors[pair % 2]; });
+    multiply(gradients[block], ADD, scaled, down(state));
+    finish<1>(read);
+    UNROLL for (int pair = 0; pair < 16; ++pair) add_dot(dots[pair % 2], read[pair], values[pair]);
   }
 
   // Adds a block's gradient through its pairs with the block `met`. `factors` are the
@@ -191,7 +190,7 @@ struct Consumer {
     multiply<VALUES>(d_pairs, OVERWRITE, along(BY_KEY ? stage.v : stage.d_out, 64 * block), along(BY_KEY ? stage.d_out : stage.v, 64 * met));
     const float running[2] = {gates.log_decay[64 * block + own_row(0)], gates.log_decay[64 * block + own_row(1)]};
     const Depth depth;
-    finish<0>(d_pairs);
+    finish<0>(d_pairs, gradients[block]);
     const auto weigh = [&](int lower, int below, float d_pair, float log_decay, float beta, float product) {
       const int distance = block != met ? 1 : BY_KEY ? -below : below;  // from the key to the query
       const float decay = power_of_2(BY_KEY ? log_decay - running[lower] : running[lower] - log_decay);
@@ -208,7 +207,6 @@ struct Consumer {
                   weigh(pair % 2, depth[pair] - 1, d_pairs[pair].y, g.y, beta.y, products[pair % 4].y)};
     });
     multiply(gradients[block], ADD, weighted, down(other).from_term(64 * met));
-    finish<0>(gradients[block]);
   }
 
   DEVICE void take_strand(int step) {
@@ -227,17 +225,14 @@ struct Consumer {
       }
       float state_dots[2] = {}, pair_dots[2] = {}, diagonals[2] = {};
       through_state(block, stage, by_state, state_dots);
+      UNROLL for (int lower = 0; lower < 2; ++lower) state_dots[lower] *= edge[lower];
+      store_row_sums(sums.through_state[BY_KEY] + 64 * block, state_dots);
       UNROLL for (int met = BY_KEY ? block : 0; met <= (BY_KEY ? 1 : block); ++met) {
         through_pairs(block, met, stage, gates, by_pairs, pair_dots, diagonals);
       }
-      UNROLL for (int lower = 0; lower < 2; ++lower) {
-        pair_dots[lower] *= args.scale;
-        diagonals[lower] *= args.scale;
-        state_dots[lower] = state_dots[lower] * edge[lower] + (BY_KEY ? 0 : pair_dots[lower]);
-      }
-      store_row_sums((BY_KEY ? sums.carried : sums.reading) + 64 * block, state_dots);
-      if (BY_KEY) store_row_sums(sums.pairs + 64 * block, pair_dots);
+      store_row_sums(sums.through_pairs[BY_KEY] + 64 * block, pair_dots);
       if (BY_KEY) store_row_sums(sums.own + 64 * block, diagonals);
+      finish<0>(gradients[block]);
     }
     sync_warp();
     if (lane() == 0) shared.summed.arrive(step);

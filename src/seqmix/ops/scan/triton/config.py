@@ -1,6 +1,6 @@
-"""The scan's tiles, fitted on an H100."""
+"""The scan's tiles. `scripts/fit scan-tiles` fits them on an H100."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from seqmix.runtime.hardware import Gpu
 from seqmix.runtime.triton.launch import ceil_div
@@ -47,10 +47,14 @@ def choose(gpu: Gpu, time_last: bool, rows: int, length: int, channels: int, gra
         width = max(1024 // tokens, 1) if channels > 1 else 1
         if may_chain and length > tokens and rows * channels < 8 * gpu.processors:
             return Config(axis=1, tokens=tokens, channels=width, window=128)
-        return Config(axis=1, tokens=tokens, channels=width, warps=8 if tokens == 4096 else 4)
+        return Config(axis=1, tokens=tokens, channels=width)
     width = min(2 * gpu.lanes, 16 if channels <= 16 else 32 if channels <= 32 else 64 if channels <= 64 else 128)
     if may_chain and length > 128:
         # A longer window costs more reads, and a shorter one more waits in a row.
         crowded = rows * ceil_div(channels, width) >= gpu.processors
-        return _side_by_side(width, 4, 16, 4 * 64 // width) if crowded else _side_by_side(width, 8, 16, 64)
+        if crowded:
+            return _side_by_side(width, 4, 16, 4 * 64 // width)
+        # The backward has no registers for taller tiles.
+        narrow = min(width, 32)
+        return _side_by_side(narrow, 4, 16, 32) if gradients else replace(_side_by_side(narrow, 8, 16, 32), registers=128)
     return Config(axis=0, tokens=16, channels=width, warps=1, stages=4)

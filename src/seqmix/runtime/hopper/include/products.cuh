@@ -13,10 +13,10 @@ struct Operand {
   DEVICE u32 descriptor(int step) const {
     return first + (step / 4 * TERM_BYTES + step % 4 * (DOWN ? 16 * ROW_BYTES : 32)) / 16;
   }
-  // As a right operand, from one of its first 64 columns on. That is a multiple of 16.
+  // As a right operand, from a column on that is a multiple of 16. It must be 0 if the sum runs DOWN.
   DEVICE Operand from_column(int column) const {
     Operand rest = *this;
-    rest.first += column * (DOWN ? 2 : ROW_BYTES) / 16;
+    rest.first += column * ROW_BYTES / 16;
     return rest;
   }
   // From a term on that is a multiple of 64.

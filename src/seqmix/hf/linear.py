@@ -1,0 +1,76 @@
+"""Mamba-2 and lightning attention, as transformers' models call them.
+
+Each takes the function that it replaces as its first argument.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import seqmix
+from seqmix.compat import mamba_ssm
+from seqmix.hf import notices
+from seqmix.hf.recurrent import TOO_WIDE, Function, fits_heads, packing_of
+
+
+def split_scan(stock: Function, *args: Any, **more: Any) -> None:
+    """With no result, a layer goes on to call its convolution, its scan and its own norm and projection."""
+
+
+def chunk_scan(
+    stock: Function, hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, chunk_size: int,
+    D: Tensor | None = None, dt_bias: Tensor | None = None, initial_states: Tensor | None = None,
+    dt_softplus: bool = False, dt_limit: Sequence[float] = (0.0, math.inf), return_final_states: bool = False,
+    z: Tensor | None = None, **more: Any,
+) -> Any:  # fmt: skip
+    packing = packing_of(more)
+    options: dict[str, Any] = {"D": D, "z": z, "dt_bias": dt_bias, "initial_states": initial_states}
+    options |= {"dt_softplus": dt_softplus, "dt_limit": dt_limit, "return_final_states": return_final_states}
+    if not fits_heads(B, hidden_states):
+        notices.warn_once(0, f"a Mamba-2 layer runs on transformers' code, which mixes packed sequences, as {TOO_WIDE}")
+        return stock(hidden_states, dt, A, B, C, chunk_size, **options)
+    numbers = None if packing is None else packing.numbers[:, : dt.shape[1]].to(dt.device)
+    return mamba_ssm.mamba_chunk_scan_combined(hidden_states, dt, A, B, C, chunk_size, **options, seq_idx=numbers)
+
+
+def state_update(
+    stock: Function, state: Tensor, hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor,
+    D: Tensor | None = None, dt_bias: Tensor | None = None, dt_softplus: bool = False, z: Tensor | None = None,
+    **more: Any,
+) -> Tensor:  # fmt: skip
+    options: dict[str, Any] = {"D": D, "z": z, "dt_bias": dt_bias, "dt_softplus": dt_softplus}
+    if not fits_heads(B, hidden_states):
+        return stock(state, hidden_states, dt, A, B, C, **options)
+    if not torch.is_grad_enabled():
+        return mamba_ssm.selective_state_update(state, hidden_states, dt, A, B, C, **options)
+    # A step has no gradient. The layers pass expansions of one number for each head.
+    out, final = mamba_ssm.mamba_chunk_scan_combined(
+        hidden_states[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None], 1, D, z if z is None else z[:, None],
+        dt_bias if dt_bias is None else dt_bias[:, 0], state.clone(), dt_softplus=dt_softplus,
+        dt_limit=(-math.inf, math.inf), return_final_states=True,
+    )  # fmt: skip
+    state.copy_(final)
+    return out[:, 0]
+
+
+def lightning(
+    stock: Function, module: Any, hidden_states: Tensor, position_embeddings: Any, attention_mask: Any,
+    cache: Any = None, **more: Any,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """MiniMax's layer, whose recurrence is written out in its `forward`."""
+    cache, (batch, length, _) = more.get("past_key_values", cache), hidden_states.shape
+    qkv = module.act_fn(module.qkv_proj(hidden_states))
+    if isinstance(attention_mask, Tensor) and attention_mask.dim() == 2:
+        qkv = qkv * attention_mask[:, -length:, None].to(qkv.dtype)
+    q, k, v = qkv.view(batch, length, module.num_attention_heads, 3 * module.head_dim).split(module.head_dim, 3)
+    log_decay = -module.slope_rate.flatten()
+    if (packing := packing_of(more)) is not None:
+        log_decay = torch.where(packing.starts[..., None].to(q.device), -math.inf, log_decay)
+    state = None if cache is None else cache.get_linear_cache(module.layer_idx)
+    out, state = seqmix.linear_attention(q, k, v, log_decay, scale=1.0, initial_state=state, return_state=True)
+    if cache is not None:
+        cache.set_linear_cache(module.layer_idx, state)
+    return module.out_proj(module.output_gate(hidden_states).sigmoid() * module.norm(out.flatten(2))), state

@@ -1,0 +1,43 @@
+"""For the delta rule and linear attention: seqmix.chunked, and each one's `hopper.config`."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from seqmix.bench import inputs
+from tools.fit.trials import NAMED, Trial
+
+
+def shares() -> Iterator[Trial]:
+    """Equal shares against whole walks."""
+    for name in ("gdn-train", "gdn-packed", "gdn-sft", "gdn-wave", "gdn-27b", "kda-layer", "ssd-nemotron", "ssd-granite"):
+        for label, limit in (("whole walks", 0), ("equal shares", 99)):
+            yield Trial(NAMED[name], label, {f"chunked.course.{x}": limit for x in ("_BUSY", "_MOST_PACKED_WALKS")})
+
+
+def segments() -> Iterator[Trial]:
+    """Into how many segments a long sequence is cut."""
+    few = dict.fromkeys(("gdn-long", "gdn-8k", "gdn-2k", "kda-8k", "kda-long"), (3, 4))
+    for name, counts in (few | {"gdn-fewheads": (9, 16), "ssd-8k": (2, 8)}).items():
+        yield Trial(NAMED[name], "as fitted", {})
+        target = f"ops.{'linear' if name.startswith('ssd') else 'delta'}.hopper.config.segment_length"
+        for count in counts:
+            length = lambda _, __, tokens, *rest, count=count: -(-int(tokens) // (128 * count)) * 128  # noqa: E731
+            yield Trial(NAMED[name], f"{count} segments", {target: length})
+
+
+def routes() -> Iterator[Trial]:
+    """Small calls and small heads on both back ends."""
+    calls = [inputs.delta(f"kda 1x{n} 8", 1, n, (8, 8), "channel", "raw") for n in (256, 1024, 4096)]
+    calls += [inputs.delta(f"gdn size {n}", 8, 4096, (32, 32), "head", "layer", (n, n)) for n in (32, 48, 64)]
+    for workload, backend in product(calls, ("hopper", "triton")):
+        yield Trial(workload, backend, {}, {"backend": backend})
+
+
+def steps() -> Iterator[Trial]:
+    """The block of a state that a decoding program holds."""
+    for name, (size, warps) in product(("16", "128", "128-bf16"), ((16384, 8), (8192, 8), (8192, 4), (16384, 4), (4096, 2), (2048, 1))):
+        patches = {"chunked.stepping._TILE_BYTES": size, "chunked.stepping._WARPS": warps}
+        yield Trial(NAMED[f"gdn-decode-{name}"], f"{size} bytes, {warps} warps", patches)
+
+
+EXPERIMENTS = shares, segments, routes, steps
