@@ -10,6 +10,11 @@ SCORES = "softcap=None, alibi_slopes=None, sinks=None"
 STATES = "initial_state=None, return_state=False"
 FUSED = "normalize_qk=False, beta_logits=False, beta_scale=1.0, A_log=None, dt_bias=None, lower_bound=None"
 SPLIT = "group=None, cu_seqlens=None, shard_lengths=None"
+PLACES = (
+    "slots=None, token_slots=None, cu_seqlens=None, initial_slots=None, snapshot_counts=None, snapshot_slots=None, "
+    "out=None"
+)
+MAMBA = "A=None, dt_bias=None, dt_softplus=False, dt_limit=None, D=None"
 DELTA_LAYER = (
     "width, heads, *, key_size=128, value_heads=None, value_size=None, conv_width=4, beta_scale=1.0, eps=1e-06"
 )
@@ -19,23 +24,28 @@ SIGNATURES = {
     f"block_mask=None, dropout=0.0, {SCORES}, cu_seqlens=None, cu_seqlens_k=None, return_lse=False, "
     "return_probs=False, deterministic=False, backend=None",
     "attention_step": "q, k=None, v=None, *, k_cache, v_cache, lengths, starts=None, slots=None, pages=None, "
-    f"key_mask=None, causal=True, scale=None, window=None, {SCORES}, return_lse=False, backend=None",
+    "key_mask=None, cu_seqlens=None, k_scale=None, v_scale=None, out=None, "
+    f"causal=True, scale=None, window=None, {SCORES}, return_lse=False, backend=None",
     "beta_sigmoid": "x, scale=1.0, *, backend=None",
     "causal_conv": f"x, weight, bias=None, *, activation=None, {STATES}, cu_seqlens=None, seq_idx=None, "
     "dilation=1, backend=None",
-    "causal_conv_step": "x, weight, bias=None, *, state, activation=None, slots=None, token_slots=None, dilation=1, "
-    "backend=None",
+    "causal_conv_step": f"x, weight, bias=None, *, state, activation=None, {PLACES}, dilation=1, backend=None",
     "delta_rule": f"q, k, v, beta, log_decay=None, *, scale=None, {STATES}, {FUSED}, cu_seqlens=None, "
     "recompute=False, deterministic=False, backend=None",
-    "delta_rule_step": "q, k, v, beta, log_decay=None, *, state, slots=None, token_slots=None, scale=None, "
-    f"{FUSED}, backend=None",
+    "delta_rule_step": f"q, k, v, beta, log_decay=None, *, state, {PLACES}, scale=None, {FUSED}, backend=None",
     "explain": "function, /, *args, **kwargs",
-    "gated_rms_norm": "x, gate, weight, *, activation='silu', eps=1e-06, backend=None",
+    "gated_rms_norm": "x, gate, weight, *, activation='silu', eps=1e-06, group_size=None, norm_before_gate=True, "
+    "backend=None",
+    "linear_attention": f"q, k, v, log_decay=None, *, beta=None, scale=None, {STATES}, {MAMBA}, cu_seqlens=None, "
+    "recompute=False, deterministic=False, backend=None",
+    "linear_attention_step": f"q, k, v, log_decay=None, *, state, {PLACES}, beta=None, scale=None, {MAMBA}, "
+    "backend=None",
     "scan": f"gates, inputs, *, dim=1, {STATES}, reverse=False, log_gates=False, cu_seqlens=None, "
     "deterministic=False, backend=None",
     "distributed.attention": f"q, k, v, *, {SPLIT}, **options",
     "distributed.causal_conv": f"x, weight, bias=None, *, {SPLIT}, **options",
     "distributed.delta_rule": f"q, k, v, beta, log_decay=None, *, {SPLIT}, **options",
+    "distributed.linear_attention": f"q, k, v, log_decay=None, *, beta=None, {SPLIT}, **options",
     "distributed.scan": f"gates, inputs, *, {SPLIT}, dim=1, **options",
     "hf.Report": "replaced=<factory>, left=<factory>",
     "hf.disable": "model",
@@ -43,7 +53,11 @@ SIGNATURES = {
     "nn.Attention": "width, heads, *, key_heads=None, head_size=None, window=None, rotary_base=10000.0, dropout=0.0",
     "nn.DeltaNet": DELTA_LAYER,
     "nn.GatedDeltaNet": DELTA_LAYER,
-    "nn.KimiDeltaAttention": DELTA_LAYER,
+    "nn.KimiDeltaAttention": f"{DELTA_LAYER}, gate_bias=False, lower_bound=None",
+    "nn.Batch": "slots, cu_seqlens=None, lengths=None, pages=None, initial_slots=None, token_slots=None, "
+    "snapshot_counts=None, snapshot_slots=None",
+    "nn.Mamba2": "width, heads, *, head_size=64, state_size=128, groups=1, conv_width=4, eps=1e-05",
+    "compat.install": "",
     "nn.RGLRU": "width, heads, *, state_size=None, conv_width=4",
 }
 DELTA_WEIGHTS = {"qkv.weight": (96, 32), "conv.weight": (96, 4), "beta.weight": (2, 32), "norm_weight": (16,)}
@@ -54,6 +68,8 @@ STATE_DICTS = {
     "KimiDeltaAttention": DELTA_WEIGHTS
     | {"decay.0.weight": (16, 32), "decay.1.weight": (32, 16), "gate.0.weight": (16, 32), "gate.1.weight": (32, 16)}
     | {"A_log": (2,), "dt_bias": (2, 16)},
+    "Mamba2": {"inputs.weight": (82, 32), "conv.weight": (48, 4), "conv.bias": (48,), "norm_weight": (32,)}
+    | dict.fromkeys(("A_log", "dt_bias", "D"), (2,)),
     "RGLRU": {"branches.weight": (64, 32), "branches.bias": (64,), "conv.weight": (32, 4), "conv.bias": (32,)}
     | {"gate_weight": (2, 2, 16, 16), "gate_bias": (2, 1, 1, 32), "rate": (32,), "out.bias": (32,)},
 }
@@ -66,6 +82,7 @@ def signature(function):
 
 def test_names_and_keywords():
     modules = {"": seqmix, "distributed.": seqmix.distributed, "hf.": seqmix.hf, "nn.": seqmix.nn}
+    modules["compat."] = seqmix.compat
     found = {
         prefix + name: signature(getattr(module, name)) for prefix, module in modules.items() for name in module.__all__
     }
@@ -75,6 +92,7 @@ def test_names_and_keywords():
 @pytest.mark.parametrize("name", STATE_DICTS)
 def test_layers_calls_and_state_dicts(name):
     layer = getattr(seqmix.nn, name)(32, 2, **({"key_size": 16} if "Delta" in name else {}))
+    layer = seqmix.nn.Mamba2(32, 2, head_size=16, state_size=8) if name == "Mamba2" else layer
     assert signature(layer.forward) == "x, *, cu_seqlens=None, cache=None, group=None, shard_lengths=None"
     assert list(inspect.signature(layer.new_cache).parameters) == ["sequences", "capacity"]
     assert {key: x.shape for key, x in layer.state_dict().items()} == STATE_DICTS[name] | {"out.weight": (32, 32)}

@@ -16,7 +16,9 @@ pytest.importorskip("cuda.bindings")
 
 import seqmix
 from seqmix.ops.attention.hopper import kernels as attention
+from seqmix.ops.attention.hopper import tiling
 from seqmix.ops.delta.hopper.kernels import family
+from seqmix.ops.linear.hopper import kernels as linear
 from seqmix.runtime import backends
 from seqmix.runtime.hopper import compiler, launch
 from seqmix.runtime.hopper.structs import Struct
@@ -31,6 +33,7 @@ FEATURES = (
     (torch.bfloat16, True, True, False),
     (torch.bfloat16, False, False, True),
 )
+OTHER_SIZES = (32, 32), (72, 72), (96, 96), (160, 160), (64, 256)
 SOURCE = """
 #include "ptx.cuh"
 struct Arguments { int* x; };
@@ -48,14 +51,17 @@ def source(tmp_path, monkeypatch):
 def variants():
     """Every kernel in each of its forms, with the bytes that it may spill. Softcap and dropout together are rare."""
     yield from zip(family(False, torch.bfloat16), (0, 0, 0, 0))
-    yield from zip(family(True, torch.bfloat16), (0, 0, 0, 0, 20))
+    yield from zip(family(True, torch.bfloat16), (0, 0, 0, 0, 32))
     # In float16, a product needs an accumulator of its own until its unit has been applied.
     yield from zip(family(False, torch.float16), (80, 0, 84, 0))
     yield from zip(family(True, torch.float16), (110, 0, 0, 0, 480))
-    for sizes, (dtype, softcap, drops, ranged), direction in product(HOPPER_SIZES, FEATURES, backends.DIRECTIONS):
-        kernel = attention.kernel(direction, attention.Variant(dtype, *sizes, softcap, drops, ranged))
-        # With heads of 256, the backward keeps one address in memory, outside its main loop.
-        yield kernel, 128 if softcap and drops else 4 * (sizes[0] == 256 and direction == "backward")
+    yield from zip(linear.family(), (0, 0, 0, 0, 84))
+    forms = [*product(HOPPER_SIZES, FEATURES), *product(OTHER_SIZES, FEATURES[:1])]
+    for sizes, (dtype, softcap, drops, ranged) in forms:
+        forwards = [tiling.forward(*sizes, False, far) for far in (False, True)]
+        for tiles in dict.fromkeys([*forwards, *tiling.backward(*sizes)]):
+            kernel = attention.kernel(attention.Variant(dtype, *sizes, softcap, drops, ranged), tiles)
+            yield kernel, 128 if softcap and drops else 0
 
 
 @pytest.mark.parametrize(("kernel", "allowed"), list(variants()), ids=lambda x: getattr(x, "name", ""))

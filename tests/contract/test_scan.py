@@ -1,9 +1,13 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seqmix
+from seqmix.verify import oracle
+from seqmix.verify.cases import Maker
 from tests.support.targets import ALL, MAIN, ON_GPU, over
 
 CASES = {
@@ -122,3 +126,23 @@ def test_growing_gates_leave_zeros_at_zero(target, length, dim):
 def test_eager_is_exact_where_only_the_gates_product_overflows(target):
     gates, inputs = target.tensor([[2.0] * 201 + [0.5] * 200]), target.tensor([[2.0**-100] + [0.0] * 400])
     assert torch.equal(seqmix.scan(gates, inputs)[0, ::200], target.tensor([2.0**-100, 2.0**100, 2.0**-100]))
+
+
+@over(MAIN[:2] + ON_GPU[:1])
+@pytest.mark.parametrize("bounds", [None, [0, 30, 30, 95]])
+@pytest.mark.parametrize(("dim", "reverse", "log_gates"), [(1, False, False), (2, True, False), (2, False, True)])
+def test_complex_numbers(target, bounds, dim, reverse, log_gates):
+    make, shape = Maker(torch.float32, target.device), (1, 100, 3) if dim == 1 else (1, 3, 100)
+    inputs, logs = (torch.complex(make.normal(*shape), 3 * make.normal(*shape)) for _ in "ab")
+    logs.real = -logs.real.abs() / 8
+    logs.select(dim, 50).real.fill_(-torch.inf)
+    initial = torch.complex(*make.normal(2, 3 if bounds else 1, 3))
+    options = dict(dim=dim, reverse=reverse, log_gates=log_gates, return_state=True, cu_seqlens=make.boundaries(bounds))
+    found = []
+    for function, dtype in ((partial(seqmix.scan, backend=target.backend), torch.cfloat), (oracle.scan, torch.cdouble)):
+        leaves = [x.to(dtype).detach().requires_grad_() for x in (logs if log_gates else logs.exp(), inputs, initial)]
+        results = function(*leaves[:2], initial_state=leaves[2], **options)
+        assert results[0].dtype == results[1].dtype == dtype
+        found.append([*results, *torch.autograd.grad(results, leaves, [inputs.to(dtype), initial.to(dtype)])])
+    for got, want in zip(*found):
+        assert (got - want).abs().max() < 1e-5 * want.abs().max()

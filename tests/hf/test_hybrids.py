@@ -32,6 +32,14 @@ CONFIGS = {
     "minimax": dict(num_hidden_layers=2, layer_types=LINEAR["layer_types"], head_dim=8, num_local_experts=2, block_size=8),
     "recurrent_gemma": dict(num_hidden_layers=3, lru_width=32, attention_window_size=12, w_init_variance_scale=1.0),
 }  # fmt: skip
+OF_MAMBA = {"causal_conv", "linear_attention", "gated_rms_norm"}
+OPERATORS = {
+    **dict.fromkeys(list(CONFIGS)[:4], frozenset({"attention", "causal_conv", "delta_rule", "gated_rms_norm"})),
+    **dict.fromkeys(list(CONFIGS)[4:9], OF_MAMBA | {"attention"}),
+    "mamba2": OF_MAMBA,
+    "minimax": {"attention", "linear_attention"},
+    "recurrent_gemma": {"attention", "causal_conv", "scan"},
+}
 
 
 @pytest.fixture(params=CONFIGS)
@@ -109,7 +117,7 @@ def test_only_the_enabled_model_changes_and_only_until_disabled(models):
     batch = padded("right") | {"use_cache": False}
     hf.enable(ours)
     used = operators_used(ours, **batch)
-    assert used in ({"attention", "causal_conv", "scan"}, {"attention", "causal_conv", "delta_rule", "gated_rms_norm"})
+    assert used == OPERATORS[ours.config.model_type]
     assert not operators_used(stock, **batch)
     hf.disable(ours)
     assert not operators_used(ours, **batch)

@@ -12,7 +12,7 @@ from seqmix.verify.cases import Maker
 from tests.support.layouts import LAYOUTS, laid_out
 from tests.support.targets import BF16, FP16, FP32
 
-VARIATIONS = 12
+VARIATIONS, LINEAR_EVERY = 12, 5
 SIZES = (8, 16, 24, 32, 48, 64, 64, 72, 96, 100, 128, 128, 128, 160, 192, 200, 256)
 MOST_ERROR = 0.07
 CANCELLED = 1e-12  # what float64 leaves of terms of size 1
@@ -28,8 +28,11 @@ class Draw:
         self.on_hopper, self.longest = backend == "hopper", 600 if device == "cuda" else 150
         kinds = ["attention", "delta_rule"] * 3 + ([] if self.on_hopper else ["scan", "scan", "conv", "norm"])
         kind = self.recipe.choice(kinds)
+        if number // VARIATIONS % LINEAR_EVERY == 2:
+            kind = "linear_attention"
         dtypes = [BF16, BF16, FP16] + ([] if self.on_hopper else [FP32])
-        self.make = Maker(self.recipe.choice(dtypes), device, number)
+        dtype = self.recipe.choice(dtypes)
+        self.make = Maker(BF16 if self.on_hopper and kind == "linear_attention" else dtype, device, number)
         case, layout = getattr(self, kind)(), self.recipe.choice([None, None, *LAYOUTS])
         self.case = (case if layout is None else laid_out(case, layout)).with_(backend=backend)
 
@@ -98,6 +101,18 @@ class Draw:
         if gate and not formula:
             case = case.with_(log_decay=case["log_decay"] * self.own.choice([0.01, 1, 1, 30]))
         return case
+
+    def linear_attention(self):
+        recipe, (batch, length, bounds) = self.recipe, self.batch(self.longest)
+        served = [size for size in SIZES if size % 8 == 0 or not self.on_hopper]
+        sizes = recipe.choice([size for size in served if size <= 128 or not self.on_hopper]), recipe.choice(served)
+        gate = recipe.choice([None, "constant", "head", "step", "step"] + ["channel"] * (not self.on_hopper))
+        key_heads, group = recipe.choice([1, 2]), recipe.choice([1, 2, 5])
+        return self.make.linear_attention(
+            batch, length, (key_heads, key_heads * group), sizes, gate=gate, beta=self.chance(), state=self.chance(),
+            skip=recipe.choice([None, "head", "channel"]), bounds=bounds, recompute=self.chance(0.2), scale=1.0,
+            deterministic=self.chance(0.3),
+        )  # fmt: skip
 
     def scan(self):
         batch, length, bounds = self.batch(self.longest * 2)

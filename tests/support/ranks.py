@@ -18,6 +18,9 @@ from torch.utils.checkpoint import checkpoint
 
 import seqmix
 from seqmix import distributed, nn
+from seqmix.compat import fla
+from seqmix.compat.fla.modules import causal_conv1d
+from seqmix.compat.fla.ranks import build_cp_context
 from seqmix.verify import compare
 from seqmix.verify.cases import Maker
 
@@ -38,6 +41,8 @@ def calls(make, bounds, state=False):
     sizes, both = (128, 128) if make.device.type == "cuda" else (8, 12), dict(bounds=bounds, state=state)
     yield slow(make.delta_rule(batch, LENGTH, (1, 2), sizes, **both), "log_decay")
     yield make.delta_rule(batch, LENGTH, (2, 2), (16, 32), gate="channel", formula="softplus", **both)
+    yield make.linear_attention(batch, LENGTH, (1, 2), sizes, gate="step", skip="head", **both)
+    yield slow(make.linear_attention(batch, LENGTH, (2, 2), (16, 32), gate="channel", **both), "log_decay")
     yield slow(make.scan((batch, LENGTH, 16), log_gates=True, **both), "gates")
     scan = make.scan((batch, LENGTH, 2, 8), reverse=True, **both)
     yield scan.with_(gates=scan["gates"] ** 0.1)
@@ -142,6 +147,18 @@ def check_traffic(device):
     assert sent == [2 * 8 * (8 + 12), 2 * 5, 3 * 6] * 2
 
 
+def check_flas_context(device):
+    size, make = dist.get_world_size(), Maker(torch.float64, device)
+    case, lengths = make.delta_rule(1, 60, (1, 2), (8, 12), bounds=[0, 7, 30, 40, 60]), [60 // size] * size
+    context = build_cp_context(case["cu_seqlens"], dist.group.WORLD)
+    own = [shard(case[name], lengths) for name in ("q", "k", "v", "log_decay", "beta")]
+    out, _ = fla.chunk_gated_delta_rule(*own, use_qk_l2norm_in_kernel=True, cp_context=context)
+    torch.testing.assert_close(out, shard(case(), lengths))
+    case = make.causal_conv((1, 60, 4), bounds=[0, 7, 30, 40, 60], activation=None)
+    out, _ = causal_conv1d(shard(case["x"], lengths), case["weight"], case["bias"], cp_context=context)
+    torch.testing.assert_close(out, shard(case(), lengths))
+
+
 def check_dropout(device):
     """With q = 0 and v = identity, the output shows which weights were kept."""
     size = dist.get_world_size()
@@ -188,7 +205,7 @@ class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         mixers = [kind(32, 2, key_size=16) for kind in (nn.DeltaNet, nn.GatedDeltaNet, nn.KimiDeltaAttention)]
-        self.mixers = torch.nn.ModuleList([*mixers, nn.RGLRU(32, 2), nn.Attention(32, 4, key_heads=2)])
+        self.mixers = torch.nn.ModuleList([*mixers, nn.Mamba2(32, 2, head_size=16, state_size=8), nn.RGLRU(32, 2), nn.Attention(32, 4, key_heads=2)])
 
     def forward(self, x, **layout):
         for mixer in self.mixers:
@@ -257,6 +274,7 @@ def main(store, rank, size, device, backend):
         check_isolation(device, list(splits[0]))
     if device == "cpu":
         check_traffic(device)
+        check_flas_context(device)
         check_dropout(device)
         check_errors(device)
         check_disagreement(device)

@@ -8,6 +8,7 @@ SAMPLES = {
     "kda": lambda make, batch, n, **more: make.delta_rule(
         batch, n, gate="channel", state=True, normalize_qk=False, **more
     ),
+    "linear": lambda make, batch, n, **more: make.linear_attention(batch, n, state=True, **more),
     "scan": lambda make, batch, n, **more: make.scan((batch, n, 2, 16), state=True, **more),
     "conv": lambda make, batch, n, **more: make.causal_conv((batch, n, 32), state=True, **more),
 }

@@ -11,14 +11,12 @@ from seqmix.ops.attention.triton import step_config
 from tools.fit.trials import NAMED, Trial
 
 HOPPER = {"backend": "hopper"}
-_LATE = [{"late_weights": True}, {"late_queries": True}, {"late_weights": True, "late_queries": True}, {"thrifty": True}]
-_LATE += [{"late_weights": True, "late_queries": True, "lags": False}]
-_WIDE = {"holds_queries": False, "inner": 176}
+_FORWARDS = [{"holds_queries": False, "inner": keys} for keys in (128, 160, 176)]
+_BACKWARDS = [{"thrifty": True}, {"score_stages": 1}, {"held": 0}]
 # For each workload, changes to the forward's tiles and to the backward's.
 _CANDIDATES: dict[str, tuple[list[dict[str, Any]], list[dict[str, Any]]]] = {
-    **dict.fromkeys(("attn-causal", "attn-full", "attn-long-gqa", "attn-short"), ([_WIDE, {"holds_queries": False}, {"holds_queries": False, "inner": 160}], _LATE)),
-    **dict.fromkeys(("attn-d64", "attn-narrow", "attn-d96", "attn-vision"), ([], _LATE)),
-    "attn-mla": ([], [{"lags": False}]),
+    **dict.fromkeys(("attn-causal", "attn-full", "attn-long-gqa", "attn-short"), (_FORWARDS, _BACKWARDS[:2])),
+    **dict.fromkeys(("attn-d64", "attn-narrow", "attn-d96", "attn-vision"), ([{"stages": 2}], _BACKWARDS)),
 }
 
 
@@ -87,6 +85,7 @@ def steps() -> Iterator[Trial]:
             patches = {
                 f"{config}.choose": lambda *given, changes=changes, **named: replace(usual(*given, **named), **changes),
                 f"{config}._PROGRAMS_PER_PROCESSOR": programs,
+                f"{config}._FP8_PROGRAMS": programs,
             }
             yield Trial(workload, f"{tile} programs={programs}", patches)
 

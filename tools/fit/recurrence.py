@@ -35,8 +35,8 @@ def routes() -> Iterator[Trial]:
 
 def steps() -> Iterator[Trial]:
     """The block of a state that a decoding program holds."""
-    for name, (size, warps) in product(("16", "128", "128-bf16"), ((16384, 8), (8192, 8), (8192, 4), (16384, 4), (4096, 2), (2048, 1))):
-        patches = {"chunked.stepping._TILE_BYTES": size, "chunked.stepping._WARPS": warps}
+    for name, (size, warps) in product(("16", "128", "128-bf16"), ((16384, 8), (4096, 1), (2048, 1), (1024, 1))):
+        patches = {"chunked.stepping._ROWS": (size, warps)}
         yield Trial(NAMED[f"gdn-decode-{name}"], f"{size} bytes, {warps} warps", patches)
 
 

@@ -22,7 +22,9 @@ from seqmix.runtime.triton.slots import own_slots, pool_arguments, snapshot_argu
 
 EPSILON = tl.constexpr(NORM_EPSILON)
 # `scripts/fit recurrence-steps` fits these on an H100.
-_TILE_BYTES, _WARPS = 16384, 8  # with more threads than keys, q and k load straight into the state's layout
+# A program's bytes of a state, and its warps. Where keys are neighbours in memory, one warp takes a few whole rows, and
+# its sums need no shared memory.
+_ROWS, _BLOCK = (2048, 1), (16384, 8)
 _CACHED_BYTES = 40 << 20  # more states than this go faster if the L2 cache does not try to keep them
 
 
@@ -134,11 +136,12 @@ def _launch(plan: Plan, p: Step, out: Any, prefilled: int, padding: Padding) -> 
     layout, snapshots = layout_arguments(plan, batch, length, p.cu_seqlens), snapshot_arguments(plan, p)
     keys, width = power_of_two(key_size, 16), min(p.state.element_size(), 4)
     streams = layout["sequences"] * heads * (key_size * value_size * width) > _CACHED_BYTES
+    tile_bytes, warps = _ROWS if p.state.stride(2) == 1 and not prefilled else _BLOCK
     cfg = _Config(
         key_size=key_size, value_size=value_size, keys=keys,
-        value_block=min(_TILE_BYTES // width // keys, power_of_two(value_size, 16)), **gate_kind(p)._asdict(),
+        value_block=min(tile_bytes // width // keys, power_of_two(value_size, 16)), **gate_kind(p)._asdict(),
         corrects=p.corrects, normalize=p.normalize_qk, eviction="evict_first" if streams else "", prefilled=prefilled,
-        warps=_WARPS,
+        warps=warps,
     )  # fmt: skip
     walks = layout["sequences"] * (1 if p.snapshot_counts is None else 1 + snapshots["snapshots"])
     walkers = walks * heads * ceil_div(value_size, cfg.value_block)

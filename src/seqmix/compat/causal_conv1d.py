@@ -7,7 +7,7 @@ import seqmix
 from seqmix.runtime import checks
 from seqmix.runtime.slots import check_range, check_writers
 
-__all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
+__all__ = ["causal_conv1d_fn", "causal_conv1d_update", "causal_conv1d_varlen_states"]
 
 
 def causal_conv1d_fn(
@@ -64,6 +64,13 @@ def causal_conv1d_update(
         activation="silu" if activation == "swish" else activation,
     )  # fmt: skip
     return out[:, 0] if x.dim() == 2 else out.mT
+
+
+def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
+    """From packed tokens [total, channels], each sequence's last ones as [sequences, channels, state_len]."""
+    checks.check_cu_seqlens("cu_seqlens", cu_seqlens, x.device, 1)
+    tokens = cu_seqlens[1:, None] + torch.arange(-state_len, 0, device=x.device)
+    return x[tokens.clamp(min=0)].where((tokens >= cu_seqlens[:-1, None])[..., None], 0).mT
 
 
 def _update_ring(

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import seqmix
-from seqmix.compat.norms import normalized
+from seqmix.compat.norms import Norm, normalized
 from seqmix.nn.projection import convolve_parts
 from seqmix.ops.linear.reference import mamba_steps
 from seqmix.runtime import checks
 from seqmix.runtime.precision import wide
 
-__all__ = ["mamba_chunk_scan_combined", "mamba_split_conv1d_scan_combined", "rmsnorm_fn", "selective_state_update"]
+__all__ = ["RMSNorm", "mamba_chunk_scan_combined", "mamba_split_conv1d_scan_combined", "rmsnorm_fn", "selective_state_update"]
 
 
 def mamba_chunk_scan_combined(
@@ -179,7 +179,7 @@ def selective_state_update(
 
 def rmsnorm_fn(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     bias: Tensor | None,
     z: Tensor | None = None,
     eps: float = 1e-6,
@@ -188,3 +188,15 @@ def rmsnorm_fn(
 ) -> Tensor:
     """`norm(x) * silu(z)`, or without `norm_before_gate` `norm(x * silu(z))`."""
     return normalized(x, weight, bias, z, eps=eps, group_size=group_size, norm_before_gate=norm_before_gate)
+
+
+class RMSNorm(Norm):
+    def __init__(
+        self, hidden_size: int, eps: float = 1e-5, group_size: int | None = None, norm_before_gate: bool = True,
+        device: Any = None, dtype: Any = None,
+    ) -> None:  # fmt: skip
+        super().__init__(hidden_size, eps, device, dtype)
+        self.group_size, self.norm_before_gate = group_size, norm_before_gate
+
+    def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:
+        return rmsnorm_fn(x, self.weight, None, z, self.eps, self.group_size, self.norm_before_gate)

@@ -60,7 +60,8 @@ class _Projection(torch.autograd.Function):
         weights, rows = [*first.split(ctx.sizes[:own]), *others], x.flatten(0, -2)
         narrow = [i for i, size in enumerate(ctx.sizes) if size < _NARROW]
         groups = [[i] for i in range(len(weights)) if i not in narrow] + [narrow] * bool(narrow)
-        d_x, d_weights = None, dict[int, Tensor]()
+        d_x = None
+        d_weights: dict[int, Tensor] = {}
         with torch.autocast(x.device.type, enabled=False):
             for group in groups:
                 d_y = _joined([grads[i] for i in group], -1).flatten(0, -2)

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from seqmix.ops.scan.ops import OPERATOR
 from seqmix.ops.scan.problem import Problem, state_shape
+from seqmix.ops.scan.rotating import complex_scan
 from seqmix.runtime import backends, checks
 
 
@@ -26,7 +28,7 @@ def scan(
 
     Args:
         gates: of the shape of `inputs`, or broadcastable to it, in any floating-point dtype.
-        inputs: of any shape.
+        inputs: of any shape. If they are complex, the gates and the state may be too, and the last state is.
         dim: the time dimension.
         initial_state: h[-1], of the shape of `inputs` without `dim`. Zero by default. For a packed batch its first
             size is the number of sequences.
@@ -41,7 +43,33 @@ def scan(
     Returns:
         h, with the shape and dtype of `inputs`; or (h, last state) with `return_state`.
     """
+    if isinstance(inputs, Tensor) and inputs.is_complex():
+        options = {"dim": dim, "reverse": reverse, "log_gates": log_gates, "cu_seqlens": cu_seqlens}
+        results = _scan_complex(gates, inputs, initial_state, options | {"deterministic": deterministic, "backend": backend})
+        return results if return_state else results[0]
     gates, dim = checked_gates(gates, inputs, dim)
+    _check_sequences(inputs, dim, initial_state, cu_seqlens)
+    flags = bool(reverse), bool(log_gates), bool(return_state), checks.deterministic(deterministic)
+    out, *rest = OPERATOR(Problem(gates, inputs, initial_state, cu_seqlens, dim, *flags, backends.requested(backend)))
+    return (out, rest[0]) if return_state else out
+
+
+def _scan_complex(gates: Tensor, inputs: Tensor, initial: Tensor | None, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def real(x: Any) -> Any:
+        return x.real if isinstance(x, Tensor) and x.is_complex() else x
+
+    def real_scan(sizes: Tensor, terms: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        return scan(sizes, terms, initial_state=state, return_state=True, **options)
+
+    _, dim = checked_gates(real(gates), inputs.real, options["dim"])
+    _check_sequences(inputs.real, dim, real(initial), options["cu_seqlens"])
+    dtype = torch.promote_types(inputs.dtype, torch.complex64)
+    tensors = gates.to(dtype).expand_as(inputs), inputs.to(dtype), None if initial is None else initial.to(dtype)
+    out, last = complex_scan(real_scan, *tensors, options["cu_seqlens"], dim, bool(options["reverse"]), options["log_gates"])
+    return out.to(inputs.dtype), last
+
+
+def _check_sequences(inputs: Tensor, dim: int, initial_state: Tensor | None, cu_seqlens: Tensor | None) -> None:
     device = inputs.device
     if cu_seqlens is not None:
         if dim == 0:
@@ -50,9 +78,6 @@ def scan(
     if initial_state is not None:
         shape = state_shape(inputs, dim, cu_seqlens)
         checks.check_optional("initial_state", initial_state, device, "[sequences, ...] without the time axis", shape)
-    flags = bool(reverse), bool(log_gates), bool(return_state), checks.deterministic(deterministic)
-    results = OPERATOR(Problem(gates, inputs, initial_state, cu_seqlens, dim, *flags, backends.requested(backend)))
-    return (results[0], results[1]) if return_state else results[0]
 
 
 def checked_gates(gates: Tensor, inputs: Tensor, dim: int) -> tuple[Tensor, int]:

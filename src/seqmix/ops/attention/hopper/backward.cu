@@ -71,7 +71,7 @@ struct Consumer {
   Records& records = shared.records;
   // dQ needs both warpgroups' dS. Given the room, the first finds it a step late, which lets it run ahead of the
   // second, so that one's arithmetic falls beside the other's products.
-  const int lag = SCORE_STAGES > 1 && consumer == 0 && LAGS;
+  const int lag = SCORE_STAGES > 1 && consumer == 0;
   Accumulator<V_WIDTH> d_v;
   Accumulator<QK_WIDTH> d_k;
   Fragments<FORMAT, QK_WIDTH> k;  // if HELD > 0
@@ -106,7 +106,7 @@ struct Consumer {
     args.d_q.store<QK_SIZE>(at, record.rows, d_q, {args.walk.scale, args.walk.scale});
   }
 
-  // This warpgroup's share of a step's dQ. `meanwhile` may finish the products that were started before.
+  // This warpgroup's share of a step's dQ. `meanwhile` runs beside its first product.
   template <class Meanwhile>
   DEVICE void find_query_gradients(int step, Meanwhile meanwhile) const {
     constexpr int REST = ALTERNATES ? 0 : QK_WIDTH - 128;  // channels, which the two take in turn
@@ -148,12 +148,11 @@ struct Consumer {
       multiply(s, OVERWRITE, k, along(operands.q[stage]));
     else
       multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(operands.k, 64 * consumer), along(operands.q[stage]));
-    if (!THRIFTY && !LATE_WEIGHTS) start_weight_gradients(d_weights, stage);
-    finish<!THRIFTY && !LATE_WEIGHTS>(s);
+    finish<0>(s);
     auto weights = weigher.weigh(s, records.schedule.step(step), stage);
     // Short of registers, dP takes the place of the scores, and the factors of dS are rounded.
     const auto factors = DROPOUT || SOFTCAP ? rounded<FORMAT>(s) : weights;
-    if (THRIFTY || LATE_WEIGHTS) start_weight_gradients(d_weights, stage);
+    start_weight_gradients(d_weights, stage);
     multiply(d_v, ADD, weights, down(operands.d_out[stage]));
     finish<1>(d_weights);
     if constexpr (THRIFTY)
@@ -171,17 +170,9 @@ struct Consumer {
     fence_shared_writes();
     shared.scores.announce(step);
 
-    const bool owes = !(lag && opens) && (!ALTERNATES || has_turn(step - lag));
-    if (THRIFTY || LATE_QUERIES || !owes) {
-      finish<0>(d_k, d_v);
-      records.queries.release(step);
-      if ((THRIFTY || LATE_QUERIES) && owes) find_query_gradients(step - lag, [] {});
-    } else {
-      find_query_gradients(step - lag, [&] {
-        finish<1>(d_k, d_v);
-        records.queries.release(step);
-      });
-    }
+    finish<0>(d_k, d_v);
+    records.queries.release(step);
+    if (!(lag && opens) && (!ALTERNATES || has_turn(step - lag))) find_query_gradients(step - lag, [] {});
   }
 
   DEVICE void run() {

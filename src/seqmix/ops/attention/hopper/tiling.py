@@ -34,9 +34,6 @@ class Backward(Tiles):
     alternates: bool  # the warpgroups find whole steps' dQ in turn, instead of half of each
     held: int  # of K and V, in registers
     thrifty: bool  # with registers: P and dP are not both in float32
-    lags: bool = True
-    late_weights: bool = False
-    late_queries: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

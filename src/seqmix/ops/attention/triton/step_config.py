@@ -12,6 +12,7 @@ from seqmix.runtime.triton.launch import ceil_div
 MOST_SPLITS = 64
 _MOST_SHORT = 16  # queries
 _LEAST_SPLIT_KEYS, _PROGRAMS_PER_PROCESSOR = 256, 3
+_FP8_PROGRAMS = 8  # for each processor. Widening the keys takes time, which more programs of fewer warps hide.
 _TILE_BYTES = 16384  # of keys. A short sequence has twice that where there is room, in two stages.
 _LONG_ROWS = 128
 _MANY_KEYS = 4096  # which a few tiles of queries walk sooner in splits
@@ -47,7 +48,8 @@ def usual_queries(p: Step) -> Any:
 
 
 def splits(gpu: hardware.Gpu, p: Step, programs: Any) -> Any:
-    filling = ceil_div(_PROGRAMS_PER_PROCESSOR * gpu.processors, most(programs, 1))
+    wanted = _FP8_PROGRAMS if p.k_cache.element_size() == 1 else _PROGRAMS_PER_PROCESSOR
+    filling = ceil_div(wanted * gpu.processors, most(programs, 1))
     return most(least(filling, least(p.capacity, p.q.shape[1] + p.left) // _LEAST_SPLIT_KEYS, MOST_SPLITS), 1)
 
 
@@ -57,6 +59,8 @@ def choose(gpu: hardware.Gpu, p: Step, short: bool) -> Config:
     rows, warps = 16 if itemsize == 4 or (short and usual_queries(p) * group <= 16) else 32, 4
     if not short and itemsize == 2 and size <= 256:
         rows, warps = (_LONG_ROWS, 8) if gpu.roomy else (64, 4)
+    if rows == 16 and size <= 128 and p.k_cache.element_size() == 1:
+        warps = 2
     doubled = short and gpu.roomy
     inner = min(64, max(_TILE_BYTES // (size * itemsize), 16)) * (1 + doubled)
     return Config(

@@ -45,7 +45,7 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
     if d_initial is not None and p.x.shape[1] == 0:
         _pass_through(plan, d_final, d_initial)
     channels, width = p.weight.shape
-    shares = plan.new("shares", (_tiles(p, _config(p)), width + 1, channels))
+    shares = plan.new("shares", (_tiles(p, _config(p, True)), width + 1, channels))
     _launch(
         plan, convolve_backward, p, **layout, d_out=readable(plan, grads[0]), d_final=d_final, d_x=found["x"],
         initial=plan.dense(p.initial_state), seq_idx=plan.dense(p.seq_idx), d_initial=d_initial, shares=shares,
@@ -86,10 +86,11 @@ def _pass_through(plan: Plan, source: Any, target: Any) -> None:
         plan.call(Tensor.copy_, target, source)
 
 
-def _config(p: Problem | Step) -> Config:
-    """Four channels a thread. `scripts/fit conv-tiles` fits this on an H100."""
+def _config(p: Problem | Step, gradients: bool) -> Config:
+    """`scripts/fit conv-tiles` fits this on an H100."""
     warps, kept = 4 if p.x.shape[2] > 256 else 1, int(p.state.shape[1]) if isinstance(p, Step) else 0
-    return Config(int(p.weight.shape[1]), p.silu, 128 * warps, int(p.dilation), warps=warps, kept=kept)
+    channels = (2 if gradients else 4) * 32 * warps  # so many for each thread
+    return Config(int(p.weight.shape[1]), p.silu, channels, int(p.dilation), warps=warps, kept=kept)
 
 
 def _tiles(p: Problem | Step, cfg: Config) -> int:
@@ -102,5 +103,5 @@ def _inputs(plan: Plan, p: Problem | Step) -> dict[str, Any]:
 
 
 def _launch(plan: Plan, kernel: Kernel, p: Problem | Step, **arguments: Any) -> None:
-    cfg = _config(p)
+    cfg = _config(p, kernel is convolve_backward)
     plan.launch(kernel, _tiles(p, cfg) * ceil_div(p.x.shape[2], cfg.channels), cfg, **_inputs(plan, p), **arguments)

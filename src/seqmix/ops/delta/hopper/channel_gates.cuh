@@ -203,16 +203,16 @@ struct Decays {
 };
 
 // Blocks of 16 tokens, each with the middle of its decay for this thread's two channels. The middles are whole numbers,
-// so an operand goes from one to another by a power of two, with no rounding.
+// so an operand goes from one to another by a power of two, with no rounding. With `one_middle`, all have the chunk's.
 struct Blocks {
   float middles[BLOCKS][2];
 
-  DEVICE explicit Blocks(const Decays& decays) {
+  DEVICE explicit Blocks(const Decays& decays, bool one_middle = false) {
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       float start = 0;
       UNROLL for (int block = 0; block < BLOCKS; ++block) {
         const float end = decays.at_end_of_block(block, lower);
-        middles[block][lower] = rintf((start + end) / 2);
+        middles[block][lower] = one_middle ? decays.total[lower] / 2 : rintf((start + end) / 2);
         start = end;
       }
     }

@@ -64,7 +64,7 @@ struct Shared {
 struct Worker {
   const Arguments& args;
   Shared& shared;
-  const int half;
+  int half;
   Box (&keys)[2][2] = shared.keys;
   Accumulator<CHUNK> d_q, d_k, d_running;  // transposed. The last is N.
   Unit carried_unit;
@@ -181,47 +181,40 @@ struct Worker {
         d_running.set(pair, d_running[pair] + by[pair] * x.value(pair));
       }
     };
-    const auto unit = [&](int which) { return unit_at(&shared.d_pair_units[which]); };
-    Accumulator<CHUNK> by;
-    auto w = scaled(keys[1][half], [&](int pair) { return earlier(pair) * at_columns(factors.writing, pair); });
-    products.start(by, OVERWRITE, w, along(&d_p), w.unit * unit(0));
-    auto q = scaled(keys[0][half], later);
-    finish<0>(by);
-    add_rows(d_q, by, q);
-    const auto add_columns = [&] {
-      UNROLL for (int pair = 0; pair < 16; ++pair) {
-        d_running.set(pair, d_running[pair] - by[pair] * w.value(pair));
-        by.set(pair, by[pair] * earlier(pair));
-        d_k.set(pair, d_k[pair] + by[pair] * at_columns(factors.writing, pair));
-      }
-      const auto raw_k = load<true, FORMAT>(keys[1][half]);
-      sum_channels(K_D_W, ADD, [&](int pair) { return by[pair] * raw_k[pair]; });
+    const auto writers = [&] {
+      return scaled(keys[1][half], [&](int pair) { return earlier(pair) * at_columns(factors.writing, pair); });
     };
-    products.start(by, OVERWRITE, q, down(&d_p), q.unit * unit(0));
-    finish<0>(by);
-    if (!Products::ADDS) add_columns();
+    const Unit of_p = unit_at(&shared.d_pair_units[0]);
+    const Unit of_l = unit_at(&shared.d_pair_units[1]);
+    Accumulator<CHUNK> by;
+    auto w = writers();
+    products.sum(by, Term{w, along(&d_p), of_p});
+    auto q = scaled(keys[0][half], later);
+    add_rows(d_q, by, q);
+    products.sum(by, Term{w, along(&d_l), of_l});
     auto k = scaled(keys[1][half], later);
-    products.start(by, Products::ADDS ? ADD : OVERWRITE, k, down(&d_l), k.unit * unit(1));
-    finish<0>(by);
-    add_columns();
-    products.start(by, OVERWRITE, w, along(&d_l), w.unit * unit(1));
-    finish<0>(by);
-    add_rows(d_k, by, scaled(keys[1][half], later));
+    add_rows(d_k, by, k);
+    products.sum(by, Term{q, down(&d_p), of_p}, Term{k, down(&d_l), of_l});
+    w = writers();  // there were no registers to keep them
+    UNROLL for (int pair = 0; pair < 16; ++pair) {
+      d_running.set(pair, d_running[pair] - by[pair] * w.value(pair));
+      by.set(pair, by[pair] * earlier(pair));
+      d_k.set(pair, d_k[pair] + by[pair] * at_columns(factors.writing, pair));
+    }
+    const auto raw_k = load<true, FORMAT>(keys[1][half]);
+    sum_channels(K_D_W, ADD, [&](int pair) { return by[pair] * raw_k[pair]; });
   }
 
+  // The two usual methods share their code, since the instruction cache could not hold a copy for each.
   DEVICE void through_pairs(const Factors& factors, const Decays& decays, Method method) {
     Accumulator<CHUNK> decay;
     const auto own = [&](int pair) { return decay[pair]; };
     const auto inverse = [&](int pair) { return Pair{reciprocal(decay[pair].x), reciprocal(decay[pair].y)}; };
-    const Box &d_p = shared.own[0][D_PAIRS], &d_l = shared.own[1][D_PAIRS];
-    if (method == AT_ONCE) {
-      decay.fill([&](int pair) { return decays.in(true, pair); });
-      return add_pairs(factors, d_p, d_l, own, inverse, WholeProducts{});
-    }
-    if (method == BY_BLOCKS) {
-      const Blocks blocks(decays);
+    if (method == AT_ONCE || (method == BY_BLOCKS && !SCALED)) {
+      const Blocks blocks(decays, method == AT_ONCE);
       decay.fill([&](int pair) { return powers(blocks.since_middle(decays, pair)); });
-      return add_pairs(factors, d_p, d_l, own, inverse, BlockProducts(blocks));
+      const BlockProducts products(blocks, method == AT_ONCE);
+      return add_pairs(factors, shared.own[0][D_PAIRS], shared.own[1][D_PAIRS], own, inverse, products);
     }
     NO_UNROLL for (Level level = {0}; level.number < LEVELS; ++level.number) {
       auto d_pairs = load(shared.own[half][D_PAIRS]);
@@ -308,6 +301,7 @@ struct Worker {
   }
 
   DEVICE void take_chunk(int step) {
+    half = warpgroup();  // anew, as in head_backward.cu
     const Chunk& chunk = shared.chunks[step & 1];
     const Factors& factors = shared.factors[step & 1];
     shared.values_loaded.wait(step);

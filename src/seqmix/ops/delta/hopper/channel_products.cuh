@@ -11,49 +11,66 @@ DEVICE DecayedHalf scaled(const Box& box, Function factors) {
   return narrowed<CHUNK>(EachRow{}, [&](int pair) { return x[pair] * factors(pair); });
 }
 
+// An operand, and the pairs that it multiplies.
+template <class Pairs>
+struct Term {
+  DecayedHalf& x;
+  Pairs pairs;
+  Unit unit;  // of the pairs
+};
+template <class Pairs>
+Term(DecayedHalf&, Pairs, Unit) -> Term<Pairs>;
+
 // For factors that all tokens take around one point.
 struct WholeProducts {
-  static constexpr bool ADDS = true;  // whether it can add to an earlier product
-
-  template <class Pairs>
-  DEVICE void start(Accumulator<CHUNK>& d, Into into, DecayedHalf& x, Pairs pairs, Unit unit) const {
-    multiply(d, into, x, pairs, unit);
+  template <class... Terms>
+  DEVICE void sum(Accumulator<CHUNK>& d, Terms... terms) const {
+    Into into = OVERWRITE;
+    ((multiply(d, into, terms.x, terms.pairs, terms.x.unit * terms.unit), into = ADD), ...);
+    finish<0>(d);
   }
 };
 
 // For factors around the middle of each token's own block. A block of the operand reaches its own block of the result,
-// and the later ones along the pairs or the earlier ones DOWN them. So the blocks come one at a time, farthest first, and
-// before each, the sums that it reaches are taken to its middle.
+// and the later ones along the pairs or the earlier ones DOWN them. So the blocks come one at a time, farthest first,
+// and before each, the sums that it reaches are taken to its middle. It takes no units.
 struct BlockProducts {
-  static constexpr bool ADDS = false;
+  bool one_middle;
   float steps[BLOCKS - 1][2];
 
-  DEVICE explicit BlockProducts(const Blocks& blocks) {
+  DEVICE BlockProducts(const Blocks& blocks, bool one_middle) : one_middle(one_middle) {
     UNROLL for (int i = 0; i < 2 * (BLOCKS - 1); ++i) steps[i / 2][i % 2] = blocks.step(i / 2, i % 2);
   }
 
-  template <class Pairs>
-  DEVICE void start(Accumulator<CHUNK>& d, Into, DecayedHalf& x, Pairs pairs, Unit unit) const {
+  template <class... Terms>
+  DEVICE void sum(Accumulator<CHUNK>& d, Terms... terms) const {
+    if (SCALED || one_middle) return WholeProducts{}.sum(d, terms...);
     Accumulator<CHUNK> sums;
-    add_blocks(d, sums, x, pairs);
-    if constexpr (SCALED) d.fill([&](int pair) { return d[pair] * unit.rows[pair % 2]; });
+    add_blocks(d, sums, terms...);
   }
 
-  // Adds the next block of `x` to the N columns of `sums` that it reaches. That finishes its own block of `d`.
-  template <int N, bool DOWN, u32... BYTES>
-  DEVICE void add_blocks(Accumulator<CHUNK>& d, Accumulator<N>& sums, DecayedHalf& x, Operand<DOWN, BYTES...> pairs) const {
+ private:
+  // Adds the next block of each operand to the N columns of `sums` that it reaches. That finishes its own block of `d`.
+  template <int N, bool DOWN, u32... BYTES, class... Others>
+  DEVICE void add_blocks(Accumulator<CHUNK>& d, Accumulator<N>& sums, Term<Operand<DOWN, BYTES...>> first,
+                         Others... others) const {
     constexpr int BLOCK = DOWN ? N / 16 - 1 : BLOCKS - N / 16;
+    const auto add = [&](auto term, bool adds) {
+      const u32 pairs = term.pairs.from_column(DOWN ? 0 : 16 * BLOCK).descriptor(BLOCK);
+      wgmma<FORMAT, N, DOWN>(sums.x, term.x.x + 4 * BLOCK, pairs, adds);
+    };
     if (N < CHUNK) sums.pin_all();
-    x.pin_all();
+    (first.x.pin_all(), ..., others.x.pin_all());
     begin_products();
-    wgmma<FORMAT, N, DOWN>(sums.x, x.x + 4 * BLOCK, pairs.from_column(DOWN ? 0 : 16 * BLOCK).descriptor(BLOCK), N < CHUNK);
+    (add(first, N < CHUNK), ..., add(others, true));
     commit_products();
     finish<0>(sums);
-    UNROLL for (int pair = 0; pair < 4; ++pair) d.set(4 * BLOCK + pair, sums[(DOWN ? 4 * BLOCK : 0) + pair]);
+    // A plain copy would tie these registers to those of `d`, and the assembler would serialise all products.
+    UNROLL for (int pair = 0; pair < 4; ++pair) d.set(4 * BLOCK + pair, sums[(DOWN ? 4 * BLOCK : 0) + pair] + Pair{0, 0});
     if constexpr (N > 16) {
       Accumulator<N - 16> rest;
       rest.fill([&](int pair) { return sums[(DOWN ? 0 : 4) + pair] * steps[DOWN ? BLOCK - 1 : BLOCK][pair % 2]; });
-      add_blocks(d, rest, x, pairs);
+      add_blocks(d, rest, first, others...);
     }
   }
 };

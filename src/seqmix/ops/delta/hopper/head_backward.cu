@@ -58,7 +58,7 @@ struct Walker {
   const Arguments& args;
   const Piece piece;
   Shared& shared;
-  const int half;  // this warpgroup
+  int half;  // this warpgroup
   State d_state;
 
   // Steps count from the last chunk.
@@ -334,6 +334,7 @@ struct Walker {
     d_state = first_state(args.walk.course, shared.tour, half);
     if (piece.chunks > 0) clear_tails();
     for (int step = 0; step < piece.chunks; ++step) {
+      half = warpgroup();  // anew, or the descriptors that depend on it would be kept, and crowd the registers
       step_state(step);
       if constexpr (!MAPS)
         step_keys(step);

@@ -46,7 +46,8 @@ def choose(gpu: Gpu, time_last: bool, rows: int, length: int, channels: int, gra
         tokens = 64 if length <= 64 else 256 if length <= 256 else 1024 if length <= 1024 else 4096
         width = max(1024 // tokens, 1) if channels > 1 else 1
         if may_chain and length > tokens and rows * channels < 8 * gpu.processors:
-            return Config(axis=1, tokens=tokens, channels=width, window=128)
+            longer = tokens == 4096 and length > 4 * tokens and not gradients
+            return Config(axis=1, tokens=tokens * (1 + longer), channels=width, window=128)
         return Config(axis=1, tokens=tokens, channels=width)
     width = min(2 * gpu.lanes, 16 if channels <= 16 else 32 if channels <= 32 else 64 if channels <= 64 else 128)
     if may_chain and length > 128:
@@ -56,5 +57,6 @@ def choose(gpu: Gpu, time_last: bool, rows: int, length: int, channels: int, gra
             return _side_by_side(width, 4, 16, 4 * 64 // width)
         # The backward has no registers for taller tiles.
         narrow = min(width, 32)
-        return _side_by_side(narrow, 4, 16, 32) if gradients else replace(_side_by_side(narrow, 8, 16, 32), registers=128)
+        cfg = _side_by_side(narrow, 4 if gradients else 8, 16, 16)
+        return cfg if gradients else replace(cfg, registers=128)
     return Config(axis=0, tokens=16, channels=width, warps=1, stages=4)

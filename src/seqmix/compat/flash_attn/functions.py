@@ -1,11 +1,4 @@
-"""The functions of flash-attn 2, and the block-sparse function of FlashAttention 1.
-
-With `return_attn_probs` each returns (output, log-sum-exp, probabilities). The probabilities are
-[sequences, heads, queries, keys], normalised, and negative where dropped. Without dropout they are computed only if they
-are read. Maximum lengths are hints, and ignored.
-
-The packed-tensor variants take the later arguments of `flash_attn_func`, by position or by name.
-"""
+"""flash-attn 2's functions."""
 
 from typing import Any
 
@@ -14,18 +7,8 @@ from torch import Tensor
 
 import seqmix
 from seqmix.compat.lazy import lazy
+from seqmix.compat.rotary import rotated
 from seqmix.runtime import checks
-
-__all__ = [
-    "flash_attn_func",
-    "flash_attn_kvpacked_func",
-    "flash_attn_qkvpacked_func",
-    "flash_attn_varlen_func",
-    "flash_attn_varlen_kvpacked_func",
-    "flash_attn_varlen_qkvpacked_func",
-    "flash_attn_with_kvcache",
-    "flash_blocksparse_attn_func",
-]
 
 
 def flash_attn_func(
@@ -49,13 +32,13 @@ def flash_attn_func(
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
     """qkv is [batch, time, 3, heads, dim]."""
-    q, k, v = _unpacked("qkv", qkv, 5, 3)
+    q, k, v = unpacked("qkv", qkv, 5, 3)
     return flash_attn_func(q, k, v, *args, **kwargs)
 
 
 def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
     """kv is [batch, time, 2, heads, dim]."""
-    k, v = _unpacked("kv", kv, 5, 2)
+    k, v = unpacked("kv", kv, 5, 2)
     return flash_attn_func(q, k, v, *args, **kwargs)
 
 
@@ -75,44 +58,37 @@ def flash_attn_varlen_func(
     alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-    block_table: None = None,
+    block_table: Tensor | None = None,
 ) -> Any:
-    """q, k and v are [total, heads, dim], and the log-sum-exp is [heads, total]."""
+    """q, k and v are [total, heads, dim], and the log-sum-exp is [heads, total].
+
+    With `block_table`, k and v are paged caches, there is no gradient, and the probabilities are empty.
+    """
     if block_table is not None:
-        raise ValueError("block_table must be None, since this function reads no paged cache, got a table")
+        if dropout_p or q.dim() != 3:
+            raise ValueError(f"block_table needs a packed q and no dropout_p, got {list(q.shape)} and {dropout_p}")
+        checks.check_cu_seqlens("cu_seqlens_k", cu_seqlens_k, q.device, 1)
+        out, lse = seqmix.attention_step(
+            q[None], k_cache=k, v_cache=v, lengths=cu_seqlens_k.diff(), pages=block_table, cu_seqlens=cu_seqlens_q,
+            causal=causal, alibi_slopes=alibi_slopes, return_lse=True, **score_options(softmax_scale, window_size, softcap),
+        )  # fmt: skip
+        return (out[0], marked(lse[0]), q.new_empty(0)) if return_attn_probs else out[0]
     rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return _attend_packed(q, k, v, *rest, cu_seqlens=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    return attend_packed(q, k, v, *rest, cu_seqlens=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
 
 
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int | None = None, *args: Any, **kwargs: Any
 ) -> Any:
     """qkv is [total, 3, heads, dim]."""
-    q, k, v = _unpacked("qkv", qkv, 4, 3)
+    q, k, v = unpacked("qkv", qkv, 4, 3)
     return flash_attn_varlen_func(q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args, **kwargs)
 
 
 def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwargs: Any) -> Any:
     """kv is [total, 2, heads, dim]. The boundaries and maximum lengths follow, as in `flash_attn_varlen_func`."""
-    k, v = _unpacked("kv", kv, 4, 2)
+    k, v = unpacked("kv", kv, 4, 2)
     return flash_attn_varlen_func(q, k, v, *args, **kwargs)
-
-
-def flash_blocksparse_attn_func(
-    qkv: Tensor,
-    cu_seqlens: Tensor,
-    blockmask: Tensor,
-    dropout_p: float,
-    max_s: int | None,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    return_attn_probs: bool = False,
-) -> Any:
-    """qkv is [total, 3, heads, dim]. `blockmask` holds 0 or 1 for each block of 16 queries and 256 keys."""
-    q, k, v = _unpacked("qkv", qkv, 4, 3)
-    rest = dropout_p, softmax_scale, causal, (-1, -1), 0.0, None, False, return_attn_probs
-    mask = seqmix.BlockMask(blockmask.to(qkv.device) != 0, (16, 256))
-    return _attend_packed(q, k, v, *rest, cu_seqlens=cu_seqlens, block_mask=mask)
 
 
 def flash_attn_with_kvcache(
@@ -144,7 +120,7 @@ def flash_attn_with_kvcache(
     lengths: Any = cache_seqlens
     if checks.is_integer(lengths):
         lengths = torch.full(q.shape[:1], lengths, device=q.device)
-    scores = _scores(softmax_scale, window_size, softcap)
+    scores = score_options(softmax_scale, window_size, softcap)
     if rotary_cos is not None or rotary_sin is not None:
         if rotary_cos is None or rotary_sin is None or k is None:
             raise ValueError("rotary_cos needs rotary_sin and new keys k too, got only some of them")
@@ -155,28 +131,28 @@ def flash_attn_with_kvcache(
         q, k, v, k_cache=k_cache, v_cache=v_cache, lengths=lengths, starts=cache_leftpad, slots=cache_batch_idx,
         pages=block_table, causal=causal, alibi_slopes=alibi_slopes, return_lse=True, **scores,
     )  # fmt: skip
-    return (out, lse.masked_fill(lse == -torch.inf, torch.inf)) if return_softmax_lse else out
+    return (out, marked(lse)) if return_softmax_lse else out
 
 
 def _rotated(x: Tensor, first: Tensor, step: int, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """Turn the leading channels of token i by the angles of position `first + step * i`."""
     positions = first[:, None].long() + step * torch.arange(x.shape[1], device=x.device)
-    size, dtype = 2 * cos.shape[1], torch.promote_types(x.dtype, torch.float32)
-    cos, sin = (table[positions][:, :, None].to(dtype) for table in (cos, sin))
-    left, right = (slice(0, size, 2), slice(1, size, 2)) if interleaved else (slice(size // 2), slice(size // 2, size))
-    out = x.clone()
-    out[..., left], out[..., right] = x[..., left] * cos - x[..., right] * sin, x[..., right] * cos + x[..., left] * sin
-    return out
+    return rotated(x, cos[positions], sin[positions], interleaved)
 
 
-def _unpacked(name: str, x: Tensor, rank: int, parts: int) -> tuple[Tensor, ...]:
+def marked(lse: Tensor) -> Tensor:
+    """flash-attn marks a row with no key by a log-sum-exp of +inf."""
+    return lse.masked_fill(lse == -torch.inf, torch.inf)
+
+
+def unpacked(name: str, x: Tensor, rank: int, parts: int) -> tuple[Tensor, ...]:
     if x.dim() != rank or x.shape[-3] != parts:
         tokens = "batch, time" if rank == 5 else "total"
         raise ValueError(f"{name} must have shape [{tokens}, {parts}, heads, dim], got {list(x.shape)}")
     return x.unbind(-3)
 
 
-def _scores(scale: Any, window: Any, softcap: Any) -> dict[str, Any]:
+def score_options(scale: Any, window: Any, softcap: Any) -> dict[str, Any]:
     """flash-attn takes tensors for these numbers too, and any negative side or softcap for none."""
     sides = window.tolist() if hasattr(window, "tolist") else window
     if isinstance(sides, (tuple, list)):
@@ -188,7 +164,7 @@ def _scores(scale: Any, window: Any, softcap: Any) -> dict[str, Any]:
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
     dropout, scale, causal, window, softcap, slopes, deterministic, return_probs = rest
-    options |= _scores(scale, window, softcap) | {"causal": causal, "alibi_slopes": slopes}
+    options |= score_options(scale, window, softcap) | {"causal": causal, "alibi_slopes": slopes}
     wanted = {"return_lse": return_probs, "return_probs": return_probs and bool(dropout)}
     results = seqmix.attention(q, k, v, dropout=dropout, deterministic=deterministic, **wanted, **options)
     if not return_probs:
@@ -198,8 +174,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
         signed = torch.where(results[3], results[2], -results[2]).to(out.dtype)
     else:
         signed = lazy("the probabilities", _probabilities, q=q.to(out.dtype), k=k.to(out.dtype), **options)
-    # flash-attn marks a row with no key by a log-sum-exp of +inf.
-    return out, lse.masked_fill(lse == -torch.inf, torch.inf), signed
+    return out, marked(lse), signed
 
 
 def _probabilities(q: Tensor, k: Tensor, **options: Any) -> Tensor:
@@ -207,7 +182,7 @@ def _probabilities(q: Tensor, k: Tensor, **options: Any) -> Tensor:
         return seqmix.attention(q, k, k, return_probs=True, **options)[1].to(q.dtype)
 
 
-def _attend_packed(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
+def attend_packed(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> Any:
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.dim() != 3:
             raise ValueError(f"{name} must have shape [total, heads, dim], got {list(x.shape)}")

@@ -1,0 +1,27 @@
+"""What fla's models need beside their mixers, in plain PyTorch, so that they run on a CPU."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqmix.runtime.precision import wide
+
+
+def swiglu(x: Tensor, y: Tensor) -> Tensor:
+    return F.silu(x) * y
+
+
+def swiglu_linear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(swiglu(x, y), weight, bias)
+
+
+def cross_entropy(self: Any, input: Tensor, target: Tensor) -> Tensor:
+    """The forward of `FusedCrossEntropyLoss`."""
+    for name in ("lse_square_scale", "logit_softcapping", "process_group", "return_z_loss"):
+        if value := getattr(self, name, None):
+            raise ValueError(f"{name} needs fla's kernel and so a GPU, got {name}={value!r} on a CPU")
+    return F.cross_entropy(
+        input.to(wide(input)) * self.logit_scale, target, ignore_index=self.ignore_index, reduction=self.reduction,
+        label_smoothing=self.label_smoothing,
+    )  # fmt: skip
