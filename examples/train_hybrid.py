@@ -1,4 +1,4 @@
-"""Train a small byte-level language model whose layers take turns at the delta rule, the scan and attention.
+"""Train a small byte-level language model whose layers take turns at recurrences and attention.
 
     python examples/train_hybrid.py [TEXT]
 
@@ -8,6 +8,8 @@ TEXT is any file. By default it is the Python standard library's own sources. A 
 import os
 import sysconfig
 import time
+from collections.abc import Sequence
+from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +18,19 @@ import torch.nn.functional as F
 import typer
 from torch import Tensor, nn
 
-from seqmix.nn import RGLRU, Attention, GatedDeltaNet
+from seqmix.nn import RGLRU, Attention, GatedDeltaNet, Mamba2
+
+
+class Recurrence(str, Enum):
+    DELTA, MAMBA, SCAN = "delta", "mamba", "scan"
+
+    def layer(self, width: int, heads: int) -> nn.Module:
+        if self is Recurrence.DELTA:
+            return GatedDeltaNet(width, heads, key_size=width // heads)
+        return RGLRU(width, heads) if self is Recurrence.SCAN else Mamba2(width, width // 32, state_size=width // heads)
+
+
+USUAL = Recurrence.DELTA, Recurrence.SCAN
 
 
 class Block(nn.Module):
@@ -31,11 +45,11 @@ class Block(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, width: int, heads: int, rounds: int) -> None:
+    def __init__(self, width: int, heads: int, rounds: int, recurrences: Sequence[Recurrence] = USUAL) -> None:
         super().__init__()
         self.embedding, self.blocks = nn.Embedding(256, width), nn.ModuleList()
         for _ in range(rounds):
-            mixers = GatedDeltaNet(width, heads, key_size=width // heads), RGLRU(width, heads), Attention(width, heads)
+            mixers = *(kind.layer(width, heads) for kind in recurrences), Attention(width, heads)
             self.blocks.extend(Block(mixer, width) for mixer in mixers)
         self.head = nn.Sequential(nn.RMSNorm(width), nn.Linear(width, 256))
 
@@ -71,6 +85,9 @@ def main(
     steps: Annotated[int, typer.Option(min=1)] = 200,
     batch: Annotated[int, typer.Option(min=1)] = 16,
     length: Annotated[int | None, typer.Option(min=1, help="Bytes per row: 2048 on a GPU, 64 on a CPU.")] = None,
+    layer: Annotated[
+        list[Recurrence] | None, typer.Option(help="A layer before each attention. Repeatable: delta and scan by default.")
+    ] = None,
     backend: Annotated[str | None, typer.Option(help="Force a back end.")] = None,
     generate: Annotated[int, typer.Option(min=0, help="Bytes to write after training.")] = 200,
     seed: int = 0,
@@ -90,7 +107,7 @@ def main(
     held_out_starts = torch.linspace(0, len(held_out) - length - 1, 32, dtype=torch.float64).long()
 
     torch.manual_seed(seed)
-    model = (Model(512, 4, 2) if on_gpu else Model(128, 2, 1)).to(device)
+    model = Model(*((512, 4, 2) if on_gpu else (128, 2, 1)), layer or USUAL).to(device)
     starts = torch.randint(len(training) - length, (steps, batch)).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3, betas=(0.9, 0.95), weight_decay=0.0, fused=on_gpu)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 20, 1 - step / (steps + 1)))

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -11,8 +13,9 @@ def train(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def test_the_held_out_loss_falls():
-    result = train("--steps", "30", "--batch", "8", "--length", "64")
+@pytest.mark.parametrize("layers", [[], ["--layer", "mamba"]], ids=["usual", "mamba"])
+def test_the_held_out_loss_falls(layers):
+    result = train("--steps", "30", "--batch", "8", "--length", "64", *layers)
     losses = [float(value) for value in re.findall(r"held-out (\S+)", result.stdout)]
     assert losses[-1] < 0.65 * losses[0], result.stderr
 
@@ -22,3 +25,8 @@ def test_a_short_text_is_refused(tmp_path):
     result = train(tmp_path / "short.txt")
     assert result.returncode == 2
     assert "TEXT" in result.stderr
+
+
+def test_served_requests_equal_those_run_alone():
+    result = subprocess.run([sys.executable, ROOT / "examples" / "serve_hybrid.py"], capture_output=True, text=True)
+    assert result.returncode == 0 and result.stdout.count("same as alone") == 4, result.stdout + result.stderr

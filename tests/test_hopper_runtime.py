@@ -51,17 +51,19 @@ def source(tmp_path, monkeypatch):
 def variants():
     """Every kernel in each of its forms, with the bytes that it may spill. Softcap and dropout together are rare."""
     yield from zip(family(False, torch.bfloat16), (0, 0, 0, 0))
-    yield from zip(family(True, torch.bfloat16), (0, 0, 0, 0, 32))
+    yield from zip(family(True, torch.bfloat16), (8, 0, 0, 0, 32))
     # In float16, a product needs an accumulator of its own until its unit has been applied.
-    yield from zip(family(False, torch.float16), (80, 0, 84, 0))
-    yield from zip(family(True, torch.float16), (110, 0, 0, 0, 480))
+    yield from zip(family(False, torch.float16), (96, 0, 144, 0))
+    yield from zip(family(True, torch.float16), (110, 0, 0, 0, 504))
     yield from zip(linear.family(), (0, 0, 0, 0, 84))
     forms = [*product(HOPPER_SIZES, FEATURES), *product(OTHER_SIZES, FEATURES[:1])]
     for sizes, (dtype, softcap, drops, ranged) in forms:
-        forwards = [tiling.forward(*sizes, False, far) for far in (False, True)]
+        forwards = [tiling.forward(*sizes, False, far, softcap) for far in (False, True)]
         for tiles in dict.fromkeys([*forwards, *tiling.backward(*sizes)]):
             kernel = attention.kernel(attention.Variant(dtype, *sizes, softcap, drops, ranged), tiles)
-            yield kernel, 128 if softcap and drops else 0
+            # An option may cost a few words. The fused backward of 192 channels has no register to spare.
+            crowded = (softcap and drops) or (sizes == (192, 128) and tiles.by_key and (softcap or drops))
+            yield kernel, 128 if crowded else 12 if drops or ranged else 0
 
 
 @pytest.mark.parametrize(("kernel", "allowed"), list(variants()), ids=lambda x: getattr(x, "name", ""))

@@ -24,6 +24,8 @@ def with_every_option(make, operator, length=20):
     if operator == "attention":
         options = dict(window=9, softcap=5.0, alibi=True, sinks=True, blocks=(16, 16), return_lse=True, scale=0.5)
         return make.attention(1, (length, length), (2, 1), (4, 3), bounds=bounds, causal=True, **options)
+    if operator == "mamba":
+        return make.linear_attention(1, length, (1, 2), (4, 3), gate="step", skip="head", state=True, bounds=bounds)
     if operator == "scan":
         return make.scan((1, length, 3), state=True, bounds=bounds, log_gates=True, reverse=True)
     if operator == "conv":
@@ -36,7 +38,7 @@ def with_every_option(make, operator, length=20):
     return make.delta_rule(1, length, (1, 2), (4, 3), gate="channel" if operator == "kda" else "head", **options)
 
 
-over_all = pytest.mark.parametrize("operator", ["attention", "gated-delta", "kda", "scan", "beta", "conv", "norm"])
+over_all = pytest.mark.parametrize("operator", ["attention", "gated-delta", "kda", "mamba", "scan", "beta", "conv", "norm"])
 
 
 def opcheck(case):

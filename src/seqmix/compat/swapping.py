@@ -35,7 +35,7 @@ def swap(package: str) -> str:
     for names in [vars(module) for module in list(sys.modules.values()) if inspect.ismodule(module)]:
         names.update({name: replacements[id(x)] for name, x in list(names.items()) if id(x) in replacements})
     if package == "fla":
-        _serve_the_loss(sys.modules["fla.modules"].FusedCrossEntropyLoss)
+        _serve_losses()
     return f"the installed package stays, with seqmix's {', '.join(sorted(swapped))}"
 
 
@@ -79,7 +79,8 @@ def _is_on_a_cpu(*arguments: Any) -> bool:
     return all(x.is_cpu for x in arguments if isinstance(x, Tensor))
 
 
-def _serve_the_loss(loss: Any) -> None:
-    if not hasattr(loss.forward, "on_seqmix"):
-        ours = importlib.import_module("seqmix.compat.fla.portable").cross_entropy
-        loss.forward = _replacement(loss.forward, ours, on_a_cpu=True)
+def _serve_losses() -> None:
+    for name, ours in importlib.import_module("seqmix.compat.fla.portable").LOSSES.items():
+        loss = getattr(sys.modules.get("fla.modules"), name, None)
+        if loss is not None and not hasattr(loss.forward, "on_seqmix"):
+            loss.forward = _replacement(loss.forward, ours, on_a_cpu=True)

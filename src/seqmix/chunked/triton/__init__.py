@@ -64,7 +64,7 @@ def step(plan: Plan, p: Step, out: Any) -> None:
 def _configs(p: Problem) -> config.Configs:
     gpu, dtype = hardware.describe(p.q.device), p.q.dtype
     precision = hardware.fp32_products(gpu) if dtype == torch.float32 or gpu.vendor != "cuda" else "tf32"
-    sizes, grouped = (int(p.q.shape[3]), int(p.v.shape[3])), p.v.shape[2] > p.q.shape[2]
+    sizes, grouped = (int(p.q.shape[3]), int(p.v.shape[3])), bool(p.v.shape[2] > p.q.shape[2])
     return config.choose(gpu, dtype, precision, *sizes, gate_kind(p), p.normalize_qk, p.corrects, grouped)
 
 

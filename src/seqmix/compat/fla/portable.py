@@ -17,11 +17,17 @@ def swiglu_linear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> 
 
 
 def cross_entropy(self: Any, input: Tensor, target: Tensor) -> Tensor:
-    """The forward of `FusedCrossEntropyLoss`."""
-    for name in ("lse_square_scale", "logit_softcapping", "process_group", "return_z_loss"):
+    for name in ("lse_square_scale", "logit_softcapping", "process_group", "return_z_loss", "use_l2warp"):
         if value := getattr(self, name, None):
             raise ValueError(f"{name} needs fla's kernel and so a GPU, got {name}={value!r} on a CPU")
     return F.cross_entropy(
         input.to(wide(input)) * self.logit_scale, target, ignore_index=self.ignore_index, reduction=self.reduction,
         label_smoothing=self.label_smoothing,
     )  # fmt: skip
+
+
+def linear_cross_entropy(self: Any, x: Tensor, target: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return cross_entropy(self, F.linear(x, weight, bias).flatten(0, -2), target.flatten())
+
+
+LOSSES = {"FusedCrossEntropyLoss": cross_entropy, "FusedLinearCrossEntropyLoss": linear_cross_entropy}  # their forwards

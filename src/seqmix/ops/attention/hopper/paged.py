@@ -39,7 +39,7 @@ def slower(p: Step) -> str | None:
 
 def form(p: Step) -> tuple[Variant, tiling.Tiles]:
     sizes = int(p.q.shape[3]), int(p.v_cache.shape[3])
-    tiles = tiling.forward(*sizes, aligned=_has_pages(p), far=False)
+    tiles = tiling.forward(*sizes, aligned=_has_pages(p), far=False, softcap=p.softcap is not None)
     rows = math.gcd(tiles.inner, int(p.k_cache.shape[1])) if _has_pages(p) else tiles.inner
     return Variant(p.q.dtype, *sizes, p.softcap is not None, False, False, rows), tiles
 

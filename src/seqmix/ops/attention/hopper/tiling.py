@@ -58,9 +58,12 @@ def _kibibytes(size: int) -> int:
     return -(-size // 64) * _BOX
 
 
-def forward(key_size: int, value_size: int, aligned: bool, far: bool) -> Forward:
-    """With `aligned`, tiles do not straddle a mask's blocks. With `far`, jobs walk many keys."""
-    if far and max(key_size, value_size) <= 96:  # three consumers share each tile of keys
+def forward(key_size: int, value_size: int, aligned: bool, far: bool, softcap: bool) -> Forward:
+    """With `aligned`, tiles do not straddle a mask's blocks. With `far`, jobs walk many keys.
+
+    A softcap takes registers of its own.
+    """
+    if far and not softcap and max(key_size, value_size) <= 96:  # three consumers share each tile of keys
         inner = 128 if max(key_size, value_size) <= 64 else 96
         return Forward(outer=192, inner=inner, stages=3, holds_queries=False, helper_registers=32)
     keys, values = _kibibytes(key_size), _kibibytes(value_size)
@@ -71,7 +74,7 @@ def forward(key_size: int, value_size: int, aligned: bool, far: bool) -> Forward
         if 2 * keys + 2 * (keys + values) * n / 64 <= _ROOM and width(value_size) / 2 + n * 3 / 4 <= 188
     )  # fmt: skip
     stages = 3 if keys + values < 4 * _BOX else 2
-    holds_queries = width(value_size) / 2 + inner * 3 / 4 + width(key_size) / 4 <= 192
+    holds_queries = width(value_size) / 2 + inner * 3 / 4 + width(key_size) / 4 <= (176 if softcap else 192)
     return Forward(inner=inner, stages=stages, holds_queries=holds_queries)
 
 

@@ -334,7 +334,8 @@ struct Walker {
     d_state = first_state(args.walk.course, shared.tour, half);
     if (piece.chunks > 0) clear_tails();
     for (int step = 0; step < piece.chunks; ++step) {
-      half = warpgroup();  // anew, or the descriptors that depend on it would be kept, and crowd the registers
+      // Found anew, or the descriptors that depend on it would be kept, and crowd the uniform registers.
+      if (!SCALED) half = warpgroup();
       step_state(step);
       if constexpr (!MAPS)
         step_keys(step);
