@@ -22,7 +22,12 @@ PAGE, MOST_PAGES = 16, 16  # tokens in a page, and pages in a request
 RUNNING, CHUNK = 3, 48  # requests at a time, and tokens of a prompt at a time
 PREFIX_SLOT, NO_SLOT = RUNNING, -1
 PREFIX = b"You are a helpful model. Be brief, and be right."  # whole pages, so that no request writes to a shared one
-QUESTIONS = b"Why?", b"What is a hybrid model, and how does its cache differ from that of attention alone?", b"Hi", b"Sing."
+QUESTIONS = (
+    b"Why?",
+    b"What is a hybrid model, and how does its cache differ from that of attention alone?",
+    b"Hi",
+    b"Sing.",
+)
 
 
 @dataclass
@@ -39,7 +44,9 @@ class Engine:
     def __init__(self, model: Model, prefix_length: int) -> None:
         self.model, self.device, self.prefix_length = model, model.embedding.weight.device, prefix_length
         mixers, pages = [block.mixer for block in model.blocks], RUNNING * MOST_PAGES
-        self.pools = [x.new_cache(pages, PAGE) if isinstance(x, Attention) else x.new_cache(RUNNING + 1) for x in mixers]
+        self.pools = [
+            x.new_cache(pages, PAGE) if isinstance(x, Attention) else x.new_cache(RUNNING + 1) for x in mixers
+        ]
         self.free_slots, self.free_pages = list(range(RUNNING)), list(range(pages))
         self.prefix_pages: list[int] = []
         # A decoding step always has the same shape: idle rows have no slot, and pages of -1.

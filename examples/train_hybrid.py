@@ -86,7 +86,8 @@ def main(
     batch: Annotated[int, typer.Option(min=1)] = 16,
     length: Annotated[int | None, typer.Option(min=1, help="Bytes per row: 2048 on a GPU, 64 on a CPU.")] = None,
     layer: Annotated[
-        list[Recurrence] | None, typer.Option(help="A layer before each attention. Repeatable: delta and scan by default.")
+        list[Recurrence] | None,
+        typer.Option(help="A layer before each attention. Repeatable: delta and scan by default."),
     ] = None,
     backend: Annotated[str | None, typer.Option(help="Force a back end.")] = None,
     generate: Annotated[int, typer.Option(min=0, help="Bytes to write after training.")] = 200,

@@ -1,14 +1,17 @@
 import json
+import sys
 from unittest import mock
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
-from seqmix.bench import runner
+import seqmix
+from seqmix.bench import peers, runner
 from seqmix.cli import app
 from seqmix.ops.scan import eager
 from seqmix.runtime import backends
+from seqmix.verify.cases import Maker
 from tests.support.targets import GPU
 
 pytestmark = pytest.mark.skipif(GPU, reason="on a GPU the commands are run at full size, by hand")
@@ -138,3 +141,15 @@ def test_bench_shows_a_report_that_lacks_figures(figure, tmp_path):
 def test_check_prints_whole_messages(monkeypatch):
     monkeypatch.setattr(eager, "forward", mock.Mock(side_effect=RuntimeError("long " * 50 + "end")))
     assert "long " * 50 + "end" in CliRunner().invoke(app, ["check"], env={"COLUMNS": "80"}).output
+
+
+@pytest.mark.parametrize("name", ["gdn-layer", "kda-bounded", "delta-train", "gla", "lightning", "ssd-granite"])
+def test_adapters_pass_a_peer_the_same_problem(name, monkeypatch):
+    """seqmix's versions of the peers' functions take their place."""
+    monkeypatch.setitem(sys.modules, "fla.ops", seqmix.compat.fla)
+    monkeypatch.setitem(sys.modules, "mamba_ssm.ops.triton.ssd_combined", seqmix.compat.mamba_ssm)
+    workload = next(x for x in runner.workloads(torch.device("cpu"), False) if x.name == name)
+    case = workload.build(Maker(), 128)
+    served = [x.adapt(case) for x in peers.PEERS if x.operator == case.operator and x.name in ("fla", "mamba-ssm")]
+    (function,) = filter(None, served)
+    torch.testing.assert_close(function(**case.floats), case())

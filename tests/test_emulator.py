@@ -25,7 +25,8 @@ def test_a_planted_fault_is_caught(target, deleted, tmp_path, monkeypatch):
     forward, (name, statement) = kernel("head_forward", BF16, False, False), DELETIONS[deleted]
     for folder in (forward.source.path.parent, *forward.source.include):
         shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    assert statement in (text := (tmp_path / name).read_text())
+    text = (tmp_path / name).read_text()
+    assert statement in text
     (tmp_path / name).write_text(text.replace(statement, ";", 1))
     monkeypatch.setattr(forward, "source", forward.source._replace(path=tmp_path / "head_forward.cu"))
     monkeypatch.setattr(hardware, "describe", lambda device: hardware.H100._replace(processors=2))

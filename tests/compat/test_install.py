@@ -24,7 +24,9 @@ def python(*arguments, path=None, **environment):
 
 @pytest.mark.skipif(importlib.util.find_spec("fla") is not None, reason="fla is installed")
 def test_a_program_runs_unchanged_with_none_of_the_packages(tmp_path):
-    result = python("-m", "seqmix", "run", PROGRAMS / "without_packages.py", "--help", "-k", HF_MODULES_CACHE=str(tmp_path))
+    result = python(
+        "-m", "seqmix", "run", PROGRAMS / "without_packages.py", "--help", "-k", HF_MODULES_CACHE=str(tmp_path)
+    )
     assert "passed with --help -k" in result.stdout
     assert "flash_attn: seqmix stands in" in result.stderr
 

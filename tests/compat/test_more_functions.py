@@ -43,12 +43,16 @@ def test_lightning_in_both_directions(make):
     assert_close(fla.chunk_lightning_attn(*arguments, case["cu_seqlens"]), oracle.linear_attention(**case.arguments))
     out, state = fla.fused_recurrent_lightning_attn(*arguments, True, case["cu_seqlens"])
     own = {name: case[name][:, :9].flip(1) for name in "qkv"} | {"initial_state": case["initial_state"][:1]}
-    assert_close((out[:, :9].flip(1), state[:1]), oracle.linear_attention(**case.arguments | own | {"cu_seqlens": None}))
+    assert_close(
+        (out[:, :9].flip(1), state[:1]), oracle.linear_attention(**case.arguments | own | {"cu_seqlens": None})
+    )
 
 
 def test_hgrn_and_softmax_attention(make):
     case = make.scan(log_gates=True, state=True)
-    assert_close(fla.chunk_hgrn(case["inputs"], case["gates"], case["initial_state"], True), oracle.scan(**case.arguments))
+    assert_close(
+        fla.chunk_hgrn(case["inputs"], case["gates"], case["initial_state"], True), oracle.scan(**case.arguments)
+    )
     case = make.attention(heads=(4, 2), causal=True, window=5, sinks=True)
     got = fla.parallel_attn(case["q"], case["k"], case["v"], window_size=5, sink_bias=case["sinks"])
     assert_close(got, oracle.attention(**case.arguments))
@@ -119,7 +123,9 @@ def test_mambas_update(make, expanded):
     dt, A = case["beta"][:, 0, :, None].expand(2, 4, 12), case["A"][:, None, None].expand(4, 12, 8)
     D, bias = (case[name][:, None].expand(4, 12) for name in ("D", "dt_bias"))
     state, A = case["initial_state"].mT.contiguous(), A if expanded else A.contiguous()
-    out = mamba_ssm.selective_state_update(state, case["v"][:, 0], dt, A, case["k"][:, 0], case["q"][:, 0], D, None, bias, True)
+    out = mamba_ssm.selective_state_update(
+        state, case["v"][:, 0], dt, A, case["k"][:, 0], case["q"][:, 0], D, None, bias, True
+    )
     assert_close((out[:, None], state.mT), oracle.linear_attention(**case.arguments))
 
 
@@ -136,7 +142,9 @@ def test_mambas_split_form_is_its_layer(make):
 def test_flash_attention_1_masks_from_the_top_left(make):
     case = make.attention(1, (12, 20), bounds=[0, 7, 12], bounds_k=[0, 3, 20])
     q, k, v = (case[name][0] for name in "qkv")
-    out = flash_attn.flash_attn_unpadded_func(q, k, v, case["cu_seqlens"], case["cu_seqlens_k"], 7, 17, 0.0, causal=True)
+    out = flash_attn.flash_attn_unpadded_func(
+        q, k, v, case["cu_seqlens"], case["cu_seqlens_k"], 7, 17, 0.0, causal=True
+    )
     for queries, keys in ((slice(7), slice(3)), (slice(7, 12), slice(3, 20))):
         own = [x.transpose(0, 1) for x in (q[queries], k[keys], v[keys])]
         assert_close(out[queries], F.scaled_dot_product_attention(*own, is_causal=True).transpose(0, 1))
@@ -173,7 +181,9 @@ def test_blocks_of_keys_add_up_to_the_whole_backward(make):
 
 def test_unpadding_rows_of_several_sequences(make):
     x = make.normal(2, 4, 3)
-    packed, indices, bounds, longest = padding.unpad_input_for_concatenated_sequences(x, torch.tensor([[1, 2, 0, 0], [4, 0, 0, 0]]))
+    packed, indices, bounds, longest = padding.unpad_input_for_concatenated_sequences(
+        x, torch.tensor([[1, 2, 0, 0], [4, 0, 0, 0]])
+    )
     assert (indices.tolist(), bounds.tolist(), longest) == ([0, 1, 2, 4, 5, 6, 7], [0, 1, 3, 7], 4)
     x[0, 3] = 0
     assert torch.equal(padding.pad_input(packed, indices, 2, 4), x)

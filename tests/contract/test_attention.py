@@ -6,8 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seqmix
+from seqmix.ops.attention.hopper import config
 from seqmix.runtime import hardware
 from seqmix.verify import compare
+from seqmix.verify.cases import Maker
 from tests.support.targets import ALL, BF16, FP16, FP16_ON_GPU, HALVES, HOPPER_SIZES, MAIN, ON_GPU, over, target
 
 PACKED = dict(lengths=(300, 290), bounds=[1, 1, 150, 150, 160, 295], bounds_k=[0, 9, 200, 200, 200, 290])
@@ -177,3 +179,13 @@ def test_a_lone_keys_gradient_is_zero_up_to_the_rounding_of_the_output(target):
     slack = (out * d_out).float().abs().sum(3, keepdim=True) * torch.finfo(BF16).eps / 2
     bound = (slack * case["q"].abs()).sum(1, keepdim=True) / 64**0.5
     assert (torch.autograd.grad(out, k, d_out)[0].abs() <= bound).all()
+
+
+@over([target("hopper", "cpu", BF16), ON_GPU[1]])
+@pytest.mark.parametrize("sizes", [(8, 8), (40, 24), (72, 72), (96, 96), (136, 136), (64, 256), (208, 80)], ids=str)
+def test_hoppers_other_head_sizes(target, sizes, monkeypatch):
+    """As on long sequences: on taller tiles where there are any, and with dQ summed in no fixed order."""
+    monkeypatch.setattr(config, "_FAR_KEYS", 0)
+    monkeypatch.setattr(config, "_MOST_ORDERED_KEYS", 0)
+    make = Maker(target.dtype, target.device)
+    target.check(make.attention(1, (230, 230), (2, 1), sizes, bounds=[0, 205, 230], causal=True))

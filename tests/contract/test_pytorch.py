@@ -38,7 +38,9 @@ def with_every_option(make, operator, length=20):
     return make.delta_rule(1, length, (1, 2), (4, 3), gate="channel" if operator == "kda" else "head", **options)
 
 
-over_all = pytest.mark.parametrize("operator", ["attention", "gated-delta", "kda", "mamba", "scan", "beta", "conv", "norm"])
+over_all = pytest.mark.parametrize(
+    "operator", ["attention", "gated-delta", "kda", "mamba", "scan", "beta", "conv", "norm"]
+)
 
 
 def opcheck(case):

@@ -28,7 +28,9 @@ def pair(kind, device, **options):
 def test_a_static_cache_decodes_in_one_graph(kind, device):
     stock, ours = pair(kind, device, **CONFIGS[kind])
     batch = {name: x.to(device) for name, x in padded("left").items()}
-    options = dict(max_new_tokens=8, min_new_tokens=8, do_sample=False, return_dict_in_generate=True, output_logits=True)
+    options = dict(
+        max_new_tokens=8, min_new_tokens=8, do_sample=False, return_dict_in_generate=True, output_logits=True
+    )
     on_cpu = dict(backend="aot_eager", mode="default") if device == "cpu" else {}
     compiling = transformers.CompileConfig(fullgraph=True, **on_cpu)
     compiling._compile_all_devices = True

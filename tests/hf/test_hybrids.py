@@ -14,7 +14,9 @@ LINEAR = dict(
     linear_value_head_dim=12, linear_num_key_heads=2, linear_num_value_heads=4,
 )  # fmt: skip
 EXPERTS = dict(num_experts=2, num_experts_per_tok=2, moe_intermediate_size=16)
-MAMBA = dict(num_hidden_layers=2, mamba_n_heads=8, mamba_d_head=8, mamba_d_state=8, mamba_n_groups=2, mamba_chunk_size=8)
+MAMBA = dict(
+    num_hidden_layers=2, mamba_n_heads=8, mamba_d_head=8, mamba_d_state=8, mamba_n_groups=2, mamba_chunk_size=8
+)
 CONFIGS = {
     "qwen3_next": dict(**LINEAR, **EXPERTS, head_dim=16, shared_expert_intermediate_size=16),
     "qwen3_5_text": dict(**LINEAR, head_dim=16),
@@ -23,13 +25,22 @@ CONFIGS = {
         **EXPERTS, num_hidden_layers=2, layer_types=LINEAR["layer_types"], num_key_value_heads=4, linear_head_dim=8,
         linear_num_heads=2, kv_lora_rank=16, qk_nope_head_dim=8, qk_rope_head_dim=4, v_head_dim=8,
     ),
-    "nemotron_h": dict(layers_block_type=["mamba", "attention", "mlp"], head_dim=8, mamba_num_heads=4, mamba_head_dim=8, ssm_state_size=8, n_groups=2, chunk_size=8),
-    "granitemoehybrid": dict(**MAMBA, layer_types=["mamba", "attention"], num_local_experts=2, shared_intermediate_size=16),
+    "nemotron_h": dict(
+        layers_block_type=["mamba", "attention", "mlp"], head_dim=8, mamba_num_heads=4, mamba_head_dim=8,
+        ssm_state_size=8, n_groups=2, chunk_size=8,
+    ),
+    "granitemoehybrid": dict(
+        **MAMBA, layer_types=["mamba", "attention"], num_local_experts=2, shared_intermediate_size=16
+    ),
     "falcon_h1": dict(**MAMBA, mamba_d_ssm=64, head_dim=8, mamba_rms_norm=True, mamba_norm_before_gate=False),
     "bamba": dict(**MAMBA, attn_layer_indices=[1]),
-    "zamba2": dict(num_hidden_layers=2, layers_block_type=["mamba", "hybrid"], n_mamba_heads=4, mamba_d_state=8, chunk_size=8),
+    "zamba2": dict(
+        num_hidden_layers=2, layers_block_type=["mamba", "hybrid"], n_mamba_heads=4, mamba_d_state=8, chunk_size=8
+    ),
     "mamba2": dict(num_hidden_layers=2, num_heads=8, head_dim=8, state_size=8, n_groups=2, chunk_size=8),
-    "minimax": dict(num_hidden_layers=2, layer_types=LINEAR["layer_types"], head_dim=8, num_local_experts=2, block_size=8),
+    "minimax": dict(
+        num_hidden_layers=2, layer_types=LINEAR["layer_types"], head_dim=8, num_local_experts=2, block_size=8
+    ),
     "recurrent_gemma": dict(num_hidden_layers=3, lru_width=32, attention_window_size=12, w_init_variance_scale=1.0),
 }  # fmt: skip
 OF_MAMBA = {"causal_conv", "linear_attention", "gated_rms_norm"}

@@ -139,9 +139,9 @@ class Draw:
         return compare.misses(found, self.make.dtype)
 
     def floor(self, name, want):
-        """Inputs are of size 1, so a result that is far smaller has partly cancelled, and carries the error of its terms.
+        """Inputs are of size 1, so a far smaller result has partly cancelled, and carries the error of its terms.
 
-        That never excuses more than MOST_ERROR, unless it has cancelled to zero, like the gradient of a query with one key.
+        That never excuses more than MOST_ERROR, unless it has cancelled to zero, as for a query with one key.
         """
         tokens, summed = math.prod(next(iter(self.case.floats.values())).shape[:2]), name in compare.SUMMED
         of_terms, size = 0.1 * (tokens**0.5 if summed else 1), size_of(want)

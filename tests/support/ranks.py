@@ -205,7 +205,9 @@ class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         mixers = [kind(32, 2, key_size=16) for kind in (nn.DeltaNet, nn.GatedDeltaNet, nn.KimiDeltaAttention)]
-        self.mixers = torch.nn.ModuleList([*mixers, nn.Mamba2(32, 2, head_size=16, state_size=8), nn.RGLRU(32, 2), nn.Attention(32, 4, key_heads=2)])
+        self.mixers = torch.nn.ModuleList(
+            [*mixers, nn.Mamba2(32, 2, head_size=16, state_size=8), nn.RGLRU(32, 2), nn.Attention(32, 4, key_heads=2)]
+        )
 
     def forward(self, x, **layout):
         for mixer in self.mixers:

@@ -9,7 +9,16 @@ from tools.fit.trials import NAMED, Trial
 
 def shares() -> Iterator[Trial]:
     """Equal shares against whole walks."""
-    for name in ("gdn-train", "gdn-packed", "gdn-sft", "gdn-wave", "gdn-27b", "kda-layer", "ssd-nemotron", "ssd-granite"):
+    for name in (
+        "gdn-train",
+        "gdn-packed",
+        "gdn-sft",
+        "gdn-wave",
+        "gdn-27b",
+        "kda-layer",
+        "ssd-nemotron",
+        "ssd-granite",
+    ):
         for label, limit in (("whole walks", 0), ("equal shares", 99)):
             yield Trial(NAMED[name], label, {f"chunked.course.{x}": limit for x in ("_BUSY", "_MOST_PACKED_WALKS")})
 

@@ -21,8 +21,21 @@ def tiles() -> Iterator[Trial]:
             yield with_config(name, cfg)
     # Channels, warps, tokens of a run, the window, and a cap on registers.
     candidates = {
-        "scan-channels-last": ((128, 2, 32, 2, 0), (128, 4, 16, 4, 0), (128, 2, 16, 2, 0), (64, 1, 32, 2, 0), (256, 4, 32, 2, 0), (64, 2, 16, 4, 0)),
-        "scan-narrow": ((32, 8, 16, 16, 128), (32, 4, 16, 16, 0), (32, 8, 16, 32, 0), (16, 8, 16, 32, 128), (16, 4, 16, 32, 0)),
+        "scan-channels-last": (
+            (128, 2, 32, 2, 0),
+            (128, 4, 16, 4, 0),
+            (128, 2, 16, 2, 0),
+            (64, 1, 32, 2, 0),
+            (256, 4, 32, 2, 0),
+            (64, 2, 16, 4, 0),
+        ),
+        "scan-narrow": (
+            (32, 8, 16, 16, 128),
+            (32, 4, 16, 16, 0),
+            (32, 8, 16, 32, 0),
+            (16, 8, 16, 32, 128),
+            (16, 4, 16, 32, 0),
+        ),
     }
     for name, choices in candidates.items():
         yield Trial(NAMED[name], "as fitted", {})

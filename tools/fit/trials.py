@@ -69,7 +69,11 @@ def _measure(case: Case) -> tuple[list[torch.Tensor], dict[str, float], dict[str
     d_out = Maker(out.dtype, out.device).normal(*out.shape)
     inputs = list(leaves.values())
     results = [out.detach(), *torch.autograd.grad(out, inputs, d_out)]
-    return results, timing.kernel_times(case), timing.kernel_times(lambda: torch.autograd.grad(case(**leaves), inputs, d_out))
+    return (
+        results,
+        timing.kernel_times(case),
+        timing.kernel_times(lambda: torch.autograd.grad(case(**leaves), inputs, d_out)),
+    )
 
 
 def time_all(trials: Sequence[Trial]) -> None:

@@ -16,7 +16,7 @@ _PEER_COLOURS = "#E69F00", "#999999", "#009E73", "#CC79A7", "#56B4E9", "#D55E00"
 
 def draw(report: dict[str, Any], folder: Path) -> list[Path]:
     """Write whichever of peers.png and sweeps.png the report has results for."""
-    timed = [record for record in report["results"] if all(_is_timed(record, which) for which in PASSES)]
+    timed = [record for record in report["results"] if _is_timed(record, "forward")]
     peers = dict.fromkeys(record["library"] for record in timed if record["library"] != "seqmix")
     colours = {"seqmix": "#0072B2"} | {name: _PEER_COLOURS[i % len(_PEER_COLOURS)] for i, name in enumerate(peers)}
     written = []
@@ -45,25 +45,22 @@ def _grouped(records: list[Record], key: str) -> dict[str, list[Record]]:
 
 
 def _peers(records: list[Record], colours: dict[str, str]) -> Figure:
-    """Workloads differ a hundredfold in time, so a bar's length is its time over the floor."""
+    """seqmix beside the fastest peer. Workloads differ a hundredfold in time, so a bar is its time over the floor."""
     workloads = _grouped(records, "workload")
-    figure = Figure((9, 1.3 + 0.15 * len(records) + 0.09 * len(workloads)), layout="constrained")
+    figure = Figure((9, 1.1 + 0.33 * len(workloads)), layout="constrained")
     for axes, which in zip(figure.subplots(1, 2, sharey=True), PASSES):
-        place, middles, handles = 0.0, [], {}
-        for group in workloads.values():
-            middles.append(place + (len(group) - 1) / 2)
-            for record in group:
-                time, library = _milliseconds(record, which), record["library"]
-                handles[library] = axes.barh(place, time / record[which]["floor_ms"], 1, color=colours[library])
-                axes.bar_label(handles[library], [f"{time:.3g} ms"], padding=2, fontsize=7)
-                place += 1
-            place += 0.6
+        for place, group in enumerate(workloads.values()):
+            timed = sorted((x for x in group if _is_timed(x, which)), key=lambda x: _milliseconds(x, which))
+            for ours, offset in ((True, -0.2), (False, 0.2)):
+                for record in [x for x in timed if (x["library"] == "seqmix") == ours][:1]:
+                    time, library = _milliseconds(record, which), record["library"]
+                    bar = axes.barh(place + offset, time / record[which]["floor_ms"], 0.4, color=colours[library])
+                    axes.bar_label(bar, [f"{time:.3g} ms  {library}"], padding=2, fontsize=7)
         axes.axvline(1, color="black", linewidth=0.7, linestyle=":")
-        axes.set(title=_TITLES[which], xlabel="time / floor (shorter is faster)", ylim=(place - 0.6, -1))
-        axes.set_yticks(middles, list(workloads), fontsize=8)
-        axes.margins(x=0.16)
+        axes.set(title=_TITLES[which], xlabel="time / floor (shorter is faster)", ylim=(len(workloads) - 0.4, -0.6))
+        axes.set_yticks(range(len(workloads)), list(workloads), fontsize=8)
+        axes.margins(x=0.45)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=len(handles), frameon=False)
     return figure
 
 
@@ -76,12 +73,15 @@ def _sweeps(records: list[Record], colours: dict[str, str]) -> Figure:
         axes = figure.add_subplot(rows, columns, i + 1)
         for library, line in _grouped(group, "library").items():
             for which, style in zip(PASSES, ("--", "-")):
-                points = [record["at"] for record in line], [_milliseconds(record, which) for record in line]
-                (handles[f"{library}, {_TITLES[which]}"],) = axes.plot(*points, "." + style, color=colours[library])
+                if points := [(x["at"], _milliseconds(x, which)) for x in line if _is_timed(x, which)]:
+                    (handles[f"{library}, {_TITLES[which]}"],) = axes.plot(
+                        *zip(*points), "." + style, color=colours[library]
+                    )
         axes.set(title=name, xlabel=name.rpartition("-")[2], ylabel="ms", xscale="log", yscale="log")
         low, high = axes.get_ylim()
         axes.set_ylim(min(low, high / 20), high)  # so that a flat line looks flat
         places = sorted({record["at"] for record in group})
+        places = places[:: 1 + len(places) // 13]
         axes.set_xticks(places, [f"{n // 1024}K" if n >= 1024 else str(n) for n in places], fontsize=7, rotation=60)
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter("{x:g}")

@@ -1,6 +1,6 @@
 """Running a workload: check the result, then time seqmix and its peers. docs/performance.md describes the records."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -27,29 +27,64 @@ def run(
     workload: Workload, device: torch.device, ceilings: timing.Ceilings, backend: str | None, with_peers: bool
 ) -> Iterator[dict[str, Any]]:
     """One record for seqmix, then one for each peer. Nothing is timed unless the very same call is right."""
-    on_gpu = device.type == "cuda"
-    dtype = workload.dtype if on_gpu else torch.float32
-    case = workload.build(Maker(dtype, device), 1 if on_gpu else _CPU_SHRINK).with_(backend=backend)
-    step = workload.as_step and workload.as_step(case)
-    errors, label = full.step_errors(case, step) if step else full.errors(case), label_of(workload)
-    record: dict[str, Any] = label | {"library": "seqmix", "error": max(e.whole for e in errors.values())}
-    if missed := compare.misses(errors, dtype) | compare.misses(_reference_errors(workload, device), torch.float64):
-        yield record | {"failure": f"wrong {', '.join(missed)}"}
+    case, step = inputs_of(workload, device, backend)
+    record = label_of(workload) | {"library": "seqmix"} | checked(workload, case, step)
+    if "failure" in record:
+        yield record
         return
-    if step:
-        measured = timing.measure(step, device)
-        yield record | {"forward": measured._asdict() | {"floor_ms": ceilings.floor_ms(*step_work(case, step))}}
-        return
-    sizes, flops = least_bytes(case, case()), least_flops(case)
-    floors = [ceilings.floor_ms(*work) for work in zip(sizes, flops)]
-    yield record | _timings(case, case, floors, device)
-    for name, adapt in peers.installed(case, device).items() if with_peers else ():
-        record = label | {"library": name}
+    yield record | timings(case, step, None, ceilings)
+    for peer in peers.installed(step or case, device) if with_peers else ():
+        record = label_of(workload) | {"library": peer.name}
         try:
-            if (function := adapt(case)) is not None:
-                yield record | _timings(function, case, floors, device)
+            if measured := timings(case, step, peer, ceilings):
+                yield record | measured
         except Exception as error:  # a peer's refusal or crash is a result too
             yield record | failure_of(error)
+
+
+def inputs_of(workload: Workload, device: torch.device, backend: str | None) -> tuple[Case, Case | None]:
+    """The case, and the step as which it is timed, if any."""
+    dtype, shrink = (workload.dtype, 1) if device.type == "cuda" else (torch.float32, _CPU_SHRINK)
+    case = workload.build(Maker(dtype, device), shrink).with_(backend=backend)
+    return case, workload.as_step(case) if workload.as_step else None
+
+
+def checked(workload: Workload, case: Case, step: Case | None) -> dict[str, Any]:
+    errors, like = full.step_errors(case, step) if step else full.errors(case), next(iter(case.floats.values()))
+    missed = compare.misses(errors, like.dtype) | compare.misses(
+        _reference_errors(workload, like.device), torch.float64
+    )
+    return {"error": max(e.whole for e in errors.values())} | (
+        {"failure": f"wrong {', '.join(missed)}"} if missed else {}
+    )
+
+
+def timings(case: Case, step: Case | None, peer: peers.Peer | None, ceilings: timing.Ceilings) -> dict[str, Any]:
+    """Of seqmix or of a peer, with the `distance` of the peer's output from seqmix's. Empty if it lacks a feature."""
+    function = (step or case) if peer is None else peer.adapt(step or case)
+    if function is None:
+        return {}
+    calls: list[Callable[[], Any]] = [function]
+    if step is None:
+        calls = [lambda: function(**case.floats)]
+        leaves = {name: x.detach().requires_grad_() for name, x in case.floats.items()}
+        d_out = torch.randn_like(out := case())
+        work = list(zip(least_bytes(case, out), least_flops(case)))
+        if peer is None or peer.has_backward:
+            calls.append(lambda: torch.autograd.grad(function(**leaves), list(leaves.values()), d_out))
+    else:
+        work, out = (
+            [step_work(case, step)],
+            step(**{"state": step["state"].clone()} if "state" in step.arguments else {}),
+        )
+    found: dict[str, Any] = {}
+    if peer is not None and not case.arguments.get("dropout"):
+        found["distance"] = compare.error(calls[0](), out).whole
+    device = out.device
+    del out
+    for name, call, least in zip(PASSES, calls, work):
+        found[name] = timing.measure(call, device)._asdict() | {"floor_ms": ceilings.floor_ms(*least)}
+    return found
 
 
 def label_of(workload: Workload) -> dict[str, Any]:
@@ -72,16 +107,3 @@ def _shortened(case: Case) -> Case:
     case = case.with_(**{name: x[:, :256] for name, x in case.floats.items() if x.dim() > 2})
     mask = case.arguments.get("block_mask")
     return case if mask is None else case.with_(block_mask=replace(mask, blocks=mask.blocks[:2, :2]))
-
-
-def _timings(function: peers.Function, case: Case, floors: list[float], device: torch.device) -> dict[str, Any]:
-    leaves = {name: x.detach().requires_grad_() for name, x in case.floats.items()}
-    d_out = torch.randn_like(function(**case.floats))
-    calls = (
-        lambda: function(**case.floats),
-        lambda: torch.autograd.grad(function(**leaves), list(leaves.values()), d_out),
-    )
-    return {
-        name: timing.measure(call, device)._asdict() | {"floor_ms": floor}
-        for name, call, floor in zip(PASSES, calls, floors)
-    }

@@ -4,12 +4,23 @@ from collections.abc import Callable
 
 import torch
 
-from seqmix.bench.inputs import PACKED_LENGTHS, SFT_LENGTHS, Workload, attention, cached, delta, delta_step, linear, mamba, scan
+from seqmix.bench.inputs import (
+    PACKED_LENGTHS,
+    SFT_LENGTHS,
+    Workload,
+    attention,
+    cached,
+    delta,
+    delta_step,
+    linear,
+    mamba,
+    scan,
+)
 from seqmix.verify.steps import as_step
 
 WORKLOADS = (
-    delta("gdn-train", 8, 4096, (16, 32), "head"),
     delta("gdn-layer", 8, 4096, (16, 32), "head", "layer"),
+    delta("gdn-train", 8, 4096, (16, 32), "head"),
     delta("gdn-packed", 1, PACKED_LENGTHS, (16, 32), "head"),
     delta("gdn-long", 1, 32768, (16, 32), "head"),
     delta("gdn-fewheads", 1, 32768, (2, 8), "head"),
@@ -23,8 +34,8 @@ WORKLOADS = (
     delta("gdn-d256", 4, 4096, (8, 8), "head", "layer", (256, 256)),
     delta("gdn-wide", 4, 4096, (6, 6), "head", "layer", (256, 512)),
     delta("delta-train", 8, 4096, (16, 16), None),
-    delta("kda-train", 8, 4096, (32, 32), "channel"),
     delta("kda-layer", 8, 4096, (32, 32), "channel", "raw"),
+    delta("kda-train", 8, 4096, (32, 32), "channel"),
     delta("kda-bounded", 8, 4096, (32, 32), "channel", "bounded"),
     delta("kda-8k", 1, 8192, (32, 32), "channel", "raw"),
     delta("kda-long", 1, 32768, (32, 32), "channel"),
@@ -66,7 +77,9 @@ DECODING_WORKLOADS = (
     delta_step("gdn-decode-16", 16),
     delta_step("gdn-decode-128", 128),
     delta_step("gdn-decode-128-bf16", 128, torch.bfloat16),
-    Workload("conv-decode-128", torch.bfloat16, lambda make, n: make.causal_conv((128 // n, 1, 8192), state=True), as_step),
+    Workload(
+        "conv-decode-128", torch.bfloat16, lambda make, n: make.causal_conv((128 // n, 1, 8192), state=True), as_step
+    ),
     cached("attn-decode-64", 64, 1, 8192, page_size=None),
     cached("attn-decode-long", 1, 1, 131072, page_size=None),
     cached("paged-decode", 64, 1, 8192),
@@ -111,5 +124,3 @@ CPU_WORKLOADS = (
         "attn-cpu", torch.float32, lambda make, _: make.attention(1, (2048, 2048), (16, 16), (128, 128), causal=True)
     ),
 )
-
-

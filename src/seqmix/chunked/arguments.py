@@ -36,7 +36,7 @@ def check_step(q: Tensor, v: Tensor, state: Tensor, out: Tensor | None, places: 
 
 
 def saves(tensors: Sequence[Tensor | None], recompute: bool) -> bool:
-    """Whether a forward keeps its intermediates. They depend on the route, which an exported program must leave open."""
+    """Whether a forward keeps its intermediates. They depend on the route, which an export must leave open."""
     if recompute or not torch.is_grad_enabled():
         return False
     for x in tensors:

@@ -20,8 +20,8 @@ from seqmix.runtime.triton.slots import pool_arguments
 INCLUDE = Path(__file__).parent / "include"
 SNAPSHOT_TOKENS = 64  # a walk stores snapshots at multiples of this
 _COUNT_INTS, _RELAY_FLOATS = 4, 2 * 64 * 128  # for each block
-# `scripts/fit recurrence-shares` fits these on an H100. A dense batch's walks are shared out if whole ones would keep the
-# GPU less busy than this. A packed batch's are if each team has at most so many: more balance well enough.
+# `scripts/fit recurrence-shares` fits these on an H100. A dense batch's walks are shared out if whole ones would keep
+# the GPU less busy than this. A packed batch's are if each team has at most so many: more balance well enough.
 _BUSY, _MOST_PACKED_WALKS = 0.92, 3
 # The delta rule's teams sum dq and dk in 16 bits, where each member adds a rounding.
 _LARGEST_TEAM = 4
@@ -121,7 +121,8 @@ class Course:
             self.chunks.cu_seqlens is not None and not self.teams,
         )
         work.prepare_walks(
-            self.plan, self.chunks, self.p, arguments, scratch, segment=self.segment, sorts=sorts, counts=counts, out=out
+            self.plan, self.chunks, self.p, arguments, scratch, segment=self.segment, sorts=sorts, counts=counts,
+            out=out,
         )  # fmt: skip
         return counts
 
@@ -135,7 +136,7 @@ class Course:
     def walk(
         self, launch: Callable[[Any, dict[str, Any], bool], None], first: Any, last: Any, counts: Any, backwards: bool
     ) -> None:
-        """From the states `first` to `last`. `launch` takes the blocks, the value of COURSE, and whether to find maps."""
+        """From the states `first` to `last`. `launch` takes the blocks, a COURSE, and whether to find maps."""
         plan, p, chunks = self.plan, self.p, self.chunks
         first = first if first is None or first.dtype in NUMBER_DTYPES else plan.copy(first, torch.float32)
         if self.segment is not None:

@@ -104,7 +104,8 @@ def _prepare(
     dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
     factors: tl.tensor, inverses: tl.tensor, states: tl.tensor, errors: tl.tensor, units: tl.tensor,
     parameters: tl.tensor, work: tl.tensor, chunk_work: tl.tensor, padded: tl.tuple, padded_axes: tl.tuple,
-    counts: tl.tensor, counters: tl.tensor, listers: tl.tensor, pieces: tl.tensor, segment: tl.tensor, entries: tl.tensor,
+    counts: tl.tensor, counters: tl.tensor, listers: tl.tensor, pieces: tl.tensor, segment: tl.tensor,
+    entries: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first `listers` programs list the work, and zero the `counts`. Then one for each entry writes its G and

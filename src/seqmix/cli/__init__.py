@@ -10,4 +10,6 @@ app = typer.Typer(help="Check and time seqmix, or run a program on it.", no_args
 app.command()(check)
 app.command()(bench)
 # Everything from the script's name on is the script's.
-app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False})(run)
+app.command(
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True, "allow_interspersed_args": False}
+)(run)

@@ -162,5 +162,6 @@ def _table(records: list[dict[str, Any]]) -> Table:
         cells.append(" / ".join(map(_share_of_floor, both)))
         if on_gpu:
             cells += [" / ".join(_figure(t["host_us"]) for t in both), _figure(both[-1]["peak_mib"])]
-        table.add_row(*cells, _figure(record["error"], ".1e") if "error" in record else "")
+        error = record.get("error", record.get("distance"))
+        table.add_row(*cells, "" if error is None else _figure(error, ".1e"))
     return table

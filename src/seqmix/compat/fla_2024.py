@@ -35,5 +35,7 @@ def fused_recurrent_delta_rule(
             raise ValueError(f"{name} must have shape [batch, heads, time, dim], got {list(x.shape)}")
     checks.check_optional("beta", beta, v.device, "[batch, heads, time]", v.shape[:3])
     tensors: list[Any] = [None if x is None else x.transpose(1, 2) for x in (q, k, v, beta)]
-    out, state = fla.fused_recurrent_delta_rule(*tensors, initial_state=initial_state, output_final_state=output_final_state)
+    out, state = fla.fused_recurrent_delta_rule(
+        *tensors, initial_state=initial_state, output_final_state=output_final_state
+    )
     return out.transpose(1, 2), state

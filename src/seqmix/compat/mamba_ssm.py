@@ -15,7 +15,13 @@ from seqmix.ops.linear.reference import mamba_steps
 from seqmix.runtime import checks
 from seqmix.runtime.precision import wide
 
-__all__ = ["RMSNorm", "mamba_chunk_scan_combined", "mamba_split_conv1d_scan_combined", "rmsnorm_fn", "selective_state_update"]
+__all__ = [
+    "RMSNorm",
+    "mamba_chunk_scan_combined",
+    "mamba_split_conv1d_scan_combined",
+    "rmsnorm_fn",
+    "selective_state_update",
+]
 
 
 def mamba_chunk_scan_combined(
@@ -47,10 +53,14 @@ def mamba_chunk_scan_combined(
     if return_varlen_states and cu_seqlens is None:
         raise ValueError("return_varlen_states needs cu_seqlens, got None")
     tensors = C.to(x.dtype), B.to(x.dtype), x
-    options: dict[str, Any] = {"scale": 1.0, "D": D, "initial_state": None if initial_states is None else initial_states.mT}
+    options: dict[str, Any] = {
+        "scale": 1.0,
+        "D": D,
+        "initial_state": None if initial_states is None else initial_states.mT,
+    }
     options |= _gates(dt, A, dt_bias, dt_softplus, dt_limit, seq_idx)
     results = seqmix.linear_attention(*tensors, **options, return_state=return_final_states)
-    out, *states = results if return_final_states else (results,)
+    out, states = (results[0], [results[1]]) if return_final_states else (results, [])
     if return_varlen_states and cu_seqlens is not None:
         states.append(_states_at(cu_seqlens, tensors, options))
     out = out if z is None else out * F.silu(z)
@@ -80,7 +90,9 @@ def _states_at(cu_seqlens: Tensor, tensors: tuple[Tensor, Tensor, Tensor], optio
         pool[:1] = initial
     slots = torch.where(cu_seqlens.diff() > 0, torch.arange(1, count + 1, device=v.device), -1)
     rest = {name: x for name, x in options.items() if name != "initial_state"}
-    seqmix.linear_attention_step(*tensors, **rest, state=pool, snapshot_counts=cu_seqlens[None, 1:], snapshot_slots=slots[None])
+    seqmix.linear_attention_step(
+        *tensors, **rest, state=pool, snapshot_counts=cu_seqlens[None, 1:], snapshot_slots=slots[None]
+    )
     return pool[1:]
 
 
@@ -122,8 +134,8 @@ def mamba_split_conv1d_scan_combined(
     convolved = convolve_parts(parts, conv1d_weight, conv1d_bias, activation=activation and "silu", seq_idx=seq_idx)
     x, B, C = (part.unflatten(-1, (count, -1)) for part, count in zip(convolved, (heads, ngroups, ngroups)))
     results = mamba_chunk_scan_combined(
-        x, dt, A, B, C, chunk_size, D, None, dt_bias, initial_states, seq_idx, None, True, dt_limit, return_final_states,
-        state_dtype=state_dtype,
+        x, dt, A, B, C, chunk_size, D, None, dt_bias, initial_states, seq_idx, None, True, dt_limit,
+        return_final_states, state_dtype=state_dtype,
     )  # fmt: skip
     out = (results[0] if return_final_states else results).flatten(2)
     if rmsnorm_weight is None:

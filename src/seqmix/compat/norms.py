@@ -35,7 +35,9 @@ def normalized(
 class Norm(nn.Module):
     """The parameters of the packages' norm modules."""
 
-    def __init__(self, size: int, eps: float, device: Any, dtype: Any, *, weight: bool = True, bias: bool = False) -> None:
+    def __init__(
+        self, size: int, eps: float, device: Any, dtype: Any, *, weight: bool = True, bias: bool = False
+    ) -> None:
         super().__init__()
         self.hidden_size, self.eps = size, eps
         self.weight = nn.Parameter(torch.ones(size, device=device, dtype=dtype)) if weight else None

@@ -24,7 +24,9 @@ def swap(package: str) -> str:
     """Returns what was done."""
     version = tuple(map(int, re.findall(r"\d+", getattr(sys.modules[package], "__version__", "0"))))
     if package == "fla" and version < _OLDEST_FLA:
-        warnings.warn(message := "this fla is head-first, and is left as it is: see seqmix.compat.fla_2024", stacklevel=2)
+        warnings.warn(
+            message := "this fla is head-first, and is left as it is: see seqmix.compat.fla_2024", stacklevel=2
+        )
         return message
     replacements: dict[int, Function] = {}
     swapped = set()
@@ -45,7 +47,7 @@ def _pairs(package: str) -> list[tuple[Function, Function, bool]]:
     portable = importlib.import_module("seqmix.compat.fla.portable")
     if package == "fla":
         wanted["fla.modules.activations"] = {"swiglu": portable.swiglu, "swiglu_linear": portable.swiglu_linear}
-    found = []
+    found: list[tuple[Function, Function, bool]] = []
     for place, functions in wanted.items():
         try:
             module = importlib.import_module(place)

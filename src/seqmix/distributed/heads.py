@@ -71,7 +71,7 @@ def _sizes(shards: Shards, counts: list[int], width: int) -> tuple[list[int], li
 
 
 def _check_masks(options: dict[str, Any], total: int, packed: bool) -> None:
-    """Masks are those of the whole. A compiler learns that here, as it cannot compare with lengths that were exchanged."""
+    """Masks are those of the whole. A compiler learns that here, as it cannot compare with exchanged lengths."""
     if not torch.compiler.is_compiling():
         return
     for name in ("key_ranges", "key_mask"):

@@ -44,7 +44,8 @@ def delta_rule(
 
     def state_after(used: bool, bounds: Tensor | None, values: Tensor, state: Tensor | None) -> Tensor:
         own: list[Any] = [x if x is None or used else x[:, :0] for x in (q, k, values, beta, log_decay)]
-        return seqmix.delta_rule(*own, **relay.for_map(state, bounds if used else None) | {"recompute": True})[1]
+        mapping: dict[str, Any] = relay.for_map(state, bounds if used else None) | {"recompute": True}
+        return seqmix.delta_rule(*own, **mapping)[1]
 
     def advance(state: Tensor | None, both: Tensor, rank: int) -> Tensor:
         added, factor = both.split([value_size, key_size], -1)
@@ -88,7 +89,8 @@ def linear_attention(
     tokens = {"q": q, "k": k, "v": v, **per_token}
     own = {"log_decay": log_decay} | {name: x[:, :0] if relay.is_last else x for name, x in tokens.items()}
     for_map = relay.for_map(relay.opening(), None if relay.is_last else relay.leaving)
-    added = seqmix.linear_attention(**for_map | own | {"recompute": True})[1]
+    mapping: dict[str, Any] = for_map | own | {"recompute": True}
+    added = seqmix.linear_attention(**mapping)[1]
     # F counts only where one sequence spans the shard, so it is the decay over all of the shard's tokens.
     logs = log_decay
     if (A := options.get("A")) is not None and beta is not None:

@@ -1,7 +1,7 @@
 """A Gated DeltaNet layer of Qwen3.5's form, on the path that `seqmix.nn` takes.
 
-Training and decoding skip the layer's own code, and with it the joined gradients, the repeated heads, the separate gates
-and the copies of the state. Every other call runs that code.
+Training and decoding skip the layer's own code, and with it the joined gradients, the repeated heads, the separate
+gates and the copies of the state. Every other call runs that code.
 """
 
 import copy
@@ -22,7 +22,9 @@ _SIZES = {"num_k_heads": 1, "num_v_heads": 2, "head_k_dim": 4, "head_v_dim": 3, 
 def has_the_form(module: Any, forward: Function) -> bool:
     """Layers with these parts may still differ in what they do with them. So try a tiny one, with `forward`."""
     parts = {*_PROJECTIONS, "conv1d", "norm", "out_proj"}
-    if set(module._modules) - {"act"} != parts or not all(hasattr(module, name) for name in (*_SIZES, "A_log", "dt_bias")):
+    if set(module._modules) - {"act"} != parts or not all(
+        hasattr(module, name) for name in (*_SIZES, "A_log", "dt_bias")
+    ):
         return False
     if getattr(module, "activation", None) not in ("silu", "swish") or module.conv1d.dilation != (1,):
         return False
@@ -46,7 +48,8 @@ class _Product(nn.Module):
 
 
 def forward(stock: Function, module: Any, /, hidden_states: Tensor, *args: Any, **more: Any) -> Tensor:
-    cache, mask = more.get("cache", more.get("cache_params")), more.get("attention_mask")
+    cache: Any = more.get("cache", more.get("cache_params"))
+    mask = more.get("attention_mask")
     pools = None if cache is None or hidden_states.shape[1] != 1 or torch.is_grad_enabled() else _pools(module, cache)
     if args or (cache is not None and pools is None) or private.has_hooks(module.conv1d):
         return stock(module, hidden_states, *args, **more)
@@ -57,14 +60,16 @@ def forward(stock: Function, module: Any, /, hidden_states: Tensor, *args: Any, 
     if hasattr(cache, "increase_count"):
         cache.increase_count(module.layer_idx, 0)
     qkv, *others = (getattr(module, name)(hidden_states) for name in _PROJECTIONS)
-    qkv = seqmix.causal_conv_step(qkv, module.conv1d.weight[:, 0], module.conv1d.bias, state=pools[0].mT, activation="silu")
+    qkv = seqmix.causal_conv_step(
+        qkv, module.conv1d.weight[:, 0], module.conv1d.bias, state=pools[0].mT, activation="silu"
+    )
     return _finish(module, seqmix.delta_rule_step, [*qkv.split(_splits(module), -1), *others], state=pools[1])
 
 
 def _pools(module: Any, cache: Any) -> tuple[Tensor, Tensor] | None:
     """The layer's states, if a step may update them in place."""
     layers = getattr(cache, "layers", ())
-    layer = layers[module.layer_idx] if module.layer_idx < len(layers) else None
+    layer: Any = layers[module.layer_idx] if module.layer_idx < len(layers) else None
     if getattr(layer, "record_past", True) or getattr(cache, "offloading", False) or not layer.has_previous_state[0]:
         return None
     return layer.conv_states[0], layer.recurrent_states[0]
@@ -85,7 +90,9 @@ def _train(module: Any, x: Tensor, packing: Any) -> Tensor:
         parts = projection.convolve_parts((q, k, v), *weights, activation="silu", seq_idx=numbers, **options)
     else:
         qkv, *others = (own(x) for own in modules)
-        parts = seqmix.causal_conv(qkv, *weights, activation="silu", seq_idx=numbers, **options).split(_splits(module), -1)
+        parts = seqmix.causal_conv(qkv, *weights, activation="silu", seq_idx=numbers, **options).split(
+            _splits(module), -1
+        )
     if numbers is not None:  # a decay of zero ends a sequence too, and needs no count of them
         others[2] = others[2].masked_fill(packing.starts[..., None].to(x.device), torch.inf)
     return _finish(module, seqmix.delta_rule, [*parts, *others], **options).view(batch, length, -1)
@@ -94,5 +101,7 @@ def _train(module: Any, x: Tensor, packing: Any) -> Tensor:
 def _finish(module: Any, rule: Function, parts: list[Tensor], **options: Any) -> Tensor:
     (*qkv, gate, beta, raw), size = parts, module.head_v_dim
     q, k, v = (x.unflatten(-1, (-1, n)) for x, n in zip(qkv, (module.head_k_dim, module.head_k_dim, size)))
-    out = rule(q, k, v, beta, raw, normalize_qk=True, beta_logits=True, A_log=module.A_log, dt_bias=module.dt_bias, **options)
+    out = rule(
+        q, k, v, beta, raw, normalize_qk=True, beta_logits=True, A_log=module.A_log, dt_bias=module.dt_bias, **options
+    )
     return module.out_proj(module.norm(out, gate.unflatten(-1, (-1, size))).flatten(2))

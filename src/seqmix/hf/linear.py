@@ -48,9 +48,9 @@ def state_update(
         return mamba_ssm.selective_state_update(state, hidden_states, dt, A, B, C, **options)
     # A step has no gradient. The layers pass expansions of one number for each head.
     out, final = mamba_ssm.mamba_chunk_scan_combined(
-        hidden_states[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None], 1, D, z if z is None else z[:, None],
-        dt_bias if dt_bias is None else dt_bias[:, 0], state.clone(), dt_softplus=dt_softplus,
-        dt_limit=(-math.inf, math.inf), return_final_states=True,
+        hidden_states[:, None], dt[:, None, :, 0], A[:, 0, 0], B[:, None], C[:, None], 1, D,
+        z if z is None else z[:, None], dt_bias if dt_bias is None else dt_bias[:, 0], state.clone(),
+        dt_softplus=dt_softplus, dt_limit=(-math.inf, math.inf), return_final_states=True,
     )  # fmt: skip
     state.copy_(final)
     return out[:, 0]

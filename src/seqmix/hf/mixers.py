@@ -68,7 +68,11 @@ def find(module: nn.Module, name: str = "", owner: Any = None, seen: set[int] | 
     others = [part for part in inner if not (isinstance(part.module, nn.Conv1d) and part.module in module.children())]
     if kind == "RecurrentGemmaRecurrentBlock":
         return [_griffin(name, module)]
-    if kind == "MiniMaxLightningAttention" and methods.function_of(module, "forward") and module.head_dim <= MAX_KEY_SIZE:
+    if (
+        kind == "MiniMaxLightningAttention"
+        and methods.function_of(module, "forward")
+        and vars(module)["head_dim"] <= MAX_KEY_SIZE
+    ):
         return [Part(name, module, routes.LINEAR, [(module, "forward", linear.lightning)])]
     if hasattr(type(module), "patch_reduce"):  # so what padding's queries give, which no rule defines, matters
         why = "it pools its tokens into patches, padding included"
@@ -136,7 +140,9 @@ def _why_not_convolution(module: nn.Module) -> str | None:
 def _recurrent(name: str, module: nn.Module, jobs: frozenset[str], replacements: list[Any]) -> Iterator[Part]:
     job = next(job for job in (routes.DELTA_RULE, routes.LINEAR, routes.CONVOLUTION) if job in jobs)
     if job == routes.DELTA_RULE and _takes_delta_layer(module):
-        replacements = [(x, method, delta_layer.forward if method == "forward" else None) for x, method, _ in replacements]
+        replacements = [
+            (x, method, delta_layer.forward if method == "forward" else None) for x, method, _ in replacements
+        ]
     if left := _why_not_convolution(module):
         yield Part(name, module, job, [], left, True)
     elif job == routes.CONVOLUTION and _MIXER.search(type(module).__name__):

@@ -128,7 +128,9 @@ def convolve_step(
     return _activated(out, activation).mT
 
 
-def gated_norm(form: NormForm, stock: Function, module: Any, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
+def gated_norm(
+    form: NormForm, stock: Function, module: Any, hidden_states: Tensor, gate: Tensor | None = None
+) -> Tensor:
     if gate is None or gate.shape != hidden_states.shape:
         return stock(module, hidden_states, gate)
     return seqmix.gated_rms_norm(hidden_states, gate, module.weight, eps=module.variance_epsilon, **form._asdict())

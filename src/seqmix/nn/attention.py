@@ -1,7 +1,5 @@
 """Causal self-attention with rotary embeddings."""
 
-from itertools import pairwise
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn

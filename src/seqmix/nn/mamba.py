@@ -27,7 +27,11 @@ class Mamba2(Mixer):
         conv_width: int = 4, eps: float = 1e-5,
     ) -> None:  # fmt: skip
         super().__init__()
-        width, heads, groups = checked_size("width", width), checked_size("heads", heads), checked_size("groups", groups)
+        width, heads, groups = (
+            checked_size("width", width),
+            checked_size("heads", heads),
+            checked_size("groups", groups),
+        )
         head_size = checked_size("head_size", head_size, MAX_VALUE_SIZE)
         state_size = checked_size("state_size", state_size, MAX_KEY_SIZE)
         if checks.check_number("eps", eps) < 0:
@@ -72,4 +76,6 @@ class Mamba2(Mixer):
         step = {"beta": dt, "A": rates, "dt_bias": self.dt_bias, "dt_softplus": True}
         out = carried("linear_attention", cache, "state", layout, q, k, v, **step, D=self.D, scale=1.0).flatten(2)
         size = out.shape[-1] // self.groups
-        return self.out(seqmix.gated_rms_norm(out, gate, self.norm_weight, eps=self.eps, group_size=size, norm_before_gate=False))
+        return self.out(
+            seqmix.gated_rms_norm(out, gate, self.norm_weight, eps=self.eps, group_size=size, norm_before_gate=False)
+        )

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 import seqmix
 from seqmix import distributed
 from seqmix.distributed.shards import Group, find_shards
-from seqmix.nn.cache import Cache, check_cache, commit
 from seqmix.nn import projection
+from seqmix.nn.cache import Cache, check_cache, commit
 from seqmix.ops.conv.problem import MAX_WIDTH
 from seqmix.runtime import checks, private, sequences
 from seqmix.runtime.slots import Places

@@ -20,7 +20,11 @@ _NARROW = 512  # channels. Narrower parts are joined after all, since each produ
 
 def is_joinable(modules: Sequence[nn.Module]) -> bool:
     """Whether to `project` with these: in training, if nothing such as an adapter or a hook would be passed over."""
-    if not torch.is_grad_enabled() or private.in_forward_mode() or (not torch.compiler.is_compiling() and private.in_transform()):
+    if (
+        not torch.is_grad_enabled()
+        or private.in_forward_mode()
+        or (not torch.compiler.is_compiling() and private.in_transform())
+    ):
         return False
     return all(_is_plain(module) for module in modules)
 
@@ -35,7 +39,7 @@ def _is_plain(module: Any) -> bool:
 
 def project(x: Tensor, modules: Sequence[Any], splits: Sequence[int]) -> list[Tensor]:
     """The parts of the first module's output, which has the sizes `splits`, and then each other module's output."""
-    weights = [(module[0] if type(module) is nn.Sequential else module).weight for module in modules]
+    weights: list[Any] = [(module[0] if type(module) is nn.Sequential else module).weight for module in modules]
     if torch.is_autocast_enabled(kind := x.device.type) and x.dtype != torch.float64:
         x, *weights = (y.to(torch.get_autocast_dtype(kind)) for y in (x, *weights))
     parts = list(_Projection.apply(x, (*splits, *(len(weight) for weight in weights[1:])), *weights))

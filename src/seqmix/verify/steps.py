@@ -28,7 +28,9 @@ def on_pages(case: Case, page_size: int, dtype: torch.dtype | None = None) -> Ca
     """A dense case of attention as a step that appends nothing, with all its keys in shuffled pages."""
     batch, keys = case["k"].shape[:2]
     order = torch.randperm(batch * keys // page_size, generator=torch.Generator().manual_seed(0)).to(case["k"].device)
-    caches = {f"{x}_cache": case[x].view(-1, page_size, *case[x].shape[2:])[order].to(dtype or case[x].dtype) for x in "kv"}
+    caches = {
+        f"{x}_cache": case[x].view(-1, page_size, *case[x].shape[2:])[order].to(dtype or case[x].dtype) for x in "kv"
+    }
     options = {name: x for name, x in case.arguments.items() if name not in (*_DROPPED, "k", "v")}
     table = {"pages": order.argsort().int().view(batch, -1), "lengths": order.new_full((batch,), keys).int()}
     return Case("attention_step", options | caches | table)

@@ -47,7 +47,11 @@ def check_names():
         assert vars(importlib.import_module(name)).keys() >= catalog.contents(name).keys()
     for package in catalog.VERSIONS.keys() - {"fla"}:
         assert importlib.metadata.version(package) == sys.modules[package].__version__
-    for statement in ("import fla.models", "from flash_attn.bert_padding import nothing", "from mamba_ssm import Mamba"):
+    for statement in (
+        "import fla.models",
+        "from flash_attn.bert_padding import nothing",
+        "from mamba_ssm import Mamba",
+    ):
         with pytest.raises(ImportError, match="seqmix stands in for .* and has no"):
             exec(statement)
     with pytest.raises(AttributeError, match="has no fla.ops.chunk_rwkv7"):

@@ -5,12 +5,13 @@
 //
 // With more walks than processors, that would leave the last wave partly idle. So a team of blocks takes neighbouring
 // tracks side by side, such bundles of walks lie end to end on a line, and each team gets an equal share of the line. A
-// team goes through its share from the end. So of a walk that is cut, one team takes the first chunks at once, and hands
-// the state to the next, which takes the rest last of all. That changes no bit of the results.
+// team goes through its share from the end. So of a walk that is cut, one team takes the first chunks at once, and
+// hands the state to the next, which takes the rest last of all. That changes no bit of the results.
 #pragma once
 #include "pipeline.cuh"
 
-// A piece, as `prepare_walks` writes it. `tile_id` is its first chunk's, and `offset` its first token's in its sequence.
+// A piece, as `prepare_walks` writes it. `tile_id` is its first chunk's, and `offset` its first token's in its
+// sequence.
 struct Work {
   int batch, start, length, tile_id, number, sequence, offset, closes;
 };
@@ -88,7 +89,7 @@ struct Tour {
   bool has_part;
   int ticket;  // a block only ever waits for one with a lower ticket, which has started
   int chunks_before;
-  int bundle, member;  // the part's track, as its team's and its place in that
+  int bundle, member;    // the part's track, as its team's and its place in that
   int low, high, piece;  // what is left of its share, and the last piece in that
 
   // All the block's THREADS call this, and it returns whether `part` is to be walked. Each part gets new `barriers`, so
@@ -107,7 +108,8 @@ struct Tour {
       } else {
         follow_line<REVERSED>(course, is_first);
       }
-      for (u32 at = 0; at < sizeof(barriers) && !is_first; at += sizeof(u64)) barrier_retire(address_of(&barriers) + at);
+      for (u32 at = 0; at < sizeof(barriers) && !is_first; at += sizeof(u64))
+        barrier_retire(address_of(&barriers) + at);
       barriers.init();
       fence_shared_writes();
     }

@@ -24,7 +24,9 @@ struct StateRows {
     } else if (slot >= 0 && course.first.numbers.format == FP32) {
       each_element<float>(course.first, slot, [&](int i, const float* at) { state.x[i] = *at; });
     } else if (slot >= 0) {
-      const auto read = [&](int i, const unsigned short* at) { state.x[i] = Numbers::widened(course.first.numbers.format, *at); };
+      const auto read = [&](int i, const unsigned short* at) {
+        state.x[i] = Numbers::widened(course.first.numbers.format, *at);
+      };
       each_element<unsigned short>(course.first, slot, read);
     }
     return state;
@@ -34,7 +36,8 @@ struct StateRows {
     if (warp_uniform(tour.part.hands_over)) {
       Relay& relay = relay_of(tour.ticket);
       UNROLL for (int i = 0; i < 16; ++i) {
-        relay.quads[i][thread_index() % WARPGROUP] = {state.x[4 * i], state.x[4 * i + 1], state.x[4 * i + 2], state.x[4 * i + 3]};
+        relay.quads[i][thread_index() % WARPGROUP] = {state.x[4 * i], state.x[4 * i + 1], state.x[4 * i + 2],
+                                                      state.x[4 * i + 3]};
       }
     } else if (warp_uniform(tour.part.last) >= 0) {
       store(tour.part.last, state);
@@ -64,7 +67,8 @@ struct StateRows {
 
   template <int KEY_STRIDE, int VALUE_STRIDE, class Element, class Visit>
   DEVICE static void each_of_whole(Element* at, Visit visit) {
-    UNROLL for (int i = 0; i < 64; ++i) visit(i, at + (i / 4 * 8 + i % 2) * KEY_STRIDE + i / 2 % 2 * 8 * VALUE_STRIDE);
+    UNROLL for (int i = 0; i < 64; ++i)
+      visit(i, at + (i / 4 * 8 + i % 2) * KEY_STRIDE + i / 2 % 2 * 8 * VALUE_STRIDE);
   }
 
   // The address moves on step by step, and is pinned, or 64 offsets would be found ahead of a walk and fill registers.
@@ -76,7 +80,8 @@ struct StateRows {
     Element* at = static_cast<Element*>(states.numbers.data) + slot * states.slot_stride + head * states.head_stride;
     at += key * states.key_stride + value * states.value_stride;
     if (course.key_size == 128 && course.value_size % 64 == 0 && warp_uniform(first_value) < course.value_size) {
-      // A whole tile in one of the usual layouts takes a tenth of the instructions, which run once and so miss the cache.
+      // A whole tile in one of the usual layouts takes a tenth of the instructions, which run once and so miss the
+      // cache.
       if (states.key_stride == 128 && states.value_stride == 1) return each_of_whole<128, 1>(at, visit);
       if (states.key_stride == 1 && states.value_stride == 128) return each_of_whole<1, 128>(at, visit);
     }

@@ -57,7 +57,9 @@ class Call(NamedTuple):
         if intermediates and torch.is_grad_enabled():
             raise ValueError("return_intermediate_states needs gradients to be disabled, got them enabled")
         state = initial_state.mT if v_first and initial_state is not None else initial_state
-        return cls(state, return_state, v_first, context, (hints.get("chunk_size") or _USUAL_CHUNK) if intermediates else 0)
+        return cls(
+            state, return_state, v_first, context, (hints.get("chunk_size") or _USUAL_CHUNK) if intermediates else 0
+        )
 
     def run(self, operator: str, *tensors: Any, **options: Any) -> Any:
         """`tensors` start with q, k and v."""
@@ -98,4 +100,8 @@ class Call(NamedTuple):
             options |= {"snapshot_counts": (self.chunk * numbers[1:]).expand_as(taken), "snapshot_slots": taken}
         out = getattr(seqmix, f"{operator}_step")(*tensors, state=pool, **options)
         entering = pool[count:].unflatten(0, (batch, -1))
-        return out, self._final(pool[:count].clone()), (entering.mT if self.v_first else entering).to(k.dtype).contiguous()
+        return (
+            out,
+            self._final(pool[:count].clone()),
+            (entering.mT if self.v_first else entering).to(k.dtype).contiguous(),
+        )

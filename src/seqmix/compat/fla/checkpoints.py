@@ -10,7 +10,8 @@ import seqmix
 
 # The options that a layer of seqmix.nn fixes, where fla's layer has them.
 _FIXED = {"use_short_conv": True, "use_beta": True, "qk_activation": "silu", "qk_norm": "l2"}
-_NAMES = "DeltaNet", "GatedDeltaNet", "KimiDeltaAttention"
+# The activation of each layer's output gate.
+_GATES = {"DeltaNet": None, "GatedDeltaNet": "silu", "KimiDeltaAttention": "sigmoid"}
 
 
 def convert_layer(layer: Any) -> nn.Module:
@@ -18,16 +19,15 @@ def convert_layer(layer: Any) -> nn.Module:
 
     Its parameters are copies, with their dtypes and devices.
     """
-    kind = next((base.__name__ for base in type(layer).__mro__ if base.__name__ in _NAMES), None)
+    kind = next((base.__name__ for base in type(layer).__mro__ if base.__name__ in _GATES), None)
     if kind is None or not hasattr(layer, "q_proj"):
-        raise TypeError(f"layer must be fla's {', '.join(_NAMES)} or a subclass, got {type(layer)}")
+        raise TypeError(f"layer must be fla's {', '.join(_GATES)} or a subclass, got {type(layer)}")
     gate = getattr(layer.o_norm, "activation", None)
-    gates = {"DeltaNet": [None], "GatedDeltaNet": ["swish", "silu"], "KimiDeltaAttention": ["sigmoid"]}[kind]
     for name, value in _FIXED.items():
         if getattr(layer, name, value) != value:
             raise ValueError(f"layer must have {name}={value!r}, got {getattr(layer, name)!r}")
-    if gate not in gates:
-        raise ValueError(f"layer's output gate (use_gate and its activation) must be {gates[0]!r}, got {gate!r}")
+    if ("silu" if gate == "swish" else gate) != _GATES[kind]:
+        raise ValueError(f"layer's output gate (use_gate and its activation) must be {_GATES[kind]!r}, got {gate!r}")
     with torch.device("meta"):
         ours = getattr(seqmix.nn, kind)(layer.hidden_size, layer.num_heads, **_options(layer, kind))
 

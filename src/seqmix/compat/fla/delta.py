@@ -38,7 +38,9 @@ def chunk_delta_rule(
             stacklevel=2,
         )
     call = Call.of(initial_state, output_final_state, False, hints)
-    return call.run("delta_rule", q, k, v, beta, scale=scale, normalize_qk=use_qk_l2norm_in_kernel, cu_seqlens=cu_seqlens)
+    return call.run(
+        "delta_rule", q, k, v, beta, scale=scale, normalize_qk=use_qk_l2norm_in_kernel, cu_seqlens=cu_seqlens
+    )
 
 
 def chunk_gated_delta_rule(
@@ -187,7 +189,7 @@ def _beta(logits: bool, allow_neg_eigval: bool) -> dict[str, Any]:
 
 
 def _gate(raw: bool, g: Any, A_log: Any, dt_bias: Any, lower_bound: float | None) -> dict[str, Any]:
-    """As in fla, the formula's parameters may have any shape, and have no effect on gates that are already log decays."""
+    """As in fla, the formula's parameters may have any shape, and are ignored if the gates are log decays."""
     if not raw:
         return {}
     if A_log is None or g is None:
@@ -203,7 +205,9 @@ def fused_kda_gate(
     """Log decays from raw gates [..., heads, K]. `use_gate_in_kernel` does the same without this pass."""
     checks.check_float("g", g)
     if A_log is not None and (g.dim() < 2 or A_log.numel() != g.shape[-2]):
-        raise ValueError(f"g must have shape [..., heads, K] with the {A_log.numel()} heads of A_log, got {list(g.shape)}")
+        raise ValueError(
+            f"g must have shape [..., heads, K] with the {A_log.numel()} heads of A_log, got {list(g.shape)}"
+        )
     raw = g.float() if dt_bias is None else g.float() + dt_bias.view(g.shape[-2:])
     rates = 1 if A_log is None else A_log.float().exp().view(-1, 1)
     return (-rates * F.softplus(raw) if lower_bound is None else lower_bound * (rates * raw).sigmoid()).to(output_dtype)

@@ -64,7 +64,9 @@ def chunk_lightning_attn(
     **hints: Any,
 ) -> Any:  # fmt: skip
     decays = _lightning_decays(q, layer_idx, num_layers)
-    return chunk_simple_gla(q, k, v, None, decays, scale, initial_state, output_final_state, cu_seqlens=cu_seqlens, **hints)
+    return chunk_simple_gla(
+        q, k, v, None, decays, scale, initial_state, output_final_state, cu_seqlens=cu_seqlens, **hints
+    )
 
 
 def fused_recurrent_lightning_attn(
@@ -81,7 +83,7 @@ def chunk_hgrn(
     cu_seqlens: Tensor | None = None,
 ) -> Any:  # fmt: skip
     """h = exp(g) h + x, on [batch, time, channels]."""
-    states = {"initial_state": initial_state, "return_state": output_final_state}
+    states: dict[str, Any] = {"initial_state": initial_state, "return_state": output_final_state}
     results = seqmix.scan(g, x, log_gates=True, cu_seqlens=cu_seqlens, **states)
     return results if output_final_state else (results, None)
 
@@ -97,7 +99,9 @@ def parallel_attn(
     """Causal softmax attention."""
     if g is not None:
         raise ValueError("g must be None, since seqmix's attention has no forgetting gate, got a tensor")
-    out = seqmix.attention(q, k, v, causal=True, scale=scale, window=window_size, sinks=sink_bias, cu_seqlens=cu_seqlens)
+    out = seqmix.attention(
+        q, k, v, causal=True, scale=scale, window=window_size, sinks=sink_bias, cu_seqlens=cu_seqlens
+    )
     return out.to(output_dtype or out.dtype)
 
 

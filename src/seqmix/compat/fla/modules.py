@@ -30,7 +30,10 @@ def causal_conv1d(
     options |= {"seq_idx": seq_idx} if cu_seqlens is None else {}
     if initial_state is not None or output_final_state:
         weight = F.pad(weight, (1, 0))  # for the token that fla's states hold beyond those that are read
-        options |= {"initial_state": None if initial_state is None else initial_state.mT, "return_state": output_final_state}
+        options |= {
+            "initial_state": None if initial_state is None else initial_state.mT,
+            "return_state": output_final_state,
+        }
     if cp_context is None:
         results = seqmix.causal_conv(x, weight, bias, **options)
     elif "return_state" in options:
@@ -47,7 +50,9 @@ def causal_conv1d_update(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """One token of each sequence. `cache` is updated in place."""
     tokens = x.reshape(-1, 1, x.shape[-1])
-    out = seqmix.causal_conv_step(tokens, weight, bias, state=cache.mT, activation=_activation(activation)).view(x.shape)
+    out = seqmix.causal_conv_step(tokens, weight, bias, state=cache.mT, activation=_activation(activation)).view(
+        x.shape
+    )
     return out if residual is None else out + residual, cache
 
 
@@ -69,7 +74,9 @@ class ShortConvolution(nn.Conv1d):
         if cache is not None and cu_seqlens is None and x.shape[1] == 1 and not torch.is_grad_enabled():
             return self.step(x, residual, cache, output_final_state)
         states = cache, output_final_state
-        return causal_conv1d(x, self.weight[:, 0], self.bias, residual, *states, self.activation, None, cu_seqlens, **more)
+        return causal_conv1d(
+            x, self.weight[:, 0], self.bias, residual, *states, self.activation, None, cu_seqlens, **more
+        )
 
     def step(
         self, x: Tensor, residual: Tensor | None, cache: Tensor | None, output_final_state: bool = False,
@@ -106,7 +113,9 @@ class RMSNorm(Norm):
     ) -> None:  # fmt: skip
         super().__init__(hidden_size, eps, device, dtype, weight=elementwise_affine, bias=elementwise_affine and bias)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False) -> Any:
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False
+    ) -> Any:
         return rms_norm(x, self.weight, self.bias, residual, self.eps, prenorm, residual_in_fp32)
 
 
@@ -119,7 +128,12 @@ class FusedRMSNormGated(Norm):
         self.activation = activation
 
     def forward(
-        self, x: Tensor, g: Tensor, residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False
+        self,
+        x: Tensor,
+        g: Tensor,
+        residual: Tensor | None = None,
+        prenorm: bool = False,
+        residual_in_fp32: bool = False,
     ) -> Any:
         return rms_norm_gated(x, g, self.weight, None, self.activation, residual, prenorm, residual_in_fp32, self.eps)
 
@@ -148,7 +162,9 @@ class RotaryEmbedding(nn.Module):
     ) -> None:  # fmt: skip
         super().__init__()
         if scale_base is not None or not pos_idx_in_fp32:
-            raise ValueError(f"scale_base must be None and pos_idx_in_fp32 True, got {scale_base} and {pos_idx_in_fp32}")
+            raise ValueError(
+                f"scale_base must be None and pos_idx_in_fp32 True, got {scale_base} and {pos_idx_in_fp32}"
+            )
         self.dim, self.base, self.interleaved = dim, float(base), interleaved
 
     def forward(

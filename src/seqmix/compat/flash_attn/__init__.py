@@ -1,8 +1,8 @@
 """The functions of flash-attn 2, and those of FlashAttention 1.
 
 With `return_attn_probs` each returns (output, log-sum-exp, probabilities). The probabilities are
-[sequences, heads, queries, keys], normalised, and negative where dropped. Without dropout they are computed only if they
-are read. Maximum lengths are hints, and ignored.
+[sequences, heads, queries, keys], normalised, and negative where dropped. Without dropout they are computed only if
+they are read. Maximum lengths are hints, and ignored.
 
 The packed-tensor variants take the later arguments of the plain ones, by position or by name.
 """

@@ -1,4 +1,4 @@
-"""flash-attn's private forward and backward, with which ring attention and diffusers take one block of keys at a time."""
+"""flash-attn's private forward and backward, with which ring attention and diffusers take keys in blocks."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""FlashAttention 1's functions. Its causal mask lines up the first query with the first key, not the last with the last."""
+"""FlashAttention 1's functions. Its causal mask lines up the first query with the first key."""
 
 from typing import Any
 
@@ -44,7 +44,8 @@ def flash_attn_unpadded_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **kwarg
 
 def flash_blocksparse_attn_func(
     qkv: Tensor, cu_seqlens: Tensor, blockmask: Tensor, dropout_p: float, max_s: int | None,
-    softmax_scale: float | None = None, causal: bool = False, return_attn_probs: bool = False, convert_mask: bool = True,
+    softmax_scale: float | None = None, causal: bool = False, return_attn_probs: bool = False,
+    convert_mask: bool = True,
 ) -> Any:  # fmt: skip
     """qkv is [total, 3, heads, dim]. `blockmask` holds 0 or 1 for each block of 16 queries and 256 keys.
 
@@ -63,6 +64,10 @@ def convert_blockmask(blockmask: Tensor, causal: bool = False) -> Tensor:
     """[columns, rows] integers: for each block of keys its blocks of queries, and then -1."""
     chosen = blockmask != 0
     so_far = chosen.cumsum(1)
-    entries = _FLAGS * torch.arange(len(chosen), device=chosen.device)[:, None] + (so_far == 1) + 2 * (so_far == so_far[:, -1:])
+    entries = (
+        _FLAGS * torch.arange(len(chosen), device=chosen.device)[:, None]
+        + (so_far == 1)
+        + 2 * (so_far == so_far[:, -1:])
+    )
     order = (~chosen).to(torch.uint8).argsort(dim=0, stable=True)
     return entries.where(chosen, -1).gather(0, order).T.int().contiguous()

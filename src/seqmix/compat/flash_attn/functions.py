@@ -70,7 +70,8 @@ def flash_attn_varlen_func(
         checks.check_cu_seqlens("cu_seqlens_k", cu_seqlens_k, q.device, 1)
         out, lse = seqmix.attention_step(
             q[None], k_cache=k, v_cache=v, lengths=cu_seqlens_k.diff(), pages=block_table, cu_seqlens=cu_seqlens_q,
-            causal=causal, alibi_slopes=alibi_slopes, return_lse=True, **score_options(softmax_scale, window_size, softcap),
+            causal=causal, alibi_slopes=alibi_slopes, return_lse=True,
+            **score_options(softmax_scale, window_size, softcap),
         )  # fmt: skip
         return (out[0], marked(lse[0]), q.new_empty(0)) if return_attn_probs else out[0]
     rest = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs

@@ -105,7 +105,7 @@ def delta_rule_step(
             as [slots, HV, V, K].
         slots: [sequences] integers: each sequence's slot, by default its own number. Below 0 marks padding.
         token_slots: [batch, time] integers: store the state after each token there, instead of the last in `slots`.
-        initial_slots: [sequences] integers: where to read the first state, instead of `slots`. Below 0 starts from zero.
+        initial_slots: [sequences] integers: where to read the first state, if not `slots`. Below 0 starts from zero.
         snapshot_counts, snapshot_slots: [sequences, snapshots] integers: also store the state after so many of this
             call's tokens in these slots. A slot below 0 takes no snapshot.
         out: like `v`, to take the output.
@@ -119,7 +119,7 @@ def delta_rule_step(
     lower_bound = _checked_raw_gate(log_decay, A_log, dt_bias, lower_bound)
     options = _checked_options(q, scale, normalize_qk, beta_logits, beta_scale, lower_bound)
     tensors = q, k, v, beta, log_decay, A_log, None, dt_bias, None, state, out
-    return STEP(Step(*tensors, *places, *options, backends.requested(backend)))[0]
+    return STEP(Step._make((*tensors, *places, *options, backends.requested(backend))))[0]
 
 
 def check_tokens(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor | None) -> None:

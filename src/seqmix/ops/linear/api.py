@@ -104,7 +104,7 @@ def linear_attention_step(
     arguments.check_step(q, v, state, out, places)
     options = checked_options(q, scale, A, dt_softplus, dt_limit)
     tensors = q, k, v, beta, log_decay, None, A, dt_bias, D, state, out
-    return STEP(Step(*tensors, *places, *options, backends.requested(backend)))[0]
+    return STEP(Step._make((*tensors, *places, *options, backends.requested(backend))))[0]
 
 
 def check_tokens(

@@ -45,7 +45,9 @@ def scan(
     """
     if isinstance(inputs, Tensor) and inputs.is_complex():
         options = {"dim": dim, "reverse": reverse, "log_gates": log_gates, "cu_seqlens": cu_seqlens}
-        results = _scan_complex(gates, inputs, initial_state, options | {"deterministic": deterministic, "backend": backend})
+        results = _scan_complex(
+            gates, inputs, initial_state, options | {"deterministic": deterministic, "backend": backend}
+        )
         return results if return_state else results[0]
     gates, dim = checked_gates(gates, inputs, dim)
     _check_sequences(inputs, dim, initial_state, cu_seqlens)
@@ -54,7 +56,9 @@ def scan(
     return (out, rest[0]) if return_state else out
 
 
-def _scan_complex(gates: Tensor, inputs: Tensor, initial: Tensor | None, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def _scan_complex(
+    gates: Tensor, inputs: Tensor, initial: Tensor | None, options: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
     def real(x: Any) -> Any:
         return x.real if isinstance(x, Tensor) and x.is_complex() else x
 
@@ -65,7 +69,9 @@ def _scan_complex(gates: Tensor, inputs: Tensor, initial: Tensor | None, options
     _check_sequences(inputs.real, dim, real(initial), options["cu_seqlens"])
     dtype = torch.promote_types(inputs.dtype, torch.complex64)
     tensors = gates.to(dtype).expand_as(inputs), inputs.to(dtype), None if initial is None else initial.to(dtype)
-    out, last = complex_scan(real_scan, *tensors, options["cu_seqlens"], dim, bool(options["reverse"]), options["log_gates"])
+    out, last = complex_scan(
+        real_scan, *tensors, options["cu_seqlens"], dim, bool(options["reverse"]), options["log_gates"]
+    )
     return out.to(inputs.dtype), last
 
 

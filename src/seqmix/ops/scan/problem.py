@@ -50,7 +50,7 @@ class Problem(NamedTuple):
         sequences.check_boundaries("cu_seqlens", self.cu_seqlens, self.inputs.shape[self.dim])
 
     def _like_inputs(self, dtype: torch.dtype) -> Tensor:
-        """With no gaps, and the axes of `inputs` in their order in memory. More than three are merged, so keep theirs."""
+        """With no gaps, and with up to three axes in the order of `inputs` in memory. More axes are merged."""
         shape, given = self.inputs.shape, self.inputs.stride()
         order = list(range(len(shape)))
         if len(shape) <= 3 and all(stride > 0 for stride in given):

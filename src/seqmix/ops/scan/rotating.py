@@ -1,8 +1,8 @@
 """The scan of complex numbers, made of real ones.
 
 A gate is r e^(i theta). In a frame that has turned by the sum of its sequence's thetas so far, the gate is only r, and
-scales the real and the imaginary part alike. Those sums are whole numbers of tiny steps, so they are exact modulo a turn
-at any length, and no sequence's rounding or NaN reaches another.
+scales the real and the imaginary part alike. Those sums are whole numbers of tiny steps, so they are exact modulo a
+turn at any length, and no sequence's rounding or NaN reaches another.
 """
 
 import math
@@ -37,12 +37,15 @@ def complex_scan(
 
     def solve(terms: Tensor) -> tuple[Tensor, Tensor]:
         terms = terms * frames.conj()
-        real, imag = (real_scan(sizes, part(terms), None if initial is None else part(initial)) for part in (torch.real, torch.imag))
+        real, imag = (
+            real_scan(sizes, part(terms), None if initial is None else part(initial))
+            for part in (torch.real, torch.imag)
+        )
         return torch.complex(real[0], imag[0]) * frames, torch.complex(real[1], imag[1]) * last_frames
 
     if not (gates.requires_grad and torch.is_grad_enabled()) or length == 0:
         return solve(inputs)
-    # The gates enter as a term of value zero, whose gradient is theirs. It holds at a zero gate too, which has no angle.
+    # The gates enter as a term of value zero, whose gradient is theirs. That serves a zero gate too, with no angle.
     with torch.no_grad():
         before = solve(inputs)[0].roll(-1 if reverse else 1, dim)
         opening = before.new_zeros(()) if initial is None else _by_token(initial, sequence, dim, cu_seqlens is not None)

@@ -121,7 +121,9 @@ def _variant(p: Problem) -> Variant:
 
 
 def _forward_tiles(p: Problem) -> tiling.Tiles:
-    return tiling.forward(int(p.q.shape[3]), int(p.v.shape[3]), p.blocks is not None, config.walks_far(p), p.softcap is not None)
+    return tiling.forward(
+        int(p.q.shape[3]), int(p.v.shape[3]), p.blocks is not None, config.walks_far(p), p.softcap is not None
+    )
 
 
 def _backward_tiles(p: Problem) -> tuple[tiling.Tiles, ...]:

@@ -95,7 +95,7 @@ struct Consumer {
     }
     if (ballot(!record.adds_first)) {
       shared.turn_came.wait(step);
-    UNROLL for (int i = 0; i < N / 8; ++i) {
+      UNROLL for (int i = 0; i < N / 8; ++i) {
         const Quad x = load_fresh(&args.sums[record.entry].columns[8 * slab + i].own());
         d_q.set(2 * i, d_q[2 * i] + Pair{x.a, x.b});
         d_q.set(2 * i + 1, d_q[2 * i + 1] + Pair{x.c, x.d});

@@ -81,7 +81,7 @@ struct Loader {
         args.k.prefetch<Tile<OUTER, QK_WIDTH>::SLABS>(records.schedule.job(number).at);
         args.v.prefetch<Tile<OUTER, V_WIDTH>::SLABS>(records.schedule.job(number).at);
       }
-    NO_UNROLL for (int i = 0; i < max(steps, 1); ++i) {
+      NO_UNROLL for (int i = 0; i < max(steps, 1); ++i) {
         if (i < steps) load_queries(step++);
         if (i == 0) load_keys(number);
       }
@@ -144,5 +144,6 @@ struct EightColumns {
 };
 template <int N>
 DEVICE void write_columns(EightColumns* to, const Accumulator<N>& a) {
-  UNROLL for (int i = 0; i < N / 8; ++i) to[i].own() = {a.x[4 * i], a.x[4 * i + 1], a.x[4 * i + 2], a.x[4 * i + 3]};
+  UNROLL for (int i = 0; i < N / 8; ++i)
+    to[i].own() = {a.x[4 * i], a.x[4 * i + 1], a.x[4 * i + 2], a.x[4 * i + 3]};
 }

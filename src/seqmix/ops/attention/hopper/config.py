@@ -23,7 +23,7 @@ def section(p: Problem, keys: int, by_key: bool) -> int:
 def wave(p: Problem) -> int:
     """`wave` of jobs.cuh. In a packed batch, jobs keep in step less well, which pays only with grouped heads.
 
-    Jobs that take turns must all walk one way. Waves also make the order in which dK and dV are summed depend on the batch.
+    Jobs that take turns must all walk one way. With waves, the order of dK's and dV's sums depends on the batch.
     """
     pays = p.right == 0 and (p.cu_seqlens is None or p.q.shape[2] > p.k.shape[2])
     return hardware.describe(p.q.device).processors if pays and not ordered(p) else 0

@@ -47,7 +47,7 @@ struct Softmax {
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       Pair most = s[lower];
       UNROLL for (int pair = 2 + lower; pair < s.PAIRS; pair += 2)
-          most = {fmaxf(most.x, s[pair].x), fmaxf(most.y, s[pair].y)};
+        most = {fmaxf(most.x, s[pair].x), fmaxf(most.y, s[pair].y)};
       const float highest = row_max(fmaxf(most.x, most.y)) * to_base_2;
       const float new_top = highest > top[lower] + SLACK ? highest : top[lower];
       const float shift = new_top == minus_infinity() ? 0 : new_top;
@@ -70,12 +70,8 @@ struct Turns {
   DEVICE explicit Turns(int consumer) : consumer(consumer) {
     if (consumer == CONSUMERS - 1) pass();
   }
-  DEVICE void take() const {
-    sync_threads(OWN_BARRIERS + consumer, 2 * WARPGROUP);
-  }
-  DEVICE void pass() const {
-    signal_threads(OWN_BARRIERS + (consumer + 1) % CONSUMERS, 2 * WARPGROUP);
-  }
+  DEVICE void take() const { sync_threads(OWN_BARRIERS + consumer, 2 * WARPGROUP); }
+  DEVICE void pass() const { signal_threads(OWN_BARRIERS + (consumer + 1) % CONSUMERS, 2 * WARPGROUP); }
 };
 
 struct Consumer {
@@ -123,8 +119,8 @@ struct Consumer {
     softmax.absorb(s, common.to_base_2);
     if constexpr (DROPOUT) {
       const DropoutKeys dropout = record.dropout;
-      UNROLL for (int i = 0; i < INNER / 2; ++i) s.x[i] =
-          dropout.keeps(common, mask.row, token + own_column(0), i) ? s.x[i] : 0;
+      UNROLL for (int i = 0; i < INNER / 2; ++i)
+        s.x[i] = dropout.keeps(common, mask.row, token + own_column(0), i) ? s.x[i] : 0;
     }
   }
 

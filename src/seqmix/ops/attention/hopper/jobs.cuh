@@ -23,8 +23,8 @@ struct Step {
   int token;    // the same within its sequence, or -1 when no step is left
   int rows;     // from there to the sequence's end
   DropoutKeys dropout;
-  u32 live[LIVE_WORDS];  // if HAS_DEAD_KEYS and not BY_KEY: a bit for each of its keys
-  bool partial;          // if HAS_DEAD_KEYS: some key is not live, or BY_KEY some pair does not count
+  u32 live[LIVE_WORDS];               // if HAS_DEAD_KEYS and not BY_KEY: a bit for each of its keys
+  bool partial;                       // if HAS_DEAD_KEYS: some key is not live, or BY_KEY some pair does not count
   int pages[PIECES], places[PIECES];  // if PAGED
   // The rest if BY_KEY. A turn counts the key tiles up to and including one that adds to these queries' dQ.
   bool adds_first, adds_last;
@@ -212,8 +212,8 @@ DEVICE int list_jobs(const Common& common, Schedule<DEPTH>& schedule) {
     int steps = walk.count;
     if (RANGED || common.blocks) {
       steps = 0;
-  NO_UNROLL for (int first = 0; first < walk.count; first += 32) steps +=
-          count_bits(walk.steps(common, job, first));
+      NO_UNROLL for (int first = 0; first < walk.count; first += 32)
+        steps += count_bits(walk.steps(common, job, first));
     }
     const bool all_live = !(RANGED && BY_KEY) || list_live_keys<OUTER>(common, job.sight, job.first, job.live);
     if (lane() == 0) {

@@ -49,7 +49,7 @@ struct Consumer {
       Scores d_weights;
       multiply<V_WIDTH, FORMAT>(d_weights, OVERWRITE, along(operands.v), along(operands.d_out[stage]));
       handed.filled.wait(step);
-    UNROLL for (int i = 0; i < INNER / 8; ++i) {
+      UNROLL for (int i = 0; i < INNER / 8; ++i) {
         const Quad x = factors[i].own();
         s.set(2 * i, {x.a, x.b});
         s.set(2 * i + 1, {x.c, x.d});

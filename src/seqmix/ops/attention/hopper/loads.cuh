@@ -46,7 +46,9 @@ struct KeyStream {
         const Step& record = schedule.await_step(step);
         Keys& keys = tiles[u32(step) % DEPTH];
         const bool ragged = clears && (HAS_DEAD_KEYS ? record.partial : common.packed() && record.rows < INNER);
-        const auto start = [&](u32 event) { PAGED ? load_pages(x, keys, record, event) : x.load(keys, record.at, event); };
+        const auto start = [&](u32 event) {
+          PAGED ? load_pages(x, keys, record, event) : x.load(keys, record.at, event);
+        };
         filler.fill(barriers.ring.filled.at(step), sizeof(keys), start, ragged,
                     {record.rows, HAS_DEAD_KEYS ? record.live : nullptr}, keys);
       }

@@ -14,7 +14,8 @@ DEVICE float minus_infinity() { return as_float(0xff800000); }
 // Turns products into scores, short of the factor `to_base_2`.
 DEVICE void cap_scores(const Common& common, Scores& s) {
   if (SOFTCAP) {
-  UNROLL for (float& x : s.x) x = hyperbolic_tangent(x * common.cap_scale);
+    UNROLL for (float& x : s.x)
+      x = hyperbolic_tangent(x * common.cap_scale);
   }
 }
 

@@ -66,7 +66,9 @@ struct Cache {
     const int added = appended < 0 ? queries : appended;
     return length >= 0 && length <= capacity - added ? length + added : -1;
   }
-  DEVICE int first_key(int sequence, int keys) const { return starts.data ? max(min(starts[sequence], i64(keys)), i64(0)) : 0; }
+  DEVICE int first_key(int sequence, int keys) const {
+    return starts.data ? max(min(starts[sequence], i64(keys)), i64(0)) : 0;
+  }
   // Or -1 if there is none.
   DEVICE int page(int sequence, int key) const {
     const i64 number = pages.data ? pages[i64(sequence) * width + key / page_size] : sequence;
@@ -134,7 +136,8 @@ struct Sight {
   }
   DEVICE bool any_live(const Common& common, int key, int count) const {
     u32 bits = 0;
-    NO_UNROLL for (int word = key & -32; word < key + count; word += 32) bits |= aligned_live_bits(common, word);
+    NO_UNROLL for (int word = key & -32; word < key + count; word += 32)
+      bits |= aligned_live_bits(common, word);
     return bits != 0;
   }
 

@@ -219,7 +219,13 @@ def begin_step(plan: Plan, p: Step, out: Any, lse: Any, most_short: int | None, 
         }
     plan.launch(_attend, count * key_heads * tiles * splits, cfg, **_arguments(plan, p), **shared, tiles=tiles)
     if splits > 1:
-        rows = _FEW_SPLITS if splits <= _FEW_SPLITS else _SOME_SPLITS if splits <= _SOME_SPLITS else step_config.MOST_SPLITS
+        rows = (
+            _FEW_SPLITS
+            if splits <= _FEW_SPLITS
+            else _SOME_SPLITS
+            if splits <= _SOME_SPLITS
+            else step_config.MOST_SPLITS
+        )
         cfg = replace(cfg, rows=rows, warps=1 if rows <= _SOME_SPLITS else 4)
         plan.launch(
             _combine, count * heads * queries, replace(cfg, stages=1), **shared, sinks=plan.dense(p.sinks), **layout,

@@ -52,7 +52,8 @@ struct Walker {
   DEVICE void load_gates(int step) const {
     if (chunk_at(step) < 0) return;
     const GateTile tile(args.common);
-    tile.fetch(args.gates, shared.gates, piece.values(chunk_at(step)), shared.events.gates_loaded.expect(step, tile.bytes()));
+    tile.fetch(args.gates, shared.gates, piece.values(chunk_at(step)),
+               shared.events.gates_loaded.expect(step, tile.bytes()));
   }
   DEVICE void load_keys(int step) const {
     const int chunk = chunk_at(step);

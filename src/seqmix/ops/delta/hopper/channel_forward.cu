@@ -93,7 +93,10 @@ struct Inverter {
       multiply<KEY_SIZE, FORMAT>(pairs, OVERWRITE, along(q), along(k));
       finish<0>(pairs);
     }
-    if (!MAPS && holds_diagonal()) UNROLL for (int i = 0; i < 2; ++i) shared.own_scores[own_row(i)] = diagonal(pairs, i);
+    if (!MAPS && holds_diagonal()) {
+      UNROLL for (int i = 0; i < 2; ++i)
+        shared.own_scores[own_row(i)] = diagonal(pairs, i);
+    }
     if (leads_warpgroup()) await_stores<0>();
     sync_warpgroup();
     if (leads_warpgroup()) shared.events.measured.arrive(chunk);
@@ -314,7 +317,9 @@ struct Walker {
 
 KERNEL(seqmix_delta_channel_forward, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
-  const auto next = [&](bool is_first) { return next_part<Budget::THREADS, /*REVERSED=*/false>(args.common.walk, shared, is_first); };
+  const auto next = [&](bool is_first) {
+    return next_part<Budget::THREADS, /*REVERSED=*/false>(args.common.walk, shared, is_first);
+  };
   if (!next(true)) return;
   if (Budget::is_helper()) {
     Budget::become_helper();

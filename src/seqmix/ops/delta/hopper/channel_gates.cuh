@@ -43,8 +43,8 @@ struct GateTile {
   DEVICE explicit GateTile(const ChannelWalk& common) : wide(common.wide_gates) {}
   DEVICE u32 bytes() const { return (wide ? 4 : 2) * BOX_BYTES; }
   DEVICE void fetch(const Tensor& x, Box (&boxes)[2][2], Position at, u32 event) const {
-    UNROLL for (int half = 0; half < 2; ++half, at.channel += wide ? 128 : 64) wide ? x.load<2>(boxes[half], at, event)
-                                                                                    : x.load<1>(boxes[half], at, event);
+    UNROLL for (int half = 0; half < 2; ++half, at.channel += wide ? 128 : 64)
+      wide ? x.load<2>(boxes[half], at, event) : x.load<1>(boxes[half], at, event);
   }
   DEVICE void prefetch(const Tensor& x, Position at) const { wide ? x.prefetch<4>(at) : x.prefetch<2>(at); }
 
@@ -57,7 +57,8 @@ struct GateTile {
   DEVICE Accumulator<CHUNK> read(Box (&boxes)[2]) const {
     Accumulator<CHUNK> raw;
     if (wide) {
-      UNROLL for (int i = 0; i < 32; ++i) raw.x[i] = element(boxes, i);
+      UNROLL for (int i = 0; i < 32; ++i)
+        raw.x[i] = element(boxes, i);
     } else {
       const auto x = load<true>(boxes[0]);
       raw.fill([&](int pair) { return x[pair]; });
@@ -66,9 +67,10 @@ struct GateTile {
   }
   // A whole warpgroup calls this, and must `publish` before it calls `send`.
   DEVICE void write(Box (&boxes)[2], const Accumulator<CHUNK>& a) const {
-    if (wide)
-      UNROLL for (int i = 0; i < 32; ++i) element(boxes, i) = a.x[i];
-    else
+    if (wide) {
+      UNROLL for (int i = 0; i < 32; ++i)
+        element(boxes, i) = a.x[i];
+    } else
       store<true>(boxes, rounded<BF16>(a));
   }
   DEVICE void send(const Tensor& x, Box (&boxes)[2], Position at, int half, int rows) const {
@@ -169,7 +171,8 @@ struct Decays {
   DEVICE Decays(const ChannelWalk& common, int head, Box (&gates)[2], int rows)
       : running(GateTile(common).read(gates)), total{} {
     with_formula(common, head, [&](auto formula) {
-      UNROLL for (int i = 0; i < 32; ++i) running.x[i] = formula(running.x[i], i).log_decay;
+      UNROLL for (int i = 0; i < 32; ++i)
+        running.x[i] = formula(running.x[i], i).log_decay;
     });
     clear_after(rows, running);
     sum_over_time<false, true>(running, total);

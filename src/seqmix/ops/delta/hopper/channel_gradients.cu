@@ -1,6 +1,6 @@
 // KDA's gradients of q, k and the gates, for all chunks in parallel, from the entering state S, the leaving state's
-// gradient D, and E and dV of the two walks. chunked/triton/gradients.py has the equations, and says why the terms of N must
-// come from the products' rounded operands.
+// gradient D, and E and dV of the two walks. chunked/triton/gradients.py has the equations, and says why the terms of N
+// must come from the products' rounded operands.
 //
 // A block takes every `blocks`-th chunk. The value side is used up early, so the next chunk's loads overlap the rest.
 // The keys and gates are needed to the end, so theirs come from L2 and overlap the next chunk's first products.
@@ -133,15 +133,17 @@ struct Worker {
   }
   DEVICE float channel_sum(int which, int token) const {
     float sum = 0;
-    UNROLL for (int i = 0; i < 8; ++i) sum += shared.warp_sums[which][i][token];
+    UNROLL for (int i = 0; i < 8; ++i)
+      sum += shared.warp_sums[which][i][token];
     return sum;
   }
 
   // dP by warpgroup 0, and dL by warpgroup 1.
   DEVICE void store_pairs(const Factors& factors, const Accumulator<CHUNK>& d_pairs) {
-    if (holds_diagonal())
-      UNROLL for (int i = 0; i < 2; ++i) shared.diagonals[half][own_row(i)] =
-          diagonal(d_pairs, i) * (half ? 1 : factors.q_norm[own_row(i)]);
+    if (holds_diagonal()) {
+      UNROLL for (int i = 0; i < 2; ++i)
+        shared.diagonals[half][own_row(i)] = diagonal(d_pairs, i) * (half ? 1 : factors.q_norm[own_row(i)]);
+    }
     const auto operand = narrowed<CHUNK>(shared.whole_d_pairs[half], [&](int pair) {
       const int row = own_row(pair % 2);
       return up_to(row - 1, pair, d_pairs[pair] * (half ? -factors.k_norm[row] : factors.q_norm[row]));
@@ -174,7 +176,8 @@ struct Worker {
 
   // Adds the share of the pairs in dP and dL, whose decay is later(i) earlier(j).
   template <class Later, class Earlier, class Products>
-  DEVICE void add_pairs(const Factors& factors, const Box& d_p, const Box& d_l, Later later, Earlier earlier, Products products) {
+  DEVICE void add_pairs(const Factors& factors, const Box& d_p, const Box& d_l, Later later, Earlier earlier,
+                        Products products) {
     const auto add_rows = [&](Accumulator<CHUNK>& d_x, const Accumulator<CHUNK>& by, const Narrowed<FORMAT, CHUNK>& x) {
       UNROLL for (int pair = 0; pair < 16; ++pair) {
         d_x.set(pair, d_x[pair] + by[pair] * later(pair));
@@ -218,7 +221,8 @@ struct Worker {
     }
     NO_UNROLL for (Level level = {0}; level.number < LEVELS; ++level.number) {
       auto d_pairs = load(shared.own[half][D_PAIRS]);
-      UNROLL for (int i = 0; i < 16; ++i) d_pairs.x[i] &= pair_mask(level.has(2 * i), level.has(2 * i + 1));
+      UNROLL for (int i = 0; i < 16; ++i)
+        d_pairs.x[i] &= pair_mask(level.has(2 * i), level.has(2 * i + 1));
       store(&shared.errors[half], d_pairs);
       decay.fill([&](int pair) { return decays.level_factors(level, pair); });
       publish();
@@ -249,9 +253,10 @@ struct Worker {
         sums[0][i / 2 % 2] += d_gate * gate.by_rate;
         sums[1][i / 2 % 2] += d_running.x[i];
       }
-      if (args.common.formula != GIVEN)
+      if (args.common.formula != GIVEN) {
         UNROLL for (int i = 0; i < 2; ++i)
-            store_row_sums(args.gate_sums + (2 * i64(chunk.entry) + i) * KEY_SIZE + 64 * half, sums[i]);
+          store_row_sums(args.gate_sums + (2 * i64(chunk.entry) + i) * KEY_SIZE + 64 * half, sums[i]);
+      }
     });
     sync_warpgroup();  // no warp still reads W X
     tile.write(shared.own[half], d_running);
@@ -344,9 +349,10 @@ struct Worker {
     load_values(step + 1);
     const Method method = shared.steepness.method();
     const bool mild = method == AT_ONCE;  // in which case each state has half of the decay already
-    if (holds_diagonal())
-      UNROLL for (int i = 0; i < 2; ++i) shared.d_whole[64 * half + own_row(i)] =
-          d_whole[i] * (mild ? 1 : power_of_2(decays.total[i]));
+    if (holds_diagonal()) {
+      UNROLL for (int i = 0; i < 2; ++i)
+        shared.d_whole[64 * half + own_row(i)] = d_whole[i] * (mild ? 1 : power_of_2(decays.total[i]));
+    }
     sync_warp();
 
     through_states(factors, decays, mild, d_w);

@@ -44,7 +44,8 @@ struct Pairer {
       multiply(columns, OVERWRITE, own, along(decayed.boxes[K_OUT], 16 * block));
       finish<0>(columns, own);
       // A plain copy would tie these registers to those of `pairs`, and the assembler would serialise all products.
-      UNROLL for (int i = 0; i < 8; ++i) pairs.x[8 * block + i] = depth[4 * block + i / 2] > i % 2 ? columns.x[i] : 0;
+      UNROLL for (int i = 0; i < 8; ++i)
+        pairs.x[8 * block + i] = depth[4 * block + i / 2] > i % 2 ? columns.x[i] : 0;
     }
     sync_block();
   }
@@ -56,7 +57,8 @@ struct Pairer {
       UNROLL for (int first = 0; first < CHUNK; first += 32) {  // there are no registers for all columns at once
         Accumulator<32> all;
         find(all, K_IN, first);
-        UNROLL for (int i = first / 2; i < first / 2 + 16; ++i) pairs.x[i] = level.has(i) ? all.x[i % 16] : pairs.x[i];
+        UNROLL for (int i = first / 2; i < first / 2 + 16; ++i)
+          pairs.x[i] = level.has(i) ? all.x[i % 16] : pairs.x[i];
       }
       sync_block();
     }

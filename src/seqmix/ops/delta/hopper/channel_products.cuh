@@ -39,7 +39,8 @@ struct BlockProducts {
   float steps[BLOCKS - 1][2];
 
   DEVICE BlockProducts(const Blocks& blocks, bool one_middle) : one_middle(one_middle) {
-    UNROLL for (int i = 0; i < 2 * (BLOCKS - 1); ++i) steps[i / 2][i % 2] = blocks.step(i / 2, i % 2);
+    UNROLL for (int i = 0; i < 2 * (BLOCKS - 1); ++i)
+      steps[i / 2][i % 2] = blocks.step(i / 2, i % 2);
   }
 
   template <class... Terms>
@@ -66,7 +67,8 @@ struct BlockProducts {
     commit_products();
     finish<0>(sums);
     // A plain copy would tie these registers to those of `d`, and the assembler would serialise all products.
-    UNROLL for (int pair = 0; pair < 4; ++pair) d.set(4 * BLOCK + pair, sums[(DOWN ? 4 * BLOCK : 0) + pair] + Pair{0, 0});
+    UNROLL for (int pair = 0; pair < 4; ++pair)
+      d.set(4 * BLOCK + pair, sums[(DOWN ? 4 * BLOCK : 0) + pair] + Pair{0, 0});
     if constexpr (N > 16) {
       Accumulator<N - 16> rest;
       rest.fill([&](int pair) { return sums[(DOWN ? 0 : 4) + pair] * steps[DOWN ? BLOCK - 1 : BLOCK][pair % 2]; });

@@ -21,7 +21,7 @@ struct Decayed {
   template <bool WITH_Q>
   DEVICE void find_units(const Box (&keys)[2][2], int half) const {
     if constexpr (SCALED) {
-    UNROLL for (int i = !WITH_Q; i < 2; ++i) {
+      UNROLL for (int i = !WITH_Q; i < 2; ++i) {
         const Unit unit = unit_of<CHUNK>(scales.whole[i], load<true, FORMAT>(keys[i][half]));
         if (thread_index() == 0) scales.units[i] = unit.rows[0] * power_of_2(-MILD / 2);
       }
@@ -36,7 +36,7 @@ struct Decayed {
     UNROLL for (int step = 0; step < 4; ++step) {
       Fragments<FORMAT, 16> raw[2];
       UNROLL for (int i = FIRST != Q_IN; i < 2; ++i)
-          load_matrices<true>(raw[i].x, matrix_row<true>(&keys[i][half], step));
+        load_matrices<true>(raw[i].x, matrix_row<true>(&keys[i][half], step));
       Accumulator<16> factors;
       UNROLL for (int use = FIRST; use <= LAST; ++use) {
         if (use != K_IN || FIRST == K_IN) factors.fill([&](int pair) { return factor(use, 4 * step + pair); });
@@ -49,9 +49,10 @@ struct Decayed {
   DEVICE void write_all(const Box (&keys)[2][2], int half, const Decays& decays, bool mild) const {
     write<!WITH_Q, K_OUT>(
         keys, half, [&](int use, int pair) { return use == K_OUT ? decays.out(mild, pair) : decays.in(mild, pair); });
-    if (lane() % 4 == 0)
-      UNROLL for (int i = 0; i < 2; ++i) scales.decay[64 * half + own_row(i)] =
-          power_of_2(decays.total[i] * (mild ? 0.5f : 1));
+    if (lane() % 4 == 0) {
+      UNROLL for (int i = 0; i < 2; ++i)
+        scales.decay[64 * half + own_row(i)] = power_of_2(decays.total[i] * (mild ? 0.5f : 1));
+    }
   }
 
   // A walk calls this before and after a mild chunk. In any other, it does between reading and writing the state.
@@ -68,8 +69,8 @@ DEVICE void join_squares(Box& both, const Box& scores, const Box& inverse) {
   const Depth depth;
   auto joined = load(scores);
   const auto above = load<true>(inverse);
-  UNROLL for (int pair = 0; pair < 16; ++pair) joined.x[pair] =
-      (joined.x[pair] & scores_mask(depth[pair])) | (above.x[pair] & ~scores_mask(depth[pair]));
+  UNROLL for (int pair = 0; pair < 16; ++pair)
+    joined.x[pair] = (joined.x[pair] & scores_mask(depth[pair])) | (above.x[pair] & ~scores_mask(depth[pair]));
   store(&both, joined);
 }
 

@@ -1,9 +1,9 @@
 // What the delta rule's Hopper kernels share.
 //
 // A block's track is one slice of VALUE_SIZE channels of one value head. The state is held transposed, [V, K], in
-// float32, and each of two warpgroups owns 64 of its value channels. TMA pads narrower heads with zeros. Raw q and k are
-// the products' operands, in FORMAT. Norms, scale, beta and a decay per head multiply the results. operands.cuh rounds
-// the other operands.
+// float32, and each of two warpgroups owns 64 of its value channels. TMA pads narrower heads with zeros. Raw q and k
+// are the products' operands, in FORMAT. Norms, scale, beta and a decay per head multiply the results. operands.cuh
+// rounds the other operands.
 //
 // With MAPS, a kernel finds a piece's affine map instead of its results. Even blocks start from a zero state, and odd
 // ones from the identity with zero values.

@@ -103,7 +103,8 @@ struct Walker {
       bulk_load(address_of(&shared.state), args.walk.states + piece.slice_entry(chunk), sizeof(SavedState), event);
       args.v.load<2>(shared.values, piece.values(chunk), event);
     }
-    args.d_out.load<2>(shared.gradients[0], piece.values(chunk), shared.events.d_out_loaded.expect(step, 2 * BOX_BYTES));
+    args.d_out.load<2>(shared.gradients[0], piece.values(chunk),
+                       shared.events.d_out_loaded.expect(step, 2 * BOX_BYTES));
   }
 
   // Only a piece's last chunk, the first step, can be short.
@@ -204,7 +205,8 @@ struct Walker {
     float sums[2] = {};
     UNROLL for (int box = 0; box < 2; ++box) {
       const auto state = load<false, FORMAT>(shared.state.boxes[half][box]);
-      UNROLL for (int pair = 0; pair < 16; ++pair) add_dot(sums[pair % 2], state[pair], d_state[16 * box + pair]);
+      UNROLL for (int pair = 0; pair < 16; ++pair)
+        add_dot(sums[pair % 2], state[pair], d_state[16 * box + pair]);
     }
     const float sum = warp_sum(sums[0] + sums[1]);
     if (lane() == 0) shared.sums.decay[half][warp()] = sum * unit_at(&shared.units.state).rows[0];
@@ -215,11 +217,13 @@ struct Walker {
   DEVICE void finish_pairs(const Factors& factors, Accumulator<CHUNK>& d_pairs, Accumulator<CHUNK>& products) {
     const float* row_norms = half ? factors.k_norm : factors.q_norm;
     float rows[2] = {}, columns[16] = {};
-    if (holds_diagonal()) UNROLL for (int i = 0; i < 2; ++i) {
+    if (holds_diagonal()) {
+      UNROLL for (int i = 0; i < 2; ++i) {
         const int row = own_row(i);
         const float own_score = diagonal(products, i) * factors.q_norm[row] * factors.k_norm[row];
         shared.sums.own[half][row] = diagonal(d_pairs, i) * (half ? 1 : own_score);
       }
+    }
     UNROLL for (int pair = 0; pair < CHUNK / 4; ++pair) {
       const int row = own_row(pair % 2);
       const Pair decay = factors.pair_decay(factors.log_decay[row], pair);
@@ -350,7 +354,9 @@ struct Walker {
 
 KERNEL(seqmix_delta_head_backward, 2 * WARPGROUP, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
-  const auto next = [&](bool is_first) { return next_part<2 * WARPGROUP, /*REVERSED=*/true>(args.walk, shared, is_first); };
+  const auto next = [&](bool is_first) {
+    return next_part<2 * WARPGROUP, /*REVERSED=*/true>(args.walk, shared, is_first);
+  };
   if (!next(true)) return;
   do {  // in any other form of this loop, the compiler loses track of what a warp's threads agree on
     Walker{args, Piece(args.walk.course, shared.tour.part), shared, warpgroup()}.run();

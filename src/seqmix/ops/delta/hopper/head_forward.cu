@@ -85,7 +85,7 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
     sync_warpgroup();
     finish<0>(with_q);
 
-  UNROLL for (int pair = 0; pair < CHUNK / 4; ++pair) {
+    UNROLL for (int pair = 0; pair < CHUNK / 4; ++pair) {
       const int row = own_row(pair % 2);
       const Pair weight = factors.pair_weight(row, pair);
       with_q.set(pair, up_to(row, pair, with_q[pair] * weight * factors.q_norm[row]));
@@ -182,7 +182,9 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
 
 KERNEL(seqmix_delta_head_forward, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
-  const auto next = [&](bool is_first) { return next_part<Budget::THREADS, /*REVERSED=*/false>(args.walk, shared, is_first); };
+  const auto next = [&](bool is_first) {
+    return next_part<Budget::THREADS, /*REVERSED=*/false>(args.walk, shared, is_first);
+  };
   if (!next(true)) return;
   if (Budget::is_helper()) {
     Budget::become_helper();

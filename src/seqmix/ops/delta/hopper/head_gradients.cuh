@@ -19,7 +19,8 @@ struct Sums {
 
 DEVICE void sum_radial(float* sums, const Accumulator<64>& gradient, const Fragments<FORMAT, 64>& x) {
   float rows[2] = {};
-  UNROLL for (int pair = 0; pair < 16; ++pair) add_dot(rows[pair % 2], gradient[pair], x[pair]);
+  UNROLL for (int pair = 0; pair < 16; ++pair)
+    add_dot(rows[pair % 2], gradient[pair], x[pair]);
   store_row_sums(sums, rows);
 }
 
@@ -33,7 +34,8 @@ DEVICE void stage_gradient(const Walk& walk, Box& box, const Accumulator<64>& gr
     along_x[i] = (radial[0][own_row(i)] + radial[1][own_row(i)]) * norm * norm;
   }
   auto result = fragments<FORMAT, 64>([&](int pair) { return gradient[pair] - x[pair] * along_x[pair % 2]; });
-  UNROLL for (int pair = 0; pair < 16; ++pair) result.x[pair] = own_row(pair % 2) < rows ? result.x[pair] : MINUS_ZEROS;
+  UNROLL for (int pair = 0; pair < 16; ++pair)
+    result.x[pair] = own_row(pair % 2) < rows ? result.x[pair] : MINUS_ZEROS;
   store(&box, result);
 }
 

@@ -20,20 +20,24 @@ DEVICE Fragments<FP16, 16> invert_block(const Accumulator<16>& negated, Box& roo
   const auto terms = [&](u32 row) {
     return reinterpret_cast<float*>(room.vectors[first]) + 24 * row;
   };  // in different banks
-  UNROLL for (int pair = 0; pair < 4; ++pair) *
-      reinterpret_cast<Pair*>(terms(own_row(pair % 2) % 16) + own_column(pair)) = negated[pair];
+  UNROLL for (int pair = 0; pair < 4; ++pair)
+    *reinterpret_cast<Pair*>(terms(own_row(pair % 2) % 16) + own_column(pair)) = negated[pair];
   sync_warp();
   float row[16];
-  UNROLL for (int i = 0; i < 16; ++i) row[i] = i == own;
-  UNROLL for (int later = 15; later > 0; --later) UNROLL for (int four = 0; four < later; four += 4) {
-    const Quad x = *reinterpret_cast<const Quad*>(terms(later) + four);
-    const float term[4] = {x.a, x.b, x.c, x.d};
-    UNROLL for (int i = 0; i < 4 && four + i < later; ++i) row[four + i] += row[later] * term[i];
+  UNROLL for (int i = 0; i < 16; ++i)
+    row[i] = i == own;
+  UNROLL for (int later = 15; later > 0; --later) {
+    UNROLL for (int four = 0; four < later; four += 4) {
+      const Quad x = *reinterpret_cast<const Quad*>(terms(later) + four);
+      const float term[4] = {x.a, x.b, x.c, x.d};
+      UNROLL for (int i = 0; i < 4 && four + i < later; ++i)
+        row[four + i] += row[later] * term[i];
+    }
   }
   sync_warp();
   Vector eight;
-  UNROLL for (int i = 0; i < 4; ++i) eight.words[i] =
-      lane() < 16 ? pack<FP16>(row[2 * i], row[2 * i + 1]) : pack<FP16>(row[8 + 2 * i], row[9 + 2 * i]);
+  UNROLL for (int i = 0; i < 4; ++i)
+    eight.words[i] = lane() < 16 ? pack<FP16>(row[2 * i], row[2 * i + 1]) : pack<FP16>(row[8 + 2 * i], row[9 + 2 * i]);
   room.at(first + own, 2 * warp() + lane() / 16) = eight;
   sync_warp();
   return load_diagonal_block(room);
@@ -44,7 +48,8 @@ DEVICE Fragments<FP16, 16> invert_block(const Accumulator<16>& negated, Box& roo
 DEVICE void invert(const Box& negated, const Accumulator<16>& own_block, Box& result) {
   const auto block = invert_block(own_block, result);
   Fragments<FP16, 64> inverse;
-  UNROLL for (int pair = 0; pair < 16; ++pair) inverse.x[pair] = pair / 4 == warp() ? block.x[pair % 4] : 0;
+  UNROLL for (int pair = 0; pair < 16; ++pair)
+    inverse.x[pair] = pair / 4 == warp() ? block.x[pair % 4] : 0;
   UNROLL for (int level = 0; level < 2; ++level) {
     store(&result, inverse);
     fence_shared_writes();
@@ -55,11 +60,13 @@ DEVICE void invert(const Box& negated, const Accumulator<16>& own_block, Box& re
     finish<0>(product);
     // T is block diagonal so far, so the corners of T L are those of T L_corner.
     auto corners = rounded<FP16>(product);
-    UNROLL for (int pair = 0; pair < 16; ++pair) corners.x[pair] = in_corner(pair) ? corners.x[pair] : 0;
+    UNROLL for (int pair = 0; pair < 16; ++pair)
+      corners.x[pair] = in_corner(pair) ? corners.x[pair] : 0;
     multiply(product, OVERWRITE, corners, down(&result));
     finish<0>(product);
     corners = rounded<FP16>(product);
-    UNROLL for (int pair = 0; pair < 16; ++pair) inverse.x[pair] = in_corner(pair) ? corners.x[pair] : inverse.x[pair];
+    UNROLL for (int pair = 0; pair < 16; ++pair)
+      inverse.x[pair] = in_corner(pair) ? corners.x[pair] : inverse.x[pair];
     sync_warpgroup();
   }
   store(&result, inverse);

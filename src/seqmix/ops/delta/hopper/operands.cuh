@@ -42,13 +42,15 @@ struct AllRows {
   float warps[4 * WARPGROUPS];
   DEVICE void gather(const float (&own)[2]) {
     float top = fmaxf(own[0], own[1]);
-    UNROLL for (int lanes = 1; lanes < 32; lanes *= 2) top = fmaxf(top, shuffle_xor(top, lanes));
+    UNROLL for (int lanes = 1; lanes < 32; lanes *= 2)
+      top = fmaxf(top, shuffle_xor(top, lanes));
     if (lane() == 0) warps[thread_index() / 32 % (4 * WARPGROUPS)] = top;
     WARPGROUPS == 1 ? sync_warpgroup() : sync_block();
   }
   DEVICE float largest(float) const {
     float top = warps[0];
-    UNROLL for (int i = 1; i < 4 * WARPGROUPS; ++i) top = fmaxf(top, warps[i]);
+    UNROLL for (int i = 1; i < 4 * WARPGROUPS; ++i)
+      top = fmaxf(top, warps[i]);
     return top;
   }
 };
@@ -57,8 +59,8 @@ struct AllRows {
 template <int N, class Sharing, class Tile>
 DEVICE Unit unit_of(Sharing&& share, const Tile& x) {
   float top[2] = {LEAST_TOP, LEAST_TOP};
-  UNROLL for (int pair = 0; pair < N / 4; ++pair) top[pair % 2] =
-      fmaxf(fmaxf(top[pair % 2], fabsf(x[pair].x)), fabsf(x[pair].y));
+  UNROLL for (int pair = 0; pair < N / 4; ++pair)
+    top[pair % 2] = fmaxf(fmaxf(top[pair % 2], fabsf(x[pair].x)), fabsf(x[pair].y));
   share.gather(top);
   return {{share.largest(top[0]) / LARGEST_OPERAND, share.largest(top[1]) / LARGEST_OPERAND}};
 }

@@ -102,7 +102,7 @@ class _Walks:
         sums = finishing.new_sums(plan, chunks, p, parts=chunks.geometry.slices)
         shares = finishing.new_shares(plan, found, self.strands // members, p.v.dtype)
         d_states, bundles = plan.new("d_states", (tile_ids, strands, VALUES, KEYS), p.v.dtype), strands // members
-        inputs = {name: InRows(x, CHUNK) for name, x in dict(q=self.q, k=self.k, v=self.v, d_out=d_out).items()}
+        inputs = {name: InRows(x, CHUNK) for name, x in {"q": self.q, "k": self.k, "v": self.v, "d_out": d_out}.items()}
         blocks = least(tile_ids * bundles, processors)
         for number in range(passes):
             kept = {"states": d_states, "first_strand": number * strands, "strands": strands}

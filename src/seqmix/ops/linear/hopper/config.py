@@ -34,7 +34,7 @@ def halves(processors: int, key_heads: int, walks: int) -> bool:
 
 @arithmetic
 def members(processors: int, chunks: int, strands: int) -> int:
-    """Of the `strands` that share q and k, those whose gradients one job sums: all, unless `chunks` jobs are too few."""
+    """Of the `strands` that share q and k, those whose gradients one job sums: all, unless that leaves few jobs."""
     divisors = [n for n in range(strands, 0, -1) if strands % n == 0]
     return next((n for n in divisors if chunks * (strands // n) >= _FULL * processors), 1)
 

@@ -1,8 +1,9 @@
-// Linear attention's gradients of q, k and the gates, for all chunks in parallel, from each chunk's entering state S and
-// its leaving state's gradient D. chunked/triton/gradients.py has the equations.
+// Linear attention's gradients of q, k and the gates, for all chunks in parallel, from each chunk's entering state S
+// and its leaving state's gradient D. chunked/triton/gradients.py has the equations.
 //
-// A job is one chunk of one bundle of strands that share q and k. It takes its strands one after another, and sums their
-// gradients in registers. One warpgroup finds dQ and the other dK, as mirror images with their own tokens as rows:
+// A job is one chunk of one bundle of strands that share q and k. It takes its strands one after another, and sums
+// their gradients in registers. One warpgroup finds dQ and the other dK, as mirror images with their own tokens as
+// rows:
 //
 //   dQ += e^G (dO S^T) + (dO V^T * decay) W        dK += beta (e^(G_C - G) (V D^T) + (V dO^T * decay) Q)
 //
@@ -52,7 +53,9 @@ struct Job {
   DEVICE Position keys(const Arguments& args) const {
     return {chunk.batch, chunk.start, bundle * args.members / (args.course.group * args.course.slices), 0};
   }
-  DEVICE Strand strand(const Arguments& args, int member) const { return {args.course, bundle * args.members + member}; }
+  DEVICE Strand strand(const Arguments& args, int member) const {
+    return {args.course, bundle * args.members + member};
+  }
 };
 
 // A block takes every `blocks`-th job.
@@ -93,14 +96,16 @@ DEVICE void load_jobs(const Arguments& args, Shared& shared) {
         bulk_load(address_of(&stage.d_state), args.d_states.at(job.tile_id, strand), sizeof(SavedState), event);
       };
       shared.strands.await_room(step);
-      filler.fill(shared.strands.filled.at(step), sizeof(Stage) + sizeof(Gates), load_strand, ragged, usable, stage.v, stage.d_out);
+      filler.fill(shared.strands.filled.at(step), sizeof(Stage) + sizeof(Gates), load_strand, ragged, usable, stage.v,
+                  stage.d_out);
       if (member > 0) continue;
       const auto load_keys = [&](u32 event) {
         args.q.load(shared.q, job.keys(args), event);
         args.k.load(shared.k, job.keys(args), event);
       };
       shared.keys.await_room(job.number);
-      filler.fill(shared.keys.filled.at(job.number), 2 * sizeof(shared.q), load_keys, ragged, usable, shared.q, shared.k);
+      filler.fill(shared.keys.filled.at(job.number), 2 * sizeof(shared.q), load_keys, ragged, usable, shared.q,
+                  shared.k);
     }
   });
 }
@@ -121,7 +126,8 @@ DEVICE void sum_tokens(const Arguments& args, Shared& shared, const Job& job, St
   Stage& stage = shared.stages[step % STAGES];
   float terms[8] = {}, by_decay = 0;
   for (int i = 0; i < SavedState::SLABS; ++i) add_products(terms, stage.state.slabs[i], stage.d_state.slabs[i]);
-  UNROLL for (float term : terms) by_decay += term;
+  UNROLL for (float term : terms)
+    by_decay += term;
   const Gates& gates = shared.gates[step % STAGES];
   by_decay = warp_sum(by_decay) * power_of_2(gates.log_decay[CHUNK - 1]);
 
@@ -179,7 +185,8 @@ struct Consumer {
     auto scaled = fragments<BF16, VALUES>([&](int pair) { return values[pair] * factors[pair % 2]; });
     multiply(gradients[block], ADD, scaled, down(state));
     finish<1>(read);
-    UNROLL for (int pair = 0; pair < 16; ++pair) add_dot(dots[pair % 2], read[pair], values[pair]);
+    UNROLL for (int pair = 0; pair < 16; ++pair)
+      add_dot(dots[pair % 2], read[pair], values[pair]);
   }
 
   // Adds a block's gradient through its pairs with the block `met`. `factors` are the
@@ -187,7 +194,8 @@ struct Consumer {
   DEVICE void through_pairs(int block, int met, const Stage& stage, const Gates& gates, const float (&factors)[2],
                             float (&dots)[2], float (&diagonals)[2]) {
     Accumulator<64> d_pairs;
-    multiply<VALUES>(d_pairs, OVERWRITE, along(BY_KEY ? stage.v : stage.d_out, 64 * block), along(BY_KEY ? stage.d_out : stage.v, 64 * met));
+    multiply<VALUES>(d_pairs, OVERWRITE, along(BY_KEY ? stage.v : stage.d_out, 64 * block),
+                     along(BY_KEY ? stage.d_out : stage.v, 64 * met));
     const float running[2] = {gates.log_decay[64 * block + own_row(0)], gates.log_decay[64 * block + own_row(1)]};
     const Depth depth;
     finish<0>(d_pairs, gradients[block]);
@@ -219,13 +227,15 @@ struct Consumer {
       UNROLL for (int lower = 0; lower < 2; ++lower) {
         const int token = 64 * block + own_row(lower);
         const float beta = BY_KEY ? gates.beta[token] : 1;
-        edge[lower] = BY_KEY ? power_of_2(gates.log_decay[CHUNK - 1] - gates.log_decay[token]) : args.scale * power_of_2(gates.log_decay[token]);
+        edge[lower] = BY_KEY ? power_of_2(gates.log_decay[CHUNK - 1] - gates.log_decay[token])
+                             : args.scale * power_of_2(gates.log_decay[token]);
         by_state[lower] = beta * edge[lower];
         by_pairs[lower] = beta * args.scale;
       }
       float state_dots[2] = {}, pair_dots[2] = {}, diagonals[2] = {};
       through_state(block, stage, by_state, state_dots);
-      UNROLL for (int lower = 0; lower < 2; ++lower) state_dots[lower] *= edge[lower];
+      UNROLL for (int lower = 0; lower < 2; ++lower)
+        state_dots[lower] *= edge[lower];
       store_row_sums(sums.through_state[BY_KEY] + 64 * block, state_dots);
       UNROLL for (int met = BY_KEY ? block : 0; met <= (BY_KEY ? 1 : block); ++met) {
         through_pairs(block, met, stage, gates, by_pairs, pair_dots, diagonals);
@@ -249,7 +259,8 @@ struct Consumer {
       UNROLL for (int block = 0; block < 2; ++block) {
         const i64 token = i64(job.chunk.batch) * args.course.length + job.chunk.start + 64 * block;
         Vector* first = (BY_KEY ? args.d_k : args.d_q) + (token * shares + job.bundle) * vectors;
-        store_rows(first, i64(shares) * vectors, job.chunk.length - 64 * block, args.course.key_size, rounded<BF16>(gradients[block]));
+        store_rows(first, i64(shares) * vectors, job.chunk.length - 64 * block, args.course.key_size,
+                   rounded<BF16>(gradients[block]));
       }
     });
   }

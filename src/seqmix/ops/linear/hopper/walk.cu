@@ -1,5 +1,5 @@
-// Linear attention's walk through time, in either direction. Per step of 64 tokens, with W = beta K, P = lower<Q, W> and
-// decays as in docs/linear-attention.md:
+// Linear attention's walk through time, in either direction. Per step of 64 tokens, with W = beta K, P = lower<Q, W>
+// and decays as in docs/linear-attention.md:
 //
 //   forward      O = Q S + P V + D V            S' = y S + W^T V
 //   BACKWARDS    dV = W dS + P^T dO + D dO      dS' = y dS + Q^T dO
@@ -66,7 +66,9 @@ struct Piece {
   // Where a track has one strand, the second warpgroup repeats it, and stores nothing.
   DEVICE Strand strand(int warpgroup) const { return {course, first_strand + min(warpgroup, strands - 1)}; }
   DEVICE int token(int step) const { return (BACKWARDS ? steps - 1 - step : step) * STEP; }
-  DEVICE Position values(int token, Strand strand) const { return {batch, start + token, strand.head, strand.first_value}; }
+  DEVICE Position values(int token, Strand strand) const {
+    return {batch, start + token, strand.head, strand.first_value};
+  }
 };
 
 DEVICE void load_steps(const Arguments& args, const Piece piece, Shared& shared) {
@@ -183,7 +185,8 @@ struct Walker {
     if (MAPS || !stores) return;
     if (args.out.data) args.out.store(piece.values(token, strand), own.out, piece.length - token);
     if (leads_warpgroup()) {
-      if (keeps) bulk_store(args.kept.at(piece.tile_id + token / CHUNK, strand), address_of(&own.state), sizeof(own.state));
+      if (keeps)
+        bulk_store(args.kept.at(piece.tile_id + token / CHUNK, strand), address_of(&own.state), sizeof(own.state));
       commit_stores();
     }
   }

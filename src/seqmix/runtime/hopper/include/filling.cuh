@@ -14,7 +14,8 @@ template <int ROWS, int CHANNELS>
 DEVICE void clear_other_rows(Tile<ROWS, CHANNELS>& tile, UsableRows usable) {
   NO_UNROLL for (int row = (usable.bits ? 0 : usable.count) + lane() / 8; row < ROWS; row += 4) {
     if (usable.has(row)) continue;
-    UNROLL for (auto& slab : tile.slabs) slab.vectors[row][lane() % 8] = {};
+    UNROLL for (auto& slab : tile.slabs)
+      slab.vectors[row][lane() % 8] = {};
   }
 }
 

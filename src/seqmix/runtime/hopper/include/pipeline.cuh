@@ -9,7 +9,9 @@ struct Events {
   u64 barriers[DEPTH];
   DEVICE u32 at(int step) const { return address_of(&barriers[u32(step) % DEPTH]); }
   DEVICE void init(int arrivals) {
-    UNROLL for (int i = 0; i < DEPTH; ++i) barrier_init(at(i), arrivals); }
+    UNROLL for (int i = 0; i < DEPTH; ++i)
+      barrier_init(at(i), arrivals);
+  }
   DEVICE void arrive(int step) { barrier_arrive(at(step)); }
   // Arrives, and makes the event wait for so many bytes too. Returns what the copies report to.
   DEVICE u32 expect(int step, u32 bytes) {
@@ -45,7 +47,8 @@ struct Ring {
 // Shares a box's vectors among a warpgroup's threads.
 template <class Visit>
 DEVICE void each_vector(Visit visit) {
-  UNROLL for (u32 row = 0; row < 64; row += 16) visit(row + thread_index() % WARPGROUP / 8, thread_index() % 8);
+  UNROLL for (u32 row = 0; row < 64; row += 16)
+    visit(row + thread_index() % WARPGROUP / 8, thread_index() % 8);
 }
 
 // A 16-bit tensor [batch, time, heads, channels] in global memory. Strides are in bytes.
@@ -62,18 +65,20 @@ struct Tensor {
   // 64 tokens of 64 channels, for each box.
   template <int BOXES>
   DEVICE void load(Box* boxes, Position at, u32 event) const {
-    UNROLL for (int i = 0; i < BOXES; ++i, at.channel += 64) tensor_load(address_of(boxes + i), map, at, event);
+    UNROLL for (int i = 0; i < BOXES; ++i, at.channel += 64)
+      tensor_load(address_of(boxes + i), map, at, event);
   }
   template <int BOXES>
   DEVICE void prefetch(Position at) const {
-    UNROLL for (int i = 0; i < BOXES; ++i, at.channel += 64) tensor_prefetch(map, at);
+    UNROLL for (int i = 0; i < BOXES; ++i, at.channel += 64)
+      tensor_prefetch(map, at);
   }
 
   // The tensor must have been described for so many ROWS. What lies outside it loads as zeros.
   template <int ROWS, int CHANNELS>
   DEVICE void load(Tile<ROWS, CHANNELS>& tile, Position at, u32 event) const {
     UNROLL for (int i = 0; i < tile.SLABS; ++i, at.channel += 64)
-        tensor_load(address_of(&tile.slabs[i]), map, at, event);
+      tensor_load(address_of(&tile.slabs[i]), map, at, event);
   }
 
   // Stores a box's first `rows` rows. A whole warpgroup calls this, and its leader must then commit the store. TMA

@@ -59,7 +59,7 @@ DEVICE void multiply(Accumulator<N>& d, Into into, Fragments<F, TERMS>& a, Opera
   if (into == ADD) d.pin_all();
   begin_products();
   UNROLL for (int step = 0; step < TERMS / 16; ++step)
-      wgmma<F, N, DOWN>(d.x, a.x + 4 * step, b.descriptor(step), into == ADD || step > 0);
+    wgmma<F, N, DOWN>(d.x, a.x + 4 * step, b.descriptor(step), into == ADD || step > 0);
   commit_products();
 }
 
@@ -68,7 +68,7 @@ template <int TERMS, Format F = BF16, int N, bool A_DOWN, u32... A_BYTES, bool B
 DEVICE void append(Accumulator<N>& d, Into into, Operand<A_DOWN, A_BYTES...> a, Operand<B_DOWN, B_BYTES...> b) {
   static_assert(TERMS % 16 == 0);
   UNROLL for (int step = 0; step < TERMS / 16; ++step)
-      wgmma<F, N, A_DOWN, B_DOWN>(d.x, a.descriptor(step), b.descriptor(step), into == ADD || step > 0);
+    wgmma<F, N, A_DOWN, B_DOWN>(d.x, a.descriptor(step), b.descriptor(step), into == ADD || step > 0);
 }
 template <int TERMS, Format F = BF16, int N, class A, class B>
 DEVICE void multiply(Accumulator<N>& d, Into into, A a, B b) {

@@ -47,9 +47,13 @@ struct Accumulator {
   }
   template <class Function>
   DEVICE void fill(Function of_pair) {
-    UNROLL for (int pair = 0; pair < PAIRS; ++pair) set(pair, of_pair(pair));
+    UNROLL for (int pair = 0; pair < PAIRS; ++pair)
+      set(pair, of_pair(pair));
   }
-  DEVICE void pin_all() { UNROLL for (int i = 0; i < N / 2; ++i) pin(x[i]); }
+  DEVICE void pin_all() {
+    UNROLL for (int i = 0; i < N / 2; ++i)
+      pin(x[i]);
+  }
 };
 
 // [64, N] in 16 bits, in the same order: a product's left operand.
@@ -62,7 +66,10 @@ struct Fragments {
     else
       return {as_float(x[pair] << 16), as_float(x[pair] & 0xffff0000)};
   }
-  DEVICE void pin_all() { UNROLL for (int i = 0; i < N / 4; ++i) pin(x[i]); }
+  DEVICE void pin_all() {
+    UNROLL for (int i = 0; i < N / 4; ++i)
+      pin(x[i]);
+  }
 };
 
 template <Format F, int N, class Function>
@@ -117,7 +124,8 @@ DEVICE float row_max(float x) {
   return fmaxf(x, shuffle_xor(x, 2));
 }
 DEVICE float warp_sum(float x) {
-  UNROLL for (int lanes = 1; lanes < 32; lanes *= 2) x += shuffle_xor(x, lanes);
+  UNROLL for (int lanes = 1; lanes < 32; lanes *= 2)
+    x += shuffle_xor(x, lanes);
   return x;
 }
 // Into `sums` [64], from this thread's shares of its two rows.
@@ -149,8 +157,8 @@ DEVICE void store_column_sums(float* sums, float (&x)[16], bool add = false) {
 // This warp's 16 x 16 block on the diagonal.
 DEVICE Accumulator<16> diagonal_block(const Accumulator<64>& a) {
   Accumulator<16> block;
-  UNROLL for (int i = 0; i < 8; ++i) block.x[i] =
-      warp() < 2 ? (warp() == 0 ? a.x[i] : a.x[8 + i]) : (warp() == 2 ? a.x[16 + i] : a.x[24 + i]);
+  UNROLL for (int i = 0; i < 8; ++i)
+    block.x[i] = warp() < 2 ? (warp() == 0 ? a.x[i] : a.x[8 + i]) : (warp() == 2 ? a.x[16 + i] : a.x[24 + i]);
   return block;
 }
 // The diagonal's entry in one of this thread's rows. Only a thread that `holds_diagonal` has it.
@@ -174,13 +182,13 @@ template <bool TRANSPOSED = false, Format F = BF16, int N = 64>
 DEVICE Fragments<F, N> load(const Box& box) {
   Fragments<F, N> result;
   UNROLL for (int step = 0; step < N / 16; ++step)
-      load_matrices<TRANSPOSED>(result.x + 4 * step, matrix_row<TRANSPOSED>(&box, step));
+    load_matrices<TRANSPOSED>(result.x + 4 * step, matrix_row<TRANSPOSED>(&box, step));
   return result;
 }
 template <bool TRANSPOSED = false, Format F, int N>
 DEVICE void store(Box* boxes, const Fragments<F, N>& f, int first_column = 0) {
   UNROLL for (int step = 0; step < N / 16; ++step)
-      store_matrices<TRANSPOSED>(matrix_row<TRANSPOSED>(boxes, first_column / 16 + step), f.x + 4 * step);
+    store_matrices<TRANSPOSED>(matrix_row<TRANSPOSED>(boxes, first_column / 16 + step), f.x + 4 * step);
 }
 
 // A warpgroup's 64 rows of a tile, from `first_row` on.
@@ -217,7 +225,8 @@ DEVICE void store_rows(Vector* first, i64 stride, int rows, int columns, const F
   constexpr int EIGHTS = N / 8;  // a thread has one word of each, in its upper row and then in its lower
   UNROLL for (int word = 0; word < 2 * EIGHTS; word += 4) {
     Vector own;
-    UNROLL for (int i = 0; i < 4; ++i) own.words[i] = f.x[(word + i) % EIGHTS * 2 + (word + i) / EIGHTS];
+    UNROLL for (int i = 0; i < 4; ++i)
+      own.words[i] = f.x[(word + i) % EIGHTS * 2 + (word + i) / EIGHTS];
     const Vector whole = transposed(own);
     const bool lower = word >= EIGHTS || (word + 3 >= EIGHTS && word + lane() % 4 >= EIGHTS);
     const int eight = word + lane() % 4 - (lower ? EIGHTS : 0);
