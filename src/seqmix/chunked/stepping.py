@@ -136,7 +136,7 @@ def _launch(plan: Plan, p: Step, out: Any, prefilled: int, padding: Padding) -> 
     layout, snapshots = layout_arguments(plan, batch, length, p.cu_seqlens), snapshot_arguments(plan, p)
     keys, width = power_of_two(key_size, 16), min(p.state.element_size(), 4)
     streams = layout["sequences"] * heads * (key_size * value_size * width) > _CACHED_BYTES
-    tile_bytes, warps = _ROWS if p.state.stride(2) == 1 and not prefilled else _BLOCK
+    tile_bytes, warps = _ROWS if p.state.stride()[2] == 1 and not prefilled else _BLOCK
     cfg = _Config(
         key_size=key_size, value_size=value_size, keys=keys,
         value_block=min(tile_bytes // width // keys, power_of_two(value_size, 16)), **gate_kind(p)._asdict(),
