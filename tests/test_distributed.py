@@ -16,19 +16,24 @@ LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin"
 ON_GPU = [needs_gpu, pytest.mark.gpu]
 
 
+OPERATORS = "delta_rule", "linear_attention", "attention", "scan", "causal_conv"
+CARDS = min(max(torch.cuda.device_count(), 1), 3)
+
+
 @pytest.mark.parametrize(
-    ("size", "device", "backend"),
+    ("size", "device", "backend", "part"),
     [
-        (2, "cpu", "gloo"),
-        (3, "cpu", "gloo"),
-        pytest.param(2, "cuda", "gloo", marks=ON_GPU),
-        pytest.param(min(max(torch.cuda.device_count(), 1), 3), "cuda", "nccl", marks=ON_GPU),
+        (2, "cpu", "gloo", None),
+        (3, "cpu", "gloo", None),
+        *(pytest.param(CARDS, "cuda", "nccl", part, marks=ON_GPU) for part in (*OPERATORS, "layers", "meta")),
+        *(pytest.param(2, "cuda", "gloo", part, marks=ON_GPU) for part in OPERATORS),
     ],
 )
-def test_ranks_equal_one_process(size, device, backend, tmp_path):
+def test_ranks_equal_one_process(size, device, backend, part, tmp_path):
     command = [sys.executable, "-m", "tests.support.ranks", tmp_path / "store"]
+    rest = [str(size), device, backend, *filter(None, [part])]
     options = dict(cwd=ROOT, env=LOOPBACK, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    ranks = [subprocess.Popen([*command, str(rank), str(size), device, backend], **options) for rank in range(size)]
+    ranks = [subprocess.Popen([*command, str(rank), *rest], **options) for rank in range(size)]
     outputs = [rank.communicate()[0] for rank in ranks]
     assert all("passed" in output for output in outputs), "\n".join(outputs)
 

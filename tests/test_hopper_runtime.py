@@ -17,7 +17,7 @@ pytest.importorskip("cuda.bindings")
 import seqmix
 from seqmix.ops.attention.hopper import kernels as attention
 from seqmix.ops.attention.hopper import tiling
-from seqmix.ops.delta.hopper.kernels import family
+from seqmix.ops.delta.hopper import kernels as delta
 from seqmix.ops.linear.hopper import kernels as linear
 from seqmix.runtime import backends
 from seqmix.runtime.hopper import compiler, launch
@@ -50,12 +50,15 @@ def source(tmp_path, monkeypatch):
 
 def variants():
     """Every kernel in each of its forms, with the bytes that it may spill. Softcap and dropout together are rare."""
-    yield from zip(family(False, torch.bfloat16), (0, 0, 0, 0))
-    yield from zip(family(True, torch.bfloat16), (8, 0, 0, 0, 32))
+    yield from zip(delta.family(False, torch.bfloat16), (0, 0, 0, 0))
+    yield from zip(delta.family(True, torch.bfloat16), (8, 0, 0, 0, 32))
     # In float16, a product needs an accumulator of its own until its unit has been applied.
-    yield from zip(family(False, torch.float16), (96, 0, 144, 0))
-    yield from zip(family(True, torch.float16), (110, 0, 0, 0, 504))
+    yield from zip(delta.family(False, torch.float16), (20, 0, 48, 0))
+    yield from zip(delta.family(True, torch.float16), (168, 0, 0, 0, 492))
     yield from zip(linear.family(), (0, 0, 0, 0, 84))
+    for job, spilled in (("head_forward", 0), ("head_backward", 0), ("channel_forward", 8), ("channel_backward", 0)):
+        yield delta.kernel(job, torch.bfloat16, "general"), spilled
+    yield from ((linear.walk(backwards, "general"), 0) for backwards in (False, True))
     forms = [*product(HOPPER_SIZES, FEATURES), *product(OTHER_SIZES, FEATURES[:1])]
     for sizes, (dtype, softcap, drops, ranged) in forms:
         forwards = [tiling.forward(*sizes, False, far, softcap) for far in (False, True)]
@@ -128,3 +131,9 @@ def test_without_nvrtc_triton_serves_and_a_warning_says_what_to_install(monkeypa
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         seqmix.explain(seqmix.delta_rule, **case.arguments)
+
+
+@pytest.mark.parametrize("kernel", {x.name: x for x, _ in reversed(list(variants()))}.values(), ids=lambda x: x.name)
+def test_each_source_compiles(kernel):
+    """CI runs this with other versions of NVRTC too."""
+    assert launch.needs(compiler.cubin(kernel.source))[1] in (256, 384, 512)

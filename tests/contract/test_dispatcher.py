@@ -204,7 +204,8 @@ def test_nothing_is_held_after_a_call(target, operator):
         for _ in range(3):
             case = small(operator, target)
             leaves = [x.requires_grad_() for x in case.floats.values()]
-            grads = torch.autograd.grad((out := first(case())).sum(), leaves, allow_unused=True)
+            with torch.autograd.set_multithreading_enabled(False):  # or its thread may still hold the last gradients
+                grads = torch.autograd.grad((out := first(case())).sum(), leaves, allow_unused=True)
             references.append([weakref.ref(x.untyped_storage()) for x in (*leaves, out, grads[0])])
             del case, leaves, grads, out
         interpreted = target.device == "cpu" and target.backend != "eager"  # Triton's interpreter has cycles of its own

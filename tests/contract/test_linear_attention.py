@@ -82,7 +82,8 @@ def test_random_boundaries(target, gate, bounds):
 @over(IN_BF16)
 @pytest.mark.parametrize(("gate", "factor"), [(None, 1), ("head", 1), ("head", 60), ("channel", 1), ("channel", 60)])
 def test_errors_in_bfloat16_are_within_the_delta_rules(target, gate, factor):
-    case = target.make.linear_attention(1, 256, (2, 4), (128, 128), gate=gate)
+    """Strong decay leaves one head's running sum as all of the gates' gradient, whose error varies much between draws."""
+    case = target.make.linear_attention(8 if target.device == "cuda" else 1, 256, (2, 4), (128, 128), gate=gate)
     case = case.with_(backend=target.backend, **({"log_decay": case["log_decay"] * factor} if gate else {}))
     found = {name: error.whole for name, error in compare.errors(case).items()}
     assert found.pop("out") <= 0.0035
@@ -108,7 +109,7 @@ def test_beta_of_any_size_and_sign(target):
 @over(MAIN)
 @over_gates
 def test_a_loss_on_the_final_state_alone(target, gate):
-    case = target.make.linear_attention(gate=gate, state=True)
+    case = target.make.linear_attention(heads=(1, 4), gate=gate, state=True)  # one head's rate may all but cancel
     got = compare.evaluate(case, lambda **given: seqmix.linear_attention(**given, backend=target.backend)[1])
     want = compare.evaluate(case, lambda **given: compare.oracle.linear_attention(**given)[1], torch.float64)
     for name in want:

@@ -99,6 +99,8 @@ def test_logits_and_gradients_match(models):
 def test_generation_matches(models, rows):
     batch = {name: x[rows] for name, x in padded("left").items()}
     options = dict(max_new_tokens=6, do_sample=False, return_dict_in_generate=True, output_logits=True)
+    if (models[0].config.model_type, transformers.__version__[:5], rows) == ("falcon_h1", "5.17.", slice(2)):
+        pytest.skip("stock raises")
     want, got = (model.generate(**batch, **options) for model in models)
     assert torch.equal(got.sequences, want.sequences)
     assert_close(torch.stack(got.logits), torch.stack(want.logits))

@@ -3,10 +3,12 @@
 import copy
 import subprocess
 import sys
+import types
 
 import peft
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -68,10 +70,16 @@ def test_a_pickle_loads_in_a_new_process(model, tmp_path):
     subprocess.run([sys.executable, "-c", script, tmp_path / "model.pt"], check=True)
 
 
+def test_a_forward_may_be_bound_anew_as_accelerate_does(model):
+    want = model(**PACKED, use_cache=False).logits
+    model.forward = types.MethodType(model.forward.__func__, model)
+    assert torch.equal(model(**PACKED, use_cache=False).logits, want)
+
+
 def test_a_replica_runs_on_itself(model):
     layer = model.model.layers[0].linear_attn
     replica = layer._replicate_for_data_parallel()
-    assert replica.forward.module is replica and layer.forward.module is layer
+    assert replica.forward.__self__.module is replica and layer.forward.__self__.module is layer
 
 
 @pytest.mark.parametrize("order", ["switch first", "wrap first"])
@@ -156,16 +164,19 @@ def test_checkpointed_layers_compile():
     assert not differs(gradients(model, torch.compile(model, backend="aot_eager", fullgraph=True), PACKED), want)
 
 
-def test_layers_compile_one_by_one(model):
-    want = gradients(model.train(), model, PACKED)
+def test_layers_compile_one_by_one_and_like_ones_share_a_graph():
+    model = tiny.build("qwen3_5_text", num_hidden_layers=6, layer_types=["linear_attention", "full_attention"] * 3)
+    hf.enable(model)
+    want, counter = gradients(model.train(), model, PACKED), CompileCounterWithBackend("aot_eager")
     torch.compiler.reset()
     for layer in model.model.layers:
-        layer.compile(backend="aot_eager", fullgraph=True)
+        layer.compile(backend=counter, fullgraph=True)
     assert not differs(gradients(model, model, PACKED), want)
+    assert counter.frame_count == 2
 
 
 def test_warnings_survive_compiling():
-    model = tiny.build("minimax", layer_types=["linear_attention", "full_attention"], mlp_layer_types=...)
+    model = tiny.build("jamba")
     model.set_experts_implementation("batched_mm")
     hf.enable(model)
     torch.compiler.reset()

@@ -1,6 +1,8 @@
 """One rank of the distributed tests. Each also computes the whole on its own, and compares its part.
 
-python -m tests.support.ranks STORE RANK SIZE DEVICE BACKEND
+python -m tests.support.ranks STORE RANK SIZE DEVICE BACKEND [PART]
+
+A part is an operator, "layers" or "meta". On a GPU the parts are separate tests, so that they compile side by side.
 """
 
 import copy
@@ -24,7 +26,7 @@ from seqmix.compat.fla.ranks import build_cp_context
 from seqmix.verify import compare
 from seqmix.verify.cases import Maker
 
-LENGTH = 160
+LENGTH, PART = 160, sys.argv[6] if len(sys.argv) > 6 else None
 PER_TOKEN = "q", "k", "v", "beta", "log_decay", "gates", "inputs", "x"
 # Even and uneven shards, one shorter than a convolution, and empty ones.
 SPLITS = {1: [(160,)], 2: [(80, 80), (159, 1), (0, 160)], 3: [(48, 64, 48), (79, 1, 80), (96, 0, 64)]}
@@ -33,6 +35,10 @@ PACKINGS = [None, [0, 30, 150, 160], [2, 48, 48, 80, 81, 97, 155]]
 
 
 def calls(make, bounds, state=False):
+    return [case for case in all_calls(make, bounds, state) if PART in (None, case.operator)]
+
+
+def all_calls(make, bounds, state):
     batch = 1 if bounds else 2
 
     def slow(case, name):  # a memory longer than a shard
@@ -104,7 +110,8 @@ def check_compiled(device, splits):
             check_operator(case, list(lengths), compiled, shard_lengths=list(lengths) if given else None)
     with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
         for case in (make.scan((2, LENGTH, 4)), make.causal_conv((1, LENGTH, 4), bounds=PACKINGS[1])):
-            check_operator(case, list(splits[-1]), lambda f: compiled(f, "inductor"), shard_lengths=splits[-1])
+            if PART in (None, case.operator):
+                check_operator(case, list(splits[-1]), lambda f: compiled(f, "inductor"), shard_lengths=splits[-1])
 
 
 def check_no_waiting(device, lengths):
@@ -283,12 +290,14 @@ def main(store, rank, size, device, backend):
         check_layers(device, list(splits[1]))
     if (device, size) == ("cpu", "2") or backend == "nccl":
         check_compiled(device, splits)
-        check_compiled_layers(device, list(splits[0]))
-        check_training_from_meta(device)
+        if PART in (None, "layers"):
+            check_compiled_layers(device, list(splits[0]))
+        if PART in (None, "meta"):
+            check_training_from_meta(device)
     dist.barrier()
     dist.destroy_process_group()
     print(f"seqmix {seqmix.__version__} passed on rank {rank}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[1:6])

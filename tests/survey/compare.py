@@ -173,7 +173,7 @@ class Comparison:
 
 
 def _has_switched_attention(module):
-    replaced = [x.function for x in vars(module).values() if isinstance(x, methods.Method)]
+    replaced = [method.function for method in methods.replacements_of(module).values()]
     return any(routes.ATTENTION in routes.reroute(function).jobs for function in replaced)
 
 

@@ -15,7 +15,7 @@ from seqmix.bench.workloads import DECODING_WORKLOADS, WORKLOADS
 from seqmix.runtime.plans import executor
 from seqmix.verify import compare
 from seqmix.verify.cases import Case, Maker
-from seqmix.verify.compiling import compile_case
+from tools.fit.compiling import compile_case
 
 NAMED = {workload.name: workload for workload in WORKLOADS + DECODING_WORKLOADS}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -16,6 +16,11 @@ from seqmix.runtime.slots import is_prefill
 from seqmix.runtime.triton.fills import fill
 from seqmix.runtime.triton.launch import ceil_div
 from seqmix.runtime.triton.slots import pool_arguments
+
+# What a walk is compiled for. A plain one takes whole walks and one layout of states, and is spared the code for the
+# rest. "maps" finds a piece's affine map instead of its results.
+Form = Literal["plain", "general", "snapshots", "maps"]
+USUAL_FORMS: tuple[Form, ...] = "plain", "maps"  # the others are compiled at first need
 
 INCLUDE = Path(__file__).parent / "include"
 SNAPSHOT_TOKENS = 64  # a walk stores snapshots at multiples of this
@@ -60,10 +65,11 @@ COURSE = Struct(
 )
 
 
-def macros(chunk: int, maps: bool, snapshots: bool) -> dict[str, int]:
-    """For the headers in INCLUDE. With `maps`, a walk finds its piece's affine map instead of its results."""
-    tokens = SNAPSHOT_TOKENS if snapshots else 1
-    return {"CHUNK": chunk, "WORK_BYTES": 4 * work.WORK_INTS.value, "MAPS": maps, "SNAPSHOT_TOKENS": tokens}
+def macros(chunk: int, form: Form) -> dict[str, int]:
+    """For the headers in INCLUDE."""
+    sizes = {"CHUNK": chunk, "WORK_BYTES": 4 * work.WORK_INTS.value}
+    sizes["SNAPSHOT_TOKENS"] = SNAPSHOT_TOKENS if form == "snapshots" else 1
+    return sizes | {"MAPS": form == "maps", "PLAIN": form == "plain"}
 
 
 def unsupported_step(p: Problem | Step) -> str | None:
@@ -76,10 +82,6 @@ def unsupported_step(p: Problem | Step) -> str | None:
 
 def slower_step(p: Step) -> str | None:
     return None if is_prefill(p) else "Triton is faster on so few tokens"
-
-
-def takes_snapshots(p: Problem | Step | None) -> bool:
-    return isinstance(p, Step) and p.snapshot_counts is not None
 
 
 def team(tracks_per_key_head: int) -> int:
@@ -134,21 +136,26 @@ class Course:
         return counts
 
     def walk(
-        self, launch: Callable[[Any, dict[str, Any], bool], None], first: Any, last: Any, counts: Any, backwards: bool
+        self, launch: Callable[[Any, dict[str, Any], Form], None], first: Any, last: Any, counts: Any, backwards: bool
     ) -> None:
-        """From the states `first` to `last`. `launch` takes the blocks, a COURSE, and whether to find maps."""
+        """From the states `first` to `last`. `launch` takes the blocks, a COURSE and the form."""
         plan, p, chunks = self.plan, self.p, self.chunks
         first = first if first is None or first.dtype in NUMBER_DTYPES else plan.copy(first, torch.float32)
         if self.segment is not None:
             maps = splitting.new_maps(plan, chunks, self.segment, p.corrects)
-            launch(self.pieces * self.tracks * (1 + p.corrects), self.value(first=_states(first), maps=maps), True)
+            launch(self.pieces * self.tracks * (1 + p.corrects), self.value(first=_states(first), maps=maps), "maps")
             first = splitting.stitch(
                 plan, chunks, maps, first, pool_arguments(plan, self.step), segment=self.segment, corrects=p.corrects,
                 backwards=backwards,
             )  # fmt: skip
         relay = plan.new("relay", (self._blocks, _RELAY_FLOATS)) if self.teams else None
         states = {"first": _states(first), "last": _states(last), "first_by_piece": self.segment is not None}
-        launch(self._blocks, self.value(**states, counts=counts, relay=relay), False)
+        launch(self._blocks, self.value(**states, counts=counts, relay=relay), self._form(first, last))
+
+    def _form(self, *states: Any) -> Form:
+        if self.step is not None and self.step.snapshot_counts is not None:
+            return "snapshots"
+        return "general" if self.teams or not all(map(_is_plain, states)) else "plain"
 
     def value(self, **changes: Any) -> dict[str, Any]:
         """Of COURSE."""
@@ -183,6 +190,10 @@ class Course:
 
     def _new_counts(self) -> Any:
         return self.plan.new("counts", (self._blocks * _COUNT_INTS,), torch.int32)
+
+
+def _is_plain(x: Any) -> bool:
+    return x is None or (x.dtype == torch.float32 and (*x.shape[2:], *x.stride()[2:]) == (128, 128, 128, 1))
 
 
 def _states(x: Any) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import contextlib
 import multiprocessing
 import os
 from collections.abc import Iterator
-from concurrent.futures import Future, ProcessPoolExecutor, wait
+from concurrent.futures import Future, ProcessPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -14,11 +14,10 @@ from seqmix.cli import machine
 from seqmix.runtime import backends
 from seqmix.verify import compare, steps
 from seqmix.verify.cases import Case, Maker
-from seqmix.verify.compiling import compile_case
 
 _ON_HOPPER = "attention", "attention, sparse", "DeltaNet", "Gated DeltaNet", "KDA", "Mamba-2"
-_SHARES = 8  # among which a call's Triton kernels are dealt out for compiling
 _MOST_WORKERS, _WORKER_BYTES = 16, 2**30  # each holds a context on the GPU
+Outcome = tuple[str, str, str]  # the error of the output and of the rest, and what missed
 _ROW = "{:23}{:14}{:10}{:9}{:10}{:7}{}"
 
 
@@ -68,47 +67,43 @@ def check() -> None:
     jobs = [
         _Job(name, *target) for target in _targets() for name in names if target[0] != "hopper" or name in _ON_HOPPER
     ]
-    jobs.sort(key=lambda job: job.backend != "eager")  # which run while the others compile
     typer.echo(machine.summary(machine.describe(machine.default_device())))
     typer.echo("Relative L2 errors. The rest is the worst gradient or state.")
     typer.echo(_ROW.format("operator", "back end", "dtype", "output", "the rest", "bound", ""))
     failures = 0
-    with _compiling([job for job in jobs if job.backend != "eager" and job.device.type == "cuda"]) as pending:
+    with _side_by_side([job for job in jobs if job.device.type == "cuda"]) as pending:
         for job in jobs:
-            wait(pending.get(job, []))
-            failures += not _report(job)
+            *figures, problem = _awaited(pending[job]) if job in pending else _outcome(job)
+            verdict = typer.style(f"MISS {problem}", fg="red") if problem else typer.style("ok", fg="green")
+            where, dtype = f"{job.backend}, {job.device.type}", str(job.dtype).removeprefix("torch.")
+            typer.echo(_ROW.format(job.name, where, dtype, *figures, f"{compare.TOLERANCES[job.dtype]:.0e}", verdict))
+            failures += bool(problem)
     typer.echo(f"{len(jobs) - failures} passed, {failures} failed")
     raise typer.Exit(1 if failures else 0)
 
 
-def _report(job: _Job) -> bool:
+def _outcome(job: _Job) -> Outcome:
     try:
         errors = (steps if job.name.endswith("_step") else compare).errors(job.case())
-        rest = max(error.whole for result, error in errors.items() if result != "out")
-        figures, problem = [f"{errors['out'].whole:.1e}", f"{rest:.1e}"], ", ".join(compare.misses(errors, job.dtype))
     except Exception as error:  # report it, and still check the rest
-        figures, problem = ["", ""], f"{type(error).__name__}: {error}"
-    verdict = typer.style(f"MISS {problem}", fg="red") if problem else typer.style("ok", fg="green")
-    where, dtype = f"{job.backend}, {job.device.type}", str(job.dtype).removeprefix("torch.")
-    typer.echo(_ROW.format(job.name, where, dtype, *figures, f"{compare.TOLERANCES[job.dtype]:.0e}", verdict))
-    return not problem
+        return "", "", f"{type(error).__name__}: {error}"
+    rest = max(error.whole for result, error in errors.items() if result != "out")
+    return f"{errors['out'].whole:.1e}", f"{rest:.1e}", ", ".join(compare.misses(errors, job.dtype))
+
+
+def _awaited(future: Future[Outcome]) -> Outcome:
+    return future.result() if (error := future.exception()) is None else ("", "", f"{type(error).__name__}: {error}")
 
 
 @contextlib.contextmanager
-def _compiling(jobs: list[_Job]) -> Iterator[dict[_Job, list[Future[None]]]]:
-    """Fill the caches on disk from other processes. What fails there fails again in the check, which reports it."""
+def _side_by_side(jobs: list[_Job]) -> Iterator[dict[_Job, Future[Outcome]]]:
+    """In other processes, since compiling takes most of the time. Those that compile start first."""
     if not jobs:
         yield {}
         return
     workers = max(min(os.cpu_count() or 1, _MOST_WORKERS, torch.cuda.mem_get_info()[0] // _WORKER_BYTES - 1), 1)
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))
     try:
-        # Planning for hopper compiles its CUDA, which one process should do.
-        shares = {job: 1 if job.backend == "hopper" else _SHARES for job in jobs}
-        yield {job: [pool.submit(_compile, job, slice(i, None, n)) for i in range(n)] for job, n in shares.items()}
+        yield {job: pool.submit(_outcome, job) for job in sorted(jobs, key=lambda job: job.backend == "eager")}
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-
-
-def _compile(job: _Job, share: slice) -> None:
-    compile_case(steps.as_step(job.case()) if job.name.endswith("_step") else job.case(), share)

@@ -91,12 +91,13 @@ def linear_attention(
     for_map = relay.for_map(relay.opening(), None if relay.is_last else relay.leaving)
     mapping: dict[str, Any] = for_map | own | {"recompute": True}
     added = seqmix.linear_attention(**mapping)[1]
-    # F counts only where one sequence spans the shard, so it is the decay over all of the shard's tokens.
     logs = log_decay
     if (A := options.get("A")) is not None and beta is not None:
         logs = A * mamba_steps(beta.to(added.dtype), *map(options.get, ("dt_bias", "dt_softplus", "dt_limit")))
     logs = added.new_zeros(heads) if logs is None else logs.to(added.dtype)
     logs = logs if logs.dim() == 4 else logs.expand(batch, length, heads)[..., None]
+    if relay.passing is not None:  # F counts only where one sequence spans the shard, and must hold no other's NaN
+        logs = torch.where(relay.passing[1] > relay.passing[0], logs, 0)
     factor = logs.sum(1).exp()[..., None].expand(*added.shape[:3], 1)
     return relay.run(operator, v, torch.cat([added, factor], -1), advance)
 

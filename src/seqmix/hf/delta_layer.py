@@ -86,16 +86,16 @@ def _train(module: Any, x: Tensor, packing: Any) -> Tensor:
     numbers = None if packing is None or options else packing.numbers.to(x.device)
     weights = module.conv1d.weight[:, 0], module.conv1d.bias
     if projection.is_joinable(modules):
-        q, k, v, *others = projection.project(x, modules, _splits(module))
+        q, k, v, gate, beta, raw = projection.project(x, modules, _splits(module))
         parts = projection.convolve_parts((q, k, v), *weights, activation="silu", seq_idx=numbers, **options)
     else:
-        qkv, *others = (own(x) for own in modules)
+        qkv, gate, beta, raw = (own(x) for own in modules)
         parts = seqmix.causal_conv(qkv, *weights, activation="silu", seq_idx=numbers, **options).split(
             _splits(module), -1
         )
     if numbers is not None:  # a decay of zero ends a sequence too, and needs no count of them
-        others[2] = others[2].masked_fill(packing.starts[..., None].to(x.device), torch.inf)
-    return _finish(module, seqmix.delta_rule, [*parts, *others], **options).view(batch, length, -1)
+        raw = raw.masked_fill(packing.starts[..., None].to(x.device), torch.inf)
+    return _finish(module, seqmix.delta_rule, [*parts, gate, beta, raw], **options).view(batch, length, -1)
 
 
 def _finish(module: Any, rule: Function, parts: list[Tensor], **options: Any) -> Tensor:

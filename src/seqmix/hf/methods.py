@@ -1,9 +1,8 @@
 """Replacing the methods of one module, so that copies and pickles keep the replacement and `restore` finds it."""
 
-import functools
 import inspect
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -13,31 +12,39 @@ from seqmix.hf.routes import reroute
 
 Function = Callable[..., Any]
 _REPLICATE = "_replicate_for_data_parallel"
+_FORWARD = "_seqmix_forward"  # for when accelerate takes the function of `forward`, and binds it to the module
 
 
-class Method(functools.partial[Any]):
-    """The rerouted copy of `function`, bound to `module` unless that is None.
+class Method:
+    """The rerouted copy of `function`, for `module` unless that is None.
 
     With `around`, the call is `around(copy, module, ...)`. `shadowed` is the module's own attribute before, if any.
+
+    A module holds `bound`, a true method of this object. Copies and pickles of that keep the replacement, which they
+    would not if it were bound to the module. And `torch.compile` knows it by its code, so that like layers share a graph.
     """
 
-    function: Function
-    module: nn.Module | None
-    around: Function | None
-    shadowed: Any
+    def __init__(self, function: Function, module: nn.Module | None, around: Function | None, shadowed: Any) -> None:
+        self.function, self.module, self.around, self.shadowed = function, module, around, shadowed
+        self.copy = reroute(function).value
+        call = FunctionType(_call.__code__, globals(), function.__name__)  # the compiler could not follow a closure
+        if module is not None:  # transformers reads a model's signature to learn which inputs it takes
+            vars(call)["__signature__"] = inspect.signature(function)
+        self.bound = vars(self)[call.__name__] = MethodType(call, self)  # a method is unpickled by its name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _bind, (self.function, self.module, self.around, self.shadowed)
+        return Method, (self.function, self.module, self.around, self.shadowed)
 
 
-def _bind(function: Function, module: nn.Module | None, around: Function | None, shadowed: Any) -> Method:
-    copy, owner = reroute(function).value, () if module is None else (module,)
-    method = Method(copy, *owner) if around is None else Method(around, copy, *owner)
-    method.function, method.module, method.around, method.shadowed = function, module, around, shadowed
-    # transformers reads a model's signature to learn which inputs it takes.
-    method.__signature__ = inspect.signature(functools.partial(function, *owner))  # type: ignore[attr-defined]
-    method.__name__ = function.__name__  # type: ignore[attr-defined]
-    return method
+def _call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    own = self if isinstance(self, Method) else getattr(self, _FORWARD).__self__
+    args = args if own.module is None else (own.module, *args)
+    return own.copy(*args, **kwargs) if own.around is None else own.around(own.copy, *args, **kwargs)
+
+
+def replacements_of(module: nn.Module) -> dict[str, Method]:
+    owners = {slot: x.__self__ for slot, x in vars(module).items() if isinstance(x, MethodType)}
+    return {slot: owner for slot, owner in owners.items() if isinstance(owner, Method)}
 
 
 def _slot(module: nn.Module, name: str) -> str:
@@ -58,16 +65,17 @@ def replace(module: nn.Module, name: str, around: Function | None = None, defaul
     slot, function = _slot(module, name), function_of(module, name) or default
     assert function is not None, name
     owner = module if isinstance(getattr(module, slot, None), MethodType) else None
-    vars(module)[slot] = _bind(function, owner, around, vars(module).get(slot))
-    vars(module)[_REPLICATE] = _bind(_replicate, module, None, None)
+    vars(module)[slot] = Method(function, owner, around, vars(module).get(slot)).bound
+    if name == "forward":
+        vars(module)[_FORWARD] = vars(module)[slot]
+    vars(module)[_REPLICATE] = Method(_replicate, module, None, None).bound
 
 
 def restore(module: nn.Module) -> None:
     attributes = vars(module)
-    attributes.pop(notices.NUMBER, None)
-    for slot, method in list(attributes.items()):
-        if not isinstance(method, Method):
-            continue
+    for name in (notices.NUMBER, _FORWARD):
+        attributes.pop(name, None)
+    for slot, method in replacements_of(module).items():
         if method.shadowed is not None:
             attributes[slot] = method.shadowed
         elif slot == "_old_forward":
@@ -79,17 +87,17 @@ def restore(module: nn.Module) -> None:
 def _replicate(module: nn.Module) -> nn.Module:
     """`nn.DataParallel` copies a module's attributes, whose methods would still be bound to the original."""
     replica = getattr(type(module), _REPLICATE)(module)
-    for slot, method in vars(module).items():
-        if isinstance(method, Method) and method.module is module:
-            vars(replica)[slot] = _bind(method.function, replica, method.around, None)
+    for slot, method in replacements_of(module).items():
+        if method.module is module:
+            vars(replica)[slot] = Method(method.function, replica, method.around, None).bound
     return replica
 
 
 def keeping(function: Function, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Call a method that resets its layers' `forward`, as transformers' handling of hub kernels does, and undo that."""
-    before = [(x, slot, own) for x in model.modules() for slot, own in vars(x).items() if isinstance(own, Method)]
+    before = [(module, *entry) for module in model.modules() for entry in replacements_of(module).items()]
     result = function(model, *args, **kwargs)
     for module, slot, method in before:
         if slot not in vars(module) or getattr(vars(module)[slot], "__func__", None) is method.function:
-            vars(module)[slot] = method
+            vars(module)[slot] = method.bound
     return result

@@ -1,4 +1,4 @@
-// Which parts of which walks a block takes. CHUNK and MAPS are macros, and course.py explains the arguments.
+// Which parts of which walks a block takes. course.py explains the macros and the arguments.
 //
 // A walk is one track of one piece. A piece is a sequence or a segment of one, and a track is what one block holds the
 // state of. Unless there are `teams`, each block takes one whole walk.
@@ -96,12 +96,12 @@ struct Tour {
   // all of a part's loads and stores must have been awaited. With MAPS, each walk has BLOCKS_PER_MAP blocks.
   template <int THREADS, bool REVERSED, int BLOCKS_PER_MAP = 1, class Barriers>
   DEVICE bool next(const Course& course, bool is_first, Barriers& barriers) {
-    if (!is_first && (MAPS || course.teams == 0)) return false;
+    if (!is_first && (MAPS || PLAIN || course.teams == 0)) return false;
     if (!is_first) sync_threads(OWN_BARRIERS, THREADS);
     if (thread_index() == 0) {
       if (is_first) ticket = course.counts ? take_number(&course.counts->tickets) : block_index();
       chunks_before = is_first ? 0 : chunks_before + part.chunks;
-      if (MAPS || course.teams == 0) {
+      if (MAPS || PLAIN || course.teams == 0) {
         const int walk = MAPS ? ticket / BLOCKS_PER_MAP : ticket;
         open<REVERSED>(course, course.piece(walk / course.tracks), walk % course.tracks, 0, WHOLE);
         part.from_identity = MAPS && ticket % BLOCKS_PER_MAP;

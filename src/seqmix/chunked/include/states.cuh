@@ -14,14 +14,14 @@ struct StateRows {
   DEVICE State first() const {
     State state = {};
     const int slot = warp_uniform(tour.part.first);
-    if (warp_uniform(tour.part.takes_over)) {
+    if (!PLAIN && warp_uniform(tour.part.takes_over)) {
       const Relay& relay = relay_of(tour.ticket - course.team);
       UNROLL for (int i = 0; i < 16; ++i) {
         const Quad x = load_fresh(&relay.quads[i][thread_index() % WARPGROUP]);
         state.set(2 * i, {x.a, x.b});
         state.set(2 * i + 1, {x.c, x.d});
       }
-    } else if (slot >= 0 && course.first.numbers.format == FP32) {
+    } else if (slot >= 0 && (PLAIN || course.first.numbers.format == FP32)) {
       each_element<float>(course.first, slot, [&](int i, const float* at) { state.x[i] = *at; });
     } else if (slot >= 0) {
       const auto read = [&](int i, const unsigned short* at) {
@@ -33,7 +33,7 @@ struct StateRows {
   }
 
   DEVICE void store_last(const State& state) const {
-    if (warp_uniform(tour.part.hands_over)) {
+    if (!PLAIN && warp_uniform(tour.part.hands_over)) {
       Relay& relay = relay_of(tour.ticket);
       UNROLL for (int i = 0; i < 16; ++i) {
         relay.quads[i][thread_index() % WARPGROUP] = {state.x[4 * i], state.x[4 * i + 1], state.x[4 * i + 2],
@@ -79,6 +79,7 @@ struct StateRows {
     const int value = first_value + own_row(0);
     Element* at = static_cast<Element*>(states.numbers.data) + slot * states.slot_stride + head * states.head_stride;
     at += key * states.key_stride + value * states.value_stride;
+    if (PLAIN) return each_of_whole<128, 1>(at, visit);
     if (course.key_size == 128 && course.value_size % 64 == 0 && warp_uniform(first_value) < course.value_size) {
       // A whole tile in one of the usual layouts takes a tenth of the instructions, which run once and so miss the
       // cache.
@@ -96,7 +97,7 @@ struct StateRows {
 
   DEVICE void store(int slot, const State& state) const {
     const Format format = course.last.numbers.format;
-    if (format == FP32) return each_element<float>(course.last, slot, [&](int i, float* at) { *at = state.x[i]; });
+    if (PLAIN || format == FP32) return each_element<float>(course.last, slot, [&](int i, float* at) { *at = state.x[i]; });
     each_element<unsigned short>(course.last, slot, [&](int i, unsigned short* at) {
       *at = format == FP16 ? pack<FP16>(state.x[i], 0) : pack<BF16>(state.x[i], 0);
     });

@@ -27,7 +27,7 @@ def unsupported(p: Problem | Step) -> str | None:
 
 
 def cuda_kernels(p: Problem | Step) -> list[Kernel]:
-    kernels = family(gate_kind(p).gate == "channel", p.q.dtype)
+    kernels = family(gate_kind(p).gate == "channel", p.q.dtype, gate_kind(p).formula)
     return kernels[:2] if isinstance(p, Step) else kernels
 
 
@@ -91,7 +91,7 @@ def _by_channel(walks: Walks, d_out: Any, d_final: Any, found: dict[str, Any], s
         least(entries, plan.gpu.processors),
     )
     plan.launch(
-        kernel("channel_gradients", p.v.dtype, False, False), blocks,
+        kernel("channel_gradients", p.v.dtype, "plain", gate_kind(p).formula), blocks,
         **walks.shared(walks.course.value(work=scratch.get("chunk_work"))), **both, token_sums=sums["token_sums"],
         gate_sums=sums["gate_sums"], d_v=operand, d_q=shares["q"], d_k=shares["k"],
         d_gates=d_gates.view(torch.bfloat16), entries=entries, blocks=blocks,

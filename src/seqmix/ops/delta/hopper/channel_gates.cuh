@@ -119,6 +119,9 @@ struct GateFormula {
 };
 template <class Use>
 DEVICE void with_formula(const ChannelWalk& common, int head, Use use) {
+#ifdef ONLY_FORMULA
+  return use(GateFormula<Formula(ONLY_FORMULA)>(common, head));
+#endif
   if (common.formula == GIVEN)
     use(GateFormula<GIVEN>(common, head));
   else if (common.formula == SOFTPLUS)

@@ -69,8 +69,9 @@ _ARGUMENTS = {
 
 
 @functools.cache
-def kernel(job: str, dtype: torch.dtype, maps: bool, snapshots: bool) -> Kernel:
-    macros = course.macros(CHUNK, maps, snapshots) | {
+def kernel(job: str, dtype: torch.dtype, form: course.Form, formula: str | None = None) -> Kernel:
+    """With `formula` it has no other's code, for a kernel that would outgrow the instruction cache."""
+    macros = course.macros(CHUNK, form) | {
         "FORMAT": FORMATS[dtype],
         "KEY_SIZE": KEYS,
         "VALUE_SIZE": VALUES,
@@ -78,12 +79,14 @@ def kernel(job: str, dtype: torch.dtype, maps: bool, snapshots: bool) -> Kernel:
         "UNITS_BYTES": 4 * work.UNIT_FLOATS.value,
         "GATE_PARAMETERS_BYTES": 4 * (KEYS + work.FORMULA_TAIL.value),
     }
+    if formula is not None:
+        macros["ONLY_FORMULA"] = FORMULAS.index(formula)
     path = Path(__file__).parent / f"{job}.cu"
     return Kernel(f"seqmix_delta_{job}", path, _ARGUMENTS[job], macros, (course.INCLUDE,))
 
 
-def family(by_channel: bool, dtype: torch.dtype) -> list[Kernel]:
-    """All that a kind of gate may launch outside a step."""
+def family(by_channel: bool, dtype: torch.dtype, formula: str = "softplus") -> list[Kernel]:
+    """The usual ones of a kind of gate."""
     prefix = "channel" if by_channel else "head"
-    walks = [kernel(f"{prefix}_{job}", dtype, maps, False) for job in ("forward", "backward") for maps in (False, True)]
-    return [*walks, kernel("channel_gradients", dtype, False, False)] if by_channel else walks
+    walks = [kernel(f"{prefix}_{job}", dtype, form) for job in ("forward", "backward") for form in course.USUAL_FORMS]
+    return [*walks, kernel("channel_gradients", dtype, "plain", formula)] if by_channel else walks

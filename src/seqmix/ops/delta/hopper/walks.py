@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from seqmix.chunked import course, work
-from seqmix.chunked.course import Course, takes_snapshots
+from seqmix.chunked.course import Course
 from seqmix.chunked.gates import gate_arguments
 from seqmix.chunked.geometry import Chunks
 from seqmix.chunked.problem import Problem, Step, gate_kind
@@ -60,12 +60,10 @@ class Walks:
 
     def walk(self, direction: str, first: Any, last: Any, counts: Any, **own: Any) -> None:
         """From the states `first` to `last`. The rest are the kernel's own arguments."""
-        job, snapshots = f"{'channel' if self.by_channel else 'head'}_{direction}", takes_snapshots(self.course.step)
+        job = f"{'channel' if self.by_channel else 'head'}_{direction}"
 
-        def launch(blocks: Any, value: dict[str, Any], maps: bool) -> None:
-            self.plan.launch(
-                kernel(job, self.p.v.dtype, maps, snapshots and not maps), blocks, **self.shared(value), **own
-            )
+        def launch(blocks: Any, value: dict[str, Any], form: course.Form) -> None:
+            self.plan.launch(kernel(job, self.p.v.dtype, form), blocks, **self.shared(value), **own)
 
         self.course.walk(launch, first, last, counts, direction == "backward")
 

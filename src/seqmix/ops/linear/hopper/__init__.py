@@ -120,12 +120,12 @@ class _Walks:
         return found
 
     def _walk(self, way: Course, first: Any, last: Any, counts: Any, backwards: bool, own: dict[str, Any]) -> None:
-        plan, p, snapshots = self.plan, self.p, course.takes_snapshots(way.step)
+        plan, p = self.plan, self.p
         skip = {"skip": numbers(plan, p.D), "skip_by_channel": p.D is not None and p.D.dim() == 2}
 
-        def launch(blocks: Any, value: dict[str, Any], maps: bool) -> None:
+        def launch(blocks: Any, value: dict[str, Any], form: course.Form) -> None:
             plan.launch(
-                kernels.walk(backwards, maps, snapshots and not maps), blocks, q=self.q, k=self.k, course=value,
+                kernels.walk(backwards, form), blocks, q=self.q, k=self.k, course=value,
                 gates=self.scratch["factors"], scale=p.query_scale, **skip, **own,
             )  # fmt: skip
 

@@ -44,15 +44,15 @@ def _kernel(job: str, arguments: Struct, macros: dict[str, int]) -> Kernel:
 
 
 @functools.cache
-def walk(backwards: bool, maps: bool, snapshots: bool) -> Kernel:
-    return _kernel("walk", _WALK, course.macros(CHUNK, maps, snapshots) | {"BACKWARDS": backwards})
+def walk(backwards: bool, form: course.Form) -> Kernel:
+    return _kernel("walk", _WALK, course.macros(CHUNK, form) | {"BACKWARDS": backwards})
 
 
 @functools.cache
 def gradients() -> Kernel:
-    return _kernel("gradients", _GRADIENTS, course.macros(CHUNK, False, False))
+    return _kernel("gradients", _GRADIENTS, course.macros(CHUNK, "plain"))
 
 
 def family() -> list[Kernel]:
-    """All that may be launched outside a step."""
-    return [*(walk(backwards, maps, False) for backwards in (False, True) for maps in (False, True)), gradients()]
+    """The usual ones."""
+    return [*(walk(backwards, form) for backwards in (False, True) for form in course.USUAL_FORMS), gradients()]

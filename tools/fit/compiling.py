@@ -7,11 +7,11 @@ from seqmix.runtime.explain import plans_of
 from seqmix.verify.cases import Case
 
 
-def compile_case(case: Case, share: slice = slice(None)) -> None:
-    """Both directions. Planning compiles the CUDA kernels, and `share` chooses among the Triton ones."""
+def compile_case(case: Case) -> None:
+    """Both directions. Planning itself compiles the CUDA kernels."""
     if not case.operator.endswith("_step"):
         case = case.with_(**{name: x.detach().requires_grad_() for name, x in case.floats.items()})
     planned = plans_of(getattr(seqmix, case.operator), **case.arguments)[1]
     plans: list[Any] = [x.plan for x in planned.values()]
-    for launch in [step for plan in plans for step in plan.steps if getattr(step, "config", None)][share]:
+    for launch in [step for plan in plans for step in plan.steps if getattr(step, "config", None)]:
         launch.kernel.compile(launch)[0][(1, 1, 1)]  # indexing builds the launcher too
