@@ -1,4 +1,6 @@
 import json
+import os
+import subprocess
 import sys
 from unittest import mock
 
@@ -153,3 +155,10 @@ def test_adapters_pass_a_peer_the_same_problem(name, monkeypatch):
     served = [x.adapt(case) for x in peers.PEERS if x.operator == case.operator and x.name in ("fla", "mamba-ssm")]
     (function,) = filter(None, served)
     torch.testing.assert_close(function(**case.floats), case())
+
+
+def test_check_runs_its_jobs_in_other_processes_where_there_is_a_gpu():
+    program = "import torch; torch.cuda.device_count = lambda: 1; from seqmix.cli import app; app(['check'])"
+    environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
+    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0 and "14 passed" in result.stdout, result.stderr

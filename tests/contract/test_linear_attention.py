@@ -82,7 +82,7 @@ def test_random_boundaries(target, gate, bounds):
 @over(IN_BF16)
 @pytest.mark.parametrize(("gate", "factor"), [(None, 1), ("head", 1), ("head", 60), ("channel", 1), ("channel", 60)])
 def test_errors_in_bfloat16_are_within_the_delta_rules(target, gate, factor):
-    """Strong decay leaves one head's running sum as all of the gates' gradient, whose error varies much between draws."""
+    """Strong decay leaves one head's running sum as all of the gates' gradient, whose error varies between draws."""
     case = target.make.linear_attention(8 if target.device == "cuda" else 1, 256, (2, 4), (128, 128), gate=gate)
     case = case.with_(backend=target.backend, **({"log_decay": case["log_decay"] * factor} if gate else {}))
     found = {name: error.whole for name, error in compare.errors(case).items()}

@@ -8,7 +8,6 @@ import types
 import peft
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode

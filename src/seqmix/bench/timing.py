@@ -37,6 +37,11 @@ def kernel_times(call: Callable[[], object], repeats: int = REPEATS) -> dict[str
 
 
 def measure(call: Callable[[], object], device: torch.device) -> Timing:
+    with torch.autograd.set_multithreading_enabled(False):  # waking its thread can cost more than a call
+        return _measure(call, device)
+
+
+def _measure(call: Callable[[], object], device: torch.device) -> Timing:
     call()
     if device.type != "cuda":
         times: list[float] = []

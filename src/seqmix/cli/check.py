@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import sys
 from collections.abc import Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from typing import NamedTuple
@@ -63,23 +64,56 @@ def _targets() -> Iterator[tuple[str, torch.device, torch.dtype]]:
 
 def check() -> None:
     """Compare every operator and back end with its float64 definition, forward and backward."""
-    names = [name for name, _ in _cases(Maker())]
+    with contextlib.ExitStack() as stack:
+        if torch.cuda.device_count():  # which does not start CUDA
+            with _pool(1) as scout:
+                summary, jobs, workers = scout.submit(_survey).result()
+            pool = _pool(workers)
+            stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+            compiling_first = sorted(jobs, key=lambda job: job.backend == "eager")
+            pending = {job: pool.submit(_outcome, job) for job in compiling_first}
+            outcomes = (_awaited(pending[job]) for job in jobs)
+        else:
+            summary, jobs, _ = _survey()
+            outcomes = (_outcome(job) for job in jobs)
+        typer.echo(summary)
+        typer.echo("Relative L2 errors. The rest is the worst gradient or state.")
+        typer.echo(_ROW.format("operator", "back end", "dtype", "output", "the rest", "bound", ""))
+        failures = sum(not _report(job, outcome) for job, outcome in zip(jobs, outcomes))
+    typer.echo(f"{len(jobs) - failures} passed, {failures} failed")
+    raise typer.Exit(1 if failures else 0)
+
+
+def _survey() -> tuple[str, list[_Job], int]:
+    """The machine, its jobs, and how many processes have room on it."""
+    names, device = [name for name, _ in _cases(Maker())], machine.default_device()
     jobs = [
         _Job(name, *target) for target in _targets() for name in names if target[0] != "hopper" or name in _ON_HOPPER
     ]
-    typer.echo(machine.summary(machine.describe(machine.default_device())))
-    typer.echo("Relative L2 errors. The rest is the worst gradient or state.")
-    typer.echo(_ROW.format("operator", "back end", "dtype", "output", "the rest", "bound", ""))
-    failures = 0
-    with _side_by_side([job for job in jobs if job.device.type == "cuda"]) as pending:
-        for job in jobs:
-            *figures, problem = _awaited(pending[job]) if job in pending else _outcome(job)
-            verdict = typer.style(f"MISS {problem}", fg="red") if problem else typer.style("ok", fg="green")
-            where, dtype = f"{job.backend}, {job.device.type}", str(job.dtype).removeprefix("torch.")
-            typer.echo(_ROW.format(job.name, where, dtype, *figures, f"{compare.TOLERANCES[job.dtype]:.0e}", verdict))
-            failures += bool(problem)
-    typer.echo(f"{len(jobs) - failures} passed, {failures} failed")
-    raise typer.Exit(1 if failures else 0)
+    room = torch.cuda.mem_get_info()[0] // _WORKER_BYTES - 1 if device.type == "cuda" else 1
+    return machine.summary(machine.describe(device)), jobs, max(min(os.cpu_count() or 1, _MOST_WORKERS, room), 1)
+
+
+def _pool(workers: int) -> ProcessPoolExecutor:
+    """On a GPU most of the time is compiling, so jobs run side by side.
+
+    Forking spares each worker the import of PyTorch. It needs a parent that has not started CUDA.
+    """
+    method = "fork" if sys.platform == "linux" and not torch.cuda.is_initialized() else "spawn"
+    return ProcessPoolExecutor(workers, multiprocessing.get_context(method), _start_worker)
+
+
+def _start_worker() -> None:
+    torch.set_num_threads(1)
+    torch.autograd.set_multithreading_enabled(False)  # its threads would start with no CUDA context, and warn
+
+
+def _report(job: _Job, outcome: Outcome) -> bool:
+    *figures, problem = outcome
+    verdict = typer.style(f"MISS {problem}", fg="red") if problem else typer.style("ok", fg="green")
+    where, dtype = f"{job.backend}, {job.device.type}", str(job.dtype).removeprefix("torch.")
+    typer.echo(_ROW.format(job.name, where, dtype, *figures, f"{compare.TOLERANCES[job.dtype]:.0e}", verdict))
+    return not problem
 
 
 def _outcome(job: _Job) -> Outcome:
@@ -93,17 +127,3 @@ def _outcome(job: _Job) -> Outcome:
 
 def _awaited(future: Future[Outcome]) -> Outcome:
     return future.result() if (error := future.exception()) is None else ("", "", f"{type(error).__name__}: {error}")
-
-
-@contextlib.contextmanager
-def _side_by_side(jobs: list[_Job]) -> Iterator[dict[_Job, Future[Outcome]]]:
-    """In other processes, since compiling takes most of the time. Those that compile start first."""
-    if not jobs:
-        yield {}
-        return
-    workers = max(min(os.cpu_count() or 1, _MOST_WORKERS, torch.cuda.mem_get_info()[0] // _WORKER_BYTES - 1), 1)
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))
-    try:
-        yield {job: pool.submit(_outcome, job) for job in sorted(jobs, key=lambda job: job.backend == "eager")}
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

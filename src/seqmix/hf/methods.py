@@ -21,7 +21,7 @@ class Method:
     With `around`, the call is `around(copy, module, ...)`. `shadowed` is the module's own attribute before, if any.
 
     A module holds `bound`, a true method of this object. Copies and pickles of that keep the replacement, which they
-    would not if it were bound to the module. And `torch.compile` knows it by its code, so that like layers share a graph.
+    would not if it were bound to the module. And `torch.compile` knows it by its code, so like layers share a graph.
     """
 
     def __init__(self, function: Function, module: nn.Module | None, around: Function | None, shadowed: Any) -> None:

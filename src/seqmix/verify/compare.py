@@ -38,9 +38,9 @@ def evaluate(
     torch.manual_seed(_SEED)
     results = (function or getattr(seqmix, case.operator))(**case.arguments | leaves)
     results = dict(zip(("out", "extra"), results if isinstance(results, tuple) else (results,)))
-    used = {name: x for name, x in results.items() if x.requires_grad}
-    weights = [_weights(x, seed) for seed, x in enumerate(results.values()) if x.requires_grad]
-    grads = torch.autograd.grad(list(used.values()), list(leaves.values()), weights, materialize_grads=True)
+    # Passing the weights as gradients would make PyTorch import SymPy, which can take seconds.
+    losses = [(x * _weights(x, seed)).sum() for seed, x in enumerate(results.values()) if x.requires_grad]
+    grads = torch.autograd.grad(losses, list(leaves.values()), materialize_grads=True)
     return {name: x.detach() for name, x in results.items()} | {f"d_{name}": x for name, x in zip(leaves, grads)}
 
 
