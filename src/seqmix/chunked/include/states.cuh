@@ -97,7 +97,8 @@ struct StateRows {
 
   DEVICE void store(int slot, const State& state) const {
     const Format format = course.last.numbers.format;
-    if (PLAIN || format == FP32) return each_element<float>(course.last, slot, [&](int i, float* at) { *at = state.x[i]; });
+    if (PLAIN || format == FP32)
+      return each_element<float>(course.last, slot, [&](int i, float* at) { *at = state.x[i]; });
     each_element<unsigned short>(course.last, slot, [&](int i, unsigned short* at) {
       *at = format == FP16 ? pack<FP16>(state.x[i], 0) : pack<BF16>(state.x[i], 0);
     });
