@@ -25,6 +25,9 @@ _MOST_CHANNELS_TOGETHER = 256
 
 
 def unsupported(p: Problem | Step) -> str | None:
+    gpu = hardware.describe(p.q.device)
+    if isinstance(p, Problem) and not config.fits(gpu, p.q.element_size(), p.q.shape[3], p.v.shape[3]):
+        return "this GPU has too little shared memory for float32 keys and values that are both wider than 256"
     return unsupported_dtype(p.q)
 
 

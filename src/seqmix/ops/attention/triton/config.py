@@ -43,6 +43,11 @@ class Configs(NamedTuple):
 Tiles = tuple[int, int, int, int]  # outer, inner, warps, stages
 
 
+def fits(gpu: Gpu, itemsize: int, key_size: int, value_size: int) -> bool:
+    """Whether shared memory holds the least tiles. On NVIDIA's chips, the backward keeps q, k, v and dO there."""
+    return gpu.roomy or gpu.vendor != "cuda" or itemsize != 4 or key_size <= 256 or value_size <= 256
+
+
 def _tiles(gpu: Gpu, itemsize: int, size: int, dropout: bool, sparse: bool) -> tuple[Tiles, Tiles, Tiles]:
     if itemsize == 4:
         tiles = (32, 32 if size <= 64 else 16, 4, 1) if size <= 128 else (16, 16, 4, 1)

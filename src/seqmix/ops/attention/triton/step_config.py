@@ -61,10 +61,12 @@ def choose(gpu: hardware.Gpu, p: Step, short: bool) -> Config:
         rows, warps = (_LONG_ROWS, 8) if gpu.roomy else (64, 4)
     if rows == 16 and size <= 128 and p.k_cache.element_size() == 1:
         warps = 2
-    doubled = short and gpu.roomy
-    inner = min(64, max(_TILE_BYTES // (size * itemsize), 16)) * (1 + doubled)
+    fitting = _TILE_BYTES // (size * itemsize)
+    staged = gpu.roomy and fitting >= 16  # a product needs 16 keys, even where they pass the tile's bytes
+    doubled = short and staged
+    inner = min(64, max(fitting, 16)) * (1 + doubled)
     return Config(
         **layout, rows=rows, inner=inner, short=short, softcap=p.softcap is not None,
         precision=hardware.fp32_products(gpu) if itemsize == 4 else "ieee", has_fp8=gpu.arch >= 89, warps=warps,
-        stages=1 if not gpu.roomy else 2 if doubled else 3,
+        stages=1 if not staged else 2 if doubled else 3,
     )  # fmt: skip
