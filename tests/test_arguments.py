@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import seqmix
-from seqmix.runtime import backends, hardware
 from seqmix.verify import steps
 from seqmix.verify.cases import Maker
 from tests.support.targets import TRITON, needs_gpu
@@ -140,13 +139,14 @@ def test_a_forced_back_end_says_why_it_cannot_serve(monkeypatch):
 
 
 @pytest.mark.skipif(not TRITON, reason="needs Triton")
-def test_triton_refuses_heads_that_pass_a_small_gpus_shared_memory(monkeypatch):
-    monkeypatch.setattr(hardware, "_describe", lambda device: hardware.Gpu("cuda", 89, 128, 101376))
-    monkeypatch.setattr(backends, "unavailable", lambda name, device: None)
+def test_triton_refuses_heads_that_pass_a_small_gpus_shared_memory():
+    from tests.support import offline  # it imports Triton
+
     narrow, wide = Z(1, 64, 1, 256), Z(1, 64, 1, 512)
-    assert seqmix.explain(seqmix.attention, narrow, narrow, wide, backend="triton").forward.backend == "triton"
-    with pytest.raises(ValueError, match="too little shared memory"):
-        seqmix.explain(seqmix.attention, wide, wide, wide, backend="triton")
+    with offline.planning_for("sm_89"):
+        assert seqmix.explain(seqmix.attention, narrow, narrow, wide, backend="triton").forward.backend == "triton"
+        with pytest.raises(ValueError, match="too little shared memory"):
+            seqmix.explain(seqmix.attention, wide, wide, wide, backend="triton")
 
 
 @needs_gpu

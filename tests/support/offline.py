@@ -1,5 +1,6 @@
 """Compiling the Triton kernels for a chip that is not there."""
 
+from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
@@ -35,15 +36,22 @@ class _Driver(NamedTuple):
         return 0
 
 
-def binaries(chip, case):
-    """Of the Triton kernels in a case's plans, on the triton back end unless the case names another."""
-    triton.runtime.driver.set_active(_Driver(chip))
-    leaves = {} if case.operator.endswith("_step") else {name: x.requires_grad_() for name, x in case.floats.items()}
+@contextmanager
+def planning_for(chip):
+    """Calls on CPU tensors are routed and planned as on this chip."""
     with (
         mock.patch.object(hardware, "_describe", lambda device: CHIPS[chip][1]),
         mock.patch.object(backends, "unavailable", lambda name, device: None),
         mock.patch.object(launch, "uncompilable", lambda *kernels: None),
     ):
+        yield
+
+
+def binaries(chip, case):
+    """Of the Triton kernels in a case's plans, on the triton back end unless the case names another."""
+    triton.runtime.driver.set_active(_Driver(chip))
+    leaves = {} if case.operator.endswith("_step") else {name: x.requires_grad_() for name, x in case.floats.items()}
+    with planning_for(chip):
         _, planned = plans_of(getattr(seqmix, case.operator), **{"backend": "triton"} | case.arguments | leaves)
     steps = [step for direction in planned.values() for step in direction.plan.steps]
     return [step.kernel.compile(step)[0] for step in steps if isinstance(getattr(step, "kernel", None), Kernel)]
