@@ -89,6 +89,22 @@ def attention(
     return Workload(name, torch.bfloat16, build)
 
 
+def as_ranges(name: str, workload: Workload) -> Workload:
+    """A workload of causal attention, with its mask spelled as `key_ranges`."""
+
+    def build(make: Maker, shrink: int) -> Case:
+        case = workload.build(make, shrink)
+        (batch, length), bounds = case["q"].shape[:2], case["cu_seqlens"]
+        end = torch.arange(1, length + 1, device=make.device)
+        first = end - case.arguments.get("window", length)
+        if bounds is not None:
+            first = first.maximum(bounds[:-1].repeat_interleave(bounds.diff()))
+        ranges = torch.stack([first.clamp(min=0), end], 1).expand(batch, -1, -1)
+        return Case("attention", case.floats | {"key_ranges": ranges, "causal": False, "cu_seqlens": None})
+
+    return Workload(name, workload.dtype, build)
+
+
 def scan(name: str, dtype: torch.dtype, shape: tuple[int, int, int], dim: int, log_gates: bool = False) -> Workload:
     def build(make: Maker, shrink: int) -> Case:
         sizes = [max(n // shrink, 1) for n in shape]
@@ -133,6 +149,29 @@ def cached(
         return steps.as_step(case) if page_size is None else steps.on_pages(case, page_size, dtype)
 
     return Workload(name, torch.bfloat16, build, as_step)
+
+
+def mixed(name: str, prefills: int, decodes: int, queries: int = 2048, keys: int = 8192) -> Workload:
+    """One packed call on pages of 256, in which some sequences have many queries and the others one."""
+
+    def build(make: Maker, shrink: int) -> Case:
+        counts = [max(queries // shrink, 32)] * prefills + [1] * -(-decodes // shrink)
+        each = max(keys // shrink, 256)
+        bounds, bounds_k = [0, *accumulate(counts)], range(0, each * len(counts) + 1, each)
+        lengths = bounds[-1], bounds_k[-1]
+        return make.attention(1, lengths, (32, 8), (128, 128), bounds=bounds, bounds_k=bounds_k, causal=True)
+
+    return Workload(name, torch.bfloat16, build, lambda case: steps.on_pages(case, 256))
+
+
+def on_pool(name: str, workload: Workload) -> Workload:
+    """A dense workload of a recurrence, as a prefill from and to a pool of states."""
+
+    def build(make: Maker, shrink: int) -> Case:
+        case = workload.build(make, shrink).with_(return_state=True)
+        return case.with_(initial_state=case()[1])
+
+    return Workload(name, workload.dtype, build, steps.as_step)
 
 
 def delta_step(name: str, batch: int, dtype: torch.dtype = torch.float32) -> Workload:

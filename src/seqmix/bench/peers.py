@@ -67,7 +67,7 @@ def _flash_attention_4(case: Case) -> Function | None:
 
 
 def _flash_attention_4_step(step: Case) -> Function | None:
-    if "pages" not in step.arguments or step["k_cache"].dtype != step["q"].dtype:
+    if "pages" not in step.arguments or step["cu_seqlens"] is not None or step["k_cache"].dtype != step["q"].dtype:
         return None
     function = importlib.import_module("flash_attn.cute.interface").flash_attn_varlen_func
     options = {"seqused_k": step["lengths"], "page_table": step["pages"], "causal": True}
@@ -137,6 +137,8 @@ def _flashinfer(case: Case) -> Function | None:
 
 
 def _flashinfer_step(step: Case) -> Function | None:
+    if step["q"].shape[1] > 1:
+        return None
     function = importlib.import_module("flashinfer.gdn_decode").gated_delta_rule_decode_pretranspose
     tensors = step["q"], step["k"], step["v"], None, step["A_log"], step["log_decay"], step["dt_bias"], step["beta"]
     slots = torch.arange(len(step["q"]), dtype=torch.int32, device=step["q"].device)
@@ -199,6 +201,8 @@ PEERS = (
 
 def installed(case: Case, device: torch.device) -> list[Peer]:
     """Those that may serve a case."""
+    if case.arguments.keys() & {"key_ranges", "deterministic"}:  # these are compared with seqmix's plain calls
+        return []
     return [x for x in PEERS if (x.operator, x.device) == (case.operator, device.type) and _is_installed(x.module)]
 
 

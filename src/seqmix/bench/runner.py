@@ -10,7 +10,7 @@ from seqmix.bench import peers, timing
 from seqmix.bench.floors import least_bytes, least_flops, step_work
 from seqmix.bench.inputs import Workload
 from seqmix.bench.workloads import CPU_WORKLOADS, DECODING_WORKLOADS, SWEEPS, WORKLOADS
-from seqmix.verify import compare, full, steps
+from seqmix.verify import compare, full
 from seqmix.verify.cases import Case, Maker
 
 FORMAT = 1
@@ -97,13 +97,15 @@ def failure_of(error: Exception) -> dict[str, str]:
 
 def _reference_errors(workload: Workload, device: torch.device) -> dict[str, compare.Error]:
     small = _shortened(workload.build(Maker(torch.float64, device), _CHECK_SHRINK)).with_(backend="eager")
-    return (steps if workload.as_step else compare).errors(small)
+    return compare.errors(small)
 
 
 def _shortened(case: Case) -> Case:
     """A dense case cut to a length at which the token-by-token reference is quick."""
     if case.operator not in ("attention", "delta_rule", "linear_attention") or case["cu_seqlens"] is not None:
         return case
-    case = case.with_(**{name: x[:, :256] for name, x in case.floats.items() if x.dim() > 2})
+    case = case.with_(**{name: x[:, :256] for name, x in case.floats.items() if x.dim() > 2 and "state" not in name})
+    if "key_ranges" in case.arguments:
+        return case.with_(key_ranges=case["key_ranges"][:, :256])
     mask = case.arguments.get("block_mask")
     return case if mask is None else case.with_(block_mask=replace(mask, blocks=mask.blocks[:2, :2]))

@@ -8,17 +8,20 @@ from seqmix.bench.inputs import (
     PACKED_LENGTHS,
     SFT_LENGTHS,
     Workload,
+    as_ranges,
     attention,
     cached,
     delta,
     delta_step,
     linear,
     mamba,
+    mixed,
+    on_pool,
     scan,
 )
 from seqmix.verify.steps import as_step
 
-WORKLOADS = (
+WORKLOADS: tuple[Workload, ...] = (
     delta("gdn-layer", 8, 4096, (16, 32), "head", "layer"),
     delta("gdn-train", 8, 4096, (16, 32), "head"),
     delta("gdn-packed", 1, PACKED_LENGTHS, (16, 32), "head"),
@@ -72,7 +75,17 @@ WORKLOADS = (
     ),
 )
 
+_NAMED = {workload.name: workload for workload in WORKLOADS}
+# The same work as a workload above, asked for in another way.
+WORKLOADS += (
+    attention("attn-deterministic", 4, 4096, (16, 16), deterministic=True),
+    *(as_ranges(f"ranges-{mask}", _NAMED[f"attn-{mask}"]) for mask in ("causal", "window", "packed")),
+)
+
 DECODING_WORKLOADS = (
+    on_pool("gdn-prefill", _NAMED["gdn-layer"]),
+    on_pool("ssd-prefill", _NAMED["ssd-nemotron"]),
+    on_pool("conv-prefill", _NAMED["conv-train"]),
     delta_step("gdn-decode-1", 1),
     delta_step("gdn-decode-16", 16),
     delta_step("gdn-decode-128", 128),
@@ -88,6 +101,9 @@ DECODING_WORKLOADS = (
     cached("paged-decode-small", 8, 1, 2048),
     cached("paged-verify", 32, 8, 8192),
     cached("paged-prefill", 2, 2048, 16384, page_size=256),
+    mixed("mixed-batch", 2, 32),
+    mixed("mixed-prefills", 2, 0),
+    mixed("mixed-decodes", 0, 32),
 )
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from seqmix.runtime import sequences
 from seqmix.verify import compare, oracle
 from seqmix.verify.cases import Case
 
@@ -25,15 +26,16 @@ def as_step(case: Case) -> Case:
 
 
 def on_pages(case: Case, page_size: int, dtype: torch.dtype | None = None) -> Case:
-    """A dense case of attention as a step that appends nothing, with all its keys in shuffled pages."""
-    batch, keys = case["k"].shape[:2]
+    """A case of attention as a step that appends nothing. Its sequences have equally many keys, in shuffled pages."""
+    batch = sequences.count(len(case["q"]), case["cu_seqlens"])
+    keys = case["k"].shape[:2].numel() // batch
     order = torch.randperm(batch * keys // page_size, generator=torch.Generator().manual_seed(0)).to(case["k"].device)
     caches = {
         f"{x}_cache": case[x].view(-1, page_size, *case[x].shape[2:])[order].to(dtype or case[x].dtype) for x in "kv"
     }
     options = {name: x for name, x in case.arguments.items() if name not in (*_DROPPED, "k", "v")}
     table = {"pages": order.argsort().int().view(batch, -1), "lengths": order.new_full((batch,), keys).int()}
-    return Case("attention_step", options | caches | table)
+    return Case("attention_step", options | caches | table | {"cu_seqlens": case["cu_seqlens"]})
 
 
 def errors(case: Case) -> dict[str, compare.Error]:
