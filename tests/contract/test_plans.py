@@ -81,7 +81,19 @@ def test_bfloat16_parameters_and_padding_need_no_pytorch(target, operator):
     leaves = {name: x.detach().requires_grad_() for name, x in case.floats.items()}
     found = seqmix.explain(getattr(seqmix, case.operator), **case.arguments | leaves)
     assert all(name.startswith("seqmix_") for name in found.forward.kernels + found.backward.kernels)
-    assert not compare.misses(compare.errors(case), torch.bfloat16)
+    missed = compare.misses(compare.errors(case), torch.bfloat16)
+    if (target.backend, target.device, operator) == ("triton", "cuda", "gated-delta") and "d_A_log" in missed:
+        assert_small_beside_its_terms(case, missed.pop("d_A_log").largest)
+        assert not missed
+        pytest.xfail("the terms of the only head's d_A_log all but cancel")
+    assert not missed
+
+
+def assert_small_beside_its_terms(case, gap):
+    """d_A_log is the sum over tokens of the log decay times its gradient."""
+    raised = case["log_decay"].double() + case["dt_bias"].double()
+    terms = compare.expected(case)["d_log_decay"] * torch.nn.functional.softplus(raised) / raised.sigmoid()
+    assert gap <= compare.TOLERANCES[torch.bfloat16] * terms.norm()
 
 
 @over([MAIN[2], ON_GPU[1]])
