@@ -7,6 +7,7 @@ the first may exceed 65,535. A launch names every argument, except that `x_strid
 
 import inspect
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ import triton.language as tl
 from seqmix.runtime import private
 from seqmix.runtime.backends import interpreting
 from seqmix.runtime.plans.buffers import Array, Buffer
-from seqmix.runtime.plans.plan import Launch
+from seqmix.runtime.plans.plan import Launch, Plan
 from seqmix.runtime.plans.symbols import code_of, value_of
 from seqmix.runtime.plans.writer import Writer, tuple_code
 from seqmix.runtime.triton import miscompiles
@@ -68,22 +69,28 @@ class Kernel:
             raise TypeError(f"{self.name} takes {self.parameters}, and got or missed {wrong}")
         return {name: given[name] for name in self.parameters}
 
-    def compile(self, launch: Launch) -> tuple[Any, dict[str, Any]]:
-        """The binary, and the options that gave it. This makes what Triton compiles for into conditions of the plan."""
+    def warm_up(self, launch: Launch, **remedy: str) -> tuple[Any, dict[str, Any]]:
+        """A binary, and the options that gave it. This makes what Triton compiles for into conditions of the plan."""
         config, examples = launch.config, [_example(x, name not in self._sizes) for name, x in launch.arguments.items()]
         options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": True}
         if getattr(config, "registers", None):
             options["maxnreg"] = config.registers
+        return self.jit.warmup(*examples, Constants(config), grid=(1,), **options, **remedy), options | remedy
+
+    def compile(self, launch: Launch) -> tuple[Any, dict[str, Any]]:
+        """`warm_up`, to a binary that is free of the known miscompiles."""
         for remedy in ({}, {"ptx_options": miscompiles.REMEDY}):
-            binary = self.jit.warmup(*examples, Constants(config), grid=(1,), **options, **remedy)
+            binary, options = self.warm_up(launch, **remedy)
             if binary.hash not in self._broken:
                 self._broken[binary.hash] = miscompiles.is_miscompiled(binary)
             if not self._broken[binary.hash]:
-                return binary, options | remedy
-        raise RuntimeError(f"Triton {triton.__version__} miscompiles {self.name} with {config}; upgrade Triton")
+                return binary, options
+        raise RuntimeError(f"Triton {triton.__version__} miscompiles {self.name} with {launch.config}; upgrade Triton")
 
     def statement(self, launch: Launch, writer: Writer) -> str:
         refer, programs, arguments = writer.scope.refer, code_of(launch.programs), launch.arguments.values()
+        if not self._interpreted:
+            _compile_side_by_side(launch, writer.plan)
         binary, options = (None, {}) if self._interpreted else self.compile(launch)
         if binary is not None and private.can_launch_binaries(triton.__version__):
             run, setting = private.binary_launcher(binary)
@@ -92,6 +99,15 @@ class Kernel:
         config = refer("config", launch.config if self._interpreted else Constants(launch.config))
         given = [*(_code(x, writer.pointer) for x in arguments), config, f"**{options}"]
         return f"{refer(self.name, self.jit)}[({programs},)]({', '.join(given)})"
+
+
+def _compile_side_by_side(launch: Launch, plan: Plan) -> None:
+    """At the first of a plan's Triton launches, fill Triton's cache for all of them."""
+    launches = [(x.kernel, x) for x in plan.steps if isinstance(x, Launch) and isinstance(x.kernel, Kernel)]
+    if len(launches) > 1 and launch is launches[0][1]:
+        with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+            for kernel, each in launches:
+                kernel.warm_up(each)
 
 
 def _example(x: Any, specialized: bool) -> Any:
