@@ -14,6 +14,7 @@ _MAX_DYNAMIC_SHARED = 8
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _MapRoom = ctypes.c_char * (_MAP_BYTES + _MAP_ALIGNMENT)
 _pack_sizes, _pack_strides = struct.Struct("4Q").pack, struct.Struct("3Q").pack
+_pack_launch = struct.Struct("7I2PI4x").pack  # a CUlaunchConfig, which ends with its attributes and their number
 _pack_box, _EVERY_ELEMENT = struct.Struct("4I").pack, struct.pack("4I", 1, 1, 1, 1)
 
 
@@ -23,12 +24,13 @@ def load(index: int, code: bytes, name: str, threads: int, shared_bytes: int) ->
     _in_context(index, "cuModuleLoadData", byref(module), code)
     _in_context(index, "cuModuleGetFunction", byref(function), module, name.encode())
     _in_context(index, "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, shared_bytes)
-    start = _library().cuLaunchKernel
+    start = _library().cuLaunchKernelEx  # which has the fewest arguments for ctypes to convert
 
     def launch(blocks: int, stream: int, argument: bytes) -> None:
-        given = function, blocks, 1, 1, threads, 1, 1, shared_bytes, c_void_p(stream), byref(c_char_p(argument)), None
+        config = _pack_launch(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, 0, 0)
+        given = config, function, byref(c_char_p(argument)), None
         if start(*given):  # a thread that has not yet used the GPU has no context
-            _in_context(index, "cuLaunchKernel", *given)
+            _in_context(index, "cuLaunchKernelEx", *given)
 
     return launch
 

@@ -7,6 +7,7 @@ exactly the calls for which it would have come out the same.
 """
 
 import functools
+import inspect
 import operator
 import re
 from collections.abc import Callable, Iterable
@@ -31,6 +32,8 @@ class Scope:
         self.objects: dict[str, Any] = {}  # that the code refers to by name
         self.fixed: dict[str, Any] = {}  # the symbols that a condition holds to one value
         self._known: dict[str, Any] = {}
+        # A function with a cache of its results, which lasts as long as the plan.
+        self.remembering = functools.cache(functools.lru_cache(256, typed=True))
 
     def read(self, names: Iterable[str], code: str, values: Iterable[Any]) -> tuple[Any, ...]:
         """Symbols for the entries of a tuple that each call brings."""
@@ -152,7 +155,8 @@ def arithmetic(function: Function) -> Function:
             return value
         plain = (Symbol, int, float, str, type(None))
         given = [code_of(x) if isinstance(x, plain) else scope.refer("constant", x) for x in arguments]
-        return scope.define(f"{scope.refer(function.__name__, function)}({', '.join(given)})", value)
+        remembering = scope.remembering(function) if inspect.isfunction(function) else function
+        return scope.define(f"{scope.refer(function.__name__, remembering)}({', '.join(given)})", value)
 
     return apply  # type: ignore[return-value]
 
