@@ -36,7 +36,8 @@ class _GatesConfig(Geometry):
     gate: str
     formula: str
     parts: int
-    warps: int = 1
+    together: int  # the heads of a program
+    warps: int
     stages: int = 1
 
 
@@ -69,7 +70,7 @@ def token_sums_at(
 @triton.jit
 def _total(sums: tl.tensor, entry: tl.tensor, which: tl.constexpr, delay: tl.constexpr, cfg: tl.constexpr) -> tl.tensor:
     """All parts' sum, for the token `delay` before each."""
-    total = tl.zeros([cfg.chunk], tl.float32)
+    total = tl.zeros([cfg.together, cfg.chunk], tl.float32)
     for part in tl.static_range(cfg.parts):
         total += tl.load(
             token_sums_at(sums, entry, part, which, cfg) - delay, tl.arange(0, cfg.chunk) >= delay, other=0.0
@@ -85,13 +86,15 @@ def _finish_gates(
     padded: tl.tuple, padded_axes: tl.tuple, entries: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For one chunk, the gradients of what the caller gave for beta and for a gate per head. Later programs pad."""
-    layout = cu_seqlens, sequences, total
+    """For a few heads of one chunk, the gradients of what the caller gave for beta and for a gate per head. Later
+    programs pad."""
+    layout, number = (cu_seqlens, sequences, total), tl.program_id(0)
     if padded is not None:
-        if tl.program_id(0) >= entries:
-            clear_padding(padded, padded_axes, layout, tl.program_id(0) - entries)
+        if number >= entries // cfg.together:
+            clear_padding(padded, padded_axes, layout, number - entries // cfg.together)
             return
-    entry, tile_id, head = tl.program_id(0).to(tl.int64), tl.program_id(0) // heads, tl.program_id(0) % heads
+    own, tile_id = tl.arange(0, cfg.together)[:, None], number // (heads // cfg.together)
+    entry, head = number.to(tl.int64) * cfg.together + own, number % (heads // cfg.together) * cfg.together + own
     batch, token, count = tiles.find_chunk(layout, tile_id, cfg)
     if count > 0:
         given = beta, beta_strides, log_decay, log_decay_strides, rate, dt_bias, beta_scale, lower_bound, dt_limit
@@ -101,15 +104,17 @@ def _finish_gates(
         d_strength = _total(token_sums, entry, BETA, 0, cfg)
         if cfg.gate == "head":
             _, by_raw, by_rate = gates.load_gates(given, place, None, cfg)
-            d_g = tl.cumsum(_total(token_sums, entry, RUNNING, 0, cfg), 0, reverse=True)
-            d_g += tl.cumsum(_total(token_sums, entry, CARRIED, 1, cfg), 0)
+            d_g = tl.cumsum(_total(token_sums, entry, RUNNING, 0, cfg), 1, reverse=True)
+            d_g += tl.cumsum(_total(token_sums, entry, CARRIED, 1, cfg), 1)
             d_raw = d_g * by_raw
             if log_decay is None:  # Mamba's step is both beta and the decay
                 d_strength += d_raw
                 d_raw = d_strength * slope
             elif cfg.formula != "constant":
                 tl.store(d_log_decay + position, d_raw, i < count)
-            gates.store_sums(gate_sums, entry, 0, d_g * by_rate, d_raw, 1)
+            if gate_sums is not None:
+                tl.store(gate_sums + 2 * entry, tl.sum(d_g * by_rate, 1, keep_dims=True))
+                tl.store(gate_sums + 2 * entry + 1, tl.sum(d_raw, 1, keep_dims=True))
         if d_beta is not None:
             tl.store(d_beta + position, d_strength * slope, i < count)
     else:
@@ -213,12 +218,14 @@ def finish_gates(
     `arguments` are the `gate_arguments`, and `sums` come from `new_sums`.
     """
     sizes, kind, tile_ids = chunks.geometry, gate_kind(p), chunks.tile_ids(chunks.geometry.chunk)
-    cfg = _GatesConfig(**sizes.sizes(), **kind._asdict(), parts=sums["token_sums"].shape[1])
+    parts, together = sums["token_sums"].shape[1], gates.heads_together(chunks.heads)
+    cfg = _GatesConfig(**sizes.sizes(), **kind._asdict(), parts=parts, together=together, warps=max(together // 2, 1))
     per_token = [x for name, x in found.items() if x.dim() > 2 and name != "initial_state"]
     padding = Padding.of(chunks.cu_seqlens, *per_token)
     plan.launch(
-        _finish_gates, chunks.entries + padding.programs, cfg, **arguments, **sums, d_beta=found.get("beta"),
-        d_log_decay=found.get("log_decay"), **padding.arguments, entries=chunks.entries, **chunks.layout,
+        _finish_gates, chunks.entries // together + padding.programs, cfg, **arguments, **sums,
+        d_beta=found.get("beta"), d_log_decay=found.get("log_decay"), **padding.arguments, entries=chunks.entries,
+        **chunks.layout,
     )  # fmt: skip
     if (rate := rate_name(p)) is not None:
         width = sums["gate_sums"].shape[2]

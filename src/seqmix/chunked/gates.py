@@ -4,7 +4,8 @@ Log decays are in base 2 here. They are cut off at FLOOR, where the decay is alr
 reset cannot swallow its neighbours in a sum.
 
 A kernel gathers the `gate_arguments` as the tuple `given`: (beta, its strides, log_decay, its strides, rate, dt_bias,
-beta_scale, lower_bound, dt_limit). A `place` is a chunk's (batch, first token, head, tokens left).
+beta_scale, lower_bound, dt_limit). A `place` is a chunk's (batch, first token, head, tokens left). With a gate
+per head, `head` may be a column of heads, and each then gets a row of the results.
 """
 
 from typing import Any
@@ -39,6 +40,11 @@ def gate_arguments(plan: Plan, p: Any) -> dict[str, Any]:
         "lower_bound": p.lower_bound,
         "dt_limit": None if p.least_dt is None else (p.least_dt, p.most_dt),
     }
+
+
+def heads_together(heads: int) -> int:
+    """For a kernel that reads only numbers per token and head. Those of one head lie apart, each in its own sector."""
+    return next(n for n in (8, 4, 2, 1) if heads % n == 0)
 
 
 def skip_argument(p: Any) -> Any:

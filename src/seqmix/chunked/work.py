@@ -19,6 +19,7 @@ from seqmix.runtime.triton.sequences import first_tile_id, locate_all, span
 
 # The fields of the records `Work`, `Units` and `GateParameters`, whose sizes their headers assert.
 WORK_INTS, UNIT_FLOATS, FORMULA_TAIL = tl.constexpr(8), tl.constexpr(3), tl.constexpr(4)
+_CLEARED = tl.constexpr(1024)  # elements at a time
 _LISTED = tl.constexpr(32)  # pieces that a program describes
 # Among more pieces the order hardly matters, and finding it takes quadratic time.
 _MOST_SORTED = tl.constexpr(1024)
@@ -30,7 +31,8 @@ class _Config(Geometry):
     formula: str
     factors: int  # per token, of which this writes the first two
     sorts: bool
-    warps: int = 1
+    together: int  # the heads of a program
+    warps: int
     stages: int = 1
 
 
@@ -76,11 +78,11 @@ def _list_work(
 
 
 @triton.jit
-def _clear(x: tl.tensor, entry: tl.tensor, size: tl.constexpr) -> None:
+def _clear(x: tl.tensor, number: tl.tensor, size: tl.constexpr) -> None:
     if x is not None:
-        for first in range(0, size, 256):
-            at = first + tl.arange(0, 256)
-            tl.store(x + entry * size + at, 0.0, at < size)
+        for first in range(0, size, _CLEARED):
+            at = first + tl.arange(0, _CLEARED)
+            tl.store(x + number.to(tl.int64) * size + at, 0.0, at < size)
 
 
 @triton.jit
@@ -108,8 +110,8 @@ def _prepare(
     entries: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The first `listers` programs list the work, and zero the `counts`. Then one for each entry writes its G and
-    beta, and the rest pad.
+    """The first `listers` programs list the work, and zero the `counts`. Then one for each few entries writes
+    their G and beta, and the rest pad.
 
     A spare entry is zeroed, so that all that the operator returns is defined.
     """
@@ -121,29 +123,31 @@ def _prepare(
                 tl.store(counts + first + tl.arange(0, 256), 0, first + tl.arange(0, 256) < counters)
         return
     if padded is not None:
-        if number >= entries:
-            clear_padding(padded, padded_axes, layout, number - entries)
+        if number >= entries // cfg.together:
+            clear_padding(padded, padded_axes, layout, number - entries // cfg.together)
             return
-    entry, tile_id, head = number.to(tl.int64), number // heads, number % heads
+    entry = number.to(tl.int64) * cfg.together
+    tile_id, head = number // (heads // cfg.together), number % (heads // cfg.together) * cfg.together
     batch, token, count = tiles.find_chunk(layout, tile_id, cfg)
     if count > 0:
         given = beta, beta_strides, log_decay, log_decay_strides, rate, dt_bias, beta_scale, lower_bound, dt_limit
-        strength, _ = gates.load_beta(given, (batch, token, head, count), cfg)
-        g = tl.zeros_like(strength)
+        own, g = tl.arange(0, cfg.together)[:, None], tl.zeros([cfg.together, cfg.chunk], tl.float32)
+        strength, _ = gates.load_beta(given, (batch, token, head + own, count), cfg)
         if cfg.gate == "head":
-            g, _, _ = gates.load_gates(given, (batch, token, head, count), None, cfg)
-        at = factors + entry * (cfg.factors * cfg.chunk) + tl.arange(0, cfg.chunk)
-        tl.store(at, tl.cumsum(g, 0))
+            g = gates.load_gates(given, (batch, token, head + own, count), None, cfg)[0]
+        at = factors + (entry + own) * (cfg.factors * cfg.chunk) + tl.arange(0, cfg.chunk)
+        tl.store(at, tl.cumsum(g, 1))
         tl.store(at + cfg.chunk, strength)
     elif states is not None:
-        _clear(factors, entry, cfg.factors * cfg.chunk)
-        _clear(inverses, entry, cfg.chunk * cfg.chunk)
-        _clear(states, entry, cfg.slices * cfg.values * cfg.keys)
-        _clear(errors, entry, cfg.values * cfg.chunk)
-    _clear(units, entry, cfg.slices * UNIT_FLOATS)
+        _clear(factors, number, cfg.together * cfg.factors * cfg.chunk)
+        _clear(inverses, number, cfg.together * cfg.chunk * cfg.chunk)
+        _clear(states, number, cfg.together * cfg.slices * cfg.values * cfg.keys)
+        _clear(errors, number, cfg.together * cfg.values * cfg.chunk)
+    _clear(units, number, cfg.together * cfg.slices * UNIT_FLOATS)
     if parameters is not None:
         if tile_id == 0:
-            _copy_parameters(parameters, rate, dt_bias, head, cfg)
+            for member in range(cfg.together):
+                _copy_parameters(parameters, rate, dt_bias, head + member, cfg)
     if chunk_work is not None:
         if head == 0:  # only a `Work`'s start and length count here
             column, rows = tl.arange(0, WORK_INTS), tl.minimum(tl.maximum(count, 0), cfg.chunk)
@@ -157,12 +161,14 @@ def prepare_walks(
 ) -> None:  # fmt: skip
     """Also zeroes `counts` and the padding of `out`, if given. `arguments` are the `gate_arguments`."""
     sizes, factors = chunks.geometry, scratch["factors"].shape[1]
-    cfg = _Config(**sizes.sizes(), **gate_kind(p)._asdict(), factors=factors, sorts=sorts)
+    together = gates.heads_together(chunks.heads)
+    shape = {"factors": factors, "sorts": sorts, "together": together, "warps": max(together // 2, 1)}
+    cfg = _Config(**sizes.sizes(), **gate_kind(p)._asdict(), **shape)
     names = "factors", "inverses", "states", "errors", "units", "parameters", "work", "chunk_work"
     padding = Padding.of(chunks.cu_seqlens, out)
     listers = ceil_div(chunks.tile_ids(cfg.chunk), _LISTED.value)
     plan.launch(
-        _prepare, listers + chunks.entries + padding.programs, cfg, **arguments,
+        _prepare, listers + chunks.entries // together + padding.programs, cfg, **arguments,
         **{name: scratch.get(name) for name in names}, **padding.arguments, counts=counts,
         counters=counts and counts.shape[0], listers=listers, pieces=chunks.pieces(segment), segment=segment,
         entries=chunks.entries, **chunks.layout,
