@@ -3,15 +3,18 @@
 python examples/compare_transformers.py
 """
 
+import statistics
 import time
-from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
 
 import torch
 import transformers
 import typer
+from torch import Tensor
 
 import seqmix.hf
-from seqmix.bench.timing import kernel_times
+from seqmix.bench.timing import measure
 
 SHAPE = {
     "num_hidden_layers": 24,
@@ -22,45 +25,57 @@ SHAPE = {
     "num_key_value_heads": 2,
     "head_dim": 256,
     "linear_num_key_heads": 16,
-    "linear_num_value_heads": 16,
+    "linear_num_value_heads": 32,
 }
-# What the names of the GPU kernels hold when PyTorch runs a mixer: its attention, convolution and triangular solve.
-PYTORCH_MIXERS = ("fmha", "flash", "sdpa", "softmax_warp", "conv_depthwise", "trsm", "triu", "tril")
+NEW_TOKENS = 32
 
 
-def report(name: str, call: Callable[[], object], tokens: int, repeats: int) -> None:
-    call()
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    torch.cuda.synchronize()
-    speed, peak = repeats * tokens / (time.perf_counter() - start), torch.cuda.max_memory_allocated() / 2**30
-    found = {word for kernel in kernel_times(call, 1) for word in PYTORCH_MIXERS if word in kernel.lower()}
-    print(f"{name:18} {speed:9,.0f} tokens/s  {peak:5.1f} GiB  PyTorch's mixer kernels: {sorted(found)}", flush=True)
-
-
-def main(length: int = 4096, sequences: int = 32, prompt: int = 256) -> None:
-    """Train on one row of `length` tokens, and decode `sequences` rows after a prompt of `prompt` tokens."""
-    config = transformers.AutoConfig.for_model("qwen3_5_text", **SHAPE)
+def new_model() -> Any:
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        row, prompts = torch.randint(32768, (1, length)), torch.randint(32768, (sequences, prompt))
-    print(f"{model.num_parameters() / 1e9:.2f}B parameters on {torch.cuda.get_device_name()}")
+        config = transformers.AutoConfig.for_model("qwen3_5_text", **SHAPE)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
-    def train() -> None:
-        model(row, labels=row, use_cache=False).loss.backward()
+
+def tokens(*shape: int) -> Tensor:
+    return torch.randint(SHAPE["vocab_size"], shape, device="cuda")
+
+
+def training(model: Any, rows: Tensor) -> str:
+    def step() -> None:
+        model(rows, labels=rows, use_cache=False).loss.backward()
         model.zero_grad()
 
+    timed = measure(step, rows.device)
+    return f"{timed.kernel_ms:.1f} ms of kernels and {timed.wall_ms:.1f} ms in all, {timed.peak_mib:.0f} MiB"
+
+
+def decoding(model: Any, prompts: Tensor, cache: str) -> str:
+    times = []
+
+    def note_time(_: Tensor, scores: Tensor) -> Tensor:
+        times.append(time.perf_counter())
+        return scores
+
+    model.generate(
+        prompts, max_new_tokens=NEW_TOKENS, do_sample=False, cache_implementation=cache, logits_processor=[note_time]
+    )
+    torch.cuda.synchronize()
+    return f"{1e3 * statistics.median(later - earlier for earlier, later in pairwise(times)):.2f} ms a step"
+
+
+def main(length: int = 4096, rows: int = 2, sequences: int = 32, prompt: int = 256) -> None:
+    """Train on `rows` rows of `length` tokens, and decode `sequences` rows after a prompt of `prompt` tokens."""
+    model, batch, prompts = new_model(), tokens(rows, length), tokens(sequences, prompt)
+    print(f"{model.num_parameters() / 1e9:.2f}B parameters on {torch.cuda.get_device_name()}")
     for name in ("stock", "seqmix"):
         if name == "seqmix":
             seqmix.hf.enable(model)
-        report(f"{name}, training", train, length, 2)
-        with torch.no_grad():
-            cache = model(prompts, logits_to_keep=1).past_key_values
-            report(f"{name}, decoding", lambda held=cache: model(prompts[:, :1], past_key_values=held), sequences, 16)
-        del cache
+        print(f"{name}, training: {training(model.train(), batch)}")
+        print(f"{name}, decoding: {decoding(model.eval(), prompts, 'dynamic')}")
+    print(f"seqmix, decoding with a static cache: {decoding(model, prompts, 'static')}")
+    for layer in model.model.layers:
+        layer.compile()
+    print(f"seqmix, training with each layer compiled: {training(model.train(), batch)}")
 
 
 if __name__ == "__main__":
