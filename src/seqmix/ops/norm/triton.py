@@ -117,7 +117,7 @@ def forward(plan: Plan, p: Problem) -> list[Any]:
 
 def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
     found, cfg = {name: p.new_gradient(name) for name in p.differentiable}, _config(p, _BACKWARD_TILE)
-    shared, resident = _shared_arguments(plan, p, cfg), plan.gpu.processors * max(128 // cfg.warps**2, 1)
+    shared, resident = _shared_arguments(plan, p, cfg), plan.gpu.processors * max(384 // cfg.warps**2, 1)
     for_each_group = least(ceil_div(shared["rows"], cfg.rows * cfg.groups), max(resident // cfg.groups, 1))
     shares = plan.new("shares", (for_each_group, 1, cfg.groups * cfg.size))
     plan.launch(

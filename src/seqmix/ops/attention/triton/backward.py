@@ -77,10 +77,11 @@ def _walk_queries(
     d_k, d_v = sums
     k, v = own
     queries, d_outs, rows = inner
+    thrifty: tl.constexpr = cfg.keys + cfg.values >= 256
     for step in range(masks.step_count(run, edge)):
         token = masks.step_token(walk, run, step, edge, cfg)
-        q = tiles.load_tile(queries, token, cfg.inner, cfg.key_size, cfg.keys, edge)
-        d_o = tiles.load_tile(d_outs, token, cfg.inner, cfg.value_size, cfg.values, edge)
+        q = tiles.load_tile(queries, token, cfg.inner, cfg.key_size, cfg.keys, edge, thrifty)
+        d_o = tiles.load_tile(d_outs, token, cfg.inner, cfg.value_size, cfg.values, edge, thrifty)
         lse, delta = tl.split(tl.load(rows + 2 * token + (2 * tl.arange(0, cfg.inner)[:, None] + tl.arange(0, 2))))
         products = tl.dot(k, tl.trans(q), input_precision=cfg.precision)
         d_weights = tl.dot(v, tl.trans(d_o), input_precision=cfg.precision)

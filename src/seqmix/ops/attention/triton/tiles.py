@@ -83,12 +83,18 @@ def _in_whole_vectors(size: int) -> int:
 @triton.jit
 def load_tile(
     source: Matrix, first: tl.tensor, rows: tl.constexpr, size: tl.constexpr, padded: tl.constexpr,
-    ragged: tl.constexpr,
+    ragged: tl.constexpr, thrifty: tl.constexpr = False,
 ) -> tl.tensor:  # fmt: skip
-    """Rows of an `aligned_matrix`, padded with zeros. Only a `ragged` tile may pass the last row."""
+    """Rows of an `aligned_matrix`, padded with zeros. Only a `ragged` tile may pass the last row.
+
+    If `thrifty`, a loop finds each row's address anew, instead of keeping their offsets in registers.
+    """
     x, stride, length = source
     row, channel = tl.arange(0, rows)[:, None], tl.arange(0, padded)[None, :]
-    at = x + tl.cast(first, tl.int64) * stride + (row * stride + channel)
+    if thrifty:
+        at = x + channel + (first + row).to(tl.int64) * stride
+    else:
+        at = x + tl.cast(first, tl.int64) * stride + (row * stride + channel)
     if size != padded:
         inside = channel < _in_whole_vectors(size)
         tile = tl.load(at, (row < length - first) & inside if ragged else inside, other=0.0)
