@@ -54,15 +54,15 @@ def variants():
     yield from zip(delta.family(True, torch.bfloat16), (8, 0, 0, 0, 32))
     # In float16, a product needs an accumulator of its own until its unit has been applied.
     yield from zip(delta.family(False, torch.float16), (20, 0, 48, 0))
-    yield from zip(delta.family(True, torch.float16), (168, 0, 0, 0, 492))
+    yield from zip(delta.family(True, torch.float16), (56, 0, 0, 0, 492))
     yield from zip(linear.family(), (0, 0, 0, 0, 84))
     for job, spilled in (("head_forward", 0), ("head_backward", 0), ("channel_forward", 8), ("channel_backward", 0)):
         yield delta.kernel(job, torch.bfloat16, "general"), spilled
     yield from ((linear.walk(backwards, "general"), 0) for backwards in (False, True))
     forms = [*product(HOPPER_SIZES, FEATURES), *product(OTHER_SIZES, FEATURES[:1])]
     for sizes, (dtype, softcap, drops, ranged) in forms:
-        forwards = [tiling.forward(*sizes, False, far, softcap) for far in (False, True)]
-        for tiles in dict.fromkeys([*forwards, *tiling.backward(*sizes)]):
+        forwards = [tiling.forward(*sizes, False, far, softcap, drops) for far in (False, True)]
+        for tiles in dict.fromkeys([*forwards, *tiling.backward(*sizes, softcap or drops)]):
             kernel = attention.kernel(attention.Variant(dtype, *sizes, softcap, drops, ranged), tiles)
             # An option may cost a few words. The fused backward of 192 channels has no register to spare.
             crowded = (softcap and drops) or (sizes == (192, 128) and tiles.by_key and (softcap or drops))

@@ -100,6 +100,7 @@ inline void tensor_prefetch(const TensorMap&, Position) {}
 void tensor_store(const TensorMap& map, Position at, u32 from);
 void tensor_add(const TensorMap& map, Position at, u32 from);
 void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier);
+inline void prefetch_line(const void*) {}
 inline void bulk_prefetch(const void*, u32) {}
 void bulk_store(void* to, u32 from, u32 bytes);
 void bulk_add_floats(void* to, u32 from, u32 bytes);
@@ -140,6 +141,7 @@ inline void pin(float&) {}
 inline void pin(u32&) {}
 template <class T>
 void pin(T*&) {}
+inline bool any_lane(bool x) { return ballot(x) != 0; }
 inline void find_first(float x) {
   if (x < 0) __builtin_trap();
 }

@@ -121,10 +121,9 @@ def _variant(p: Problem) -> Variant:
 
 
 def _forward_tiles(p: Problem) -> tiling.Tiles:
-    return tiling.forward(
-        int(p.q.shape[3]), int(p.v.shape[3]), p.blocks is not None, config.walks_far(p), p.softcap is not None
-    )
+    form = _variant(p)
+    return tiling.forward(*form[1:3], p.blocks is not None, config.walks_far(p), form.softcap, form.dropout)
 
 
 def _backward_tiles(p: Problem) -> tuple[tiling.Tiles, ...]:
-    return tiling.backward(int(p.q.shape[3]), int(p.v.shape[3]))
+    return tiling.backward(int(p.q.shape[3]), int(p.v.shape[3]), p.softcap is not None or p.seed is not None)

@@ -89,6 +89,20 @@ struct Loader {
   }
 };
 
+// A statistic of a step's queries, at this thread's columns. If it is read EARLY, that is while a product is on its
+// way.
+template <bool EARLY>
+struct Columns {
+  const float* all;
+  Pair own[INNER / 8];
+
+  DEVICE explicit Columns(const float* all) : all(all) {
+    UNROLL for (int i = 0; i < INNER / 8 && EARLY; ++i)
+      own[i] = at_columns(all, 2 * i);
+  }
+  DEVICE Pair operator[](int pair) const { return EARLY ? own[pair / 2] : at_columns(all, pair); }
+};
+
 // For a consumer's 64 keys of a job, from `first_row` on.
 struct Weigher {
   const Common& common;
@@ -108,12 +122,17 @@ struct Weigher {
     }
   }
 
-  // Returns the weights that dropout kept, and leaves in `s` the factors of dS.
+  // Waits for the scores, with PENDING later products. Returns the weights that dropout kept, and leaves in `s` the
+  // factors of dS.
+  template <int PENDING>
   DEVICE Fragments<FORMAT, INNER> weigh(Scores& s, const Step& record, u32 stage) const {
-    const int token = record.token;
+    const auto edge = mask.edge(record);
+    const int token = edge.token;
+    const Columns<(READS_EARLY > 0)> all_lse(records.statistics[stage].lse);
+    finish<PENDING>(s);
     cap_scores(common, s);
-    if (!RANGED) mask.apply(common, s, record, token);
-    if (RANGED && ballot(record.partial)) confine_keys(s, records.ranges[stage]);
+    if (!RANGED) mask.apply(common, s, record, edge);
+    if (RANGED && edge.has_dead_keys) confine_keys(s, records.ranges[stage]);
     const DropoutKeys dropout = record.dropout;
     const auto one = [&](int i, float lse) {
       const Weight weight(common, s.x[i], lse, !DROPOUT || dropout.keeps(common, mask.row, token + own_column(0), i));
@@ -121,15 +140,18 @@ struct Weigher {
       return weight.kept;
     };
     return fragments<FORMAT, INNER>([&](int pair) {
-      const Pair lse = at_columns(records.statistics[stage].lse, pair);
+      const Pair lse = all_lse[pair];
       return Pair{one(2 * pair, lse.x), one(2 * pair + 1, lse.y)};
     });
   }
 
-  template <class Factors>
-  DEVICE Fragments<FORMAT, INNER> score_gradients(const Factors& factors, const Scores& d_weights, u32 stage) const {
+  // Waits for dP likewise.
+  template <int PENDING, class Factors>
+  DEVICE Fragments<FORMAT, INNER> score_gradients(const Factors& factors, Scores& d_weights, u32 stage) const {
+    const Columns<(READS_EARLY > 1)> all_delta(records.statistics[stage].delta);
+    finish<PENDING>(d_weights);
     return fragments<FORMAT, INNER>([&](int pair) {
-      const Pair delta = at_columns(records.statistics[stage].delta, pair);
+      const Pair delta = all_delta[pair];
       return Pair{score_gradient(common, factors[pair].x, d_weights[pair].x, delta.x),
                   score_gradient(common, factors[pair].y, d_weights[pair].y, delta.y)};
     });

@@ -9,7 +9,7 @@ from seqmix.runtime.plans.symbols import least, most
 
 # The bytes that the jobs of one section of heads may share in the L2 cache, and the fewest key heads in a section.
 _SECTION_BYTES, _LEAST_SECTION = 2**25, 4
-_MOST_ORDERED_KEYS, _FAR_KEYS = 2048, 2048
+_MOST_ORDERED_KEYS, _FAR_KEYS = 4096, 2048
 
 
 def section(p: Problem, keys: int, by_key: bool) -> int:

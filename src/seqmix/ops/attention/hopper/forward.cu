@@ -33,33 +33,44 @@ struct Shared {
 
 // A thread's share of two rows' running softmax.
 struct Softmax {
-  // The maximum m is left as it is until a score exceeds it by so much, which spares most steps the rescaling of O.
-  static constexpr float SLACK = 2;
-  float top[2], total[2], rescale[2];
+  // The maximum m is left as it is until a score exceeds it by so much. So most steps neither share their maxima among
+  // threads nor rescale O.
+  static constexpr float SLACK = 6;
+  float top[2], total[2];
 
   DEVICE void reset(float sink) {
     top[0] = top[1] = sink;
     total[0] = total[1] = lane() % 4 == 0;
   }
 
-  // From scores to weights.
-  DEVICE void absorb(Scores& s, float to_base_2) {
-    UNROLL for (int lower = 0; lower < 2; ++lower) {
-      Pair most = s[lower];
-      UNROLL for (int pair = 2 + lower; pair < s.PAIRS; pair += 2)
-        most = {fmaxf(most.x, s[pair].x), fmaxf(most.y, s[pair].y)};
-      const float highest = row_max(fmaxf(most.x, most.y)) * to_base_2;
-      const float new_top = highest > top[lower] + SLACK ? highest : top[lower];
-      const float shift = new_top == minus_infinity() ? 0 : new_top;
-      rescale[lower] = power_of_2(top[lower] - shift);
-      top[lower] = new_top;
-      Pair sum = {};
-      UNROLL for (int pair = lower; pair < s.PAIRS; pair += 2) {
-        s.set(pair, {power_of_2(s[pair].x * to_base_2 - shift), power_of_2(s[pair].y * to_base_2 - shift)});
-        sum = pair == lower ? s[pair] : sum + s[pair];
-      }
-      total[lower] = total[lower] * rescale[lower] + (sum.x + sum.y);
+  // Makes room for a row's scores. Returns whether any m of the warp rose, and if so sets what O must be multiplied by.
+  DEVICE bool raise(const Scores& s, int lower, float to_base_2, float& rescale) {
+    float most[4];
+    UNROLL for (int i = 0; i < INNER / 4; ++i) {
+      const float x = s.x[i / 2 * 4 + 2 * lower + i % 2];
+      most[i % 4] = i < 4 ? x : fmaxf(most[i % 4], x);
     }
+    const float own = fmaxf(fmaxf(most[0], most[1]), fmaxf(most[2], most[3])) * to_base_2;
+    if (!any_lane(own > top[lower] + SLACK)) return false;
+    if (lower) find_first(total[0]);  // or the upper row's weights would be put off until after this branch
+    const float highest = row_max(own);
+    if (highest > top[lower] + SLACK) {
+      rescale = power_of_2(top[lower] - highest);
+      top[lower] = highest;
+      total[lower] *= rescale;
+    }
+    return true;
+  }
+
+  // From a row's scores to its weights.
+  DEVICE void absorb(Scores& s, int lower, float to_base_2) {
+    const float shift = top[lower] == minus_infinity() ? 0 : top[lower];
+    Pair sum = {};
+    UNROLL for (int pair = lower; pair < s.PAIRS; pair += 2) {
+      s.set(pair, {power_of_2(s[pair].x * to_base_2 - shift), power_of_2(s[pair].y * to_base_2 - shift)});
+      sum = pair == lower ? s[pair] : sum + s[pair];
+    }
+    total[lower] += sum.x + sum.y;
   }
 };
 
@@ -110,28 +121,36 @@ struct Consumer {
     multiply(out, ADD, weights, down(shared.values().tile(step - 1)));
   }
 
-  DEVICE void weigh(bool opens, int token) {
-    const Step& record = shared.schedule.step(step);
+  // The exponentials take longest, so all else goes beside them: the lower row's maximum beside the upper row's, and
+  // the rounding beside the lower row's. `free_weights` comes between the two.
+  template <class FreeWeights>
+  DEVICE void weigh(bool opens, const RowMask::Edge& edge, FreeWeights free_weights) {
     shared.keys().release(step);
     if (HOLDS_QUERIES ? opens : step + 1 == end) shared.queries[consumer].release(number);
     cap_scores(common, s);
-    mask.apply(common, s, record, token);
-    softmax.absorb(s, common.to_base_2);
+    mask.apply(common, s, shared.schedule.step(step), edge);
+    float rescale[2] = {1, 1};
+    bool rose = softmax.raise(s, 0, common.to_base_2, rescale[0]);
+    softmax.absorb(s, 0, common.to_base_2);
+    rose |= softmax.raise(s, 1, common.to_base_2, rescale[1]);
+    free_weights();
+    if (!opens && rose) out.fill([&](int pair) { return out[pair] * rescale[pair % 2]; });
+    softmax.absorb(s, 1, common.to_base_2);
     if constexpr (DROPOUT) {
-      const DropoutKeys dropout = record.dropout;
+      const DropoutKeys dropout = shared.schedule.step(step).dropout;
       UNROLL for (int i = 0; i < INNER / 2; ++i)
-        s.x[i] = dropout.keeps(common, mask.row, token + own_column(0), i) ? s.x[i] : 0;
+        s.x[i] = dropout.keeps(common, mask.row, edge.token + own_column(0), i) ? s.x[i] : 0;
     }
+    weights = rounded<FORMAT>(s);
   }
 
   // A step with no other before it.
   DEVICE void take_first_step() {
     shared.keys().wait(step);
     start_scores();
-    const int token = shared.schedule.step(step).token;
+    const auto edge = mask.edge(shared.schedule.step(step));
     finish<0>(s);
-    weigh(true, token);
-    weights = rounded<FORMAT>(s);
+    weigh(true, edge, [] {});
     ++step;
   }
 
@@ -140,27 +159,24 @@ struct Consumer {
   DEVICE void take_step() {
     if (OPENS) open_job();
     shared.keys().wait(step);
-    const int token = shared.schedule.step(step).token;
     turns.take();
     start_scores();
+    RowMask::Edge edge;
+    if (!OPENS) edge = mask.edge(shared.schedule.step(step));
     start_output();
     turns.pass();
     float factors[2];
     if (OPENS) {
       store_statistics(number - 1, factors);
       open_softmax();
+      edge = mask.edge(shared.schedule.step(step));
     }
     finish<1>(s);
-    weigh(OPENS, token);
-    find_first(softmax.total[0] + softmax.total[1]);
-    finish<0>(out);
-    shared.values().release(step - 1);
-    weights = rounded<FORMAT>(s);
-    if (OPENS) {
-      store_output(number - 1, factors);
-    } else if (ballot(softmax.rescale[0] != 1 || softmax.rescale[1] != 1)) {
-      out.fill([&](int pair) { return out[pair] * softmax.rescale[pair % 2]; });
-    }
+    weigh(OPENS, edge, [&] {
+      finish<0>(out);
+      shared.values().release(step - 1);
+    });
+    if (OPENS) store_output(number - 1, factors);
     ++step;
   }
 

@@ -208,6 +208,7 @@ DEVICE int list_jobs(const Common& common, Schedule<DEPTH>& schedule) {
       schedule.jobs.announce(number);
       return step;
     }
+    job.sight.prefetch_rows(common, job.first);
     const Walk walk(common, job, ticket);
     int steps = walk.count;
     if (RANGED || common.blocks) {

@@ -38,9 +38,8 @@ struct Consumer {
     records.queries.filled.wait(step);
     if constexpr (FINDS_VALUES) {
       multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(operands.k), along(operands.q[stage]));
-      finish<0>(s);
+      auto weights = weigher.weigh<0>(s, records.schedule.step(step), stage);
       if (closes) records.keys.release(number);
-      auto weights = weigher.weigh(s, records.schedule.step(step), stage);
       handed.await_room(step);
       write_columns(factors, s);
       handed.announce(step);
@@ -55,9 +54,8 @@ struct Consumer {
         s.set(2 * i + 1, {x.c, x.d});
       }
       handed.release(step);
-      finish<0>(d_weights);
+      auto d_scores = weigher.score_gradients<0>(s, d_weights, stage);
       if (closes) records.keys.release(number);
-      auto d_scores = weigher.score_gradients(s, d_weights, stage);
       multiply(sums, ADD, d_scores, down(operands.q[stage]));
     }
     finish<0>(sums);

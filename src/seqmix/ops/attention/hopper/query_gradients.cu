@@ -55,17 +55,17 @@ struct Consumer {
     shared.keys().wait(step);
     multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(shared.q[consumer]), along(shared.keys().tile(step)));
     const Step& record = shared.schedule.step(step);
-    const int token = record.token;
+    const auto edge = mask.edge(record);
     finish<1>(d_weights);
     shared.values().release(step);
     finish<0>(s);
     if (closes) shared.queries[consumer].release(number);
 
     cap_scores(common, s);
-    mask.apply(common, s, record, token);
+    mask.apply(common, s, record, edge);
     const DropoutKeys dropout = record.dropout;
     const auto gradient = [&](int i) {
-      const bool keeps = !DROPOUT || dropout.keeps(common, mask.row, token + own_column(0), i);
+      const bool keeps = !DROPOUT || dropout.keeps(common, mask.row, edge.token + own_column(0), i);
       const Weight weight(common, s.x[i], lse[i / 2 % 2], keeps);
       return score_gradient(common, weight.factor, d_weights.x[i], delta[i / 2 % 2]);
     };

@@ -54,14 +54,24 @@ struct RowMask {
     return {0, BY_KEY ? 0 : 1 << 30};
   }
 
-  DEVICE void apply(const Common& common, Scores& s, const Step& step, int token) const {
-    if (ballot(!all.holds(token, INNER))) {
+  // What a step must mask in this warp's rows. It can be found while the scores are on their way.
+  struct Edge {
+    int token;
+    bool cuts_rows, has_dead_keys;
+  };
+  DEVICE Edge edge(const Step& step) const {
+    const bool cuts_rows = !(RANGED && BY_KEY) && any_lane(!all.holds(step.token, INNER));
+    return {step.token, cuts_rows, HAS_DEAD_KEYS && any_lane(step.partial)};
+  }
+
+  DEVICE void apply(const Common& common, Scores& s, const Step& step, const Edge& edge) const {
+    if (edge.cuts_rows) {
       UNROLL for (int lower = 0; lower < 2; ++lower) {
         const Range own = seen(common, lower);
-        confine_row(s, lower, {own.first - token, own.end - token});
+        confine_row(s, lower, {own.first - edge.token, own.end - edge.token});
       }
     }
-    if (HAS_DEAD_KEYS && ballot(step.partial)) {
+    if (edge.has_dead_keys) {
       UNROLL for (int i = 0; i < INNER / 2; ++i) {
         const u32 bits = step.live[i / 16] >> own_column(0);
         s.x[i] = bits >> (i % 16 / 4 * 8 + i % 2) & 1 ? s.x[i] : minus_infinity();

@@ -149,6 +149,13 @@ struct Sight {
     return window_of_outer(common, row, 1);
   }
 
+  // Brings the outer tile's ranges near, or its consumers would wait for them.
+  DEVICE void prefetch_rows(const Common& common, int first) const {
+    const int row = first + 16 * lane();
+    if (RANGED && !BY_KEY && row < min(first + OUTER, outer.length))
+      prefetch_line(&common.ranges[query_tile_id + row / 64].of[row % 64]);
+  }
+
   // A bound on the inner tokens that the outer tile from `first` on sees.
   DEVICE Range reach(const Common& common, int first) const {
     const Range window = window_of_outer(common, first, OUTER);

@@ -34,12 +34,16 @@ class Backward(Tiles):
     alternates: bool  # the warpgroups find whole steps' dQ in turn, instead of half of each
     held: int  # of K and V, in registers
     thrifty: bool  # with registers: P and dP are not both in float32
+    reads_early: int  # of lse and delta, into registers
+    early_d_q: bool  # it starts before dK has finished
+    early_scores: bool  # the next step's start before dQ has finished
 
 
 @dataclass(frozen=True, kw_only=True)
 class KeyGradients(Tiles):
     job, by_key = "key_gradients", True
     outer: int = 64
+    reads_early: int = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,10 +62,10 @@ def _kibibytes(size: int) -> int:
     return -(-size // 64) * _BOX
 
 
-def forward(key_size: int, value_size: int, aligned: bool, far: bool, softcap: bool) -> Forward:
+def forward(key_size: int, value_size: int, aligned: bool, far: bool, softcap: bool, dropout: bool = False) -> Forward:
     """With `aligned`, tiles do not straddle a mask's blocks. With `far`, jobs walk many keys.
 
-    A softcap takes registers of its own.
+    A softcap and dropout take registers of their own.
     """
     if far and not softcap and max(key_size, value_size) <= 96:  # three consumers share each tile of keys
         inner = 128 if max(key_size, value_size) <= 64 else 96
@@ -74,12 +78,12 @@ def forward(key_size: int, value_size: int, aligned: bool, far: bool, softcap: b
         if 2 * keys + 2 * (keys + values) * n / 64 <= _ROOM and width(value_size) / 2 + n * 3 / 4 <= 188
     )  # fmt: skip
     stages = 3 if keys + values < 4 * _BOX else 2
-    holds_queries = width(value_size) / 2 + inner * 3 / 4 + width(key_size) / 4 <= (176 if softcap else 192)
+    holds_queries = width(value_size) / 2 + inner * 3 / 4 + width(key_size) / 4 <= (176 if softcap or dropout else 192)
     return Forward(inner=inner, stages=stages, holds_queries=holds_queries)
 
 
-def backward(key_size: int, value_size: int) -> tuple[Tiles, ...]:
-    """One kernel if a warpgroup can hold both dK and dV, and else two."""
+def backward(key_size: int, value_size: int, crowded: bool = False) -> tuple[Tiles, ...]:
+    """One kernel if a warpgroup can hold both dK and dV, and else two. Dropout or a softcap make it `crowded`."""
     keys, values, channels = _kibibytes(key_size), _kibibytes(value_size), width(key_size) + width(value_size)
     if channels > 256 and (key_size > 192 or value_size > 128):
         own_keys = KeyGradients(stages=min((_ROOM - 4 * _BOX) // (keys + values) - 1, 3))
@@ -99,6 +103,9 @@ def backward(key_size: int, value_size: int) -> tuple[Tiles, ...]:
         alternates=width(key_size) < 128,
         held=2 if channels <= 144 else 1 if channels <= 192 else 0,
         thrifty=channels > 256,
-        helper_registers=24 if channels > 256 else 40,
+        reads_early=2 if channels + 16 * crowded <= 256 else 0,
+        early_d_q=channels <= 144,
+        early_scores=channels + 16 * crowded <= 256,
+        helper_registers=24 if channels > 160 else 40,
     )
     return (tiles,)

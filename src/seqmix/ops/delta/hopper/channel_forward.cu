@@ -87,15 +87,12 @@ struct Inverter {
       }
       sync_warpgroup();
     }
-    Accumulator<CHUNK> pairs;
-    find_factors(args.common.walk, shared.factors[chunk % FACTOR_STAGES], q, k, pairs);
+    Accumulator<CHUNK> with_q, with_k;
+    find_factors(args.common.walk, shared.factors[chunk % FACTOR_STAGES], q, k, with_q, with_k);
     if constexpr (!MAPS) {
-      multiply<KEY_SIZE, FORMAT>(pairs, OVERWRITE, along(q), along(k));
-      finish<0>(pairs);
-    }
-    if (!MAPS && holds_diagonal()) {
-      UNROLL for (int i = 0; i < 2; ++i)
-        shared.own_scores[own_row(i)] = diagonal(pairs, i);
+      finish<0>(with_q);
+      const float own_score = diagonal(with_q);
+      if (leads_diagonal_row()) shared.own_scores[diagonal_row()] = own_score;
     }
     if (leads_warpgroup()) await_stores<0>();
     sync_warpgroup();
@@ -143,7 +140,7 @@ struct Walker {
   const Arguments& args;
   const Piece piece;
   Shared& shared;
-  const int half;  // this warpgroup
+  int half;  // this warpgroup
   State state;
 
   DEVICE Decayed decayed_at(int chunk) const {
@@ -228,8 +225,8 @@ struct Walker {
 
     Accumulator<CHUNK> errors, out;  // both transposed, like the state
     multiply(errors, OVERWRITE, entering, along(decayed.boxes[K_IN]), entering.unit * decayed.unit(K_IN));
-    if constexpr (!MAPS)
-      multiply(out, OVERWRITE, entering, along(decayed.boxes[Q_IN]), entering.unit * decayed.unit(Q_IN));
+    if constexpr (!MAPS) multiply(out, OVERWRITE, entering, along(decayed.boxes[Q_IN]));
+    const Unit of_out = entering.unit * decayed.unit(Q_IN);  // applied later, when more registers are free
     if (!piece.from_identity) {
       shared.events.values_loaded[half].wait(chunk);
       if (piece.rows(chunk) < CHUNK) {
@@ -258,7 +255,8 @@ struct Walker {
     errors.fill([&](int pair) { return v[pair] - errors[pair] * at_columns(factors.k_norm, pair); });
     Solve solve;
     solve.start(errors, along(&squares[INVERSE]));
-    if constexpr (!MAPS) out.fill([&](int pair) { return out[pair] * at_columns(factors.q_norm, pair); });
+    if constexpr (!MAPS)
+      out.fill([&](int pair) { return out[pair] * of_out.rows[pair % 2] * at_columns(factors.q_norm, pair); });
     finish<0>(errors);
     solve.result(errors);
 
@@ -297,6 +295,7 @@ struct Walker {
     state = first_state(args.common.walk.course, shared.tour, half);
     bool mild = false;
     for (int chunk = -1; chunk < piece.chunks; ++chunk) {
+      if (!PLAIN) half = warpgroup();  // found anew, or what depends on it would be kept, and spill
       bool next_mild = false;
       if (chunk + 1 < piece.chunks) {
         next_mild = prepare(chunk + 1);

@@ -140,13 +140,12 @@ struct Worker {
 
   // dP by warpgroup 0, and dL by warpgroup 1.
   DEVICE void store_pairs(const Factors& factors, const Accumulator<CHUNK>& d_pairs) {
-    if (holds_diagonal()) {
-      UNROLL for (int i = 0; i < 2; ++i)
-        shared.diagonals[half][own_row(i)] = diagonal(d_pairs, i) * (half ? 1 : factors.q_norm[own_row(i)]);
-    }
+    const float own = diagonal(d_pairs) * (half ? 1 : factors.q_norm[diagonal_row()]);
+    if (leads_diagonal_row()) shared.diagonals[half][diagonal_row()] = own;
+    const Depth depth;
     const auto operand = narrowed<CHUNK>(shared.whole_d_pairs[half], [&](int pair) {
       const int row = own_row(pair % 2);
-      return up_to(row - 1, pair, d_pairs[pair] * (half ? -factors.k_norm[row] : factors.q_norm[row]));
+      return depth.at_least(1, pair, d_pairs[pair] * (half ? -factors.k_norm[row] : factors.q_norm[row]));
     });
     store(&shared.own[half][D_PAIRS], operand);
     keep_unit(&shared.d_pair_units[half], operand.unit);
@@ -332,7 +331,7 @@ struct Worker {
     multiply<VALUE_SIZE>(d_k, OVERWRITE, state, along(shared.gradients[1]), of_state * of_d_values);
     multiply<VALUE_SIZE>(d_w, OVERWRITE, d_state, down(shared.errors), of_d_state * of_errors);
     finish<3>(d_pairs, both_states);
-    const float d_whole[2] = {diagonal(both_states, 0), diagonal(both_states, 1)};
+    const float d_whole = diagonal(both_states);
     if (leads_warpgroup()) await_stores<0>();
     sync_warpgroup();
     store_pairs(factors, d_pairs);
@@ -349,10 +348,8 @@ struct Worker {
     load_values(step + 1);
     const Method method = shared.steepness.method();
     const bool mild = method == AT_ONCE;  // in which case each state has half of the decay already
-    if (holds_diagonal()) {
-      UNROLL for (int i = 0; i < 2; ++i)
-        shared.d_whole[64 * half + own_row(i)] = d_whole[i] * (mild ? 1 : power_of_2(decays.total[i]));
-    }
+    const float whole_decay = mild ? 1 : power_of_2(lane() % 2 ? decays.total[1] : decays.total[0]);
+    if (leads_diagonal_row()) shared.d_whole[64 * half + diagonal_row()] = d_whole * whole_decay;
     sync_warp();
 
     through_states(factors, decays, mild, d_w);

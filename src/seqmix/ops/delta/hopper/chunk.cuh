@@ -86,32 +86,33 @@ struct Piece {
 };
 
 // Fills in the factors after the first two. The squared norms are the diagonals of Q Q^T and K K^T. Leaves the latter
-// in `kk`.
-DEVICE void find_factors(const Walk& walk, Factors& factors, const Box* q, const Box* k, Accumulator<CHUNK>& kk) {
-  Accumulator<CHUNK> qq;
+// in `kk`, and without MAPS leaves Q K^T running in `qk`.
+DEVICE void find_factors(const Walk& walk, Factors& factors, const Box* q, const Box* k, Accumulator<CHUNK>& qk,
+                         Accumulator<CHUNK>& kk) {
+  if constexpr (!MAPS) multiply<KEY_SIZE, FORMAT>(qk, OVERWRITE, along(q), along(q));
   multiply<KEY_SIZE, FORMAT>(kk, OVERWRITE, along(k), along(k));
-  if constexpr (MAPS)
-    qq = {};
-  else
-    multiply<KEY_SIZE, FORMAT>(qq, OVERWRITE, along(q), along(q));
-  finish<0>(qq, kk);
-  UNROLL for (int lower = 0; lower < 2; ++lower) {
-    const int token = own_row(lower);
-    const float q_norm =
-        walk.scale * (walk.normalize && !MAPS ? reciprocal_root(diagonal(qq, lower) + NORM_EPSILON) : 1);
-    const float k_norm = walk.normalize ? reciprocal_root(diagonal(kk, lower) + NORM_EPSILON) : 1;
-    const float running = factors.log_decay[token];
-    const float writing = factors.beta[token] * k_norm;
-    const float since_start = power_of_2(running);
-    const float until_end = power_of_2(factors.log_decay[CHUNK - 1] - running);
-    if (holds_diagonal()) {
-      factors.q_norm[token] = q_norm;
-      factors.k_norm[token] = k_norm;
-      factors.writing[token] = writing;
-      factors.q_in[token] = q_norm * since_start;
-      factors.k_in[token] = k_norm * since_start;
-      factors.k_out[token] = writing * until_end;
-    }
+  const int token = diagonal_row();
+  const float running = factors.log_decay[token], beta = factors.beta[token];
+  const float since_start = power_of_2(running);
+  const float until_end = power_of_2(factors.log_decay[CHUNK - 1] - running);
+  float q_norm = walk.scale;
+  if constexpr (!MAPS) {
+    finish<1>(qk);
+    const float square = diagonal(qk);
+    q_norm *= walk.normalize ? reciprocal_root(square + NORM_EPSILON) : 1;
+    pin(q_norm);
+    multiply<KEY_SIZE, FORMAT>(qk, OVERWRITE, along(q), along(k));
+  }
+  finish<!MAPS>(kk);
+  const float square = diagonal(kk);
+  const float k_norm = walk.normalize ? reciprocal_root(square + NORM_EPSILON) : 1;
+  if (leads_diagonal_row()) {
+    factors.q_norm[token] = q_norm;
+    factors.k_norm[token] = k_norm;
+    factors.writing[token] = beta * k_norm;
+    factors.q_in[token] = q_norm * since_start;
+    factors.k_in[token] = k_norm * since_start;
+    factors.k_out[token] = beta * k_norm * until_end;
   }
 }
 DEVICE void keep_factors(Factors& kept, const Factors& factors) {

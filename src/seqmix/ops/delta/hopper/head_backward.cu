@@ -138,9 +138,10 @@ struct Walker {
     multiply<KEY_SIZE, FORMAT>(scores, OVERWRITE, along(q), along(k, 32 * half));
     multiply(d_values, OVERWRITE, leaving, along(k), leaving.unit);
     finish<1>(scores);
+    const Depth depth;
     const auto weighted = narrowed<CHUNK / 2>(shared.whole_scores, [&](int own) {
       const int pair = 8 * half + own, row = own_row(own % 2);
-      return up_to(row, pair, scores[own] * factors.pair_weight(row, pair) * factors.q_norm[row]);
+      return depth.at_least(32 * half, own, scores[own] * factors.pair_weight(row, pair) * factors.q_norm[row]);
     });
     store(&shared.scores, weighted, 32 * half);
     finish<0>(d_values);
@@ -217,21 +218,19 @@ struct Walker {
   DEVICE void finish_pairs(const Factors& factors, Accumulator<CHUNK>& d_pairs, Accumulator<CHUNK>& products) {
     const float* row_norms = half ? factors.k_norm : factors.q_norm;
     float rows[2] = {}, columns[16] = {};
-    if (holds_diagonal()) {
-      UNROLL for (int i = 0; i < 2; ++i) {
-        const int row = own_row(i);
-        const float own_score = diagonal(products, i) * factors.q_norm[row] * factors.k_norm[row];
-        shared.sums.own[half][row] = diagonal(d_pairs, i) * (half ? 1 : own_score);
-      }
-    }
+    const float own_score = diagonal(products) * factors.q_norm[diagonal_row()] * factors.k_norm[diagonal_row()];
+    const float own = diagonal(d_pairs) * (half ? 1 : own_score);
+    if (leads_diagonal_row()) shared.sums.own[half][diagonal_row()] = own;
+    sync_warp();
+    const Depth depth;
     UNROLL for (int pair = 0; pair < CHUNK / 4; ++pair) {
       const int row = own_row(pair % 2);
       const Pair decay = factors.pair_decay(factors.log_decay[row], pair);
       const Pair beta = at_columns(factors.beta, pair);
       const Pair weighted =
           d_pairs[pair] * decay * at_columns(factors.k_norm, pair) * (half ? -row_norms[row] : row_norms[row]);
-      const Pair by_beta = up_to(row - 1, pair, weighted * products[pair]);
-      d_pairs.set(pair, up_to(row - half, pair, weighted * beta));
+      const Pair by_beta = depth.at_least(1, pair, weighted * products[pair]);
+      d_pairs.set(pair, depth.at_least(half, pair, weighted * beta));
       add_dot(rows[pair % 2], by_beta, beta);
       columns[pair / 2 * 2] += by_beta.x;
       columns[pair / 2 * 2 + 1] += by_beta.y;
@@ -339,7 +338,7 @@ struct Walker {
     if (piece.chunks > 0) clear_tails();
     for (int step = 0; step < piece.chunks; ++step) {
       // Found anew, or the descriptors that depend on it would be kept, and crowd the uniform registers.
-      if (!SCALED) half = warpgroup();
+      if (!SCALED && !PLAIN) half = warpgroup();
       step_state(step);
       if constexpr (!MAPS)
         step_keys(step);

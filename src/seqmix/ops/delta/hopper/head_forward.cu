@@ -14,7 +14,9 @@ struct Arguments {
 
 constexpr u32 KEY_STAGES = 3, STAGES = 2;
 
-using Budget = RegisterBudget<2, 120>;
+using Budget = RegisterBudget<2, SCALED ? 104 : 120>;
+// The state's warps that take a side job. The preparing warpgroup sets the pace, so it takes none.
+enum Role { LOADS_KEYS = 1, KEEPS_INVERSE = 5, PREFETCHES = 6 };
 
 struct Barriers {
   Events<KEY_STAGES> keys_loaded;
@@ -57,16 +59,15 @@ DEVICE void load_values(const Arguments& args, const Piece& piece, Shared& share
 }
 
 DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& shared) {
-  if (leads_warpgroup()) load_keys(args, piece, shared, 0);
+  if (leads_warpgroup()) {
+    load_keys(args, piece, shared, 0);
+    load_keys(args, piece, shared, 1);
+  }
   for (int chunk = 0; chunk < piece.chunks; ++chunk) {
     Box* q = shared.q[chunk % KEY_STAGES];
     Box* k = shared.k[chunk % KEY_STAGES];
     Factors& factors = shared.factors[chunk % KEY_STAGES];
     if (chunk >= STAGES) shared.events.consumed.wait(chunk - STAGES);
-    if (leads_warpgroup()) {
-      await_stores<1>();
-      load_keys(args, piece, shared, chunk + 1);
-    }
     shared.events.keys_loaded.wait(chunk);
     if (piece.rows(chunk) < CHUNK) {
       for (int half = 0; half < 2; ++half) {
@@ -77,19 +78,17 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
     }
 
     Accumulator<CHUNK> with_q, with_k;
-    find_factors(args.walk, factors, q, k, with_k);
-    if constexpr (MAPS)
-      with_q = {};
-    else
-      multiply<KEY_SIZE, FORMAT>(with_q, OVERWRITE, along(q), along(k));
+    if constexpr (MAPS) with_q = {};
+    find_factors(args.walk, factors, q, k, with_q, with_k);
     sync_warpgroup();
     finish<0>(with_q);
 
+    const Depth depth;
     UNROLL for (int pair = 0; pair < CHUNK / 4; ++pair) {
       const int row = own_row(pair % 2);
       const Pair weight = factors.pair_weight(row, pair);
-      with_q.set(pair, up_to(row, pair, with_q[pair] * weight * factors.q_norm[row]));
-      with_k.set(pair, up_to(row - 1, pair, with_k[pair] * weight * -factors.k_norm[row]));
+      with_q.set(pair, depth.at_least(0, pair, with_q[pair] * weight * factors.q_norm[row]));
+      with_k.set(pair, depth.at_least(1, pair, with_k[pair] * weight * -factors.k_norm[row]));
     }
     if constexpr (!MAPS) {
       const auto scores = narrowed(shared.whole_scores, with_q);
@@ -99,15 +98,18 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
     store(&shared.scratch, rounded<FP16>(with_k));
     invert(shared.scratch, diagonal_block(with_k), shared.inverse[chunk % STAGES]);
     sync_warpgroup();
-    if (leads_warpgroup()) {
-      shared.events.prepared.arrive(chunk);
-      if (!MAPS && args.walk.states && piece.slice == 0) {
-        bulk_store(args.walk.inverses + piece.entry(chunk), address_of(&shared.inverse[chunk % STAGES]), BOX_BYTES);
-        keep_factors(args.walk.factors[piece.entry(chunk)], factors);
-        commit_stores();
-      }
-    }
+    if (leads_warpgroup()) shared.events.prepared.arrive(chunk);
   }
+}
+
+DEVICE void keep_inverse(const Arguments& args, const Piece& piece, Shared& shared, int chunk) {
+  bulk_store(args.walk.inverses + piece.entry(chunk), address_of(&shared.inverse[chunk % STAGES]), BOX_BYTES);
+  keep_factors(args.walk.factors[piece.entry(chunk)], shared.factors[chunk % KEY_STAGES]);
+  commit_stores();
+}
+
+DEVICE void prefetch(const Arguments& args, const Piece& piece, int chunk) {
+  if (chunk < piece.chunks && !piece.from_identity) args.v.prefetch<2>(piece.values(chunk));
 }
 
 DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& shared, int half) {
@@ -130,6 +132,8 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
     Accumulator<CHUNK> errors, out;  // both transposed, like the state
     multiply(errors, OVERWRITE, entering, along(k), entering.unit);
     if constexpr (!MAPS) multiply(out, OVERWRITE, entering, along(q), entering.unit);
+    if (leads_warp(KEEPS_INVERSE) && keeps_states && piece.slice == 0) keep_inverse(args, piece, shared, chunk);
+    if (leads_warp(PREFETCHES)) prefetch(args, piece, chunk + 2);
     if (leads_warpgroup()) await_stores<0>();
     if (!piece.from_identity) {
       shared.events.values_loaded[half].wait(chunk);
@@ -137,6 +141,10 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
     }
     sync_warpgroup();  // the last chunk's output and state have left
     if (leads_warpgroup()) load_values(args, piece, shared, half, chunk + 1);
+    if (leads_warp(LOADS_KEYS)) {
+      if (chunk > 0) shared.events.consumed.wait(chunk - 1);
+      load_keys(args, piece, shared, chunk + 2);
+    }
     if constexpr (MAPS)
       finish<0>(errors);
     else
@@ -167,6 +175,7 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
       sync_warpgroup();
     }
     finish<0>(state);
+    if (leads_warp(KEEPS_INVERSE)) await_stores<0>();
     if (lane() == 0) shared.events.consumed.arrive(chunk);
     if constexpr (!MAPS) {
       if (args.out.data) args.out.store(piece.values(chunk, half), values, piece.rows(chunk));
@@ -190,7 +199,6 @@ KERNEL(seqmix_delta_head_forward, Budget::THREADS, Shared, Arguments) {
     Budget::become_helper();
     do {
       prepare_chunks(args, Piece(args.walk.course, shared.tour.part), shared);
-      if (leads_warpgroup()) await_stores<0>();
     } while (next(false));
   } else {
     Budget::become_main();

@@ -31,6 +31,7 @@ DEVICE T from_lane(T x, int lane) {
   return __shfl_sync(~0u, x, lane);
 }
 DEVICE u32 ballot(bool x) { return __ballot_sync(~0u, x); }
+DEVICE bool any_lane(bool x) { return __any_sync(~0u, x); }
 DEVICE void sync_warp() { __syncwarp(); }
 // Counts towards a `sync_threads` of other threads, without waiting.
 DEVICE void signal_threads(int id, int threads) {
@@ -186,6 +187,7 @@ DEVICE void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier) {
                "l"(from), "r"(bytes), "r"(barrier)
                : "memory");
 }
+DEVICE void prefetch_line(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }  // of 128 bytes
 DEVICE void bulk_prefetch(const void* from, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }

@@ -110,6 +110,11 @@ struct Depth {
   u32 first = own_row(0) - own_column(0);
   DEVICE Depth() { pin(first); }
   DEVICE int operator[](int pair) const { return first + 8 * (pair % 2 - pair / 2); }
+  // A pair with zeros where it lies less deep.
+  DEVICE Pair at_least(int depth, int pair, Pair value) const {
+    const int least = depth - 8 * (pair % 2 - pair / 2);
+    return {int(first) >= least ? value.x : 0, int(first) > least ? value.y : 0};
+  }
 };
 // The mask of a pair of 16-bit elements.
 DEVICE u32 pair_mask(bool first, bool second) { return (first ? 0xffff : 0) | (second ? 0xffff0000 : 0); }
@@ -161,11 +166,24 @@ DEVICE Accumulator<16> diagonal_block(const Accumulator<64>& a) {
     block.x[i] = warp() < 2 ? (warp() == 0 ? a.x[i] : a.x[8 + i]) : (warp() == 2 ? a.x[16 + i] : a.x[24 + i]);
   return block;
 }
-// The diagonal's entry in one of this thread's rows. Only a thread that `holds_diagonal` has it.
-DEVICE bool holds_diagonal() { return lane() % 4 == lane() / 8; }
-DEVICE float diagonal(const Accumulator<64>& a, int lower) {
-  const Pair pair = diagonal_block(a)[3 * lower];
-  return lane() / 4 % 2 ? pair.y : pair.x;
+// The diagonal's entry in this thread's `diagonal_row`. Two threads have each row.
+DEVICE int diagonal_row() {
+  u32 thread = thread_index();
+  pin(thread);
+  return thread / 32 % 4 * 16 + thread % 32 / 4 + thread % 2 * 8;
+}
+DEVICE bool leads_diagonal_row() { return lane() % 4 < 2; }
+DEVICE float diagonal(const Accumulator<64>& a) {
+  float rows[2] = {};
+  UNROLL for (int i = 0; i < 8; ++i) {
+    const Pair pair = a[i / 2 * 4 + i % 2 * 3];
+    float own = lane() / 4 % 2 ? pair.y : pair.x;
+    pin(own);  // or the choice among the warps would be a chain of branches
+    rows[i % 2] = i < 2 || warp() == i / 2 ? own : rows[i % 2];
+  }
+  const int holder = lane() / 4 * 4 + lane() / 8;
+  const float upper = from_lane(rows[0], holder), lower = from_lane(rows[1], holder);
+  return lane() % 2 ? lower : upper;
 }
 
 // ---- Between the two
