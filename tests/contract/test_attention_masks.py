@@ -5,8 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from seqmix.ops.attention.hopper import config
 from seqmix.verify import compare
-from tests.support.targets import HALVES, MAIN, over
+from tests.support.targets import BF16, HALVES, MAIN, ON_GPU, over, target
 
 PACKED = dict(lengths=(300, 290), bounds=[1, 1, 150, 150, 160, 295], bounds_k=[0, 9, 200, 200, 200, 290])
 CASES = {
@@ -41,6 +42,17 @@ def test_random_ranges(target, queries, keys, seed, causal):
     make = target.make
     make.generator.manual_seed(seed)
     target.check(make.attention(1, (queries, keys), (1, 1), ranges="runs", holes=True, causal=causal), floor=0.1)
+
+
+@over([target("hopper", "cpu", BF16), ON_GPU[1]])
+@pytest.mark.parametrize("size", [64, 128])
+def test_only_the_queries_with_short_ranges_take_turns(target, size, monkeypatch):
+    """Tiles of queries that span few keys, many and none, which each get their dQ in another way."""
+    monkeypatch.setattr(config, "_MOST_ORDERED_KEYS", 270)
+    token = torch.arange(500)
+    reach = torch.tensor([200, 500, 0, 20])[token // 64 % 4]
+    case = target.make.attention(2, (500, 500), (2, 1), (size, size), holes=True)
+    target.check(case.with_(key_ranges=ranges_of(target, token + 1 - reach, token + 1).expand(2, -1, -1)))
 
 
 @over(MAIN)

@@ -71,7 +71,9 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
     (batch, queries, heads, _), variant, all_tiles = p.q.shape, _variant(p), _backward_tiles(p)
     cfg = rows.Config(*variant[1:3], tiling.width(variant.key_size), power_of_two(variant.value_size))
     tile_ids, fused = sequences.tile_ids(batch, queries, p.cu_seqlens, 64), len(all_tiles) == 1
-    ordered, tables = fused and config.ordered(p), ranges.plan_tables(plan, p)
+    ordered_keys, tables = config.ordered_keys(p) if fused else config.NEVER_ORDERED, ranges.plan_tables(plan, p)
+    has_turns, needs_passes = ordered_keys != config.NEVER_ORDERED, fused and ordered_keys != config.ALWAYS_ORDERED
+    order = {"query_tiles": tables["query_tiles"] if has_turns and needs_passes else None, "ordered_keys": ordered_keys}
     inputs = {
         "q": for_tma(plan, p.q),
         "k": for_tma(plan, p.k),
@@ -80,7 +82,7 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
     }
     statistics = plan.new("statistics", (heads, tile_ids, 2, 64))
     sums = plan.new("sums", (heads, tile_ids, cfg.width, 64)) if fused else None
-    turns = plan.new("turns", (heads, tile_ids), torch.int32) if ordered else None
+    turns = plan.new("turns", (heads, tile_ids), torch.int32) if has_turns else None
     delta = None if p.sinks is None else plan.new("delta", lse.shape)
     counters = plan.new("counters", (rows.COUNTERS.value,), torch.int32)
 
@@ -89,12 +91,12 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
     plan.launch(
         rows.prepare_rows, 1 + clearers + heads * tile_ids, cfg, out=for_tma(plan, kept[0]), d_out=inputs["d_out"],
         lse=lse, d_lse=plan.dense(grads[1]), delta=delta, statistics=statistics, d_q=found["q"],
-        sums=None if ordered else sums, turns=turns, counters=counters, **padding.arguments,
+        sums=sums if needs_passes else None, turns=turns, counters=counters, **order, **padding.arguments,
         padded_k=key_padding.arguments["padded"], padded_k_axes=key_padding.arguments["padded_axes"],
         clearers=clearers, heads=heads, tile_ids=tile_ids, **ranges.layouts(plan, p),
     )  # fmt: skip
     for tiles in all_tiles:
-        common = common_of(plan, p, tiles, tables) | {"counter": counters, "ordered": ordered}
+        common = common_of(plan, p, tiles, tables) | {"counter": counters, "ordered_keys": ordered_keys}
         key_rows = tiles.outer if tiles.by_key else tiles.inner
         arguments = inputs | {name: InRows(inputs[name], key_rows) for name in "kv"}
         arguments |= {"statistics": statistics, "common": common, "scale": p.score_scale}
@@ -105,11 +107,11 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
         if fused or not tiles.by_key:
             arguments["d_q"] = result(found["q"])
         plan.launch(kernel(variant, tiles), common["blocks_launched"], **arguments)
-    if fused and not ordered:
+    if needs_passes:
         layout = layout_arguments(plan, batch, queries, p.cu_seqlens)
         plan.launch(
             rows.finish_rows, heads * tile_ids, cfg, sums=sums, d_q=found["q"], scale=p.score_scale, heads=heads,
-            **layout,
+            **order, **layout,
         )  # fmt: skip
     if delta is not None:
         found["sinks"] = parameters.sink_gradient(plan, p, lse, delta)

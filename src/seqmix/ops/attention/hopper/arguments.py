@@ -62,7 +62,7 @@ def common_of(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: dict[str, Any
         "blocks_launched": least(tile_ids * tracks, plan.gpu.processors),
         "query_tile_ids": sequences.tile_ids(batch, queries, p.cu_seqlens, 64),
         "wave": config.wave(p) if tiles.by_key else 0,
-        "ordered": False,
+        "ordered_keys": config.NEVER_ORDERED,
         "mask_planes": planes,
         "mask_heads": mask_heads,
         "threshold": dropout.threshold(p.dropout if p.seed is not None else 0.0),

@@ -3,8 +3,8 @@
 //
 //   P = 2^(K Q^T - lse)     dS = P (V dO^T - delta)     dV += P dO     dK += dS Q     dQ += dS^T K
 //
-// dQ is summed over the jobs in float32 in global memory. If the call is `ordered`, the key tiles take their turns at
-// each tile of dQ from first to last. The first stores, so that nothing needs zeroing, and the last reads the sum and
+// dQ is summed over the jobs in float32 in global memory. Where a tile of dQ is `ordered`, the key tiles take their
+// turns at it from first to last. The first stores, so that nothing needs zeroing, and the last reads the sum and
 // writes dQ itself. A job only ever waits for one with a lower ticket, which some block has already taken.
 #include "by_key.cuh"
 
@@ -56,7 +56,7 @@ DEVICE void add_sums(const Arguments& args, Shared& shared, int first_step) {
       await_stores<0>();
     }
     schedule.steps.emptied.arrive(step);
-    if (adds && args.walk.common.ordered) {
+    if (adds && turn > 0) {
       complete_stores();
       announce(args.turns + entry, turn);
     }
@@ -106,8 +106,8 @@ struct Consumer {
     args.d_q.store<QK_SIZE>(at, record.rows, d_q, {args.walk.scale, args.walk.scale});
   }
 
-  // This warpgroup's share of a step's dQ. `meanwhile` runs beside its first product, and may start LATER ones.
-  template <int LATER = 0, class Meanwhile>
+  // This warpgroup's share of a step's dQ. `meanwhile` runs beside its first product.
+  template <class Meanwhile>
   DEVICE void find_query_gradients(int step, Meanwhile meanwhile) const {
     constexpr int REST = ALTERNATES ? 0 : QK_WIDTH - 128;  // channels, which the two take in turn
     Accumulator<ALTERNATES ? QK_WIDTH : 64> d_q;
@@ -115,7 +115,7 @@ struct Consumer {
     start_part(d_q, step, ALTERNATES ? 0 : consumer);
     meanwhile();
     if (step >= SUM_STAGES) records.schedule.steps.emptied.wait(step - SUM_STAGES);
-    finish<LATER>(d_q);
+    finish<0>(d_q);
     if (REST == 0) shared.scores.release(step);
     deliver_part(d_q, step, ALTERNATES ? 0 : consumer);
     if constexpr (REST > 0) {
@@ -140,19 +140,14 @@ struct Consumer {
       multiply<V_WIDTH, FORMAT>(d_weights, OVERWRITE, along(operands.v, 64 * consumer), along(operands.d_out[stage]));
   }
 
-  DEVICE void start_scores(Scores& s, int step) {
+  // Leaves dV's product running.
+  DEVICE Fragments<FORMAT, INNER> find_score_gradients(const Weigher& weigher, int step) {
     const u32 stage = u32(step) % STAGES;
-    records.queries.filled.wait(step);
+    Scores s, d_weights;
     if constexpr (HELD > 0)
       multiply(s, OVERWRITE, k, along(operands.q[stage]));
     else
       multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(operands.k, 64 * consumer), along(operands.q[stage]));
-  }
-
-  // Leaves dV's product running.
-  DEVICE Fragments<FORMAT, INNER> find_score_gradients(const Weigher& weigher, Scores& s, int step) {
-    const u32 stage = u32(step) % STAGES;
-    Scores d_weights;
     auto weights = weigher.weigh<0>(s, records.schedule.step(step), stage);
     // Short of registers, dP takes the place of the scores, and the factors of dS are rounded.
     const auto factors = DROPOUT || SOFTCAP ? rounded<FORMAT>(s) : weights;
@@ -164,46 +159,18 @@ struct Consumer {
       return weigher.score_gradients<1>(s, d_weights, stage);
   }
 
-  // The step's scores are on their way. If it GOES_ON, it starts the next step's.
-  template <bool GOES_ON>
-  DEVICE void take_step(const Weigher& weigher, Scores& s, int step, bool opens) {
-    auto d_scores = find_score_gradients(weigher, s, step);
+  DEVICE void take_step(const Weigher& weigher, int step, bool opens) {
+    records.queries.filled.wait(step);
+    auto d_scores = find_score_gradients(weigher, step);
     shared.scores.await_room(step);
     store(reinterpret_cast<Box*>(&shared.d_scores[u32(step) % SCORE_STAGES]) + consumer, d_scores);
     multiply(d_k, ADD, d_scores, down(operands.q[u32(step) % STAGES]));
     fence_shared_writes();
     shared.scores.announce(step);
 
-    const bool finds_d_q = !(lag && opens) && (!ALTERNATES || has_turn(step - lag));
-    const auto release_queries = [&] {
-      d_k.pin_all();
-      d_v.pin_all();
-      records.queries.release(step);
-    };
-    if (finds_d_q) {
-      await_products<EARLY_D_Q>();
-      if (!EARLY_D_Q) release_queries();
-      find_query_gradients<GOES_ON>(step - lag, [&] {
-        if (EARLY_D_Q) {
-          await_products<1>();
-          release_queries();
-        }
-        if (GOES_ON) start_scores(s, step + 1);
-      });
-    } else {
-      if (GOES_ON) start_scores(s, step + 1);
-      await_products<GOES_ON>();
-      release_queries();
-    }
-  }
-
-  DEVICE void take_steps(const Weigher& weigher, int& step, int steps) {
-    for (const int first = step; step < first + steps; ++step) {
-      Scores s;
-      start_scores(s, step);
-      for (; EARLY_SCORES && step + 1 < first + steps; ++step) take_step<true>(weigher, s, step, step == first);
-      take_step<false>(weigher, s, step, step == first);
-    }
+    finish<0>(d_k, d_v);
+    records.queries.release(step);
+    if (!(lag && opens) && (!ALTERNATES || has_turn(step - lag))) find_query_gradients(step - lag, [] {});
   }
 
   DEVICE void run() {
@@ -216,7 +183,7 @@ struct Consumer {
       records.keys.filled.wait(number);
       if constexpr (HELD > 0) k = load_rows<FORMAT>(operands.k, 64 * consumer);
       if constexpr (HELD > 1) v = load_rows<FORMAT>(operands.v, 64 * consumer);
-      take_steps(weigher, step, steps);
+      for (const int first = step; step < first + steps; ++step) take_step(weigher, step, step == first);
 
       const bool owes = lag && steps > 0 && (!ALTERNATES || has_turn(step - 1));
       if (!owes) records.keys.release(number);

@@ -9,7 +9,8 @@ from seqmix.runtime.plans.symbols import least, most
 
 # The bytes that the jobs of one section of heads may share in the L2 cache, and the fewest key heads in a section.
 _SECTION_BYTES, _LEAST_SECTION = 2**25, 4
-_MOST_ORDERED_KEYS, _FAR_KEYS = 4096, 2048
+_MOST_ORDERED_KEYS, _FAR_KEYS = 2048, 2048
+NEVER_ORDERED, ALWAYS_ORDERED = -(2**31), 2**31 - 1
 
 
 def section(p: Problem, keys: int, by_key: bool) -> int:
@@ -26,7 +27,7 @@ def wave(p: Problem) -> int:
     Jobs that take turns must all walk one way. With waves, the order of dK's and dV's sums depends on the batch.
     """
     pays = p.right == 0 and (p.cu_seqlens is None or p.q.shape[2] > p.k.shape[2])
-    return hardware.describe(p.q.device).processors if pays and not ordered(p) else 0
+    return hardware.describe(p.q.device).processors if pays and ordered_keys(p) == NEVER_ORDERED else 0
 
 
 def _keys_seen(p: Problem) -> float:
@@ -34,10 +35,15 @@ def _keys_seen(p: Problem) -> float:
     return least(_mean_length(p, p.k.shape[1]), p.left + p.right + 1)
 
 
-def ordered(p: Problem) -> bool:
-    """Whether the jobs take turns at dQ. That spares two passes over it, which long chains of turns outweigh. Under a
-    block mask, jobs advance unevenly and would wait for each other."""
-    return p.deterministic or (p.blocks is None and _keys_seen(p) <= _MOST_ORDERED_KEYS)
+def ordered_keys(p: Problem) -> int:
+    """The most keys that a tile of queries may span for the jobs to take turns at its dQ.
+
+    Turns spare two passes over dQ, which long chains of them outweigh. Under a block mask, jobs advance unevenly and
+    would wait for each other. What `key_ranges` span is known only on the device.
+    """
+    if p.deterministic or (p.blocks is None and _keys_seen(p) <= _MOST_ORDERED_KEYS):
+        return ALWAYS_ORDERED
+    return _MOST_ORDERED_KEYS if p.blocks is None and p.key_ranges is not None else NEVER_ORDERED
 
 
 def walks_far(p: Problem) -> bool:

@@ -29,13 +29,14 @@ struct Step {
   // The rest if BY_KEY. A turn counts the key tiles up to and including one that adds to these queries' dQ.
   bool adds_first, adds_last;
   int entry;  // in [heads][query tile ids]
-  int turn_before, turn;
+  int turn_before, turn;  // both 0 if they are not ordered
 };
 
-// A step's record must outlast its place in a ring of DEPTH buffers, and be listed ahead of them.
+// A step's record must outlast its place in a ring of DEPTH buffers, and be listed ahead of them. With tables to read,
+// the next job takes several steps' time to find.
 template <int DEPTH>
 struct Schedule {
-  static constexpr u32 JOBS = 4, STEPS = DEPTH + 3;
+  static constexpr u32 JOBS = 4, STEPS = DEPTH + (RANGED && !BY_KEY ? 8 : 3);
   Job job_records[JOBS];
   Step step_records[STEPS];
   Ring<JOBS> jobs;
@@ -156,6 +157,29 @@ DEVICE void list_pages(const Cache& cache, const Sight& sight, int token, Step& 
   }
 }
 
+// What the tables say of a step by key. Each lane looks up a step of its own, since the reads depend on each other.
+struct Lookup {
+  bool partial = false, ordered = false, last = false;
+  int before = -1;  // the first key of the tile whose turn comes before
+
+  Lookup() = default;
+  DEVICE Lookup(const Common& common, const Job& job, int head, int token) {
+    partial = RANGED && (!job.all_live || !job.sight.query_tile(common, token).all.holds(job.first, OUTER));
+    ordered = job.sight.is_ordered(common, token);
+    if (ordered) {
+      before = job.sight.neighbour(common, head, job.first, token, -OUTER);
+      last = job.sight.neighbour(common, head, job.first, token, OUTER) < 0;
+    }
+  }
+  DEVICE void write(const Job& job, Step& step) const {
+    if (RANGED) step.partial = partial;
+    step.adds_first = ordered && before < 0;
+    step.adds_last = last;
+    step.turn_before = before < 0 ? 0 : before / OUTER + 1;
+    step.turn = ordered ? job.first / OUTER + 1 : 0;
+  }
+};
+
 DEVICE void describe_step(const Common& common, const Job& job, int head, int token, Step& step) {
   const Sight& sight = job.sight;
   if (lane() == 0) {
@@ -167,21 +191,9 @@ DEVICE void describe_step(const Common& common, const Job& job, int head, int to
   }
   if (PAGED) {
     list_pages(common.cache, sight, token, step);
-  } else if (RANGED && BY_KEY) {
-    if (lane() == 0) step.partial = !job.all_live || !sight.query_tile(common, token).all.holds(job.first, OUTER);
-  } else if (RANGED) {
+  } else if (RANGED && !BY_KEY) {
     const bool all_live = list_live_keys<INNER>(common, sight, token, step.live);
     if (lane() == 0) step.partial = !all_live;
-  }
-  if (BY_KEY) {
-    const int before = common.ordered ? sight.neighbour(common, head, job.first, token, -OUTER) : -1;
-    const bool last = common.ordered && sight.neighbour(common, head, job.first, token, OUTER) < 0;
-    if (lane() == 0) {
-      step.adds_first = common.ordered && before < 0;
-      step.adds_last = last;
-      step.turn_before = before < 0 ? 0 : before / OUTER + 1;
-      step.turn = job.first / OUTER + 1;
-    }
   }
 }
 
@@ -224,10 +236,15 @@ DEVICE int list_jobs(const Common& common, Schedule<DEPTH>& schedule) {
     schedule.jobs.announce(number);
 
     NO_UNROLL for (int first = 0; first < walk.count; first += 32) {
-      for (u32 bits = walk.steps(common, job, first); bits; bits &= bits - 1, ++step) {
+      u32 bits = walk.steps(common, job, first);
+      Lookup own;
+      if (BY_KEY && bits >> lane() & 1)
+        own = Lookup(common, job, walk.head(common, job, first + lane()), walk.token(common, first + lane()));
+      for (; bits; bits &= bits - 1, ++step) {
         const int i = first + lowest_bit(bits);
         schedule.steps.await_room(step);
         describe_step(common, job, walk.head(common, job, i), walk.token(common, i), schedule.step(step));
+        if (BY_KEY && lane() == lowest_bit(bits)) own.write(job, schedule.step(step));
         schedule.steps.announce(step);
       }
     }

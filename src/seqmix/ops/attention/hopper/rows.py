@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from seqmix.ops.attention.triton import tiles
+from seqmix.ops.attention.triton import ranges, tiles
 from seqmix.ops.attention.triton.scores import LOG2_E
 from seqmix.runtime.triton.fills import clear_padding
 from seqmix.runtime.triton.launch import kernel
@@ -35,6 +35,17 @@ def _assign(layout: tl.tuple, program: tl.tensor, heads: tl.tensor, tile_ids: tl
 
 
 @triton.jit
+def _is_ordered(query_tiles: tl.tensor, tile_id: tl.tensor, ordered_keys: tl.tensor) -> tl.tensor:
+    """`is_ordered` of sight.cuh, for a call where only some tiles are. Other calls give no `query_tiles`."""
+    if query_tiles is None:
+        ordered = False
+    else:
+        at = query_tiles + tile_id * ranges.FIELDS
+        ordered = tl.load(at + 1) - tl.load(at) <= ordered_keys
+    return ordered
+
+
+@triton.jit
 def _falls(layout: tl.tuple) -> tl.tensor:
     """Whether any boundary is below the one before it."""
     cu_seqlens, sequences, total = layout
@@ -55,13 +66,16 @@ def _store_channels(
     )
 
 
-@kernel("seqmix_attention_prepare_rows", "sequences", "total_q", "total_k", "heads", "tile_ids", "clearers")
+@kernel(
+    "seqmix_attention_prepare_rows", "ordered_keys", "sequences", "total_q", "total_k", "heads", "tile_ids", "clearers"
+)
 def prepare_rows(
     out: tl.tensor, out_strides: tl.tuple, d_out: tl.tensor, d_out_strides: tl.tuple, lse: tl.tensor, d_lse: tl.tensor,
     delta: tl.tensor, statistics: tl.tensor, d_q: tl.tensor, d_q_strides: tl.tuple, sums: tl.tensor, turns: tl.tensor,
-    counters: tl.tensor, padded: tl.tuple, padded_axes: tl.tuple, padded_k: tl.tuple, padded_k_axes: tl.tuple,
-    clearers: tl.tensor, cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor,
-    total_k: tl.tensor, heads: tl.tensor, tile_ids: tl.tensor, cfg: tl.constexpr,
+    counters: tl.tensor, query_tiles: tl.tensor, ordered_keys: tl.tensor, padded: tl.tuple, padded_axes: tl.tuple,
+    padded_k: tl.tuple, padded_k_axes: tl.tuple, clearers: tl.tensor, cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor,
+    sequences: tl.tensor, total_q: tl.tensor, total_k: tl.tensor, heads: tl.tensor, tile_ids: tl.tensor,
+    cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write `Statistics`, and zero whichever of `sums` and `turns` is given. `delta`, if given, is shaped like lse.
 
@@ -91,8 +105,9 @@ def prepare_rows(
         tl.store(statistics + entry * 128 + row, tl.where(logs == float("-inf"), float("inf"), logs * LOG2_E))
         tl.store(statistics + entry * 128 + 64 + row, row_sums)
         if sums is not None:
+            zeroes = not _is_ordered(query_tiles, (program - 1 - clearers) // heads, ordered_keys)
             for channel in tl.static_range(0, cfg.width, 16):
-                tl.store(sums + (entry * cfg.width + channel) * 64 + tl.arange(0, 16 * 64), 0.0)
+                tl.store(sums + (entry * cfg.width + channel) * 64 + tl.arange(0, 16 * 64), 0.0, zeroes)
         if turns is not None:
             tl.store(turns + entry, 0)
             if tl.max((tl.abs(o) > 0).to(tl.int32)) == 0:  # perhaps no job meets these queries
@@ -101,16 +116,17 @@ def prepare_rows(
                     _store_channels(d_qs, first, channel, tl.zeros([64, 64], tl.float32), cfg)
 
 
-@kernel("seqmix_attention_finish_rows", "sequences", "total", "heads")
+@kernel("seqmix_attention_finish_rows", "ordered_keys", "sequences", "total", "heads")
 def finish_rows(
-    sums: tl.tensor, d_q: tl.tensor, d_q_strides: tl.tuple, scale: tl.tensor,
-    cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
+    sums: tl.tensor, d_q: tl.tensor, d_q_strides: tl.tuple, scale: tl.tensor, query_tiles: tl.tensor,
+    ordered_keys: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor,
+    cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """From `Sums`, which are in the order of the accumulators, to dQ."""
     layout = cu_seqlens, sequences, total
     sequence, head, first, entry = _assign(layout, tl.program_id(0), heads, tl.num_programs(0) // heads)
     d_qs = tiles.result_matrix(d_q, d_q_strides, layout, sequence, head, cfg.key_size)
-    if first < d_qs.rows:
+    if first < d_qs.rows and not _is_ordered(query_tiles, tl.program_id(0) // heads, ordered_keys):
         for channel in tl.static_range(0, cfg.width, 64):
             at = channel * 64 + tl.arange(0, 64 * 64)
             flat = tl.load(sums + entry * (cfg.width * 64) + at, at < cfg.width * 64) * scale

@@ -85,7 +85,7 @@ struct Common {
   DEVICE const Side& keys() const { return BY_KEY ? outer : inner; }
 };
 
-// What one sequence's tokens see. A whole warp calls the functions that vote.
+// What one sequence's tokens see.
 struct Sight {
   int sequence;
   Span outer, inner;
@@ -189,15 +189,17 @@ struct Sight {
     return common.blocks[plane * common.outer.mask_size * common.inner.mask_size + within];
   }
 
+  // By key: whether the jobs take turns at the dQ of a tile of queries.
+  DEVICE bool is_ordered(const Common& common, int token) const {
+    const Range keys = RANGED ? query_tile(common, token).any : Range{};
+    return keys.end - keys.first <= common.ordered_keys;
+  }
   // By key: the first token of the nearest other tile of keys that meets these queries, or -1. `stride` is OUTER or
-  // -OUTER. It votes.
+  // -OUTER.
   DEVICE int neighbour(const Common& common, int head, int first, int token, int stride) const {
     const Range keys = RANGED ? query_tile(common, token).any : window_of_inner(common, token, INNER);
-    NO_UNROLL for (int nearest = first + stride; keys.meets(nearest, OUTER); nearest += 32 * stride) {
-      const int own = nearest + int(lane()) * stride;
-      const u32 found = ballot(keys.meets(own, OUTER) && meets(common, head, own, token));
-      if (found) return nearest + lowest_bit(found) * stride;
-    }
+    NO_UNROLL for (int other = first + stride; keys.meets(other, OUTER); other += stride)
+      if (meets(common, head, other, token)) return other;
     return -1;
   }
 };

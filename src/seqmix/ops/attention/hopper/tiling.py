@@ -35,8 +35,6 @@ class Backward(Tiles):
     held: int  # of K and V, in registers
     thrifty: bool  # with registers: P and dP are not both in float32
     reads_early: int  # of lse and delta, into registers
-    early_d_q: bool  # it starts before dK has finished
-    early_scores: bool  # the next step's start before dQ has finished
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,8 +102,6 @@ def backward(key_size: int, value_size: int, crowded: bool = False) -> tuple[Til
         held=2 if channels <= 144 else 1 if channels <= 192 else 0,
         thrifty=channels > 256,
         reads_early=2 if channels + 16 * crowded <= 256 else 0,
-        early_d_q=channels <= 144,
-        early_scores=channels + 16 * crowded <= 256,
-        helper_registers=24 if channels > 160 else 40,
+        helper_registers=24 if channels > 256 else 40,
     )
     return (tiles,)

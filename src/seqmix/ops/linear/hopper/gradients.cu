@@ -189,18 +189,29 @@ struct Consumer {
       add_dot(dots[pair % 2], read[pair], values[pair]);
   }
 
-  // Adds a block's gradient through its pairs with the block `met`. `factors` are the
-  // rows' own, which `dots` and `diagonals` lack.
+  // Adds a block's gradient through its pairs with the block `met`. `factors` are the rows' own, which `dots` and
+  // `diagonals` lack.
   DEVICE void through_pairs(int block, int met, const Stage& stage, const Gates& gates, const float (&factors)[2],
                             float (&dots)[2], float (&diagonals)[2]) {
     Accumulator<64> d_pairs;
     multiply<VALUES>(d_pairs, OVERWRITE, along(BY_KEY ? stage.v : stage.d_out, 64 * block),
                      along(BY_KEY ? stage.d_out : stage.v, 64 * met));
     const float running[2] = {gates.log_decay[64 * block + own_row(0)], gates.log_decay[64 * block + own_row(1)]};
+    // Between two blocks, a decay is a row's factor times a column's, which meet where the first block ends. Neither
+    // exceeds 1, and a thread's two rows share the column's.
+    const float middle = gates.log_decay[63];
+    float to_middle[2], apart[2] = {};
+    UNROLL for (int lower = 0; lower < 2; ++lower)
+      to_middle[lower] = power_of_2(BY_KEY ? middle - running[lower] : running[lower] - middle);
     const Depth depth;
     finish<0>(d_pairs, gradients[block]);
     const auto weigh = [&](int lower, int below, float d_pair, float log_decay, float beta, float product) {
-      const int distance = block != met ? 1 : BY_KEY ? -below : below;  // from the key to the query
+      if (block != met) {
+        const float x = d_pair * (power_of_2(BY_KEY ? log_decay - middle : middle - log_decay) * (BY_KEY ? 1 : beta));
+        apart[lower] += x * product;
+        return x * (factors[lower] * to_middle[lower]);
+      }
+      const int distance = BY_KEY ? -below : below;  // from the key to the query
       const float decay = power_of_2(BY_KEY ? log_decay - running[lower] : running[lower] - log_decay);
       const float x = distance >= 0 ? d_pair * decay * (BY_KEY ? 1 : beta) : 0;
       if (distance != 0) dots[lower] += x * product;
@@ -215,6 +226,8 @@ struct Consumer {
                   weigh(pair % 2, depth[pair] - 1, d_pairs[pair].y, g.y, beta.y, products[pair % 4].y)};
     });
     multiply(gradients[block], ADD, weighted, down(other).from_term(64 * met));
+    UNROLL for (int lower = 0; lower < 2 && block != met; ++lower)
+      dots[lower] += apart[lower] * to_middle[lower];
   }
 
   DEVICE void take_strand(int step) {

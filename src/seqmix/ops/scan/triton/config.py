@@ -48,7 +48,7 @@ def choose(gpu: Gpu, time_last: bool, rows: int, length: int, channels: int, gra
         if may_chain and length > tokens and rows * channels < 8 * gpu.processors:
             longer = tokens == 4096 and length > 4 * tokens and not gradients
             return Config(axis=1, tokens=tokens * (1 + longer), channels=width, window=128)
-        return Config(axis=1, tokens=tokens, channels=width, warps=8 if tokens == 4096 else 4)
+        return Config(axis=1, tokens=tokens, channels=width)
     width = min(2 * gpu.lanes, 16 if channels <= 16 else 32 if channels <= 32 else 64 if channels <= 64 else 128)
     if may_chain and length > 128:
         # A longer window costs more reads, and a shorter one more waits in a row.
