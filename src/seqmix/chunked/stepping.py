@@ -24,7 +24,7 @@ EPSILON = tl.constexpr(NORM_EPSILON)
 # `scripts/fit recurrence-steps` fits these on an H100.
 # A program's bytes of a state, and its warps. Where keys are neighbours in memory, one warp takes a few whole rows, and
 # its sums need no shared memory.
-_ROWS, _BLOCK = (2048, 1), (16384, 8)
+_ROWS, _BLOCK = (4096, 1), (16384, 8)
 _CACHED_BYTES = 40 << 20  # more states than this go faster if the L2 cache does not try to keep them
 
 

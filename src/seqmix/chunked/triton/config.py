@@ -95,6 +95,8 @@ def choose(
     parts = 1 + ceil_div(key_size, gradient_block)
     shared |= {"formula": kind.formula, "value_block": value_block, "parts": parts, "stages": stages}
     by_key = Gradients(**shared, key_block=gradient_block, sums_group=grouped and not corrects and not channel)
+    if values == value_block and not corrects:  # a second stage would only keep other programs off the processor
+        shared["stages"] = 1
     return Configs(prepare, sweep, Gradients(**shared, key_block=key_block), by_key)
 
 

@@ -101,7 +101,7 @@ def backward(key_size: int, value_size: int, crowded: bool = False) -> tuple[Til
         alternates=width(key_size) < 128,
         held=2 if channels <= 144 else 1 if channels <= 192 else 0,
         thrifty=channels > 256,
-        reads_early=2 if channels + 16 * crowded <= 256 else 0,
+        reads_early=2 if channels <= 192 else 1 if channels + 16 * crowded <= 256 else 0,
         helper_registers=24 if channels > 256 else 40,
     )
     return (tiles,)

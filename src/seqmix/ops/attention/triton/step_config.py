@@ -50,7 +50,10 @@ def usual_queries(p: Step) -> Any:
 def splits(gpu: hardware.Gpu, p: Step, programs: Any) -> Any:
     wanted = _FP8_PROGRAMS if p.k_cache.element_size() == 1 else _PROGRAMS_PER_PROCESSOR
     filling = ceil_div(wanted * gpu.processors, most(programs, 1))
-    return most(least(filling, least(p.capacity, p.q.shape[1] + p.left) // _LEAST_SPLIT_KEYS, MOST_SPLITS), 1)
+    shortest = least(p.capacity, p.q.shape[1] + p.left) // _LEAST_SPLIT_KEYS
+    # The shortest splits pay only while all of them run at once. Beyond that, they are twice as long.
+    worthwhile = most(shortest // 2, least(shortest, 2 * gpu.processors // most(programs, 1)))
+    return most(least(filling, worthwhile, MOST_SPLITS), 1)
 
 
 def choose(gpu: hardware.Gpu, p: Step, short: bool) -> Config:
