@@ -26,7 +26,7 @@ class _Config(Geometry):
     corrects: bool
     precision: str
     stages: int
-    value_block: int = 16
+    value_block: int
     warps: int = 8
 
 
@@ -84,10 +84,14 @@ def stitch(
     # Fetching maps ahead pays on long chains. A packed batch has many short ones, which it would crowd out.
     stages = 3 if chunks.cu_seqlens is None and plan.gpu.hopper else 1
     precision = "tf32x3" if plan.gpu.vendor == "cuda" else "ieee"
-    cfg = _Config(**chunks.geometry.sizes(), corrects=corrects, precision=precision, stages=stages)
+    # A program that fetches the delta rule's maps ahead fills a processor, so taller blocks can spare a second wave.
+    sizes = chunks.geometry
+    rows = chunks.sequences * chunks.heads * sizes.slices * sizes.values
+    block = 32 if corrects and stages > 1 and sizes.values % 32 == 0 and rows > 16 * plan.gpu.processors else 16
+    cfg = _Config(**sizes.sizes(), corrects=corrects, precision=precision, stages=stages, value_block=block)
     starts = plan.new("starts", (maps.shape[0], chunks.heads, cfg.key_size, cfg.value_size))
     plan.launch(
-        _stitch, chunks.sequences * chunks.heads * (cfg.slices * cfg.values // cfg.value_block), cfg, maps=maps,
-        first=first, starts=starts, **pool, segment=segment, backwards=int(backwards), **chunks.layout,
+        _stitch, rows // block, cfg, maps=maps, first=first, starts=starts, **pool, segment=segment,
+        backwards=int(backwards), **chunks.layout,
     )  # fmt: skip
     return starts
