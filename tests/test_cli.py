@@ -13,6 +13,7 @@ from seqmix.bench import peers, runner
 from seqmix.cli import app
 from seqmix.ops.scan import eager
 from seqmix.runtime import backends
+from seqmix.verify import compare, full
 from seqmix.verify.cases import Maker
 from tests.support.targets import GPU
 
@@ -99,6 +100,16 @@ def test_bench_checks_the_size_that_it_times(monkeypatch):
     result = run("bench", "-k", "scan-wide")
     assert result.exit_code == 1
     assert "wrong out" in result.output
+
+
+@pytest.mark.parametrize(("token", "gap", "passes"), [(1, 0.005, True), (1, 0.05, False), (4000, 0.002, False)])
+def test_bench_measures_a_query_s_error_against_its_neighbours(token, gap, passes):
+    want = Maker().normal(1, 4096, 2, 64) / torch.arange(1, 4097)[:, None, None].sqrt()
+    want[:, token] = 0  # its terms cancel
+    got = want.clone()
+    got[:, token] += gap
+    bound = compare.ROW_FACTOR * compare.TOLERANCES[torch.bfloat16]
+    assert (full.worst_row_among_neighbours(got, want) <= bound) == passes
 
 
 @pytest.mark.parametrize(("error", "status", "records"), [(MemoryError, 1, 3), (KeyboardInterrupt, 130, 1)])

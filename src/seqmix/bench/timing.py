@@ -9,6 +9,9 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 REPEATS = 10
+# A card under load lowers its clock, which would count against whatever is timed next. So it rests for so many times as
+# long as it worked, up to so many seconds.
+_REST_FACTOR, _LONGEST_REST = 4, 0.6
 
 
 class Timing(NamedTuple):
@@ -62,6 +65,7 @@ def _measure(call: Callable[[], object], device: torch.device) -> Timing:
         torch.cuda.synchronize()
         finished.append(time.perf_counter() - start)
     peak_mib = (torch.cuda.max_memory_allocated() - before) / 2**20
+    time.sleep(min(_REST_FACTOR * 2 * REPEATS * kernel_ms / 1e3, _LONGEST_REST))
     return Timing(kernel_ms, statistics.median(finished) * 1e3, statistics.median(returned) * 1e6, peak_mib)
 
 

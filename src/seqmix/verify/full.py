@@ -14,13 +14,26 @@ from seqmix.verify import compare, steps
 from seqmix.verify.cases import Case
 
 _MOST_PARTS = 8
+_NEIGHBOURS = 256  # tokens: about the length on which the tolerances were set
 
 
 def errors(case: Case) -> dict[str, compare.Error]:
     """Of a call with one result, and of its gradients. The forward is also run without them, as it may then differ."""
     want = compare.evaluate(case, lambda **arguments: _in_parts(Case(case.operator, arguments)), torch.float32)
-    found = {name: compare.error(x, want[name]) for name, x in compare.evaluate(case).items()}
+    got = compare.evaluate(case)
+    found = {name: compare.error(x, want[name]) for name, x in got.items()}
+    if case.operator == "attention":
+        found["d_q"] = found["d_q"]._replace(row=worst_row_among_neighbours(got["d_q"], want["d_q"]))
     return found | {"out without gradients": compare.error(compare.seeded(case), want["out"])}
+
+
+def worst_row_among_neighbours(got: Tensor, want: Tensor) -> float:
+    """`Error.row`, with the typical row taken from nearby tokens.
+
+    A query's gradient shrinks with the number of keys that it sees, and so does its rounding error. Beside a long
+    sequence's typical row, the first tokens' error would count as wrong, and a fault in the last ones might not.
+    """
+    return max(compare.error(*run).row for run in zip(got.split(_NEIGHBOURS, 1), want.split(_NEIGHBOURS, 1)))
 
 
 def step_errors(case: Case, step: Case) -> dict[str, compare.Error]:
