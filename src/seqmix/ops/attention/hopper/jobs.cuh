@@ -28,7 +28,7 @@ struct Step {
   int pages[PIECES], places[PIECES];  // if PAGED
   // The rest if BY_KEY. A turn counts the key tiles up to and including one that adds to these queries' dQ.
   bool adds_first, adds_last;
-  int entry;  // in [heads][query tile ids]
+  int entry;              // in [heads][query tile ids]
   int turn_before, turn;  // both 0 if they are not ordered
 };
 

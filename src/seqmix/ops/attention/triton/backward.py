@@ -77,7 +77,7 @@ def _walk_queries(
     d_k, d_v = sums
     k, v = own
     queries, d_outs, rows = inner
-    thrifty: tl.constexpr = cfg.keys + cfg.values == 256  # larger heads spill either way
+    thrifty: tl.constexpr = cfg.keys + cfg.values == 256  # on larger heads it is slower
     for step in range(masks.step_count(run, edge)):
         token = masks.step_token(walk, run, step, edge, cfg)
         q = tiles.load_tile(queries, token, cfg.inner, cfg.key_size, cfg.keys, edge, thrifty)
