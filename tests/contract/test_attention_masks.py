@@ -45,13 +45,13 @@ def test_random_ranges(target, queries, keys, seed, causal):
 
 
 @over([target("hopper", "cpu", BF16), ON_GPU[1]])
-@pytest.mark.parametrize("size", [64, 128])
-def test_only_the_queries_with_short_ranges_take_turns(target, size, monkeypatch):
+@pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (192, 128)], ids=str)
+def test_only_the_queries_with_short_ranges_take_turns(target, sizes, monkeypatch):
     """Tiles of queries that span few keys, many and none, which each get their dQ in another way."""
     monkeypatch.setattr(config, "_MOST_ORDERED_KEYS", 270)
     token = torch.arange(500)
     reach = torch.tensor([200, 500, 0, 20])[token // 64 % 4]
-    case = target.make.attention(2, (500, 500), (2, 1), (size, size), holes=True)
+    case = target.make.attention(2, (500, 500), (2, 1), sizes, holes=True)
     target.check(case.with_(key_ranges=ranges_of(target, token + 1 - reach, token + 1).expand(2, -1, -1)))
 
 

@@ -157,15 +157,17 @@ DEVICE void list_pages(const Cache& cache, const Sight& sight, int token, Step& 
   }
 }
 
-// What the tables say of a step by key. Each lane looks up a step of its own, since the reads depend on each other.
+// What the tables say of a step by key. The reads depend on each other, so each lane looks up a step of its own, if the
+// warp has the registers for that.
 struct Lookup {
+  static constexpr bool BY_LANE = HELPER_REGISTERS > 24;
   bool partial = false, ordered = false, last = false;
   int before = -1;  // the first key of the tile whose turn comes before
 
   Lookup() = default;
   DEVICE Lookup(const Common& common, const Job& job, int head, int token) {
     partial = RANGED && (!job.all_live || !job.sight.query_tile(common, token).all.holds(job.first, OUTER));
-    ordered = job.sight.is_ordered(common, token);
+    ordered = ADDS_D_Q && job.sight.is_ordered(common, token);
     if (ordered) {
       before = job.sight.neighbour(common, head, job.first, token, -OUTER);
       last = job.sight.neighbour(common, head, job.first, token, OUTER) < 0;
@@ -238,12 +240,13 @@ DEVICE int list_jobs(const Common& common, Schedule<DEPTH>& schedule) {
     NO_UNROLL for (int first = 0; first < walk.count; first += 32) {
       u32 bits = walk.steps(common, job, first);
       Lookup own;
-      if (BY_KEY && bits >> lane() & 1)
+      if (BY_KEY && Lookup::BY_LANE && bits >> lane() & 1)
         own = Lookup(common, job, walk.head(common, job, first + lane()), walk.token(common, first + lane()));
       for (; bits; bits &= bits - 1, ++step) {
         const int i = first + lowest_bit(bits);
         schedule.steps.await_room(step);
         describe_step(common, job, walk.head(common, job, i), walk.token(common, i), schedule.step(step));
+        if (BY_KEY && !Lookup::BY_LANE) own = Lookup(common, job, walk.head(common, job, i), walk.token(common, i));
         if (BY_KEY && lane() == lowest_bit(bits)) own.write(job, schedule.step(step));
         schedule.steps.announce(step);
       }

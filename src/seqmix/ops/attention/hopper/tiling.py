@@ -18,6 +18,7 @@ class Tiles:
     inner: int = 64  # and those of a step
     stages: int = 2
     helper_registers: int = 40
+    adds_d_q: bool = False  # to that of other jobs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +30,7 @@ class Forward(Tiles):
 @dataclass(frozen=True, kw_only=True)
 class Backward(Tiles):
     job, by_key = "backward", True
+    adds_d_q: bool = True
     score_stages: int  # of dS
     sum_stages: int  # of dQ
     alternates: bool  # the warpgroups find whole steps' dQ in turn, instead of half of each
