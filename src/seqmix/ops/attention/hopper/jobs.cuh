@@ -167,7 +167,7 @@ struct Lookup {
   Lookup() = default;
   DEVICE Lookup(const Common& common, const Job& job, int head, int token) {
     partial = RANGED && (!job.all_live || !job.sight.query_tile(common, token).all.holds(job.first, OUTER));
-    ordered = ADDS_D_Q && job.sight.is_ordered(common, token);
+    if constexpr (ADDS_D_Q) ordered = job.sight.is_ordered(common, token);
     if (ordered) {
       before = job.sight.neighbour(common, head, job.first, token, -OUTER);
       last = job.sight.neighbour(common, head, job.first, token, OUTER) < 0;
@@ -245,8 +245,8 @@ DEVICE int list_jobs(const Common& common, Schedule<DEPTH>& schedule) {
       for (; bits; bits &= bits - 1, ++step) {
         const int i = first + lowest_bit(bits);
         schedule.steps.await_room(step);
-        describe_step(common, job, walk.head(common, job, i), walk.token(common, i), schedule.step(step));
         if (BY_KEY && !Lookup::BY_LANE) own = Lookup(common, job, walk.head(common, job, i), walk.token(common, i));
+        describe_step(common, job, walk.head(common, job, i), walk.token(common, i), schedule.step(step));
         if (BY_KEY && lane() == lowest_bit(bits)) own.write(job, schedule.step(step));
         schedule.steps.announce(step);
       }
