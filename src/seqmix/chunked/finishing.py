@@ -112,9 +112,7 @@ def _finish_gates(
                 d_raw = d_strength * slope
             elif cfg.formula != "constant":
                 tl.store(d_log_decay + position, d_raw, i < count)
-            if gate_sums is not None:
-                tl.store(gate_sums + 2 * entry, tl.sum(d_g * by_rate, 1, keep_dims=True))
-                tl.store(gate_sums + 2 * entry + 1, tl.sum(d_raw, 1, keep_dims=True))
+            gates.store_sums(gate_sums, entry, 0, d_g * by_rate, d_raw, 1, axis=1)
         if d_beta is not None:
             tl.store(d_beta + position, d_strength * slope, i < count)
     else:
@@ -218,12 +216,12 @@ def finish_gates(
     `arguments` are the `gate_arguments`, and `sums` come from `new_sums`.
     """
     sizes, kind, tile_ids = chunks.geometry, gate_kind(p), chunks.tile_ids(chunks.geometry.chunk)
-    parts, together = sums["token_sums"].shape[1], gates.heads_together(chunks.heads)
-    cfg = _GatesConfig(**sizes.sizes(), **kind._asdict(), parts=parts, together=together, warps=max(together // 2, 1))
+    program = gates.heads_together(chunks.heads)
+    cfg = _GatesConfig(**sizes.sizes(), **kind._asdict(), **program, parts=sums["token_sums"].shape[1])
     per_token = [x for name, x in found.items() if x.dim() > 2 and name != "initial_state"]
     padding = Padding.of(chunks.cu_seqlens, *per_token)
     plan.launch(
-        _finish_gates, chunks.entries // together + padding.programs, cfg, **arguments, **sums,
+        _finish_gates, chunks.entries // cfg.together + padding.programs, cfg, **arguments, **sums,
         d_beta=found.get("beta"), d_log_decay=found.get("log_decay"), **padding.arguments, entries=chunks.entries,
         **chunks.layout,
     )  # fmt: skip

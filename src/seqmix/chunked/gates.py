@@ -42,9 +42,13 @@ def gate_arguments(plan: Plan, p: Any) -> dict[str, Any]:
     }
 
 
-def heads_together(heads: int) -> int:
-    """For a kernel that reads only numbers per token and head. Those of one head lie apart, each in its own sector."""
-    return next(n for n in (8, 4, 2, 1) if heads % n == 0)
+def heads_together(heads: int) -> dict[str, int]:
+    """A program's heads and warps, for a kernel that reads only numbers per token and head.
+
+    Those of one head lie apart, each in its own sector.
+    """
+    together = next(n for n in (8, 4, 2, 1) if heads % n == 0)
+    return {"together": together, "warps": max(together // 2, 1)}
 
 
 def skip_argument(p: Any) -> Any:
@@ -136,12 +140,16 @@ def load_gates(given: tl.tuple, place: tl.tuple, keys: tl.tensor, cfg: tl.conste
 
 @triton.jit
 def store_sums(
-    sums: tl.tensor, entry: tl.tensor, at: tl.tensor, d_rate: tl.tensor, d_raw: tl.tensor, width: tl.constexpr
-) -> None:
-    """A chunk's shares of the gradients of the heads' own numbers and of dt_bias."""
+    sums: tl.tensor, entry: tl.tensor, at: tl.tensor, d_rate: tl.tensor, d_raw: tl.tensor, width: tl.constexpr,
+    axis: tl.constexpr = 0,
+) -> None:  # fmt: skip
+    """A chunk's shares of the gradients of the heads' own numbers and of dt_bias.
+
+    `axis` is that of the tokens. It is 1 for a column of entries.
+    """
     if sums is not None:
-        tl.store(sums + entry * (2 * width) + at, tl.sum(d_rate, 0))
-        tl.store(sums + entry * (2 * width) + width + at, tl.sum(d_raw, 0))
+        tl.store(sums + entry * (2 * width) + at, tl.sum(d_rate, axis, keep_dims=axis == 1))
+        tl.store(sums + entry * (2 * width) + width + at, tl.sum(d_raw, axis, keep_dims=axis == 1))
 
 
 @triton.jit

@@ -161,14 +161,13 @@ def prepare_walks(
 ) -> None:  # fmt: skip
     """Also zeroes `counts` and the padding of `out`, if given. `arguments` are the `gate_arguments`."""
     sizes, factors = chunks.geometry, scratch["factors"].shape[1]
-    together = gates.heads_together(chunks.heads)
-    shape = {"factors": factors, "sorts": sorts, "together": together, "warps": max(together // 2, 1)}
-    cfg = _Config(**sizes.sizes(), **gate_kind(p)._asdict(), **shape)
+    program = gates.heads_together(chunks.heads)
+    cfg = _Config(**sizes.sizes(), **gate_kind(p)._asdict(), **program, factors=factors, sorts=sorts)
     names = "factors", "inverses", "states", "errors", "units", "parameters", "work", "chunk_work"
     padding = Padding.of(chunks.cu_seqlens, out)
     listers = ceil_div(chunks.tile_ids(cfg.chunk), _LISTED.value)
     plan.launch(
-        _prepare, listers + chunks.entries // together + padding.programs, cfg, **arguments,
+        _prepare, listers + chunks.entries // cfg.together + padding.programs, cfg, **arguments,
         **{name: scratch.get(name) for name in names}, **padding.arguments, counts=counts,
         counters=counts and counts.shape[0], listers=listers, pieces=chunks.pieces(segment), segment=segment,
         entries=chunks.entries, **chunks.layout,

@@ -148,7 +148,7 @@ struct Consumer {
       multiply(s, OVERWRITE, k, along(operands.q[stage]));
     else
       multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(operands.k, 64 * consumer), along(operands.q[stage]));
-    auto weights = weigher.weigh<0>(s, records.schedule.step(step), stage);
+    auto weights = weigher.weigh(s, records.schedule.step(step), stage);
     // Short of registers, dP takes the place of the scores, and the factors of dS are rounded.
     const auto factors = DROPOUT || SOFTCAP ? rounded<FORMAT>(s) : weights;
     start_weight_gradients(d_weights, stage);

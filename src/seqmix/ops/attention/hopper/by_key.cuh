@@ -122,14 +122,12 @@ struct Weigher {
     }
   }
 
-  // Waits for the scores, with PENDING later products. Returns the weights that dropout kept, and leaves in `s` the
-  // factors of dS.
-  template <int PENDING>
+  // Waits for the scores. Returns the weights that dropout kept, and leaves in `s` the factors of dS.
   DEVICE Fragments<FORMAT, INNER> weigh(Scores& s, const Step& record, u32 stage) const {
     const auto edge = mask.edge(record);
     const int token = edge.token;
     const Columns<(READS_EARLY > 0)> all_lse(records.statistics[stage].lse);
-    finish<PENDING>(s);
+    finish<0>(s);
     cap_scores(common, s);
     if (!RANGED) mask.apply(common, s, record, edge);
     if (RANGED && edge.has_dead_keys) confine_keys(s, records.ranges[stage]);
@@ -145,7 +143,7 @@ struct Weigher {
     });
   }
 
-  // Waits for dP likewise.
+  // Waits for dP, with PENDING later products.
   template <int PENDING, class Factors>
   DEVICE Fragments<FORMAT, INNER> score_gradients(const Factors& factors, Scores& d_weights, u32 stage) const {
     const Columns<(READS_EARLY > 1)> all_delta(records.statistics[stage].delta);

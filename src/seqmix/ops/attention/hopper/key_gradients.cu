@@ -38,7 +38,7 @@ struct Consumer {
     records.queries.filled.wait(step);
     if constexpr (FINDS_VALUES) {
       multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(operands.k), along(operands.q[stage]));
-      auto weights = weigher.weigh<0>(s, records.schedule.step(step), stage);
+      auto weights = weigher.weigh(s, records.schedule.step(step), stage);
       if (closes) records.keys.release(number);
       handed.await_room(step);
       write_columns(factors, s);
