@@ -90,10 +90,10 @@ def test_bfloat16_parameters_and_padding_need_no_pytorch(target, operator):
 
 
 def assert_small_beside_its_terms(case, gap):
-    """d_A_log is the sum over tokens of the log decay times its gradient. A typical such sum has their norm."""
+    """d_A_log is the sum over tokens of the log decay times its gradient."""
     raised = case["log_decay"].double() + case["dt_bias"].double()
     terms = compare.expected(case)["d_log_decay"] * torch.nn.functional.softplus(raised) / raised.sigmoid()
-    assert gap <= compare.SUMMED_FACTOR * compare.TOLERANCES[torch.bfloat16] * terms.norm()
+    assert gap <= compare.TOLERANCES[torch.bfloat16] * terms.norm()
 
 
 @over([MAIN[2], ON_GPU[1]])
