@@ -42,7 +42,7 @@ def gate_arguments(plan: Plan, p: Any) -> dict[str, Any]:
     }
 
 
-def heads_together(heads: int) -> dict[str, int]:
+def heads_together(heads: int) -> dict[str, Any]:
     """A program's heads and warps, for a kernel that reads only numbers per token and head.
 
     Those of one head lie apart, each in its own sector.
