@@ -59,6 +59,19 @@ def test_head_sizes(target, sizes):
 
 
 @over(MAIN)
+@pytest.mark.parametrize("sizes, ranged", [((56, 24), False), ((32, 72), True), ((50, 20), True)], ids=str)
+def test_heads_that_start_within_a_sector_keep_to_their_own_channels(target, sizes, ranged):
+    case = target.make.attention(lengths=(70, 150), heads=(3, 3), sizes=sizes, causal=True, holes=ranged)
+    target.check(case)
+    case = case.with_(backend=target.backend, deterministic=True)
+    want = compare.evaluate(case)
+    for x in case.floats.values():
+        x[:, :, ::2] = torch.nan
+    for name, got in compare.evaluate(case).items():
+        assert torch.equal(got[:, :, 1], want[name][:, :, 1]), name
+
+
+@over(MAIN)
 @settings(max_examples=12)
 @given(
     st.lists(st.tuples(st.integers(0, 200), st.integers(0, 200)), min_size=2, max_size=4),

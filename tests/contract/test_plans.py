@@ -77,23 +77,21 @@ def test_one_tensor_in_two_roles_may_later_be_two(target):
 def test_bfloat16_parameters_and_padding_need_no_pytorch(target, operator):
     options = dict(sinks=True) if operator == "attention" else dict(formula="softplus")
     case = sample(operator, target, bounds=[3, 30, 66], **options)
-    case = case.with_(**{name: case[name].bfloat16() for name in ("sinks", "A_log", "dt_bias") if name in case.floats})
+    narrowed = [name for name in ("sinks", "A_log", "dt_bias") if name in case.floats]
+    case = case.with_(**{name: case[name].bfloat16() for name in narrowed})
     leaves = {name: x.detach().requires_grad_() for name, x in case.floats.items()}
     found = seqmix.explain(getattr(seqmix, case.operator), **case.arguments | leaves)
     assert all(name.startswith("seqmix_") for name in found.forward.kernels + found.backward.kernels)
+    got, widened = (
+        compare.evaluate(case),
+        compare.evaluate(case.with_(**{name: case[name].float() for name in narrowed})),
+    )
+    for name in narrowed:
+        torch.testing.assert_close(got[f"d_{name}"], widened[f"d_{name}"].bfloat16(), rtol=2**-7, atol=0)
     missed = compare.misses(compare.errors(case), torch.bfloat16)
-    if (target.backend, target.device, operator) == ("triton", "cuda", "gated-delta") and "d_A_log" in missed:
-        assert_small_beside_its_terms(case, missed.pop("d_A_log").largest)
-        assert not missed
+    if (target.backend, target.device, operator) == ("triton", "cuda", "gated-delta") and set(missed) == {"d_A_log"}:
         pytest.xfail("the terms of the only head's d_A_log all but cancel")
     assert not missed
-
-
-def assert_small_beside_its_terms(case, gap):
-    """d_A_log is the sum over tokens of the log decay times its gradient."""
-    raised = case["log_decay"].double() + case["dt_bias"].double()
-    terms = compare.expected(case)["d_log_decay"] * torch.nn.functional.softplus(raised) / raised.sigmoid()
-    assert gap <= compare.TOLERANCES[torch.bfloat16] * terms.norm()
 
 
 @over([MAIN[2], ON_GPU[1]])

@@ -62,7 +62,7 @@ def _store_channels(
     target: tiles.Matrix, first: tl.tensor, channel: tl.constexpr, tile: tl.tensor, cfg: tl.constexpr
 ) -> None:
     tiles.store_tile(
-        tiles.Matrix(target.start + channel, target.stride, target.rows), first, tile, cfg.key_size - channel
+        tiles.Matrix(target.start + channel, target.stride, target.rows, 0), first, tile, cfg.key_size - channel
     )
 
 

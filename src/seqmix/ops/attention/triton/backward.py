@@ -122,13 +122,14 @@ def query_gradients(
     sparse = masks.Blocks(lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks)
     options = scores.Options(scale, softcap, slopes, slopes_stride, seed, threshold, keep_scale)
     sequence, head, first = tiles.assign(layout, heads, section, cfg)
-    queries = tiles.aligned_matrix(q, q_strides, layout, sequence, head)
+    key_lead, value_lead = tiles.leads(head // group, cfg)
+    queries = tiles.aligned_matrix(q, q_strides, layout, sequence, head, key_lead)
     if first < queries.rows:
-        keys = tiles.aligned_matrix(k, k_strides, layout_k, sequence, head // group)
-        values = tiles.aligned_matrix(v, v_strides, layout_k, sequence, head // group)
+        keys = tiles.aligned_matrix(k, k_strides, layout_k, sequence, head // group, key_lead)
+        values = tiles.aligned_matrix(v, v_strides, layout_k, sequence, head // group, value_lead)
         outs, d_outs = (
-            tiles.aligned_matrix(out, out_strides, layout, sequence, head),
-            tiles.aligned_matrix(d_out, d_out_strides, layout, sequence, head),
+            tiles.aligned_matrix(out, out_strides, layout, sequence, head, value_lead),
+            tiles.aligned_matrix(d_out, d_out_strides, layout, sequence, head, value_lead),
         )
         row = first + tl.arange(0, cfg.outer)
         at, inside = tiles.row_start(layout, sequence, heads, head) + row, row < queries.rows
@@ -159,7 +160,7 @@ def query_gradients(
             sums = _run_of_keys(sums, own, keys, values, walk, walk.run, rule, cfg)
         d_query, d_slope, mean_distance, exact = sums
         tiles.store_tile(
-            tiles.result_matrix(d_q, d_q_strides, layout, sequence, head, cfg.key_size),
+            tiles.result_matrix(d_q, d_q_strides, layout, sequence, head, cfg.key_size, key_lead),
             first,
             d_query * scale,
             cfg.key_size,
@@ -186,17 +187,18 @@ def key_gradients(
     sparse = masks.Blocks(lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks)
     options = scores.Options(scale, softcap, slopes, slopes_stride, seed, threshold, keep_scale)
     sequence, key_head, first = tiles.assign(layout_k, heads // group, section, cfg)
-    keys = tiles.aligned_matrix(k, k_strides, layout_k, sequence, key_head)
+    key_lead, value_lead = tiles.leads(key_head * group, cfg)
+    keys = tiles.aligned_matrix(k, k_strides, layout_k, sequence, key_head, key_lead)
     if first < keys.rows:
-        values = tiles.aligned_matrix(v, v_strides, layout_k, sequence, key_head)
+        values = tiles.aligned_matrix(v, v_strides, layout_k, sequence, key_head, value_lead)
         own_ranges = ranges.of_sequence(row_ranges, query_tiles, key_tiles, layout, layout_k, sequence)
         k_tile = tiles.load_keys(keys, own_ranges, first, cfg.outer, cfg.key_size, cfg.keys, True, cfg)
         own = k_tile, tiles.load_keys(values, own_ranges, first, cfg.outer, cfg.value_size, cfg.values, True, cfg)
         sums = tl.zeros([cfg.outer, cfg.keys], tl.float32), tl.zeros([cfg.outer, cfg.values], tl.float32)
         for member in range(group):
             head = key_head * group + member
-            queries = tiles.aligned_matrix(q, q_strides, layout, sequence, head)
-            d_outs = tiles.aligned_matrix(d_out, d_out_strides, layout, sequence, head)
+            queries = tiles.aligned_matrix(q, q_strides, layout, sequence, head, key_lead)
+            d_outs = tiles.aligned_matrix(d_out, d_out_strides, layout, sequence, head, value_lead)
             inner = queries, d_outs, tiles.statistics_start(statistics, layout, sequence, head, tile_ids, cfg)
             walk = masks.plan_walk(first, queries.rows, keys.rows, left, right, sparse, own_ranges, sequence, head, cfg)
             rule = scores.make_rule(options, keys.rows - queries.rows, sequence, heads, head, cfg)
@@ -209,8 +211,8 @@ def key_gradients(
                 sums = _run_of_queries(sums, own, inner, walk, walk.run, rule, cfg)
         # The products of a gradient that is not stored are dead code, and the compiler drops them.
         if d_k is not None:
-            target = tiles.result_matrix(d_k, d_k_strides, layout_k, sequence, key_head, cfg.key_size)
+            target = tiles.result_matrix(d_k, d_k_strides, layout_k, sequence, key_head, cfg.key_size, key_lead)
             tiles.store_tile(target, first, sums[0] * scale, cfg.key_size)
         if d_v is not None:
-            target = tiles.result_matrix(d_v, d_v_strides, layout_k, sequence, key_head, cfg.value_size)
+            target = tiles.result_matrix(d_v, d_v_strides, layout_k, sequence, key_head, cfg.value_size, value_lead)
             tiles.store_tile(target, first, sums[1] * keep_scale, cfg.value_size)

@@ -70,10 +70,11 @@ def attend(
     sparse = masks.Blocks(lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks)
     options = scores.Options(scale, softcap, slopes, slopes_stride, seed, threshold, keep_scale)
     sequence, head, first = tiles.assign(layout, heads, section, cfg)
-    queries = tiles.aligned_matrix(q, q_strides, layout, sequence, head)
+    key_lead, value_lead = tiles.leads(head // group, cfg)
+    queries = tiles.aligned_matrix(q, q_strides, layout, sequence, head, key_lead)
     if first < queries.rows:
-        keys = tiles.aligned_matrix(k, k_strides, layout_k, sequence, head // group)
-        values = tiles.aligned_matrix(v, v_strides, layout_k, sequence, head // group)
+        keys = tiles.aligned_matrix(k, k_strides, layout_k, sequence, head // group, key_lead)
+        values = tiles.aligned_matrix(v, v_strides, layout_k, sequence, head // group, value_lead)
         q_tile = tiles.load_tile(queries, first, cfg.outer, cfg.key_size, cfg.keys, True)
         own_ranges = ranges.of_sequence(row_ranges, query_tiles, key_tiles, layout, layout_k, sequence)
         walk = masks.plan_walk(first, queries.rows, keys.rows, left, right, sparse, own_ranges, sequence, head, cfg)
@@ -92,7 +93,10 @@ def attend(
         top, total, o = sums
         o *= tl.where(total == 0, 0.0, keep_scale / total)[:, None]
         tiles.store_tile(
-            tiles.result_matrix(out, out_strides, layout, sequence, head, cfg.value_size), first, o, cfg.value_size
+            tiles.result_matrix(out, out_strides, layout, sequence, head, cfg.value_size, value_lead),
+            first,
+            o,
+            cfg.value_size,
         )
         row = first + tl.arange(0, cfg.outer)
         at = lse + tiles.row_start(layout, sequence, heads, head) + row

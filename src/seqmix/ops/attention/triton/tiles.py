@@ -11,11 +11,12 @@ from seqmix.runtime.triton.sequences import first_tile_id, locate, span
 
 
 class Matrix(NamedTuple):
-    """One head of one sequence."""
+    """One head of one sequence. In a tile, its channels come after `lead` zeros."""
 
     start: tl.tensor
     stride: tl.tensor
     rows: tl.tensor
+    lead: tl.tensor
 
 
 @triton.jit
@@ -32,23 +33,29 @@ def assign(layout: tl.tuple, heads: tl.tensor, section: tl.tensor, cfg: tl.const
 
 
 @triton.jit
-def matrix(x: tl.tensor, strides: tl.tuple, layout: tl.tuple, sequence: tl.tensor, head: tl.tensor) -> Matrix:
+def _matrix(
+    x: tl.tensor, strides: tl.tuple, layout: tl.tuple, sequence: tl.tensor, head: tl.tensor, lead: tl.tensor
+) -> Matrix:
     batch, start, length = span(layout, sequence)
-    return Matrix(x + batch * strides[0] + start * strides[1] + head.to(tl.int64) * strides[2], strides[1], length)
+    first = x + batch * strides[0] + start * strides[1] + head.to(tl.int64) * strides[2]
+    return Matrix(first, strides[1], length, lead)
 
 
 @triton.jit
-def aligned_matrix(x: tl.tensor, strides: tl.tuple, layout: tl.tuple, sequence: tl.tensor, head: tl.tensor) -> Matrix:
+def aligned_matrix(
+    x: tl.tensor, strides: tl.tuple, layout: tl.tuple, sequence: tl.tensor, head: tl.tensor, lead: tl.tensor = 0
+) -> Matrix:
     """Of a tensor from `in_vectors`."""
-    return matrix(x, in_multiples(strides, ROW_ALIGNMENT), layout, sequence, head)
+    return _matrix(x, in_multiples(strides, ROW_ALIGNMENT), layout, sequence, head, lead)
 
 
 @triton.jit
 def result_matrix(
-    x: tl.tensor, strides: tl.tuple, layout: tl.tuple, sequence: tl.tensor, head: tl.tensor, size: tl.constexpr
-) -> Matrix:
+    x: tl.tensor, strides: tl.tuple, layout: tl.tuple, sequence: tl.tensor, head: tl.tensor, size: tl.constexpr,
+    lead: tl.tensor = 0,
+) -> Matrix:  # fmt: skip
     """Of a contiguous tensor with heads of this size."""
-    return matrix(x, in_multiples(strides, size & -size), layout, sequence, head)
+    return _matrix(x, in_multiples(strides, size & -size), layout, sequence, head, lead)
 
 
 @triton.jit
@@ -81,6 +88,24 @@ def _in_whole_vectors(size: int) -> int:
 
 
 @triton.jit
+def leads(head: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """The `lead` of all tiles on the keys' side of a product, and on the values', for the head whose tiles are walked.
+
+    If a head is an odd number of vectors, every other head starts in the middle of a sector of memory, which slows its
+    loads. So its tiles start one vector early. They have room, since they are padded to a power of two.
+    """
+    lead = head % 2 * ROW_ALIGNMENT
+    odd_keys: tl.constexpr = _in_whole_vectors(cfg.key_size) // ROW_ALIGNMENT % 2
+    odd_values: tl.constexpr = _in_whole_vectors(cfg.value_size) // ROW_ALIGNMENT % 2
+    return lead if odd_keys else 0, lead if odd_values else 0
+
+
+@triton.jit
+def _holds(source: Matrix, column: tl.tensor, size: tl.constexpr) -> tl.tensor:
+    return (column >= source.lead) & (column < source.lead + size)
+
+
+@triton.jit
 def load_tile(
     source: Matrix, first: tl.tensor, rows: tl.constexpr, size: tl.constexpr, padded: tl.constexpr,
     ragged: tl.constexpr, thrifty: tl.constexpr = False,
@@ -89,14 +114,14 @@ def load_tile(
 
     If `thrifty`, a loop finds each row's address anew, instead of keeping their offsets in registers.
     """
-    x, stride, length = source
+    x, stride, length = source.start - source.lead, source.stride, source.rows
     row, channel = tl.arange(0, rows)[:, None], tl.arange(0, padded)[None, :]
     if thrifty:
         at = x + channel + (first + row).to(tl.int64) * stride
     else:
         at = x + tl.cast(first, tl.int64) * stride + (row * stride + channel)
     if size != padded:
-        inside = channel < _in_whole_vectors(size)
+        inside = _holds(source, channel, _in_whole_vectors(size))
         tile = tl.load(at, (row < length - first) & inside if ragged else inside, other=0.0)
     elif ragged:
         tile = tl.load(at, row < length - first, other=0.0)
@@ -113,8 +138,9 @@ def load_keys(
     """`load_tile` for k and v, with zeros for the keys that are not live."""
     if edge and cfg.ranged:
         row, channel = tl.arange(0, rows)[:, None], tl.arange(0, padded)[None, :]
-        at = source.start + tl.cast(first, tl.int64) * source.stride + (row * source.stride + channel)
-        tile = tl.load(at, ranges.is_live(own, first + row) & (channel < _in_whole_vectors(size)), other=0.0)
+        at = source.start - source.lead + tl.cast(first, tl.int64) * source.stride + (row * source.stride + channel)
+        inside = _holds(source, channel, _in_whole_vectors(size))
+        tile = tl.load(at, ranges.is_live(own, first + row) & inside, other=0.0)
     else:
         tile = load_tile(source, first, rows, size, padded, edge)
     return tile
@@ -122,8 +148,6 @@ def load_keys(
 
 @triton.jit
 def store_tile(target: Matrix, first: tl.tensor, tile: tl.tensor, size: tl.constexpr) -> None:
-    x, stride, length = target
     row, channel = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
-    tl.store(
-        x + first.to(tl.int64) * stride + (row * stride + channel), tile, (row < length - first) & (channel < size)
-    )
+    at = target.start - target.lead + first.to(tl.int64) * target.stride + (row * target.stride + channel)
+    tl.store(at, tile, (row < target.rows - first) & _holds(target, channel, size))
