@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import seqmix
+from seqmix.chunked.problem import Problem
 from seqmix.verify import compare, steps
 from tests.support.samples import SAMPLES, over_operators, sample
 from tests.support.targets import MAIN, ON_GPU, over
@@ -245,6 +246,22 @@ def test_export_with_a_length_that_has_no_bound(target, operator):
     program = torch.export.export(Model(), (tensors,), dynamic_shapes=([{1: time}] * len(names),))
     longer = [other[name] for name in names]
     target.close(program.module()(longer), Model()(longer))
+
+
+@pytest.mark.parametrize("operator", ["gated-delta", "linear"])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_compiled_call_recomputes_only_on_request(operator, recompute):
+    case, found = sample(operator, MAIN[0].values[0], 20), []
+
+    def note_saving(graph, _):
+        for node in graph.graph.find_nodes(op="call_function", target=getattr(torch.ops.seqmix, case.operator).default):
+            found.append(Problem(*node.args).save)
+        return graph
+
+    torch.compiler.reset()
+    call = torch.compile(lambda q: case(q=q, recompute=recompute), backend=note_saving, fullgraph=True)
+    call(case["q"].requires_grad_())
+    assert found == [not recompute]
 
 
 def test_numpy_numbers_as_options():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from seqmix.runtime import checks, sequences
+from seqmix.runtime import checks, private, sequences
 from seqmix.runtime.slots import Places
 
 
@@ -41,5 +41,5 @@ def saves(tensors: Sequence[Tensor | None], recompute: bool) -> bool:
         return False
     for x in tensors:
         if x is not None and x.requires_grad:
-            return not torch.compiler.is_exporting()
+            return not private.is_exporting()
     return False

@@ -92,6 +92,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return any(len(kind) > 0 for kind in hooks) or "forward" in module.__dict__
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, the public function says yes under `torch.compile` too."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
