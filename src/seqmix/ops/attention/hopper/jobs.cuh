@@ -129,10 +129,15 @@ struct Walk {
   DEVICE int head(const Common& common, const Job& job, u32 i) const {
     return BY_KEY ? job.at.head * common.group + i % common.group : job.at.head;
   }
-  // A bit for each of 32 pairs, from the `first`-th on: whether it is a step.
-  DEVICE u32 steps(const Common& common, const Job& job, int first) const {
+  // A bit for each of 32 pairs: whether it is a step, and by query whether its keys are known to be live.
+  struct Batch {
+    u32 steps, whole;
+  };
+  DEVICE Batch batch(const Common& common, const Job& job, int first) const {
     const int i = first + lane();
-    return ballot(i < count && job.sight.meets(common, head(common, job, i), job.first, token(common, i)));
+    const Liveness live = RANGED && !BY_KEY ? job.sight.liveness(common, token(common, i)) : Liveness{true, true};
+    const bool meets = i < count && job.sight.meets(common, head(common, job, i), job.first, token(common, i));
+    return {ballot(meets && live.any), RANGED && !BY_KEY ? ballot(live.all) : ~0u};
   }
 };
 
@@ -182,7 +187,7 @@ struct Lookup {
   }
 };
 
-DEVICE void describe_step(const Common& common, const Job& job, int head, int token, Step& step) {
+DEVICE void describe_step(const Common& common, const Job& job, int head, int token, bool whole, Step& step) {
   const Sight& sight = job.sight;
   if (lane() == 0) {
     step.at = {job.at.batch, sight.inner.start + token, BY_KEY ? head : head / common.group, 0};
@@ -194,7 +199,7 @@ DEVICE void describe_step(const Common& common, const Job& job, int head, int to
   if (PAGED) {
     list_pages(common.cache, sight, token, step);
   } else if (RANGED && !BY_KEY) {
-    const bool all_live = list_live_keys<INNER>(common, sight, token, step.live);
+    const bool all_live = whole || list_live_keys<INNER>(common, sight, token, step.live);
     if (lane() == 0) step.partial = !all_live;
   }
 }
@@ -225,10 +230,13 @@ DEVICE int list_jobs(const Common& common, Schedule<DEPTH>& schedule) {
     job.sight.prefetch_rows(common, job.first);
     const Walk walk(common, job, ticket);
     int steps = walk.count;
-    if (RANGED || common.blocks) {
+    Walk::Batch batch = {};
+    if (RANGED || common.blocks) {  // backwards, which leaves the first batch at hand
       steps = 0;
-      NO_UNROLL for (int first = 0; first < walk.count; first += 32)
-        steps += count_bits(walk.steps(common, job, first));
+      NO_UNROLL for (int first = (walk.count - 1) & -32; first >= 0; first -= 32) {
+        batch = walk.batch(common, job, first);
+        steps += count_bits(batch.steps);
+      }
     }
     const bool all_live = !(RANGED && BY_KEY) || list_live_keys<OUTER>(common, job.sight, job.first, job.live);
     if (lane() == 0) {
@@ -238,7 +246,8 @@ DEVICE int list_jobs(const Common& common, Schedule<DEPTH>& schedule) {
     schedule.jobs.announce(number);
 
     NO_UNROLL for (int first = 0; first < walk.count; first += 32) {
-      u32 bits = walk.steps(common, job, first);
+      if (!RANGED || first > 0) batch = walk.batch(common, job, first);
+      u32 bits = batch.steps;
       Lookup own;
       if (BY_KEY && Lookup::BY_LANE && bits >> lane() & 1)
         own = Lookup(common, job, walk.head(common, job, first + lane()), walk.token(common, first + lane()));
@@ -246,7 +255,8 @@ DEVICE int list_jobs(const Common& common, Schedule<DEPTH>& schedule) {
         const int i = first + lowest_bit(bits);
         schedule.steps.await_room(step);
         if (BY_KEY && !Lookup::BY_LANE) own = Lookup(common, job, walk.head(common, job, i), walk.token(common, i));
-        describe_step(common, job, walk.head(common, job, i), walk.token(common, i), schedule.step(step));
+        const bool whole = batch.whole >> lowest_bit(bits) & 1;
+        describe_step(common, job, walk.head(common, job, i), walk.token(common, i), whole, schedule.step(step));
         if (BY_KEY && lane() == lowest_bit(bits)) own.write(job, schedule.step(step));
         schedule.steps.announce(step);
       }

@@ -85,6 +85,10 @@ struct Common {
   DEVICE const Side& keys() const { return BY_KEY ? outer : inner; }
 };
 
+struct Liveness {
+  bool any, all;
+};
+
 // What one sequence's tokens see.
 struct Sight {
   int sequence;
@@ -134,11 +138,19 @@ struct Sight {
     const u64 high = aligned_live_bits(common, (key & -32) + 32);
     return (high << 32 | low) >> key % 32;
   }
-  DEVICE bool any_live(const Common& common, int key, int count) const {
-    u32 bits = 0;
-    NO_UNROLL for (int word = key & -32; word < key + count; word += 32)
-      bits |= aligned_live_bits(common, word);
-    return bits != 0;
+  DEVICE bool has_live_keys(const Common& common, int key) const {
+    const KeyTile& tile = key_tile(common, key);
+    return tile.live[0] | tile.live[1];
+  }
+  // By query: of the words that hold the bits of an inner tile. No read waits for another.
+  DEVICE Liveness liveness(const Common& common, int key) const {
+    u32 any = 0, all = ~0u;
+    UNROLL for (int offset = 0; offset < INNER + 31; offset += 32) {
+      const u32 bits = aligned_live_bits(common, min(key + offset, key + INNER - 1) & -32);
+      any |= bits;
+      all &= bits;
+    }
+    return {any != 0, all == ~0u};
   }
 
   // ---- All together
@@ -162,7 +174,7 @@ struct Sight {
     if (!RANGED) return {PAGED ? max(window.first, first_key) : window.first, window.end};
     Range whole = {inner.length, 0};
     NO_UNROLL for (int row = first; row < min(first + OUTER, outer.length); row += 64) {
-      if (BY_KEY && !any_live(common, row, 64)) continue;
+      if (BY_KEY && !has_live_keys(common, row)) continue;
       const Range own = BY_KEY ? key_tile(common, row).queries : query_tile(common, row).any;
       whole = {min(whole.first, own.first), max(whole.end, own.end)};
     }
@@ -170,14 +182,15 @@ struct Sight {
   }
 
   // Whether a pair of tiles that the window allows is walked, for one query head. If so, it is within `reach`.
+  // By query, it must also have some `liveness`.
   DEVICE bool meets(const Common& common, int head, int first, int token) const {
     if (RANGED) {
       bool seen = false;
       NO_UNROLL for (int row = first; row < min(first + OUTER, outer.length); row += 64) {
-        if (BY_KEY) seen |= query_tile(common, token).any.meets(row, 64) && any_live(common, row, 64);
+        if (BY_KEY) seen |= query_tile(common, token).any.meets(row, 64) && has_live_keys(common, row);
         if (!BY_KEY) seen |= query_tile(common, row).any.meets(token, INNER);
       }
-      if (!seen || (!BY_KEY && !any_live(common, token, INNER))) return false;
+      if (!seen) return false;
     }
     if (!common.blocks) return true;
     const int row = first / common.outer.block_size;
