@@ -59,7 +59,7 @@ def cases(chip, everything):
             case = half.delta_rule(1, 4096, (1, 3), (128, 128), gate=gate, formula="softplus", **hopper)
             yield f"around Hopper's delta rule, {gate}", case
         yield "around Hopper's Mamba-2", half.linear_attention(1, 4096, (1, 2), (128, 64), **mamba, **hopper)
-    for size in (16, 32, 64, 128, 256, 512) if everything else (128, 256, 512):
+    for size in (16, 32, 64, 96, 128, 160, 192, 256, 384, 512) if everything else (128, 160, 256, 512):
         yield f"attention {size}", half.attention(1, (64, 64), (2, 2), (size, size))
     if everything:
         for make in (half, Maker(torch.float16), full):

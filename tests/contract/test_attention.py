@@ -59,7 +59,9 @@ def test_head_sizes(target, sizes):
 
 
 @over(MAIN)
-@pytest.mark.parametrize("sizes, ranged", [((56, 24), False), ((32, 72), True), ((50, 20), True)], ids=str)
+@pytest.mark.parametrize(
+    "sizes, ranged", [((56, 24), False), ((32, 72), True), ((50, 20), True), ((40, 136), False)], ids=str
+)
 def test_heads_that_start_within_a_sector_keep_to_their_own_channels(target, sizes, ranged):
     case = target.make.attention(lengths=(70, 150), heads=(3, 3), sizes=sizes, causal=True, holes=ranged)
     target.check(case)
@@ -69,6 +71,15 @@ def test_heads_that_start_within_a_sector_keep_to_their_own_channels(target, siz
         x[:, :, ::2] = torch.nan
     for name, got in compare.evaluate(case).items():
         assert torch.equal(got[:, :, 1], want[name][:, :, 1]), name
+
+
+@over([MAIN[1], ON_GPU[0]])
+@pytest.mark.parametrize("sizes", [(80, 72), (88, 96), (136, 160), (184, 128), (24, 144), (264, 384)], ids=str)
+@pytest.mark.parametrize(
+    "more", [{}, dict(ranges="rows", holes=True, softcap=5.0, alibi=True)], ids=["plain", "masked"]
+)
+def test_heads_in_two_parts(target, sizes, more):
+    target.check(target.make.attention(1, (70, 270), (2, 2), sizes, causal=True, **more))
 
 
 @over(MAIN)

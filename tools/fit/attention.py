@@ -1,4 +1,4 @@
-"""For seqmix.ops.attention.hopper."""
+"""For seqmix.ops.attention."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,6 +8,7 @@ from typing import Any
 from seqmix.bench import inputs
 from seqmix.ops.attention.hopper import tiling
 from seqmix.ops.attention.triton import step_config
+from seqmix.ops.attention.triton.config import choose
 from tools.fit.trials import NAMED, Trial
 
 HOPPER = {"backend": "hopper"}
@@ -68,6 +69,17 @@ def routes() -> Iterator[Trial]:
         yield from (Trial(workload, name, {}, {"backend": name}) for name in ("hopper", "triton"))
 
 
+def portable() -> Iterator[Trial]:
+    """The Triton back end's tiles. A trial gives all three kernels the same, so read each kernel's time."""
+    candidates = (64, 32, 4, 3), (64, 64, 4, 3), (128, 32, 8, 3), (128, 64, 8, 3), (128, 128, 8, 3)
+    module, triton = "ops.attention.triton.config", {"backend": "triton"}
+    for name in ("d64", "d96", "causal", "mla", "d256"):
+        yield Trial(NAMED[f"attn-{name}"], "as fitted", {}, triton)
+        for tile in candidates:
+            patches = {f"{module}._tiles": lambda *_, tile=tile: (tile,) * 3, f"{module}.choose": choose.__wrapped__}
+            yield Trial(NAMED[f"attn-{name}"], str(tile), patches, triton)
+
+
 def steps() -> Iterator[Trial]:
     """The tiles and splits of short sequences on a cache."""
     config, usual = "ops.attention.triton.step_config", step_config.choose
@@ -90,4 +102,4 @@ def steps() -> Iterator[Trial]:
             yield Trial(workload, f"{tile} programs={programs}", patches)
 
 
-EXPERIMENTS = tiles, order, routes, steps
+EXPERIMENTS = tiles, order, routes, portable, steps

@@ -20,9 +20,6 @@ from seqmix.runtime.triton.launch import Kernel, ceil_div, unsupported_dtype
 from seqmix.runtime.triton.rows import in_vectors
 from seqmix.runtime.triton.sequences import layout_arguments
 
-# Beyond so many channels, a tile of both dK and dV no longer fits in registers, so each gets its own pass.
-_MOST_CHANNELS_TOGETHER = 256
-
 
 def unsupported(p: Problem | Step) -> str | None:
     gpu = hardware.describe(p.q.device)
@@ -58,8 +55,7 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
         plan, query_gradients, configs.d_q, p, **shared, out=out, lse=lse, d_lse=plan.dense(grads[1]), delta=delta,
         d_q=found["q"], d_slopes=d_slopes,
     )  # fmt: skip
-    apart = configs.d_kv.keys + configs.d_kv.values > _MOST_CHANNELS_TOGETHER
-    for d_k, d_v in [(found["k"], None), (None, found["v"])] if apart else [(found["k"], found["v"])]:
+    for d_k, d_v in [(found["k"], found["v"])] if configs.together else [(found["k"], None), (None, found["v"])]:
         _launch(plan, key_gradients, configs.d_kv, p, **shared, d_k=d_k, d_v=d_v)
     zero_padding(plan, layout_arguments(plan, batch, queries, p.cu_seqlens), found["q"])
     zero_padding(plan, layout_arguments(plan, batch, p.k.shape[1], p.cu_seqlens_k), found["k"], found["v"])

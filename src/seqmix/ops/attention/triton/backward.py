@@ -9,7 +9,7 @@ is transposed into a product. Nothing is added across programs, so gradients rep
 import triton
 import triton.language as tl
 
-from seqmix.ops.attention.triton import masks, ranges, scores, tiles
+from seqmix.ops.attention.triton import masks, parts, ranges, scores, tiles
 from seqmix.ops.attention.triton.forward import SIZES
 from seqmix.ops.attention.triton.scores import LOG2_E
 from seqmix.runtime.triton.launch import kernel
@@ -43,10 +43,10 @@ def _walk_keys(
     q, d_o, lse, delta = own
     for step in range(masks.step_count(run, edge)):
         token = masks.step_token(walk, run, step, edge, cfg)
-        k = tiles.load_keys(keys, walk.ranges, token, cfg.inner, cfg.key_size, cfg.keys, edge, cfg)
-        v = tiles.load_keys(values, walk.ranges, token, cfg.inner, cfg.value_size, cfg.values, edge, cfg)
-        products = tl.dot(q, tl.trans(k), input_precision=cfg.precision)
-        d_weights = tl.dot(d_o, tl.trans(v), input_precision=cfg.precision)
+        k = parts.load_keys(keys, walk.ranges, token, cfg.inner, cfg.key_size, edge, cfg)
+        v = parts.load_keys(values, walk.ranges, token, cfg.inner, cfg.value_size, edge, cfg)
+        products = parts.pair_products(q, k, cfg)
+        d_weights = parts.pair_products(d_o, v, cfg)
         weights, used, d_scores, derivative = _score_gradients(
             products, d_weights, lse[:, None], delta[:, None], walk, rule, token, edge, cfg
         )
@@ -55,7 +55,7 @@ def _walk_keys(
             d_slope -= tl.sum(d_scores * distances, 1)
             mean_distance += tl.sum(weights * distances, 1)
             exact += tl.sum(used * d_weights, 1) * rule.keep_scale
-        d_q = tl.dot((d_scores * derivative).to(k.dtype), k, d_q, input_precision=cfg.precision)
+        d_q = parts.add_weighted(d_q, d_scores * derivative, k, cfg)
     return d_q, d_slope, mean_distance, exact
 
 
@@ -77,19 +77,18 @@ def _walk_queries(
     d_k, d_v = sums
     k, v = own
     queries, d_outs, rows = inner
-    thrifty: tl.constexpr = cfg.keys + cfg.values == 256  # on larger heads it is slower
     for step in range(masks.step_count(run, edge)):
         token = masks.step_token(walk, run, step, edge, cfg)
-        q = tiles.load_tile(queries, token, cfg.inner, cfg.key_size, cfg.keys, edge, thrifty)
-        d_o = tiles.load_tile(d_outs, token, cfg.inner, cfg.value_size, cfg.values, edge, thrifty)
+        q = parts.load(queries, token, cfg.inner, cfg.key_size, edge, cfg.thrifty)
+        d_o = parts.load(d_outs, token, cfg.inner, cfg.value_size, edge, cfg.thrifty)
         lse, delta = tl.split(tl.load(rows + 2 * token + (2 * tl.arange(0, cfg.inner)[:, None] + tl.arange(0, 2))))
-        products = tl.dot(k, tl.trans(q), input_precision=cfg.precision)
-        d_weights = tl.dot(v, tl.trans(d_o), input_precision=cfg.precision)
+        products = parts.pair_products(k, q, cfg)
+        d_weights = parts.pair_products(v, d_o, cfg)
         _, used, d_scores, derivative = _score_gradients(
             products, d_weights, lse[None, :], delta[None, :], walk, rule, token, edge, cfg
         )
-        d_v = tl.dot(used.to(q.dtype), d_o, d_v, input_precision=cfg.precision)
-        d_k = tl.dot((d_scores * derivative).to(q.dtype), q, d_k, input_precision=cfg.precision)
+        d_v = parts.add_weighted(d_v, used, d_o, cfg)
+        d_k = parts.add_weighted(d_k, d_scores * derivative, q, cfg)
     return d_k, d_v
 
 
@@ -122,7 +121,7 @@ def query_gradients(
     sparse = masks.Blocks(lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks)
     options = scores.Options(scale, softcap, slopes, slopes_stride, seed, threshold, keep_scale)
     sequence, head, first = tiles.assign(layout, heads, section, cfg)
-    key_lead, value_lead = tiles.leads(head // group, cfg)
+    key_lead, value_lead = parts.leads(head // group, cfg)
     queries = tiles.aligned_matrix(q, q_strides, layout, sequence, head, key_lead)
     if first < queries.rows:
         keys = tiles.aligned_matrix(k, k_strides, layout_k, sequence, head // group, key_lead)
@@ -133,10 +132,10 @@ def query_gradients(
         )
         row = first + tl.arange(0, cfg.outer)
         at, inside = tiles.row_start(layout, sequence, heads, head) + row, row < queries.rows
-        q_tile = tiles.load_tile(queries, first, cfg.outer, cfg.key_size, cfg.keys, True)
-        d_o = tiles.load_tile(d_outs, first, cfg.outer, cfg.value_size, cfg.values, True)
-        o = tiles.load_tile(outs, first, cfg.outer, cfg.value_size, cfg.values, True)
-        rounded = tl.sum(o.to(tl.float32) * d_o.to(tl.float32), 1)
+        q_tile = parts.load(queries, first, cfg.outer, cfg.key_size, True)
+        d_o = parts.load(d_outs, first, cfg.outer, cfg.value_size, True)
+        o = parts.load(outs, first, cfg.outer, cfg.value_size, True)
+        rounded = parts.row_products(o, d_o)
         row_sums = rounded
         if d_lse is not None:
             row_sums -= tl.load(d_lse + at, inside, other=0.0)
@@ -150,7 +149,7 @@ def query_gradients(
         walk = masks.plan_walk(first, queries.rows, keys.rows, left, right, sparse, own_ranges, sequence, head, cfg)
         rule = scores.make_rule(options, keys.rows - queries.rows, sequence, heads, head, cfg)
         zeros = tl.zeros([cfg.outer], tl.float32)
-        sums = tl.zeros([cfg.outer, cfg.keys], tl.float32), zeros, zeros, zeros
+        sums = parts.zeros(cfg.outer, cfg.key_size), zeros, zeros, zeros
         if cfg.ranged:
             start = walk.run.begin
             while start < walk.run.end:
@@ -159,14 +158,10 @@ def query_gradients(
         else:
             sums = _run_of_keys(sums, own, keys, values, walk, walk.run, rule, cfg)
         d_query, d_slope, mean_distance, exact = sums
-        tiles.store_tile(
-            tiles.result_matrix(d_q, d_q_strides, layout, sequence, head, cfg.key_size, key_lead),
-            first,
-            d_query * scale,
-            cfg.key_size,
-        )
+        target = tiles.result_matrix(d_q, d_q_strides, layout, sequence, head, cfg.key_size, key_lead)
+        parts.store(target, first, parts.scaled(d_query, scale), cfg.key_size)
         if cfg.alibi:
-            if o.dtype != tl.float32:  # the distances would magnify the rounding of O in delta
+            if o[0].dtype != tl.float32:  # the distances would magnify the rounding of O in delta
                 d_slope += (exact - rounded) * mean_distance
             tl.store(d_slopes + at, d_slope, inside)
 
@@ -187,14 +182,14 @@ def key_gradients(
     sparse = masks.Blocks(lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks)
     options = scores.Options(scale, softcap, slopes, slopes_stride, seed, threshold, keep_scale)
     sequence, key_head, first = tiles.assign(layout_k, heads // group, section, cfg)
-    key_lead, value_lead = tiles.leads(key_head * group, cfg)
+    key_lead, value_lead = parts.leads(key_head * group, cfg)
     keys = tiles.aligned_matrix(k, k_strides, layout_k, sequence, key_head, key_lead)
     if first < keys.rows:
         values = tiles.aligned_matrix(v, v_strides, layout_k, sequence, key_head, value_lead)
         own_ranges = ranges.of_sequence(row_ranges, query_tiles, key_tiles, layout, layout_k, sequence)
-        k_tile = tiles.load_keys(keys, own_ranges, first, cfg.outer, cfg.key_size, cfg.keys, True, cfg)
-        own = k_tile, tiles.load_keys(values, own_ranges, first, cfg.outer, cfg.value_size, cfg.values, True, cfg)
-        sums = tl.zeros([cfg.outer, cfg.keys], tl.float32), tl.zeros([cfg.outer, cfg.values], tl.float32)
+        k_tile = parts.load_keys(keys, own_ranges, first, cfg.outer, cfg.key_size, True, cfg)
+        own = k_tile, parts.load_keys(values, own_ranges, first, cfg.outer, cfg.value_size, True, cfg)
+        sums = parts.zeros(cfg.outer, cfg.key_size), parts.zeros(cfg.outer, cfg.value_size)
         for member in range(group):
             head = key_head * group + member
             queries = tiles.aligned_matrix(q, q_strides, layout, sequence, head, key_lead)
@@ -212,7 +207,7 @@ def key_gradients(
         # The products of a gradient that is not stored are dead code, and the compiler drops them.
         if d_k is not None:
             target = tiles.result_matrix(d_k, d_k_strides, layout_k, sequence, key_head, cfg.key_size, key_lead)
-            tiles.store_tile(target, first, sums[0] * scale, cfg.key_size)
+            parts.store(target, first, parts.scaled(sums[0], scale), cfg.key_size)
         if d_v is not None:
             target = tiles.result_matrix(d_v, d_v_strides, layout_k, sequence, key_head, cfg.value_size, value_lead)
-            tiles.store_tile(target, first, sums[1] * keep_scale, cfg.value_size)
+            parts.store(target, first, parts.scaled(sums[1], keep_scale), cfg.value_size)

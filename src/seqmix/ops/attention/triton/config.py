@@ -1,11 +1,11 @@
-"""Attention's tiles, fitted on an H100."""
+"""Attention's tiles. `scripts/fit attention-portable` fits them on an H100."""
 
 import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from seqmix.ops.attention.triton import parts
 from seqmix.runtime.hardware import Gpu
-from seqmix.runtime.triton.launch import power_of_two
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Config:
     inner_block: int
     fine_mask: bool  # a tile may straddle blocks of the mask
     row_tile: int = 0  # in the backward, the queries' outer tile, which the keys' inner tile divides
+    thrifty: bool = False  # for `tiles.load_tile`, in the keys' kernel
     registers: int | None = None
 
 
@@ -38,6 +39,7 @@ class Configs(NamedTuple):
     forward: Config
     d_q: Config
     d_kv: Config
+    together: bool  # registers hold both dK and dV, so one pass finds them
 
 
 Tiles = tuple[int, int, int, int]  # outer, inner, warps, stages
@@ -48,7 +50,8 @@ def fits(gpu: Gpu, itemsize: int, key_size: int, value_size: int) -> bool:
     return gpu.roomy or gpu.vendor != "cuda" or itemsize != 4 or key_size <= 256 or value_size <= 256
 
 
-def _tiles(gpu: Gpu, itemsize: int, size: int, dropout: bool, sparse: bool) -> tuple[Tiles, Tiles, Tiles]:
+def _tiles(gpu: Gpu, itemsize: int, keys: int, values: int, dropout: bool, sparse: bool) -> tuple[Tiles, Tiles, Tiles]:
+    size = max(keys, values)
     if itemsize == 4:
         tiles = (32, 32 if size <= 64 else 16, 4, 1) if size <= 128 else (16, 16, 4, 1)
         return tiles, tiles, tiles
@@ -61,11 +64,15 @@ def _tiles(gpu: Gpu, itemsize: int, size: int, dropout: bool, sparse: bool) -> t
         return (128, 64 if size <= 64 else 32, 4, stages), (64, 32, 4, stages), (64, 32, 4, stages)
     if size <= 64:
         return (64, 64 if dropout else 128, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)
+    if size <= 96 and not sparse:
+        return ((64, 64, 4, 3),) * 3
     if size <= 128:
         if sparse:  # fetching a tile's number takes half of the stages
             return (128, 64, 8, 5), (128, 64, 8, 5), (64, 32, 4, 5)
         return (128, 128, 8, 3), (128, 64, 8, 3), (64, 32, 4, 3)
-    return (128, 64, 8, 2), (128, 32, 8, 2 if sparse else 3), (128, 32, 8, 2 if sparse else 3)
+    if sparse:
+        return (128, 64, 8, 2), (128, 32, 8, 2), (128, 32, 8, 2)
+    return (128, 64, 8, 3 if size <= 192 else 2), (128, 64 if keys + values <= 320 else 32, 8, 3), (128, 32, 8, 3)
 
 
 @functools.cache
@@ -74,12 +81,12 @@ def choose(
     features: tuple[bool, bool, bool, bool, bool], block_queries: int, block_keys: int,
 ) -> Configs:  # fmt: skip
     """`features` is (softcap, alibi, dropout, positive_scale, ranged)."""
-    keys, values = power_of_two(key_size, 16), power_of_two(value_size, 16)
+    keys, values = parts.width(key_size), parts.width(value_size)
     if max(keys, values) > 256 and not gpu.roomy:
         precision = "ieee"  # the tensor cores' float32 products need more shared memory
     configs = []
     for by_key, (outer, inner, warps, stages) in zip(
-        (False, False, True), _tiles(gpu, itemsize, max(keys, values), features[2], block_queries > 0)
+        (False, False, True), _tiles(gpu, itemsize, keys, values, features[2], block_queries > 0)
     ):
         blocks = (block_keys, block_queries) if by_key else (block_queries, block_keys)
         fine = False
@@ -92,4 +99,6 @@ def choose(
         sizes = key_size, value_size, keys, values
         configs.append(Config(outer, inner, warps, stages, by_key, *sizes, precision, *features, *blocks, fine))
     forward, d_q, d_kv = configs
-    return Configs(forward, replace(d_q, row_tile=d_q.outer), replace(d_kv, row_tile=d_q.outer))
+    together = keys + values <= (320 if gpu.hopper and itemsize == 2 else 256)
+    d_kv = replace(d_kv, row_tile=d_q.outer, thrifty=min(keys, values) > 64 and max(keys, values) <= 128)
+    return Configs(forward, replace(d_q, row_tile=d_q.outer), d_kv, together)

@@ -8,7 +8,7 @@ A sink is the starting m, with l = 1. Scores, m, l and O are float32. P is round
 import triton
 import triton.language as tl
 
-from seqmix.ops.attention.triton import masks, ranges, scores, tiles
+from seqmix.ops.attention.triton import masks, parts, ranges, scores, tiles
 from seqmix.ops.attention.triton.scores import LOG2_E
 from seqmix.runtime.triton.launch import kernel
 
@@ -20,14 +20,14 @@ SIZES = (
 
 @triton.jit
 def _walk(
-    sums: tl.tuple, q: tl.tensor, keys: tiles.Matrix, values: tiles.Matrix, walk: masks.Walk, run: masks.Run,
+    sums: tl.tuple, q: tl.tuple, keys: tiles.Matrix, values: tiles.Matrix, walk: masks.Walk, run: masks.Run,
     rule: scores.Rule, edge: tl.constexpr, cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     top, total, out = sums
     for step in range(masks.step_count(run, edge)):
         token = masks.step_token(walk, run, step, edge, cfg)
-        k = tiles.load_tile(keys, token, cfg.inner, cfg.key_size, cfg.keys, edge)
-        products = tl.dot(q, tl.trans(k), input_precision=cfg.precision)
+        k = parts.load(keys, token, cfg.inner, cfg.key_size, edge)
+        products = parts.pair_products(q, k, cfg)
         s, _ = scores.score(products, rule, walk.first, token, cfg)
         if edge:
             s = tl.where(masks.visible(walk, token, cfg), s, float("-inf"))
@@ -40,14 +40,14 @@ def _walk(
         top, total = new_top, total * rescale + tl.sum(weights, 1)
         if cfg.dropout:
             weights = tl.where(scores.kept(rule, walk.first, token, cfg), weights, 0.0)
-        v = tiles.load_keys(values, walk.ranges, token, cfg.inner, cfg.value_size, cfg.values, edge, cfg)
-        out = tl.dot(weights.to(v.dtype), v, out * rescale[:, None], input_precision=cfg.precision)
+        v = parts.load_keys(values, walk.ranges, token, cfg.inner, cfg.value_size, edge, cfg)
+        out = parts.add_weighted(parts.scaled(out, rescale[:, None]), weights, v, cfg)
     return top, total, out
 
 
 @triton.jit
 def _walk_run(
-    sums: tl.tuple, q: tl.tensor, keys: tiles.Matrix, values: tiles.Matrix, walk: masks.Walk, run: masks.Run,
+    sums: tl.tuple, q: tl.tuple, keys: tiles.Matrix, values: tiles.Matrix, walk: masks.Walk, run: masks.Run,
     rule: scores.Rule, cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     if not cfg.fine_mask:
@@ -70,19 +70,19 @@ def attend(
     sparse = masks.Blocks(lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks)
     options = scores.Options(scale, softcap, slopes, slopes_stride, seed, threshold, keep_scale)
     sequence, head, first = tiles.assign(layout, heads, section, cfg)
-    key_lead, value_lead = tiles.leads(head // group, cfg)
+    key_lead, value_lead = parts.leads(head // group, cfg)
     queries = tiles.aligned_matrix(q, q_strides, layout, sequence, head, key_lead)
     if first < queries.rows:
         keys = tiles.aligned_matrix(k, k_strides, layout_k, sequence, head // group, key_lead)
         values = tiles.aligned_matrix(v, v_strides, layout_k, sequence, head // group, value_lead)
-        q_tile = tiles.load_tile(queries, first, cfg.outer, cfg.key_size, cfg.keys, True)
+        q_tile = parts.load(queries, first, cfg.outer, cfg.key_size, True)
         own_ranges = ranges.of_sequence(row_ranges, query_tiles, key_tiles, layout, layout_k, sequence)
         walk = masks.plan_walk(first, queries.rows, keys.rows, left, right, sparse, own_ranges, sequence, head, cfg)
         rule = scores.make_rule(options, keys.rows - queries.rows, sequence, heads, head, cfg)
         top, total = tl.full([cfg.outer], float("-inf"), tl.float32), tl.zeros([cfg.outer], tl.float32)
         if sinks is not None:
             top, total = total + tl.load(sinks + head).to(tl.float32) * LOG2_E, total + 1.0
-        sums = top, total, tl.zeros([cfg.outer, cfg.values], tl.float32)
+        sums = top, total, parts.zeros(cfg.outer, cfg.value_size)
         if cfg.ranged:
             start = walk.run.begin
             while start < walk.run.end:
@@ -91,13 +91,9 @@ def attend(
         else:
             sums = _walk_run(sums, q_tile, keys, values, walk, walk.run, rule, cfg)
         top, total, o = sums
-        o *= tl.where(total == 0, 0.0, keep_scale / total)[:, None]
-        tiles.store_tile(
-            tiles.result_matrix(out, out_strides, layout, sequence, head, cfg.value_size, value_lead),
-            first,
-            o,
-            cfg.value_size,
-        )
+        target = tiles.result_matrix(out, out_strides, layout, sequence, head, cfg.value_size, value_lead)
+        factors = tl.where(total == 0, 0.0, keep_scale / total)[:, None]
+        parts.store(target, first, parts.scaled(o, factors), cfg.value_size)
         row = first + tl.arange(0, cfg.outer)
         at = lse + tiles.row_start(layout, sequence, heads, head) + row
         tl.store(at, (top + tl.log2(total)) * (1 / LOG2_E), row < queries.rows)

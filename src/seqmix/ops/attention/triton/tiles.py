@@ -88,19 +88,6 @@ def _in_whole_vectors(size: int) -> int:
 
 
 @triton.jit
-def leads(head: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """The `lead` of all tiles on the keys' side of a product, and on the values', for the head whose tiles are walked.
-
-    If a head is an odd number of vectors, every other head starts in the middle of a sector of memory, which slows its
-    loads. So its tiles start one vector early. They have room, since they are padded to a power of two.
-    """
-    lead = head % 2 * ROW_ALIGNMENT
-    odd_keys: tl.constexpr = _in_whole_vectors(cfg.key_size) // ROW_ALIGNMENT % 2
-    odd_values: tl.constexpr = _in_whole_vectors(cfg.value_size) // ROW_ALIGNMENT % 2
-    return lead if odd_keys else 0, lead if odd_values else 0
-
-
-@triton.jit
 def _holds(source: Matrix, column: tl.tensor, size: tl.constexpr) -> tl.tensor:
     return (column >= source.lead) & (column < source.lead + size)
 
@@ -108,11 +95,12 @@ def _holds(source: Matrix, column: tl.tensor, size: tl.constexpr) -> tl.tensor:
 @triton.jit
 def load_tile(
     source: Matrix, first: tl.tensor, rows: tl.constexpr, size: tl.constexpr, padded: tl.constexpr,
-    ragged: tl.constexpr, thrifty: tl.constexpr = False,
+    ragged: tl.constexpr, thrifty: tl.constexpr = False, own: tl.tuple = None,
 ) -> tl.tensor:  # fmt: skip
     """Rows of an `aligned_matrix`, padded with zeros. Only a `ragged` tile may pass the last row.
 
-    If `thrifty`, a loop finds each row's address anew, instead of keeping their offsets in registers.
+    If `thrifty`, a loop finds each row's address anew, instead of keeping their offsets in registers. With
+    `own`, the rows are keys, and those that are not live are zeros too.
     """
     x, stride, length = source.start - source.lead, source.stride, source.rows
     row, channel = tl.arange(0, rows)[:, None], tl.arange(0, padded)[None, :]
@@ -120,29 +108,16 @@ def load_tile(
         at = x + channel + (first + row).to(tl.int64) * stride
     else:
         at = x + tl.cast(first, tl.int64) * stride + (row * stride + channel)
-    if size != padded:
+    if own is not None:
+        inside = _holds(source, channel, _in_whole_vectors(size))
+        tile = tl.load(at, ranges.is_live(own, first + row) & inside, other=0.0)
+    elif size != padded:
         inside = _holds(source, channel, _in_whole_vectors(size))
         tile = tl.load(at, (row < length - first) & inside if ragged else inside, other=0.0)
     elif ragged:
         tile = tl.load(at, row < length - first, other=0.0)
     else:
         tile = tl.load(at)
-    return tile
-
-
-@triton.jit
-def load_keys(
-    source: Matrix, own: ranges.Ranges, first: tl.tensor, rows: tl.constexpr, size: tl.constexpr, padded: tl.constexpr,
-    edge: tl.constexpr, cfg: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """`load_tile` for k and v, with zeros for the keys that are not live."""
-    if edge and cfg.ranged:
-        row, channel = tl.arange(0, rows)[:, None], tl.arange(0, padded)[None, :]
-        at = source.start - source.lead + tl.cast(first, tl.int64) * source.stride + (row * source.stride + channel)
-        inside = _holds(source, channel, _in_whole_vectors(size))
-        tile = tl.load(at, ranges.is_live(own, first + row) & inside, other=0.0)
-    else:
-        tile = load_tile(source, first, rows, size, padded, edge)
     return tile
 
 
