@@ -33,7 +33,7 @@ FEATURES = (
     (torch.bfloat16, True, True, False),
     (torch.bfloat16, False, False, True),
 )
-OTHER_SIZES = (32, 32), (72, 72), (96, 96), (160, 160), (64, 256)
+OTHER_SIZES = (32, 32), (72, 72), (96, 96), (120, 120), (160, 160), (64, 256)
 SOURCE = """
 #include "ptx.cuh"
 struct Arguments { int* x; };

@@ -206,7 +206,9 @@ def test_a_lone_keys_gradient_is_zero_up_to_the_rounding_of_the_output(target):
 
 
 @over([target("hopper", "cpu", BF16), ON_GPU[1]])
-@pytest.mark.parametrize("sizes", [(8, 8), (40, 24), (72, 72), (96, 96), (136, 136), (64, 256), (208, 80)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(8, 8), (40, 24), (72, 72), (96, 96), (104, 104), (112, 120), (136, 136), (64, 256), (208, 80)], ids=str
+)
 def test_hoppers_other_head_sizes(target, sizes, monkeypatch):
     """As on long sequences: on taller tiles where there are any, and with dQ summed in no fixed order."""
     monkeypatch.setattr(config, "_FAR_KEYS", 0)

@@ -16,9 +16,9 @@ import triton.language as tl
 from seqmix.chunked.problem import gate_kind
 from seqmix.chunked.tiles import corner, load_rows, narrow, product
 from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.triton.arithmetic import LOG2_E
 from seqmix.runtime.triton.rows import aligned
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 FLOOR = tl.constexpr(-160.0)
 # A chunk whose decay is no stronger than this can be factored around its middle, within 2^-64 and 2^64.
 MILD = tl.constexpr(-128.0)

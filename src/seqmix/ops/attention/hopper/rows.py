@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from seqmix.ops.attention.triton import ranges, tiles
-from seqmix.ops.attention.triton.scores import LOG2_E
+from seqmix.runtime.triton.arithmetic import LOG2_E
 from seqmix.runtime.triton.fills import clear_padding
 from seqmix.runtime.triton.launch import kernel
 from seqmix.runtime.triton.sequences import boundary, locate

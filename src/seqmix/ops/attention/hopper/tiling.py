@@ -67,8 +67,10 @@ def forward(key_size: int, value_size: int, aligned: bool, far: bool, softcap: b
 
     A softcap and dropout take registers of their own.
     """
-    if far and not softcap and max(key_size, value_size) <= 96:  # three consumers share each tile of keys
-        inner = 128 if max(key_size, value_size) <= 64 else 96
+    # Three consumers share each tile of keys. That also helps where heads start within a sector, and so load slowly.
+    size = max(key_size, value_size)
+    if far and not softcap and size <= (120 if key_size % 16 or value_size % 16 else 96):
+        inner = 128 if size <= 64 else 96 if size <= 96 else 80
         return Forward(outer=192, inner=inner, stages=3, holds_queries=False, helper_registers=32)
     keys, values = _kibibytes(key_size), _kibibytes(value_size)
     # A thread has registers for O, for a step's scores and weights, and perhaps for Q.

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from seqmix.ops.attention.triton import masks, parts, ranges, scores, tiles
 from seqmix.ops.attention.triton.forward import SIZES
-from seqmix.ops.attention.triton.scores import LOG2_E
+from seqmix.runtime.triton.arithmetic import LOG2_E
 from seqmix.runtime.triton.launch import kernel
 
 

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from seqmix.ops.attention import dropout
+from seqmix.runtime.triton.arithmetic import LOG2_E
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 MIX_0, MIX_1 = tl.constexpr(dropout.MIX[0]), tl.constexpr(dropout.MIX[1])
 QUERY_STEP, KEY_STEP = tl.constexpr(dropout.QUERY_STEP), tl.constexpr(dropout.KEY_STEP)
 

@@ -14,10 +14,11 @@ import triton.language as tl
 from seqmix.ops.attention.problem import UNLIMITED, Step
 from seqmix.ops.attention.triton import cache, step_config
 from seqmix.ops.attention.triton.cache import TABLE_SIZES, rows_at
-from seqmix.ops.attention.triton.scores import LOG2_E, tanh
+from seqmix.ops.attention.triton.scores import tanh
 from seqmix.runtime import sequences
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.plans.symbols import most
+from seqmix.runtime.triton.arithmetic import LOG2_E
 from seqmix.runtime.triton.fills import zero_padding
 from seqmix.runtime.triton.launch import ceil_div, kernel
 from seqmix.runtime.triton.rows import readable

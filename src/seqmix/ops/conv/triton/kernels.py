@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
+from seqmix.runtime.triton.arithmetic import sigmoid
 from seqmix.runtime.triton.launch import kernel
 from seqmix.runtime.triton.sequences import locate, span
 from seqmix.runtime.triton.slots import own_slots
@@ -65,7 +66,7 @@ def weighted(start: tl.tensor, weights: tl.tuple, rows: tl.tuple, cfg: tl.conste
 
 @triton.jit
 def activated(z: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    return z * tl.sigmoid(z) if cfg.silu else z
+    return z * sigmoid(z) if cfg.silu else z
 
 
 @triton.jit
@@ -181,7 +182,7 @@ def _score_gradient(
 ) -> tl.tensor:
     if cfg.silu:
         z = weighted(offset, weights, window, cfg)
-        gate = tl.sigmoid(z)
+        gate = sigmoid(z)
         d_y *= gate * (1.0 + z * (1.0 - gate))
     return d_y
 

@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 
 from seqmix.runtime.backends import interpreting
+from seqmix.runtime.triton.arithmetic import LOG2_E
 from seqmix.runtime.triton.sequences import locate, span
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 INTERPRETED = tl.constexpr(interpreting())
 UNPUBLISHED = tl.constexpr(-1)
 IDENTITY = tl.constexpr(0x3F800000 << 32)  # the word of gate 1 and value 0
