@@ -14,7 +14,7 @@ from seqmix.ops.norm.api import gated_rms_norm
 from seqmix.ops.scan.api import scan
 from seqmix.runtime.explain import explain
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 __all__ = [
     "BlockMask",
     "attention",

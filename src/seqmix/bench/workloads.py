@@ -79,7 +79,7 @@ _NAMED = {workload.name: workload for workload in WORKLOADS}
 # The same work as a workload above, asked for in another way.
 WORKLOADS += (
     attention("attn-deterministic", 4, 4096, (16, 16), deterministic=True),
-    *(as_ranges(f"ranges-{mask}", _NAMED[f"attn-{mask}"]) for mask in ("causal", "window", "packed")),
+    *(as_ranges(f"ranges-{mask}", _NAMED[f"attn-{mask}"]) for mask in ("causal", "window", "packed", "short", "sft")),
 )
 
 DECODING_WORKLOADS = (
