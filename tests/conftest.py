@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from seqmix.runtime import private
 from seqmix.runtime.plans import executor
+from seqmix.runtime.registration import Registered
 from tests.support.targets import GPU, TRITON
 
 if TRITON and not GPU:
@@ -92,6 +93,12 @@ def shared_gpu():
     if GPU and torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """As on a GPU, the host does not look at a call's indices."""
+    monkeypatch.setattr(Registered, "check_values", staticmethod(lambda problem: None))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """NVRTC and its cache. None of this needs a GPU."""
 
 import re
+import shutil
 import struct
 import sys
 import warnings
@@ -20,9 +21,11 @@ from seqmix.ops.attention.hopper import tiling
 from seqmix.ops.delta.hopper import kernels as delta
 from seqmix.ops.linear.hopper import kernels as linear
 from seqmix.runtime import backends
+from seqmix.runtime.hardware import H100
 from seqmix.runtime.hopper import compiler, launch
 from seqmix.runtime.hopper.structs import Struct
 from seqmix.verify.cases import Maker
+from tests.support import emulator
 from tests.support.targets import GPU, HOPPER_SIZES
 
 # Attention's dtype, softcap, dropout and ranges. The dtype changes only which instructions convert and multiply.
@@ -62,7 +65,7 @@ def variants():
     forms = [*product(HOPPER_SIZES, FEATURES), *product(OTHER_SIZES, FEATURES[:1])]
     for sizes, (dtype, softcap, drops, ranged) in forms:
         forwards = [tiling.forward(*sizes, False, far, softcap, drops) for far in (False, True)]
-        for tiles in dict.fromkeys([*forwards, *tiling.backward(*sizes, softcap or drops)]):
+        for tiles in dict.fromkeys([*forwards, *tiling.backward(*sizes, softcap or drops, ranged)]):
             kernel = attention.kernel(attention.Variant(dtype, *sizes, softcap, drops, ranged), tiles)
             # An option may cost a few words. The fused backward of 192 channels has no register to spare.
             crowded = (softcap and drops) or (sizes == (192, 128) and tiles.by_key and (softcap or drops))
@@ -78,6 +81,29 @@ def test_kernels_neither_spill_nor_serialise_products(kernel, allowed):
     if compiler._call("nvrtcVersion") != [13, 0]:
         allowed += 32 + allowed // 4
     assert spilled <= allowed
+
+
+def attention_layouts():
+    """For each layout of shared memory, the widest heads that get it. Ranges and small pages take the most records."""
+    widest = {}
+    for sizes in product(range(8, 257, 8), repeat=2):
+        for aligned, far, crowded, ranged in product((False, True), repeat=4):
+            found = [(tiling.forward(*sizes, aligned, far, crowded), True, 0)]
+            found += [(tiles, ranged, 0) for tiles in tiling.backward(*sizes, crowded, ranged)]
+            found += [(tiling.forward(*sizes, aligned, False, crowded), False, 8)]
+            for tiles, *records in found:
+                buffers = [n for name, n in vars(tiles).items() if name in ("outer", "inner") or "stages" in name]
+                key = tiles.job, *buffers, *(-(-n // 64) for n in sizes), *records
+                widest[key] = attention.Variant(torch.bfloat16, *sizes, False, False, *records), tiles
+    return [attention.kernel(*form) for form in widest.values()]
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_every_variant_of_attention_fits_in_shared_memory():
+    sources = [kernel.source for kernel in attention_layouts()]
+    too_large = [x.macros for x, size in zip(sources, emulator.shared_bytes(sources)) if size > H100.shared_bytes]
+    assert len(sources) > 100
+    assert not too_large
 
 
 def test_the_machine_code_says_what_a_launch_needs(source):
@@ -101,6 +127,12 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(source, monkeypatch):
     assert compiler.cubin(source) == code
     monkeypatch.setenv("SEQMIX_CACHE_DIR", str(entry / "below-a-file"))
     assert compiler.cubin(source) == code
+
+
+def test_the_cache_folder_may_start_with_a_tilde(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("SEQMIX_CACHE_DIR", "~/x")
+    assert compiler.cache_folder() == tmp_path / "x"
 
 
 def test_the_compiler_checks_the_layout_that_the_host_packs(source):

@@ -19,6 +19,10 @@ CORE = {
         **PACKED, heads=(4, 2), sizes=(40, 24), causal=True, window=100, softcap=3.0, alibi=True, sinks=True,
         dropout=0.25, blocks=(16, 32), mask_planes=(5, 4), return_lse=True,
     ),
+    "all-that-hopper-serves": dict(
+        **PACKED, heads=(4, 2), causal=True, window=100, softcap=3.0, sinks=True, dropout=0.25, blocks=(128, 128),
+        mask_planes=(5, 4), return_lse=True,
+    ),
 }  # fmt: skip
 FEATURES = {
     "full": dict(lengths=(130, 400), return_lse=True),
@@ -34,6 +38,8 @@ FEATURES = {
     "packed": dict(**PACKED, heads=(3, 1), return_lse=True),
     "blocks": dict(batch=2, lengths=(500, 600), blocks=(128, 128), causal=True),
     "blocks-16x256": dict(lengths=(150, 600), heads=(4, 2), blocks=(16, 256), mask_planes=(4,)),
+    "blocks-128x256": dict(lengths=(150, 600), heads=(4, 2), blocks=(128, 256), mask_planes=(4,)),
+    "blocks-by-sequence": dict(batch=2, lengths=(200, 300), blocks=(128, 128), mask_planes=(2, 1), density=0.3),
     "blocks-48x80": dict(batch=2, lengths=(200, 300), blocks=(48, 80), mask_planes=(2, 1), density=0.3),
 }
 
@@ -76,7 +82,9 @@ def test_heads_that_start_within_a_sector_keep_to_their_own_channels(target, siz
 @over([MAIN[1], ON_GPU[0]])
 @pytest.mark.parametrize("sizes", [(80, 72), (88, 96), (136, 160), (184, 128), (24, 144), (264, 384)], ids=str)
 @pytest.mark.parametrize(
-    "more", [{}, dict(ranges="rows", holes=True, softcap=5.0, alibi=True)], ids=["plain", "masked"]
+    "more",
+    [{}, dict(ranges="rows", holes=True, softcap=5.0, alibi=True), dict(ranges="rows", holes=True)],
+    ids=["plain", "masked", "ranged"],
 )
 def test_heads_in_two_parts(target, sizes, more):
     target.check(target.make.attention(1, (70, 270), (2, 2), sizes, causal=True, **more))

@@ -20,6 +20,12 @@ CASES = {
         **PACKED, heads=(4, 2), sizes=(40, 24), ranges="rows", holes=True, causal=True, window=100, softcap=3.0,
         alibi=True, sinks=True, dropout=0.25, blocks=(16, 32), mask_planes=(5, 4), return_lse=True,
     ),
+    "all-that-hopper-serves": dict(
+        **PACKED, heads=(4, 2), ranges="rows", holes=True, causal=True, window=100, softcap=3.0, sinks=True,
+        dropout=0.25, blocks=(128, 128), mask_planes=(5, 4), return_lse=True,
+    ),
+    "192-channels": dict(lengths=(140, 200), heads=(2, 1), sizes=(192, 192), ranges="rows", holes=True),
+    "256-and-128-channels": dict(lengths=(140, 200), heads=(2, 1), sizes=(256, 128), holes=True),
 }  # fmt: skip
 
 

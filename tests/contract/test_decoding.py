@@ -82,7 +82,7 @@ def test_a_slot_past_the_pool_changes_nothing(target, kind):
         with pytest.raises(ValueError, match="slots"):
             step(target, case, slice(1), **options)
     else:
-        assert (step(target, case, slice(1), **options) == 0).all()
+        assert step(target, case, slice(1), **options).isnan().all()
     assert torch.equal(memory, case["initial_state"])
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import seqmix
 from seqmix.runtime import hardware
 from seqmix.verify import compare
-from tests.support.targets import ALL, BF16, HALVES, MAIN, ON_GPU, needs_gpu, over, target
+from tests.support.targets import ALL, BF16, HALVES, MAIN, ON_GPU, known_miss, needs_gpu, over, target
 
 GATES = [None, "constant", "head", "channel", "step"]
 over_gates = pytest.mark.parametrize("gate", GATES)
@@ -82,13 +82,15 @@ def test_random_boundaries(target, gate, bounds):
 @over(IN_BF16)
 @pytest.mark.parametrize(("gate", "factor"), [(None, 1), ("head", 1), ("head", 60), ("channel", 1), ("channel", 60)])
 @pytest.mark.parametrize("batch", [1, pytest.param(8, marks=needs_gpu)])
-def test_errors_in_bfloat16_are_within_the_delta_rules(target, gate, factor, batch, request):
-    if (target.backend, target.device, gate, factor, batch) == ("hopper", "cuda", "head", 60, 1):
-        request.applymarker(pytest.mark.xfail(reason="the gates' gradient errs by 0.0049; plain PyTorch's by 0.022"))
+def test_errors_in_bfloat16_are_within_the_delta_rules(target, gate, factor, batch):
     case = target.make.linear_attention(batch, 256, (2, 4), (128, 128), gate=gate)
     case = case.with_(backend=target.backend, **({"log_decay": case["log_decay"] * factor} if gate else {}))
     found = {name: error.whole for name, error in compare.errors(case).items()}
     assert found.pop("out") <= 0.0035
+    if (target.backend, target.device, gate, factor, batch) == ("hopper", "cuda", "head", 60, 1):
+        gates = found.pop("d_log_decay")  # plain PyTorch errs by 0.022
+        assert max(found.values()) <= 0.0041, found
+        known_miss(gates, bound=0.0041, measured=0.0049)
     assert max(found.values()) <= 0.0041, found
 
 
@@ -110,10 +112,9 @@ def test_beta_of_any_size_and_sign(target):
 
 @over(MAIN)
 @over_gates
-def test_a_loss_on_the_final_state_alone(target, gate, request):
-    if (target.backend, target.device, gate) == ("triton", "cuda", "constant"):
-        request.applymarker(pytest.mark.xfail(reason="one rate's gradient errs by 0.014; plain PyTorch's by 0.025"))
-    check_the_final_state_alone(target, target.make.linear_attention(gate=gate, state=True))
+def test_a_loss_on_the_final_state_alone(target, gate):
+    one_rate = (target.backend, target.device, gate) == ("triton", "cuda", "constant")
+    check_the_final_state_alone(target, target.make.linear_attention(gate=gate, state=True), one_rate)
 
 
 @over(MAIN)
@@ -121,8 +122,10 @@ def test_a_loss_on_the_final_states_of_several_rates(target):
     check_the_final_state_alone(target, target.make.linear_attention(heads=(1, 4), gate="constant", state=True))
 
 
-def check_the_final_state_alone(target, case):
+def check_the_final_state_alone(target, case, one_rate=False):
     got = compare.evaluate(case, lambda **given: seqmix.linear_attention(**given, backend=target.backend)[1])
     want = compare.evaluate(case, lambda **given: compare.oracle.linear_attention(**given)[1], torch.float64)
-    for name in want:
+    for name in want.keys() - {"d_log_decay"} if one_rate else want:
         target.close(got[name], want[name])
+    if one_rate:  # plain PyTorch errs by 0.025
+        known_miss(compare.error(got["d_log_decay"], want["d_log_decay"]).whole, bound=0.01, measured=0.014)

@@ -1,11 +1,22 @@
+from collections import namedtuple
+
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+import seqmix
+from seqmix.runtime import sequences
+from seqmix.runtime.plans.buffers import Buffer
+from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.symbols import Scope
+from seqmix.runtime.plans.writer import Writer
 from seqmix.verify import compare
 from tests.support.samples import over_operators, per_token, sample, tokens_of
 from tests.support.targets import MAIN, ON_GPU, over
 
-BAD_BOUNDARIES = [[0, 90, 20, 130], [-5, 20, 64, 130], [0, 20, 64, 2**31 - 1]]
+Boundaries = namedtuple("Boundaries", "cu_seqlens packings")
+BAD_BOUNDARIES = [[0, 90, 20, 130], [-5, 20, 64, 130], [0, 20, 64, 2**31 - 1], [0, 20, 0, 130], [0, 20, 64, -2]]
 
 
 @over(MAIN)
@@ -80,13 +91,59 @@ def test_bad_boundaries_are_refused_on_the_cpu(target, operator, bounds):
             case(cu_seqlens=cu_seqlens)
 
 
-@over(ON_GPU)
+@over(MAIN)
 @over_operators
-@pytest.mark.parametrize("bounds", BAD_BOUNDARIES)
-def test_bad_boundaries_harm_nothing_else_on_a_gpu(target, operator, bounds):
-    compare.evaluate(sample(operator, target, 130, bounds=bounds))
-    torch.cuda.synchronize()
+def test_bad_boundaries_give_nan_where_they_cannot_be_refused(target, operator, unchecked):
+    for bounds in BAD_BOUNDARIES:
+        for name, x in compare.evaluate(sample(operator, target, 130, bounds=bounds)).items():
+            assert x.isnan().all(), (bounds, name)
     target.check(sample(operator, target, 130, bounds=[0, 20, 64, 130]))
+
+
+@over(MAIN)
+@pytest.mark.parametrize(
+    "options",
+    [dict(bounds_k=[0, 90, 20]), dict(blocks=(128, 128), sinks=True), dict(bounds_k=[0, 9, 999], alibi=True)],
+    ids=["keys", "short-block-mask", "slopes"],
+)
+def test_what_else_makes_attentions_boundaries_bad(target, options, unchecked):
+    case = target.make.attention(1, (200, 200), bounds=[0, 10, 200], backend=target.backend, **options)
+    if "blocks" in options:
+        case = case.with_(block_mask=seqmix.BlockMask(case["block_mask"].blocks[:1, :1]))
+    assert all(x.isnan().all() for x in compare.evaluate(case).values())
+
+
+@over(MAIN)
+@over_operators
+@pytest.mark.parametrize("tail", [[-1, -1], [0, 0], [0, -1]], ids=str)
+def test_a_padded_tail_means_empty_sequences(target, operator, tail):
+    case = sample(operator, target, 130, bounds=[0, 0, 50, 120, 120, 120])
+    padded = case.with_(cu_seqlens=case["cu_seqlens"].new_tensor([0, 0, 50, 120, *tail]))
+    torch.testing.assert_close(compare.evaluate(padded), compare.evaluate(case), rtol=0, atol=0)
+
+
+@over(MAIN[1:2] + ON_GPU[:1])
+@settings(max_examples=40)
+@given(st.lists(st.sampled_from([-2, -1, 0, 0, 1, 3, 7, 8, 9]), min_size=2, max_size=5), st.sampled_from([1, 1100]))
+def test_the_host_and_the_device_agree_on_valid_boundaries(target, bounds, repeats):
+    from seqmix.runtime.triton.indices import CheckedIndices
+
+    bounds = torch.tensor(bounds[:1] * repeats + bounds[1:], device=target.device)
+    try:
+        sequences.check_boundaries("cu_seqlens", bounds, 8)
+        valid = True
+    except ValueError:
+        valid = False
+    assert sequences.is_valid(bounds, 8) == valid
+    plan = Plan(bounds.device)
+    scope = Scope()
+    given = Buffer.given(scope, "bounds", bounds)
+    problem = Boundaries(given, [sequences.Packing("cu_seqlens", 8, {})])
+    indices = CheckedIndices(plan, problem, {})
+    plan.results = {"canonical": indices.problem.cu_seqlens, "validity": indices.validity}
+    canonical, validity = Writer(plan, scope, None).function(["bounds"])(bounds)
+    assert validity.item() == valid
+    assert torch.equal(canonical, sequences.canonical(bounds).int() * valid)
 
 
 @over(ON_GPU)

@@ -14,7 +14,7 @@ from seqmix.runtime.plans.symbols import Scope, Symbol, code_of, least, most
 from seqmix.verify import compare, steps
 from tests.support.layouts import LAYOUTS, laid_out
 from tests.support.samples import over_operators, sample
-from tests.support.targets import MAIN, ON_GPU, over
+from tests.support.targets import MAIN, ON_GPU, known_miss, over
 
 PLANNED = MAIN[1:]
 
@@ -90,7 +90,7 @@ def test_bfloat16_parameters_and_padding_need_no_pytorch(target, operator):
         torch.testing.assert_close(got[f"d_{name}"], widened[f"d_{name}"].bfloat16(), rtol=2**-7, atol=0)
     missed = compare.misses(compare.errors(case), torch.bfloat16)
     if (target.backend, target.device, operator) == ("triton", "cuda", "gated-delta") and set(missed) == {"d_A_log"}:
-        pytest.xfail("the terms of the only head's d_A_log all but cancel")
+        known_miss(missed["d_A_log"].whole, bound=0.05, measured=0.22)  # the only head's terms all but cancel
     assert not missed
 
 

@@ -7,7 +7,7 @@ from tests.support.random_cases import CANCELLED, VARIATIONS, Draw, size_of
 from tests.support.targets import BF16, MAIN, ON_GPU, over
 
 # The cases on a GPU in which one gradient is a sum that all but cancels, so that one rounding of its terms exceeds the
-# tolerance. In 784 it is that of a sequence's only key, which is zero.
+# tolerance. In 784 it is that of a sequence's only key, which is zero. They get twice the tolerance.
 ILL_CONDITIONED = {("triton", 775): "d_log_decay", ("hopper", 784): "d_k"}
 
 
@@ -21,15 +21,16 @@ def pytest_generate_tests(metafunc):
         for number in range(count) if count else range(0, few * VARIATIONS, VARIATIONS):
             together = pytest.mark.xdist_group(f"{entry.id}-{number // VARIATIONS}")  # so that one process compiles
             name = f"{entry.id.rpartition('-')[0]}-{number}"
-            cancels = entry in ON_GPU and (entry.values[0].backend, number) in ILL_CONDITIONED
-            known = pytest.mark.xfail(cancels, reason="ill-conditioned")
-            cases.append(pytest.param(entry.values[0], number, id=name, marks=[*entry.marks, together, known]))
+            cases.append(pytest.param(entry.values[0], number, id=name, marks=[*entry.marks, together]))
     metafunc.parametrize(("target", "number"), cases)
 
 
 def test_a_random_call(target, number):
     draw = Draw(target.backend, target.device, number)
     missed = draw.misses()
+    if target.device == "cuda" and (name := ILL_CONDITIONED.get((target.backend, number))) in missed:
+        error, bound = missed.pop(name), 2 * compare.TOLERANCES[draw.make.dtype]
+        assert error.whole <= bound and error.row <= compare.ROW_FACTOR * bound, error
     assert not missed, f"{draw}: {missed}"
 
 

@@ -60,7 +60,8 @@ class Draw:
         recipe, own, (batch, queries, bounds) = self.recipe, self.own, self.batch(self.longest)
         sizes = (recipe.choice(SIZES),) * 2 if self.chance() else (recipe.choice(SIZES), recipe.choice(SIZES))
         if self.on_hopper:
-            sizes = recipe.choice([(64, 64), (128, 128), (192, 128), (256, 256)])
+            usual = recipe.choice([(64, 64), (128, 128), (192, 128), (256, 256)])
+            sizes = usual if sizes[0] % 8 or sizes[1] % 8 or sizes[0] == sizes[1] else sizes
         keys, bounds_k, count = queries, None, batch if bounds is None else len(bounds) - 1
         if own.random() < 0.5:
             keys = self.length(self.longest)

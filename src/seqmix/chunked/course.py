@@ -116,7 +116,7 @@ class Course:
             uneven = bundles <= _MOST_PACKED_WALKS * teams
         self.teams = teams if uneven and bundles > teams and chunks.length > 0 else 0
 
-    def prepare(self, arguments: dict[str, Any], scratch: dict[str, Any], out: Any) -> Any:
+    def prepare(self, arguments: dict[str, Any], scratch: dict[str, Any]) -> Any:
         """Returns the counts for the forward walk."""
         counts, sorts = (
             self._new_counts() if self.teams else None,
@@ -124,7 +124,6 @@ class Course:
         )
         work.prepare_walks(
             self.plan, self.chunks, self.p, arguments, scratch, segment=self.segment, sorts=sorts, counts=counts,
-            out=out,
         )  # fmt: skip
         return counts
 

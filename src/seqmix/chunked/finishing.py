@@ -19,7 +19,6 @@ from seqmix.chunked.geometry import NORM_EPSILON, Chunks, Geometry
 from seqmix.chunked.problem import gate_kind, rate_name
 from seqmix.chunked.tiles import corner
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.triton.fills import Padding, clear_padding
 from seqmix.runtime.triton.launch import ceil_div, kernel
 from seqmix.runtime.triton.sums import sum_shares
 
@@ -78,21 +77,15 @@ def _total(sums: tl.tensor, entry: tl.tensor, which: tl.constexpr, delay: tl.con
     return total
 
 
-@kernel("seqmix_chunked_finish_gates", "entries", "sequences", "total", "heads")
+@kernel("seqmix_chunked_finish_gates", "sequences", "total", "heads")
 def _finish_gates(
     beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
     dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
     token_sums: tl.tensor, d_beta: tl.tensor, d_log_decay: tl.tensor, gate_sums: tl.tensor, skip_sums: tl.tensor,
-    padded: tl.tuple, padded_axes: tl.tuple, entries: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    """For a few heads of one chunk, the gradients of what the caller gave for beta and for a gate per head. Later
-    programs pad."""
+    """For a few heads of one chunk, the gradients of what the caller gave for beta and for a gate per head."""
     layout, number = (cu_seqlens, sequences, total), tl.program_id(0)
-    if padded is not None:
-        if number >= entries // cfg.together:
-            clear_padding(padded, padded_axes, layout, number - entries // cfg.together)
-            return
     own, tile_id = tl.arange(0, cfg.together)[:, None], number // (heads // cfg.together)
     entry, head = number.to(tl.int64) * cfg.together + own, number % (heads // cfg.together) * cfg.together + own
     batch, token, count = tiles.find_chunk(layout, tile_id, cfg)
@@ -211,19 +204,16 @@ def finish_keys(
 def finish_gates(
     plan: Plan, chunks: Chunks, p: Any, arguments: dict[str, Any], sums: dict[str, Any], found: dict[str, Any]
 ) -> None:
-    """Fill in the gradients of beta, of a gate per head, of the formula and of D, and zero all gradients' padding.
+    """Fill in the gradients of beta, of a gate per head, of the formula and of D.
 
     `arguments` are the `gate_arguments`, and `sums` come from `new_sums`.
     """
     sizes, kind, tile_ids = chunks.geometry, gate_kind(p), chunks.tile_ids(chunks.geometry.chunk)
     program = gates.heads_together(chunks.heads)
     cfg = _GatesConfig(**sizes.sizes(), **kind._asdict(), **program, parts=sums["token_sums"].shape[1])
-    per_token = [x for name, x in found.items() if x.dim() > 2 and name != "initial_state"]
-    padding = Padding.of(chunks.cu_seqlens, *per_token)
     plan.launch(
-        _finish_gates, chunks.entries // cfg.together + padding.programs, cfg, **arguments, **sums,
-        d_beta=found.get("beta"), d_log_decay=found.get("log_decay"), **padding.arguments, entries=chunks.entries,
-        **chunks.layout,
+        _finish_gates, chunks.entries // cfg.together, cfg, **arguments, **sums,
+        d_beta=found.get("beta"), d_log_decay=found.get("log_decay"), **chunks.layout,
     )  # fmt: skip
     if (rate := rate_name(p)) is not None:
         width = sums["gate_sums"].shape[2]

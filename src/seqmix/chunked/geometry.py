@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from seqmix.runtime import sequences
-from seqmix.runtime.plans.plan import Plan
 
 NORM_EPSILON = 1e-6  # of q and k
 
@@ -34,10 +33,9 @@ class Chunks(NamedTuple):
     cu_seqlens: Any
 
     @classmethod
-    def of(cls, plan: Plan | None, geometry: Geometry, p: Any) -> "Chunks":
-        """Without a plan, it serves only to count."""
+    def of(cls, geometry: Geometry, p: Any) -> "Chunks":
         batch, length, heads, _ = p.v.shape
-        return cls(geometry, batch, length, heads, p.cu_seqlens if plan is None else plan.dense(p.cu_seqlens))
+        return cls(geometry, batch, length, heads, p.cu_seqlens)
 
     @property
     def sequences(self) -> int:

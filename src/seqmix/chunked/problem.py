@@ -76,6 +76,11 @@ class Problem(NamedTuple):
         batch, _, heads, value_size = self.v.shape
         return sequences.count(batch, self.cu_seqlens), heads, self.q.shape[3], value_size
 
+    @property
+    def packings(self) -> list[sequences.Packing]:
+        per_token = [name for name in present(self, "beta", "log_decay") if getattr(self, name).dim() > 1]
+        return sequences.packings(self.cu_seqlens, self.q.shape[1], dict.fromkeys(["out", *"qkv", *per_token], 1))
+
     def new_results(self) -> list[Tensor]:
         """The output, and the final state (empty unless asked for)."""
         v = self.v
@@ -89,7 +94,7 @@ class Problem(NamedTuple):
         checks.check_extent("q", self.state_shape[0], self.q.shape[1])
 
     def check_values(self) -> None:
-        sequences.check_boundaries("cu_seqlens", self.cu_seqlens, self.q.shape[1])
+        sequences.check_packings(self)
 
 
 class Step(NamedTuple):
@@ -129,6 +134,10 @@ class Step(NamedTuple):
     @property
     def written(self) -> list[Tensor]:
         return [self.state]
+
+    @property
+    def packings(self) -> list[sequences.Packing]:
+        return sequences.packings(self.cu_seqlens, self.q.shape[1], {"out": 1})
 
     def new_results(self) -> list[Tensor]:
         return [self.v.new_empty(self.v.shape)]

@@ -14,11 +14,19 @@ from seqmix.chunked.geometry import NORM_EPSILON
 from seqmix.chunked.problem import Step, gate_kind
 from seqmix.chunked.tiles import corner
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.triton.fills import Padding, clear_padding
+from seqmix.runtime.slots import needs_checking
 from seqmix.runtime.triton.launch import ceil_div, kernel, power_of_two
 from seqmix.runtime.triton.rows import readable
 from seqmix.runtime.triton.sequences import layout_arguments, span
-from seqmix.runtime.triton.slots import own_slots, pool_arguments, snapshot_arguments, snapshot_at, store_slot
+from seqmix.runtime.triton.slots import (
+    output_for,
+    own_slots,
+    pool_arguments,
+    snapshot_arguments,
+    snapshot_at,
+    store_slot,
+    unless_shared,
+)
 
 EPSILON = tl.constexpr(NORM_EPSILON)
 # `scripts/fit recurrence-steps` fits these on an H100.
@@ -40,6 +48,7 @@ class _Config:
     normalize: bool
     eviction: str
     prefilled: int  # the chunk of the prefill that this finishes, or 0 for a whole step
+    checks_slots: bool  # no earlier launch has
     warps: int
     chunk: int = 1
     stages: int = 1
@@ -55,37 +64,37 @@ def _norm(x: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     return tl.rsqrt(tl.sum(x * x, 0) + EPSILON) if cfg.normalize else 1.0
 
 
-@kernel("seqmix_chunked_step", "walkers", "pool_size", "snapshots", "sequences", "total", "heads", "group")
+@kernel("seqmix_chunked_step", "pool_size", "snapshots", "sequences", "total", "heads", "group")
 def _advance(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
     dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
     skip: tl.tensor, skip_strides: tl.tuple, scale: tl.tensor, pool: tl.tensor, pool_strides: tl.tuple, out: tl.tensor,
     slots: tl.tensor, initial_slots: tl.tensor, pool_size: tl.tensor, token_slots: tl.tensor,
-    snapshot_counts: tl.tensor, snapshot_slots: tl.tensor, snapshots: tl.tensor, padded: tl.tuple,
-    padded_axes: tl.tuple, walkers: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor,
+    snapshot_counts: tl.tensor, snapshot_slots: tl.tensor, snapshots: tl.tensor,
+    cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor,
     heads: tl.tensor, group: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    """After a prefill, each sequence's first programs zero its output if it is padding. The next take each of its
-    snapshots from the edge of a chunk to its count."""
+    """After a prefill, each sequence's first programs overwrite its output if it has no slot. The next take each
+    of its snapshots from the edge of a chunk to its count."""
     given = beta, beta_strides, log_decay, log_decay_strides, rate, dt_bias, beta_scale, lower_bound, dt_limit
     layout, blocks, program = (cu_seqlens, sequences, total), tl.cdiv(cfg.value_size, cfg.value_block), tl.program_id(0)
-    if padded is not None:
-        if program >= walkers:
-            clear_padding(padded, padded_axes, layout, program - walkers)
-            return
     walk, head = program // blocks // heads, program // blocks % heads
     sequence = walk % sequences if cfg.prefilled else walk
     batch, start, length = span(layout, sequence)
     first, own = own_slots((slots, initial_slots, pool_size), sequence, length)
+    if cfg.checks_slots:
+        own = unless_shared((slots, initial_slots, pool_size), sequences, first, own)
+    is_bad_snapshot = tl.zeros([], tl.int1)
     if cfg.prefilled:
         first, end = own * 0 - 1, tl.where(own < 0, length, 0)
         if snapshot_counts is not None:
             if walk >= sequences:
                 taken = snapshot_counts, snapshot_slots, snapshots
                 count, own = snapshot_at(taken, sequence, walk // sequences - 1, own, length, pool_size)
-                first, end = own, count % cfg.prefilled
+                first, end, is_bad_snapshot = own, count % cfg.prefilled, (own >= 0) & (count == 0)
                 start += count - end
+                end += is_bad_snapshot.to(tl.int32)  # one token, so that it is stored
         if end == 0:
             return
         length = end
@@ -96,6 +105,8 @@ def _advance(
     pool += keys[:, None].to(tl.int64) * pool_strides[2] + values[None, :].to(tl.int64) * pool_strides[3]
     stored = tl.where(first >= 0, inside, False)
     state = tl.load(pool + first * pool_strides[0], stored, other=0.0, eviction_policy=cfg.eviction).to(tl.float32)
+    if snapshot_counts is not None:
+        state = tl.where(is_bad_snapshot, float("nan"), state)
     for token in range(start, start + length):
         # Every load comes before the first sum, whose barriers would make them wait for one another.
         query = _load_key(corner(q, q_strides, batch, token, head // group), keys, cfg)
@@ -118,22 +129,22 @@ def _advance(
         if skip is not None:
             o += skipped
         wanted = values < (tl.where(own < 0, cfg.value_size, 0) if cfg.prefilled else cfg.value_size)
-        tl.store(out + (position * heads + head) * cfg.value_size + values, tl.where(own >= 0, o, 0.0), wanted)
+        tl.store(out + (position * heads + head) * cfg.value_size + values, output_for(own, o), wanted)
 
 
 def step(plan: Plan, p: Step, out: Any) -> None:
-    _launch(plan, p, out, 0, Padding.of(p.cu_seqlens, out))
+    _launch(plan, p, out, 0)
 
 
 def finish_prefill(plan: Plan, p: Step, out: Any, chunk: int) -> None:
     """What the walks over chunks leave undone."""
     if p.slots is not None or p.snapshot_counts is not None:
-        _launch(plan, p, out, chunk, Padding.of(None))
+        _launch(plan, p, out, chunk)
 
 
-def _launch(plan: Plan, p: Step, out: Any, prefilled: int, padding: Padding) -> None:
+def _launch(plan: Plan, p: Step, out: Any, prefilled: int) -> None:
     (batch, length, heads, _), key_size, value_size = p.v.shape, int(p.q.shape[3]), int(p.v.shape[3])
-    layout, snapshots = layout_arguments(plan, batch, length, p.cu_seqlens), snapshot_arguments(plan, p)
+    layout, snapshots = layout_arguments(batch, length, p.cu_seqlens), snapshot_arguments(plan, p)
     keys, width = power_of_two(key_size, 16), min(p.state.element_size(), 4)
     streams = layout["sequences"] * heads * (key_size * value_size * width) > _CACHED_BYTES
     tile_bytes, warps = _ROWS if p.state.stride()[2] == 1 and not prefilled else _BLOCK
@@ -141,13 +152,13 @@ def _launch(plan: Plan, p: Step, out: Any, prefilled: int, padding: Padding) -> 
         key_size=key_size, value_size=value_size, keys=keys,
         value_block=min(tile_bytes // width // keys, power_of_two(value_size, 16)), **gate_kind(p)._asdict(),
         corrects=p.corrects, normalize=p.normalize_qk, eviction="evict_first" if streams else "", prefilled=prefilled,
-        warps=warps,
+        checks_slots=not needs_checking(p), warps=warps,
     )  # fmt: skip
     walks = layout["sequences"] * (1 if p.snapshot_counts is None else 1 + snapshots["snapshots"])
     walkers = walks * heads * ceil_div(value_size, cfg.value_block)
     plan.launch(
-        _advance, walkers + padding.programs, cfg, q=readable(plan, p.q), k=readable(plan, p.k), v=readable(plan, p.v),
+        _advance, walkers, cfg, q=readable(plan, p.q), k=readable(plan, p.k), v=readable(plan, p.v),
         **gates.gate_arguments(plan, p), skip=gates.skip_argument(p), scale=p.query_scale, pool=p.state, out=out,
-        **pool_arguments(plan, p), token_slots=plan.dense(p.token_slots), **snapshots, **padding.arguments,
-        walkers=walkers, **layout, heads=heads, group=heads // p.q.shape[2],
+        **pool_arguments(plan, p), token_slots=plan.dense(p.token_slots), **snapshots,
+        **layout, heads=heads, group=heads // p.q.shape[2],
     )  # fmt: skip

@@ -31,7 +31,7 @@ def find_chunk(layout: tl.tuple, tile_id: tl.tensor, cfg: tl.constexpr) -> tl.tu
 
 @triton.jit
 def corner(x: tl.tensor, strides: tl.tuple, batch: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return x + batch * strides[0] + token * strides[1] + head.to(tl.int64) * strides[2]
+    return x + batch * strides[0] + tl.cast(token, tl.int64) * strides[1] + head.to(tl.int64) * strides[2]
 
 
 @triton.jit

@@ -13,7 +13,6 @@ from seqmix.chunked import gates, tiles
 from seqmix.chunked.geometry import Chunks, Geometry
 from seqmix.chunked.problem import gate_kind
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.triton.fills import Padding, clear_padding
 from seqmix.runtime.triton.launch import ceil_div, kernel
 from seqmix.runtime.triton.sequences import first_tile_id, locate_all, span
 
@@ -105,13 +104,13 @@ def _prepare(
     beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
     dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
     factors: tl.tensor, inverses: tl.tensor, states: tl.tensor, errors: tl.tensor, units: tl.tensor,
-    parameters: tl.tensor, work: tl.tensor, chunk_work: tl.tensor, padded: tl.tuple, padded_axes: tl.tuple,
+    parameters: tl.tensor, work: tl.tensor, chunk_work: tl.tensor,
     counts: tl.tensor, counters: tl.tensor, listers: tl.tensor, pieces: tl.tensor, segment: tl.tensor,
     entries: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """The first `listers` programs list the work, and zero the `counts`. Then one for each few entries writes
-    their G and beta, and the rest pad.
+    their G and beta.
 
     A spare entry is zeroed, so that all that the operator returns is defined.
     """
@@ -122,10 +121,6 @@ def _prepare(
             for first in range(tl.program_id(0) * 256, counters, listers * 256):
                 tl.store(counts + first + tl.arange(0, 256), 0, first + tl.arange(0, 256) < counters)
         return
-    if padded is not None:
-        if number >= entries // cfg.together:
-            clear_padding(padded, padded_axes, layout, number - entries // cfg.together)
-            return
     entry = number.to(tl.int64) * cfg.together
     tile_id, head = number // (heads // cfg.together), number % (heads // cfg.together) * cfg.together
     batch, token, count = tiles.find_chunk(layout, tile_id, cfg)
@@ -157,18 +152,17 @@ def _prepare(
 
 def prepare_walks(
     plan: Plan, chunks: Chunks, p: Any, arguments: dict[str, Any], scratch: dict[str, Any], *, segment: int | None,
-    sorts: bool, counts: Any, out: Any,
+    sorts: bool, counts: Any,
 ) -> None:  # fmt: skip
-    """Also zeroes `counts` and the padding of `out`, if given. `arguments` are the `gate_arguments`."""
+    """Also zeroes `counts`, if given. `arguments` are the `gate_arguments`."""
     sizes, factors = chunks.geometry, scratch["factors"].shape[1]
     program = gates.heads_together(chunks.heads)
     cfg = _Config(**sizes.sizes(), **gate_kind(p)._asdict(), **program, factors=factors, sorts=sorts)
     names = "factors", "inverses", "states", "errors", "units", "parameters", "work", "chunk_work"
-    padding = Padding.of(chunks.cu_seqlens, out)
     listers = ceil_div(chunks.tile_ids(cfg.chunk), _LISTED.value)
     plan.launch(
-        _prepare, listers + chunks.entries // cfg.together + padding.programs, cfg, **arguments,
-        **{name: scratch.get(name) for name in names}, **padding.arguments, counts=counts,
+        _prepare, listers + chunks.entries // cfg.together, cfg, **arguments,
+        **{name: scratch.get(name) for name in names}, counts=counts,
         counters=counts and counts.shape[0], listers=listers, pieces=chunks.pieces(segment), segment=segment,
         entries=chunks.entries, **chunks.layout,
     )  # fmt: skip

@@ -24,8 +24,9 @@ def install() -> dict[str, str]:
     """
     folder = str(importing.FOLDER)
     sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
-    inherited = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", folder)]
-    os.environ["PYTHONPATH"] = os.pathsep.join([folder, *inherited])
+    # An empty entry stands for the working directory, but an empty variable for nothing.
+    inherited = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
+    os.environ["PYTHONPATH"] = os.pathsep.join([folder, *(entry for entry in inherited if entry != folder)])
     importlib.invalidate_caches()
     _refresh_transformers()
     report = {package: _take_over(package) for package in catalog.VERSIONS}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqmix.runtime import backends, private, transforms
+from seqmix.runtime import backends, private, sequences, transforms
 from seqmix.runtime.backends import Route
 from seqmix.runtime.plans.executor import Executor, Planned
 from seqmix.runtime.plans.plan import Plan, saved_bytes
@@ -62,8 +62,12 @@ class Operator(Registered):
         backend = self.backend(route.forward)
         if route.forward == "eager":
             return Planned(route, functools.partial(self._eager_forward, route))
-        plan = Plan(problem[0].device)
-        self._name_results(plan, dict(zip(self.result_names, backend.forward(plan, problem))))
+        plan, results = Plan(problem[0].device), dict(zip(self.result_names, problem.new_results()))
+        indices = self.check_indices(plan, problem, results) if problem.packings else None
+        backend.forward(plan, problem if indices is None else indices.problem, *results.values())
+        if indices is not None and getattr(problem, "return_state", False):
+            indices.finish({"state": results["state"]})
+        self._name_results(plan, results)
         return Planned(route, plan)
 
     def plan_backward(self, route: Route, *arguments: Any) -> Planned:
@@ -73,7 +77,12 @@ class Operator(Registered):
             *kept, saved = kept
             if saved.stride()[0] != 1 or saved.data_ptr() % _SAVED_ALIGNMENT:
                 saved = plan.copy(saved)
-        found = self.backend(route.backward).backward(plan, problem, kept, grads)
+        indices = self.check_indices(plan, problem, {}) if problem.packings else None
+        found = self.backend(route.backward).backward(
+            plan, problem if indices is None else indices.problem, kept, grads
+        )
+        if indices is not None:
+            indices.finish(found)
         if (None if saved is None else saved.shape[0]) != plan.saved_bytes:
             raise RuntimeError(
                 f"what {self.name} saved for its backward does not come from the {route.backward} back end"
@@ -105,22 +114,26 @@ class Operator(Registered):
     def _run(self, problem: Any) -> tuple[list[Tensor], Route]:
         if problem[0].is_cuda:
             return self.executor(problem)
-        problem.check_values()
+        self.check_values(problem)
         route = self.route(problem)
         return (self._eager_forward(route, *problem), route) if route.forward == "eager" else self.executor(problem)
 
     def _eager_forward(self, route: Route, *fields: Any) -> list[Tensor]:
         problem = self.problem(*fields)
         self.warn_if_slow(route, problem)
-        return [x.detach() for x in self.backend("eager").forward(problem)]  # autograd forbids changing a view
+        problem, valid = sequences.with_canonical_boundaries(problem)
+        results = [x.detach() for x in self.backend("eager").forward(problem)]  # autograd forbids changing a view
+        return results if valid else [x.fill_(torch.nan) for x in results]
 
     def _run_backward(self, route: Route, problem: Any, kept: Sequence[Tensor], grads: Sequence[Any]) -> list[Tensor]:
         if grads[0] is None:
             grads = [problem.new_results()[0].zero_(), *grads[1:]]
         if route.backward != "eager":
             return self.backward_executor(route, len(kept))((*problem, *kept, *grads))[0]
+        problem, valid = sequences.with_canonical_boundaries(problem)
         found = self.backend("eager").backward(problem, list(kept), list(grads))
-        return [found[name].to(getattr(problem, name).dtype) for name in problem.differentiable]
+        results = [found[name].to(getattr(problem, name).dtype) for name in problem.differentiable]
+        return results if valid else [x.fill_(torch.nan) for x in results]
 
     # ---- Round the dispatcher
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from seqmix.runtime import backends, transforms
 from seqmix.runtime.backends import Route
 from seqmix.runtime.plans.executor import Executor, Planned
+from seqmix.runtime.plans.plan import Plan
 
 LIBRARY = torch.library.Library("seqmix", "FRAGMENT")
 OPERATORS: dict[Any, "Registered"] = {}  # by PyTorch's op
@@ -52,6 +53,16 @@ class Registered:
 
     def backend(self, name: str) -> Any:
         return backends.load(self.modules[name])
+
+    @staticmethod
+    def check_values(problem: Any) -> None:
+        """Of a call on the CPU, where reading indices stalls nothing."""
+        problem.check_values()
+
+    @staticmethod
+    def check_indices(plan: Plan, problem: Any, results: dict[str, Any], checks_slots: bool = False) -> Any:
+        """A `CheckedIndices`. Its module needs Triton, and so loads at first use."""
+        return backends.load("seqmix.runtime.triton.indices").CheckedIndices(plan, problem, results, checks_slots)
 
     def warn_if_slow(self, route: Route, problem: Any) -> None:
         if route.forward == "eager" and problem[0].is_cuda and not problem.backend:

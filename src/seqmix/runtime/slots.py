@@ -1,7 +1,8 @@
 """Pools of recurrent states, addressed by slot. docs/decoding.md says what each of a step's `Places` means.
 
 A sequence is padding if it has no tokens, or if its slot is below 0: it gives zeros and stores nothing. A slot past the
-pool is refused on the CPU, and counts as one below 0 on a GPU.
+pool raises on the CPU, and so does one that a sequence writes and another uses. On a GPU each such sequence is
+*refused*: it gives NaN and stores nothing. A snapshot whose count lies outside its sequence is NaN there.
 """
 
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from seqmix.runtime import checks, sequences
 
 # A step with more tokens than this beyond one for each sequence takes a prefill's kernels.
 _MOST_STEPPED = 24
+# Up to so many sequences, each program of a decoding kernel compares its slots with all others by itself.
+_MOST_COMPARED = 1024
 
 
 class Places(NamedTuple):
@@ -55,43 +58,82 @@ def is_prefill(p: Any) -> bool:
     return p.token_slots is None and (p.snapshot_counts is not None or longest > _MOST_STEPPED)
 
 
+def needs_checking(p: Any) -> bool:
+    """Whether a launch must check a step's slots before its kernels run."""
+    if p.token_slots is not None or p.snapshot_slots is not None:
+        return True
+    if p.slots is None and p.initial_slots is None:
+        return False
+    takes_chunks = is_prefill(p) or p.backend == "hopper"
+    return p.cu_seqlens is not None or takes_chunks or p[0].shape[0] > _MOST_COMPARED
+
+
 def check_range(name: str, indices: Tensor, size: int) -> None:
     if indices.numel() and indices.max() >= size:
         raise ValueError(f"{name} must be below the pool's size, {size}, got {indices.max().item()}")
 
 
-def check_writers(name: str, read: list[int], written: list[list[int]]) -> None:
-    """Refuse a slot that one sequence writes and another reads or writes."""
+def _shared_slots(read: list[int], written: list[list[int]]) -> Iterator[tuple[int, int, int]]:
+    """(slot, a sequence that writes it, another that reads or writes it)."""
     writers: dict[int, int] = {}
     uses = [(i, slot, True) for i, row in enumerate(written) for slot in row]
     for sequence, slot, writes in uses + [(i, slot, False) for i, slot in enumerate(read)]:
         if slot >= 0 and (writers.setdefault if writes else writers.get)(slot, sequence) != sequence:
-            both = f"sequences {writers[slot]} and {sequence}"
-            raise ValueError(f"{name} must give each sequence slots of its own to write, got slot {slot} for {both}")
+            yield slot, writers[slot], sequence
+
+
+def check_writers(name: str, read: list[int], written: list[list[int]]) -> None:
+    for slot, writer, other in _shared_slots(read, written):
+        got = f"slot {slot} for sequences {writer} and {other}"
+        raise ValueError(f"{name} must give each sequence slots of its own to write, got {got}")
+
+
+class _Uses:
+    """The slots that each sequence of a step reads and writes, on the host. The boundaries must be canonical."""
+
+    def __init__(self, p: Any) -> None:
+        batch, length = p[0].shape[:2]
+        bounds = [i * length for i in range(batch + 1)] if p.cu_seqlens is None else p.cu_seqlens.tolist()
+        self.lengths = [end - start for start, end in pairwise(bounds)]
+        self.own = list(range(len(self.lengths))) if p.slots is None else p.slots.tolist()
+        self.live = [slot >= 0 and n > 0 for slot, n in zip(self.own, self.lengths)]
+        read = self.own if p.initial_slots is None else p.initial_slots.tolist()
+        written = [[slot] for slot in self.own]
+        if p.token_slots is not None:
+            by_token = p.token_slots.flatten().tolist()
+            written = [sorted(set(by_token[start:end])) for start, end in pairwise(bounds)]
+        elif p.snapshot_slots is not None:
+            written = [own + more for own, more in zip(written, p.snapshot_slots.tolist())]
+        self.read = [slot if live else -1 for slot, live in zip(read, self.live)]
+        self.written = [[slot for slot in row if slot >= 0 and live] for row, live in zip(written, self.live)]
+
+    def refused(self, pool_size: int) -> list[bool]:
+        sharing = {sequence for _, *pair in _shared_slots(self.read, self.written) for sequence in pair}
+        return [
+            live and (i in sharing or max(own, read, *written) >= pool_size or len(set(written)) < len(written))
+            for i, (live, own, read, written) in enumerate(zip(self.live, self.own, self.read, self.written))
+        ]
 
 
 def check_values(p: Any) -> None:
     """Of a step's `Places`, on the CPU."""
-    given = {name: x for name in Places._fields if (x := getattr(p, name)) is not None}
-    if not given or not p.state.is_cpu:
+    if not p.state.is_cpu:
         return
-    sequences.check_boundaries("cu_seqlens", p.cu_seqlens, p[0].shape[1])
-    names = [name for name in given if name.endswith("slots")]
+    sequences.check_packings(p)
+    names = [name for name in Places._fields if name.endswith("slots") and getattr(p, name) is not None]
+    if not names:
+        return
     for name in names:
-        check_range(name, given[name], p.state.shape[0])
-    read, written = [], []
-    for number, pool in enumerate(Pool.each_alone(p)):
-        read.append(int(pool.first) if pool.live else -1)
-        written.append([int(slot) for _, slot in pool.stores] if pool.live else [])
-        if p.snapshot_counts is not None and pool.live:
+        check_range(name, getattr(p, name), p.state.shape[0])
+    uses = _Uses(sequences.with_canonical_boundaries(p)[0])
+    for number, (live, length, written) in enumerate(zip(uses.live, uses.lengths, uses.written)):
+        if p.snapshot_counts is not None and live:
             counts = p.snapshot_counts[number][p.snapshot_slots[number] >= 0]
-            if ((counts < 1) | (counts > pool.length)).any():
-                raise ValueError(
-                    f"snapshot_counts must be from 1 to the sequence's {pool.length}, got {counts.tolist()}"
-                )
-            if len(set(kept := [slot for slot in written[-1] if slot >= 0])) < len(kept):
-                raise ValueError(f"snapshot_slots must differ from each other and from slots, got {kept}")
-    check_writers(" and ".join(names), read, written)
+            if ((counts < 1) | (counts > length)).any():
+                raise ValueError(f"snapshot_counts must be from 1 to the sequence's {length}, got {counts.tolist()}")
+            if len(set(written)) < len(written):
+                raise ValueError(f"snapshot_slots must differ from each other and from slots, got {written}")
+    check_writers(" and ".join(names), uses.read, uses.written)
 
 
 class Pool:
@@ -100,51 +142,46 @@ class Pool:
     `stores` has the counts of tokens after which states are stored, rising to the length, each with its slots.
     """
 
-    def __init__(self, p: Any, numbers: slice, rows: slice, start: int, length: int) -> None:
+    def __init__(self, p: Any, numbers: slice, rows: slice, start: int, length: int, refused: list[bool]) -> None:
         self.state, self.rows, self.start, self.length = p.state, rows, start, length
         own = torch.arange(numbers.start, numbers.stop, device=p.state.device) if p.slots is None else p.slots[numbers]
-        self.live = self._valid(own) & (length > 0)
+        self.refused = own.new_tensor(refused[numbers], dtype=torch.bool)
+        self.live = (own >= 0) & ~self.refused & (length > 0)
         self.first = own if p.initial_slots is None else p.initial_slots[numbers]
         self.stores: list[tuple[int, Tensor]] = [(length, own)] if length else []
+        self._bad_snapshots: list[Tensor] = []
         if p.token_slots is not None:
             self.stores = list(enumerate(p.token_slots[self.tokens(0, length)].T, 1))
         elif p.snapshot_counts is not None:
-            snapshots = zip(p.snapshot_counts[numbers.start].tolist(), p.snapshot_slots[numbers].T)
+            snapshots = list(zip(p.snapshot_counts[numbers.start].tolist(), p.snapshot_slots[numbers].T))
             self.stores[:0] = sorted((x for x in snapshots if 0 < x[0] <= length), key=lambda x: x[0])
-
-    @classmethod
-    def each_alone(cls, p: Any) -> Iterator["Pool"]:
-        batch, total = p[0].shape[:2]
-        if p.cu_seqlens is None:
-            return (cls(p, row, row, 0, total) for row in sequences.rows(batch, alone=True))
-        spans = enumerate(pairwise(p.cu_seqlens.clamp(0, total).tolist()))
-        return (cls(p, slice(i, i + 1), slice(0, 1), start, max(end - start, 0)) for i, (start, end) in spans)
+            self._bad_snapshots = [slots for count, slots in snapshots if not 0 < count <= length]
 
     @classmethod
     def each(cls, p: Any) -> Iterator["Pool"]:
-        if p.cu_seqlens is not None or p.snapshot_counts is not None:
-            return cls.each_alone(p)
-        rows = slice(0, p[0].shape[0])
-        return iter([cls(p, rows, rows, 0, p[0].shape[1])])
+        (batch, total), refused = p[0].shape[:2], _Uses(p).refused(p.state.shape[0])
+        if p.cu_seqlens is None:
+            groups = sequences.rows(batch, alone=p.snapshot_counts is not None)
+            return (cls(p, rows, rows, 0, total, refused) for rows in groups)
+        spans = enumerate(pairwise(p.cu_seqlens.tolist()))
+        return (cls(p, slice(i, i + 1), slice(0, 1), start, end - start, refused) for i, (start, end) in spans)
 
     def tokens(self, first: int, end: int) -> tuple[slice, slice]:
         """A [batch, time] index."""
         return self.rows, slice(self.start + first, self.start + end)
 
     def read(self) -> Tensor:
-        states, chosen = (
-            self.state.new_zeros(len(self.live), *self.state.shape[1:]),
-            self.live & self._valid(self.first),
-        )
+        states, chosen = self.state.new_zeros(len(self.live), *self.state.shape[1:]), self.live & (self.first >= 0)
         states[chosen] = self.state[self.first[chosen]]
         return states
 
     def write(self, slots: Tensor, states: Tensor) -> None:
-        chosen = self.live & self._valid(slots)
+        chosen = self.live & (slots >= 0)
         self.state[slots[chosen]] = states[chosen].to(self.state.dtype)
 
-    def clear_padding(self, out: Tensor) -> None:
+    def finish(self, out: Tensor) -> None:
+        """Overwrite the results of padding, of refused sequences and of bad snapshots."""
         out[self.tokens(0, self.length)][~self.live] = 0
-
-    def _valid(self, slots: Tensor) -> Tensor:
-        return (slots >= 0) & (slots < self.state.shape[0])
+        out[self.tokens(0, self.length)][self.refused] = torch.nan
+        for slots in self._bad_snapshots:
+            self.state[slots[self.live & (slots >= 0)]] = torch.nan

@@ -1,13 +1,13 @@
 """A decoding step: an operator that updates some arguments in place, and has no gradient."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from seqmix.runtime import backends, checks, private
+from seqmix.runtime import backends, checks, overlap, private, sequences, slots
 from seqmix.runtime.backends import Route
 from seqmix.runtime.hopper.launch import TMA_ALIGNMENT
 from seqmix.runtime.plans.executor import Planned
@@ -58,8 +58,14 @@ class StepOperator(Registered):
         if route.forward == "eager":
             return Planned(route, functools.partial(self._eager_step, route))
         plan, results, out = Plan(problem[0].device), problem.new_results(), problem.out
+        problem = self._separated(problem, plan.copy)
         if out is not None and out.is_contiguous() and out.data_ptr() % TMA_ALIGNMENT == 0:
-            results[0] = out.as_strided(results[0].shape, results[0].stride())
+            inputs = [x for x in problem[: self.tensors] if x is not None and x is not out]
+            if not any(overlap.may_overlap(out, x) for x in inputs):
+                results[0] = out.as_strided(results[0].shape, results[0].stride())
+        checks_slots = "state" in self._mutates and slots.needs_checking(problem)
+        if problem.packings or checks_slots:
+            problem = self.check_indices(plan, problem, dict(zip(self.result_names, results)), checks_slots).problem
         self.backend(route.forward).step(plan, problem, *results)
         if out is not None:
             if results[0].memory is not out.memory:
@@ -68,6 +74,20 @@ class StepOperator(Registered):
         plan.results = dict(zip(self.result_names, results))
         return Planned(route, plan)
 
+    def _separated(self, problem: Any, copy: Callable[[Any], Any]) -> Any:
+        """The problem with copies of the inputs that lie in a state or cache which it writes."""
+        if problem.out is not None and overlap.may_overlap_itself(problem.out):
+            raise ValueError(f"out must give each element its own memory, got strides {problem.out.stride()}")
+        inputs = {name: x for name, x in zip(problem._fields, problem[: self.tensors]) if name not in self._mutates}
+        copies = {}
+        for name, pool in zip(self._mutates, problem.written):
+            if overlap.may_overlap_itself(pool):
+                raise ValueError(f"{name} must give each element its own memory, got strides {pool.stride()}")
+            if problem.out is not None and overlap.may_overlap(problem.out, pool):
+                raise ValueError(f"out must not share memory with {name}, which is written too, got one that does")
+            copies |= {field: x for field, x in inputs.items() if x is not None and overlap.may_overlap(pool, x)}
+        return problem._replace(**{field: copy(x) for field, x in copies.items()})
+
     def _run(self, problem: Any) -> list[Tensor]:
         """An empty result may come as None."""
         if "state" in self._mutates and private.backward_pass() >= 0:
@@ -75,7 +95,7 @@ class StepOperator(Registered):
             backends.warn_once(f"seqmix.{self.name}", message)
         route = None
         if not problem[0].is_cuda:
-            problem.check_values()
+            self.check_values(problem)
             route = self.route(problem)
         if route is not None and route.forward == "eager":
             results = self._eager_step(route, *problem)
@@ -89,9 +109,11 @@ class StepOperator(Registered):
     def _eager_step(self, route: Route, *fields: Any) -> list[Tensor]:
         problem = self.problem(*fields)
         self.warn_if_slow(route, problem)
+        problem, valid = sequences.with_canonical_boundaries(self._separated(problem, Tensor.clone))
         results = problem.new_results()
         with checks.writing(*problem.written):
             self.backend("eager").step(problem, *results)
+            results = results if valid else [x.fill_(torch.nan) for x in results]
         if problem.out is not None:
             with checks.writing(problem.out):
                 problem.out.copy_(results[0])

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import platform
+import re
 import struct
 import subprocess
 import tempfile
@@ -38,6 +39,29 @@ def _library(source):
     machine = _built({"types.cuh": headers["types.cuh"], "arguments.cuh": b""}, "-O2", "-c", "machine.cpp")
     files, macros = headers | {"kernel.cpp": source.path.read_bytes()}, (f"-D{macro}" for macro in source.macros)
     return ctypes.CDLL(_built(files, "-O1", "-shared", *macros, "kernel.cpp", machine))
+
+
+def shared_bytes(sources):
+    """`sizeof(Shared)` of many variants at once. Each is declared in a namespace of its own, and none is compiled."""
+    files, parts = {}, ['#include "machine.h"']
+    for number, source in enumerate(sources):
+        text = source.path.read_text()
+        declarations = text[: text.index("\n};", text.index("struct Shared {")) + 3]
+        if not files:
+            files = source.headers()
+            parts.append('#include "filling.cuh"')
+        own = {path.name: path.read_text().replace("#pragma once", "") for path in source.path.parent.glob("*.cuh")}
+        while found := re.search(r'#include "(.*)"', declarations):
+            declarations = declarations.replace(found[0], own.pop(found[1], ""), 1)
+        defined = [macro.replace("=", " ") for macro in source.macros]
+        fields = [line.removeprefix("#define ") for line in source.arguments.splitlines()]
+        for macro in defined + fields:
+            parts.append(f"#undef {macro.split()[0]}\n#define {macro}")
+        parts.append(f"namespace variant{number} {{\n{declarations}\n}}")
+    sizes = ", ".join(f"sizeof(variant{number}::Shared)" for number in range(len(sources)))
+    parts.append(f'extern "C" {{ __attribute__((visibility("default"))) long sizes[] = {{{sizes}}}; }}')
+    library = ctypes.CDLL(_built(files | {"sizes.cpp": "\n".join(parts).encode()}, "-shared", "sizes.cpp"))
+    return list((ctypes.c_long * len(sources)).in_dll(library, "sizes"))
 
 
 def _load(kernel, index):

@@ -9,6 +9,7 @@
 #define OFFSET_OF __builtin_offsetof
 #define KERNEL(name, threads, Shared, Arguments)                                                        \
   ASSERT_LAYOUTS                                                                                        \
+  static_assert(sizeof(Shared) <= 227 * 1024, "a block's limit");                                       \
   static void name(const Arguments& args);                                                              \
   extern "C" __attribute__((visibility("default"))) const char* launch(int blocks, const void* bytes) { \
     Arguments args;                                                                                     \

@@ -83,7 +83,7 @@ def step(p: Step, out: Tensor) -> None:
                 x.write_output(out, run.output(states, errors))
             pool.write(slots, state)
             done = count
-        pool.clear_padding(out)
+        pool.finish(out)
 
 
 def _walk(p: Problem, batch: _Batch, history: list[Tensor], out: Tensor | None) -> Tensor:
@@ -135,5 +135,5 @@ def _batches(p: Problem) -> Iterator[_Batch]:
         for rows in sequences.rows(p.q.shape[0], p.deterministic):
             yield batch(rows, rows.stop - rows.start, p.q.shape[1], None)
     else:
-        for numbers, (tokens,) in sequences.by_length((p.cu_seqlens, p.q.shape[1]), alone=p.deterministic):
+        for numbers, (tokens,) in sequences.by_length(p.cu_seqlens, alone=p.deterministic):
             yield batch(numbers, len(numbers), tokens.shape[1], tokens)

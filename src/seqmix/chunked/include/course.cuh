@@ -148,7 +148,6 @@ struct Tour {
     if (course.first_by_piece && work.length == 0 && !work.closes) part.first = -1;  // a spare piece has no start
   }
 
-  // Bad boundaries give a line that does not rise. Every team still announces, so none waits for ever.
   template <bool REVERSED>
   DEVICE void follow_line(const Course& course, bool is_first) {
     if (is_first) {

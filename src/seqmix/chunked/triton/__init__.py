@@ -15,10 +15,8 @@ from seqmix.chunked.triton.sweeps import reverse_sweep, sweep
 from seqmix.runtime import hardware
 from seqmix.runtime.plans.plan import Plan, Saved
 from seqmix.runtime.slots import is_prefill
-from seqmix.runtime.triton.fills import zero_padding
 from seqmix.runtime.triton.launch import Kernel, ceil_div, unsupported_dtype
 from seqmix.runtime.triton.rows import aligned
-from seqmix.runtime.triton.sequences import layout_arguments
 from seqmix.runtime.triton.slots import pool_arguments, snapshot_arguments
 
 
@@ -29,7 +27,7 @@ def unsupported(p: Problem | Step) -> str | None:
 def saved_layout(p: Problem, for_backward: bool = True) -> Saved:
     """As `scratch` describes it."""
     cfg, dtype = _configs(p).sweep, config.operand_dtype(p.v.dtype)
-    entries = Chunks.of(None, cfg, p).entries
+    entries = Chunks.of(cfg, p).entries
     layout: Saved = {"squares": ((entries, 1 + p.corrects, cfg.chunk, cfg.chunk), dtype)}
     if for_backward:
         layout["states"] = (entries, cfg.values, cfg.keys), dtype
@@ -40,10 +38,8 @@ def saved_layout(p: Problem, for_backward: bool = True) -> Saved:
     return layout | {"columns": ((entries, scratch.DECAY.value * cfg.chunk + cfg.keys), torch.float32)}
 
 
-def forward(plan: Plan, p: Problem) -> list[Any]:
-    out, final = p.new_results()
+def forward(plan: Plan, p: Problem, out: Any, final: Any) -> None:
     _Passes(plan, p, for_backward=p.save).sweep(out, final if p.return_state else None)
-    return [out, final]
 
 
 def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
@@ -73,7 +69,7 @@ class _Passes:
 
     def __init__(self, plan: Plan, p: Problem, for_backward: bool, step: Step | None = None) -> None:
         self.plan, self.p, self.step, self.configs = plan, p, step, _configs(p)
-        self.chunks = Chunks.of(plan, self.configs.sweep, p)
+        self.chunks = Chunks.of(self.configs.sweep, p)
         self.gates, self.group, self.v = gate_arguments(plan, p), p.v.shape[2] // p.q.shape[2], aligned(plan, p.v)
         self.shared = {"q": aligned(plan, p.q), "k": aligned(plan, p.k), "group": self.group, **self.chunks.layout}
         self.pool = pool_arguments(plan, step)
@@ -87,7 +83,6 @@ class _Passes:
         outputs = {"out": out, "states": self.scratch["states"], "errors": self.scratch["errors"]}
         outputs |= snapshot_arguments(plan, self.step)
         self._walk(sweep, {"v": self.v, **self.pool}, p.initial_state, final, outputs)
-        zero_padding(plan, layout_arguments(plan, p.v.shape[0], p.v.shape[1], p.cu_seqlens), out)
 
     def gradients(self, d_out: Any, d_final: Any) -> dict[str, Any]:
         plan, p, chunks, kept, cfg = self.plan, self.p, self.chunks, self.scratch, self.configs.keys

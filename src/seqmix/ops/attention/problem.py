@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqmix.runtime import checks, sequences, slots
+from seqmix.runtime import checks, overlap, sequences, slots
 from seqmix.runtime.precision import wide
 from seqmix.runtime.registration import present
 
@@ -56,6 +56,18 @@ class Problem(NamedTuple):
         """The block mask's sizes, or zeros. Tiles are listed for whole blocks, so one far past the batch is cut."""
         return _cut(int(self.block_queries), self.q.shape[1]), _cut(int(self.block_keys), self.k.shape[1])
 
+    @property
+    def packings(self) -> list[sequences.Packing]:
+        if self.cu_seqlens is None:
+            return []
+        most_queries = most_keys = None
+        if self.blocks is not None:
+            most_queries, most_keys = self.blocks.shape[2] * self.block_queries, self.blocks.shape[3] * self.block_keys
+        return [
+            sequences.Packing("cu_seqlens", self.q.shape[1], {"out": 1, "lse": 2, "q": 1}, most_queries),
+            sequences.Packing("cu_seqlens_k", self.k.shape[1], {"k": 1, "v": 1}, most_keys),
+        ]
+
     def new_results(self) -> list[Tensor]:
         """The output, and the log-sum-exp."""
         q = self.q
@@ -74,17 +86,11 @@ class Problem(NamedTuple):
         checks.check_extent("k", 0, self.k.shape[1])
 
     def check_values(self) -> None:
-        if self.cu_seqlens is None or self.cu_seqlens_k is None:
-            return
-        sequences.check_boundaries("cu_seqlens", self.cu_seqlens, self.q.shape[1])
-        sequences.check_boundaries("cu_seqlens_k", self.cu_seqlens_k, self.k.shape[1])
-        if self.blocks is not None:
-            longest = [max(bounds.diff().tolist(), default=0) for bounds in (self.cu_seqlens, self.cu_seqlens_k)]
-            covered = [self.blocks.shape[2] * self.block_queries, self.blocks.shape[3] * self.block_keys]
-            if longest[0] > covered[0] or longest[1] > covered[1]:
-                raise ValueError(
-                    f"block_mask must cover the longest sequence's {longest} queries and keys, got {covered}"
-                )
+        sequences.check_packings(self)
+        if self.blocks is not None and self.cu_seqlens is not None and not sequences.with_canonical_boundaries(self)[1]:
+            longest = [int(sequences.canonical(getattr(self, x.field)).diff().max()) for x in self.packings]
+            covered = [x.longest for x in self.packings]
+            raise ValueError(f"block_mask must cover the longest sequence's {longest} queries and keys, got {covered}")
 
 
 def _cut(block: int, length: int) -> int:
@@ -143,6 +149,10 @@ class Step(NamedTuple):
     def written(self) -> list[Tensor]:
         return [] if self.k is None else [self.k_cache, self.v_cache]
 
+    @property
+    def packings(self) -> list[sequences.Packing]:
+        return sequences.packings(self.cu_seqlens, self.q.shape[1], {"out": 1, "lse": 2})
+
     def new_results(self) -> list[Tensor]:
         return self.dense(self.q, self.k_cache, self.v_cache, None, None).new_results()
 
@@ -150,17 +160,21 @@ class Step(NamedTuple):
         checks.check_extent("q", *self.q.shape[:2])
         checks.check_extent("k_cache", 0, self.capacity)
         checks.check_extent("k", 0, self.appended)
+        if self.k is not None and self.v is not None and overlap.may_overlap(self.k_cache, self.v_cache):
+            # One cache can hold keys and values only if the values are the keys' first channels.
+            if not (overlap.starts_alike(self.k_cache, self.v_cache) and overlap.starts_alike(self.k, self.v)):
+                raise ValueError("v_cache must not share memory with k_cache unless v is a view of k in the same way")
 
     def check_values(self) -> None:
         if not self.q.is_cpu or not len(self.lengths):
             return
-        if self.k is not None and self.v is not None and self.k_cache.data_ptr() == self.v_cache.data_ptr():
-            check_shared_cache(self.k, self.v)
-        sequences.check_boundaries("cu_seqlens", self.cu_seqlens, self.q.shape[1])
+        sequences.check_packings(self)
         for name, scales in (("k_scale", self.k_scale), ("v_scale", self.v_scale)):
             if scales is not None and not ((scales > 0) & scales.isfinite()).all():
                 raise ValueError(f"{name} must be positive and finite, got {scales.tolist()}")
-        queries = torch.full_like(self.lengths, self.q.shape[1]) if self.cu_seqlens is None else self.cu_seqlens.diff()
+        queries = torch.full_like(self.lengths, self.q.shape[1])
+        if self.cu_seqlens is not None:
+            queries = sequences.canonical(self.cu_seqlens).diff()
         new = queries * (self.k is not None) if self.cu_seqlens is not None else torch.full_like(queries, self.appended)
         if ((self.lengths < 0) | (self.lengths > self.capacity - new)).any():
             limits = f"at least 0, and leave room for {new.tolist()} more keys in a cache of {self.capacity}"
@@ -188,9 +202,3 @@ class Step(NamedTuple):
         if (counts > 1).any():
             shared = int(places[counts > 1][0]) // page_size
             raise ValueError(f"{name} must give each new key a place of its own, got {shared} for two of them")
-
-
-def check_shared_cache(k: Tensor, v: Tensor) -> None:
-    """One cache can hold keys and values only if the values are the keys, or their first channels."""
-    if k is not v and (torch.compiler.is_compiling() or (k.data_ptr(), k.stride()) != (v.data_ptr(), v.stride())):
-        raise ValueError("v_cache must not share memory with k_cache when k and v differ, got one tensor for both")

@@ -2,11 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from seqmix.ops.attention.api import Window, check_keys, checked_scores, checked_window
 from seqmix.ops.attention.ops import STEP
-from seqmix.ops.attention.problem import FP8, MAX_HEAD_SIZE, Step, check_shared_cache
+from seqmix.ops.attention.problem import FP8, MAX_HEAD_SIZE, Step
 from seqmix.runtime import backends, checks, sequences
 
 
@@ -63,8 +64,8 @@ def attention_step(
     else:
         q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE, MAX_HEAD_SIZE)
         check_keys(q, k, v)
-        if k_cache is v_cache:
-            check_shared_cache(k, v)
+        if k_cache is v_cache and k is not v and torch.compiler.is_compiling():  # which would write back only one
+            raise ValueError("v_cache must not share memory with k_cache when k and v differ, got one tensor for both")
     _check_caches(q, v, k_cache, v_cache)
     if cu_seqlens is not None:
         checks.check_cu_seqlens("cu_seqlens", cu_seqlens, q.device, q.shape[0])

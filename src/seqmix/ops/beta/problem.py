@@ -6,6 +6,7 @@ from torch import Tensor
 
 from seqmix.runtime.precision import wide
 from seqmix.runtime.registration import present
+from seqmix.runtime.sequences import Packing
 
 
 class Problem(NamedTuple):
@@ -16,6 +17,10 @@ class Problem(NamedTuple):
     @property
     def differentiable(self) -> list[str]:
         return present(self, "x")
+
+    @property
+    def packings(self) -> list[Packing]:
+        return []
 
     def new_results(self) -> list[Tensor]:
         return [self.x.new_empty(self.x.shape, dtype=wide(self.x))]

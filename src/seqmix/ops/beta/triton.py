@@ -34,8 +34,8 @@ def unsupported(p: Problem) -> str | None:
     return unsupported_dtype(p.x)
 
 
-def forward(plan: Plan, p: Problem) -> list[Any]:
-    return [_launch(plan, p, None, p.new_results()[0])]
+def forward(plan: Plan, p: Problem, out: Any) -> None:
+    _launch(plan, p, None, out)
 
 
 def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:

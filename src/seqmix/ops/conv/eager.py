@@ -58,7 +58,7 @@ def step(p: Step, out: Tensor) -> None:
         for count, slots in pool.stores:
             pool.write(slots, history[:, count : count + kept])
         out[where] = _output(p, history[:, kept - p.reach :], None)
-        pool.clear_padding(out)
+        pool.finish(out)
 
 
 def _taps(p: Problem | Step, history: Tensor, seq_idx: Tensor | None) -> Iterator[tuple[slice, Tensor | None]]:
@@ -99,7 +99,7 @@ def _batches(p: Problem) -> Iterator[tuple[Any, Any, Tensor]]:
     """Sequences of one length: their numbers, the [batch, time] index of their tokens, and their history."""
     groups: Any = [(..., ...)]
     if p.cu_seqlens is not None:
-        groups = ((numbers, (0, tokens)) for numbers, (tokens,) in sequences.by_length((p.cu_seqlens, p.x.shape[1])))
+        groups = ((numbers, (0, tokens)) for numbers, (tokens,) in sequences.by_length(p.cu_seqlens))
     states = p.x.new_zeros(()).expand(p.state_shape) if p.initial_state is None else p.initial_state
     for numbers, where in groups:
         yield numbers, where, torch.cat([states[numbers].to(wide(p.x)), p.x[where]], 1)

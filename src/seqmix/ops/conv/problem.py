@@ -35,6 +35,10 @@ class Problem(NamedTuple):
     def state_shape(self) -> tuple[int, int, int]:
         return sequences.count(self.x.shape[0], self.cu_seqlens), self.reach, self.x.shape[2]
 
+    @property
+    def packings(self) -> list[sequences.Packing]:
+        return sequences.packings(self.cu_seqlens, self.x.shape[1], {"out": 1, "x": 1})
+
     def new_results(self) -> list[Tensor]:
         """The output, and the final state (empty unless asked for)."""
         return [self.x.new_empty(self.x.shape), self.x.new_empty(self.state_shape if self.return_state else 0)]
@@ -47,7 +51,7 @@ class Problem(NamedTuple):
         checks.check_extent("x", self.state_shape[0], self.x.shape[1])
 
     def check_values(self) -> None:
-        sequences.check_boundaries("cu_seqlens", self.cu_seqlens, self.x.shape[1])
+        sequences.check_packings(self)
 
 
 class Step(NamedTuple):
@@ -73,6 +77,10 @@ class Step(NamedTuple):
     @property
     def written(self) -> list[Tensor]:
         return [self.state]
+
+    @property
+    def packings(self) -> list[sequences.Packing]:
+        return sequences.packings(self.cu_seqlens, self.x.shape[1], {"out": 1})
 
     def new_results(self) -> list[Tensor]:
         return [self.x.new_empty(self.x.shape)]

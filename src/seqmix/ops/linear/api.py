@@ -137,7 +137,7 @@ def checked_options(
     if dt_limit is not None:
         if not isinstance(dt_limit, (tuple, list)) or len(dt_limit) != 2:
             raise TypeError(f"dt_limit must be a pair (least, most), got {dt_limit!r}")
-        least, most = (x if x in (-math.inf, math.inf) else checks.check_number("dt_limit", x) for x in dt_limit)
+        least, most = (float(x) if x in (-math.inf, math.inf) else checks.check_number("dt_limit", x) for x in dt_limit)
         if least > most or least == math.inf or most == -math.inf:
             raise ValueError(f"dt_limit must be (least, most) with room for a step between them, got {dt_limit}")
     scale = None if scale is None else checks.check_number("scale", scale, q)

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from seqmix.runtime.sequences import Packing
+
 
 class Problem(NamedTuple):
     x: Tensor
@@ -23,6 +25,10 @@ class Problem(NamedTuple):
     @property
     def differentiable(self) -> list[str]:
         return ["x", "gate", "weight"]
+
+    @property
+    def packings(self) -> list[Packing]:
+        return []
 
     def new_results(self) -> list[Tensor]:
         return [self.new_gradient("x")]

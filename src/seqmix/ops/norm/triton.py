@@ -108,11 +108,10 @@ def unsupported(p: Problem) -> str | None:
     return unsupported_dtype(p.x)
 
 
-def forward(plan: Plan, p: Problem) -> list[Any]:
-    (out,), cfg = p.new_results(), _config(p, _FORWARD_TILE)
+def forward(plan: Plan, p: Problem, out: Any) -> None:
+    cfg = _config(p, _FORWARD_TILE)
     shared = _shared_arguments(plan, p, cfg)
     plan.launch(_normalize, ceil_div(shared["rows"], cfg.rows * cfg.groups) * cfg.groups, cfg, out=out, **shared)
-    return [out]
 
 
 def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:

@@ -129,5 +129,5 @@ def _batches(p: Problem) -> Iterator[_Batch]:
     if p.cu_seqlens is None:
         yield _Batch(p, ..., None)
     else:
-        for numbers, (tokens,) in sequences.by_length((p.cu_seqlens, p.inputs.shape[p.dim])):
+        for numbers, (tokens,) in sequences.by_length(p.cu_seqlens):
             yield _Batch(p, numbers, tokens.T)

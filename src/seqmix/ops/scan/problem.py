@@ -34,6 +34,11 @@ class Problem(NamedTuple):
     def differentiable(self) -> list[str]:
         return present(self, "gates", "inputs", "initial_state")
 
+    @property
+    def packings(self) -> list[sequences.Packing]:
+        time_axes = dict.fromkeys(("out", "gates", "inputs"), self.dim)
+        return sequences.packings(self.cu_seqlens, self.inputs.shape[self.dim], time_axes)
+
     def new_results(self) -> list[Tensor]:
         """Every state, and the last one (empty unless asked for)."""
         shape = state_shape(self.inputs, self.dim, self.cu_seqlens) if self.return_state else [0]
@@ -47,7 +52,7 @@ class Problem(NamedTuple):
         checks.check_extent("inputs", sequences.count(1, self.cu_seqlens), self.inputs.shape[self.dim])
 
     def check_values(self) -> None:
-        sequences.check_boundaries("cu_seqlens", self.cu_seqlens, self.inputs.shape[self.dim])
+        sequences.check_packings(self)
 
     def _like_inputs(self, dtype: torch.dtype) -> Tensor:
         """With no gaps, and with up to three axes in the order of `inputs` in memory. More axes are merged."""

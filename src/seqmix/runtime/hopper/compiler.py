@@ -33,8 +33,8 @@ class Source(NamedTuple):
 
 
 def cache_folder() -> Path:
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("SEQMIX_CACHE_DIR") or Path(root) / "seqmix")
+    root = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("SEQMIX_CACHE_DIR") or Path(root) / "seqmix"))
 
 
 def cubin(source: Source) -> bytes:

@@ -20,17 +20,19 @@ _pack_box, _EVERY_ELEMENT = struct.Struct("4I").pack, struct.pack("4I", 1, 1, 1,
 
 def load(index: int, code: bytes, name: str, threads: int, shared_bytes: int) -> Callable[[int, int, bytes], None]:
     """A function of (blocks, stream, argument) that launches a kernel. Device `index` must be current then."""
-    module, function = c_void_p(), c_void_p()
-    _in_context(index, "cuModuleLoadData", byref(module), code)
-    _in_context(index, "cuModuleGetFunction", byref(function), module, name.encode())
-    _in_context(index, "cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, shared_bytes)
+    # Unlike a module's function, a library's kernel belongs to no context, and so also runs in a green one.
+    library, function, device = c_void_p(), c_void_p(), c_int()
+    _call("cuLibraryLoadData", byref(library), code, None, None, 0, None, None, 0)
+    _call("cuLibraryGetKernel", byref(function), library, name.encode())
+    _call("cuDeviceGet", byref(device), index)
+    _call("cuKernelSetAttribute", _MAX_DYNAMIC_SHARED, shared_bytes, function, device)
     start = _library().cuLaunchKernelEx  # which has the fewest arguments for ctypes to convert
 
     def launch(blocks: int, stream: int, argument: bytes) -> None:
         config = _pack_launch(blocks, 1, 1, threads, 1, 1, shared_bytes, stream, 0, 0)
         given = config, function, byref(c_char_p(argument)), None
-        if start(*given):  # a thread that has not yet used the GPU has no context
-            _in_context(index, "cuLaunchKernelEx", *given)
+        if start(*given):
+            _with_context(index, "cuLaunchKernelEx", *given)
 
     return launch
 
@@ -47,16 +49,20 @@ def tensor_map(
         _L2_FETCHES_128, _FILL_WITH_ZEROS,
     )  # fmt: skip
     if _library().cuTensorMapEncodeTiled(*given):
-        _in_context(index, "cuTensorMapEncodeTiled", *given)
+        _with_context(index, "cuTensorMapEncodeTiled", *given)
     return room.raw[skipped : skipped + _MAP_BYTES]
 
 
-def _in_context(index: int, function: str, *arguments: Any) -> None:
-    _call("cuCtxPushCurrent_v2", _context(index))
-    try:
-        _call(function, *arguments)
-    finally:
-        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+def _with_context(index: int, function: str, *arguments: Any) -> None:
+    """Repeat a call that failed. A thread that has not yet used the GPU has no context, and gets the primary one.
+
+    Any other context stays: its default stream is not ordered with the primary context's.
+    """
+    current = c_void_p()
+    _call("cuCtxGetCurrent", byref(current))
+    if not current:
+        _call("cuCtxSetCurrent", _context(index))
+    _call(function, *arguments)
 
 
 @functools.cache

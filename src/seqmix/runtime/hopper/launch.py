@@ -8,7 +8,6 @@ import functools
 import operator
 import struct
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from seqmix.runtime.plans.buffers import Array
 from seqmix.runtime.plans.plan import Launch, Plan
 from seqmix.runtime.plans.symbols import code_of
 from seqmix.runtime.plans.writer import Writer
+from seqmix.runtime.workers import CompilePool
 
 FORMATS = {torch.bfloat16: "BF16", torch.float16: "FP16"}  # as types.cuh names them
 NUMBER_DTYPES = torch.bfloat16, torch.float16, torch.float32  # in the order of `Format`
@@ -86,7 +86,7 @@ def needs(code: bytes) -> tuple[int, ...]:
 def compile_side_by_side(*kernels: Kernel) -> str | None:
     """Returns the reason if that fails."""
     try:
-        with ThreadPoolExecutor(len(kernels)) as pool:
+        with CompilePool(len(kernels)) as pool:
             for kernel, code in zip(kernels, pool.map(compiler.cubin, [kernel.source for kernel in kernels])):
                 kernel.code = code
     except compiler.CompileError as error:

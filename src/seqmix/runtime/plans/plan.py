@@ -46,6 +46,7 @@ class Plan:
         self.steps: list[Launch | TorchCall] = []
         self.results: dict[str, Buffer] = {}
         self.saved_bytes: Any = None
+        self.spare_counter: Buffer | None = None  # an int32 that an earlier launch zeroes, and nothing uses yet
 
     def new(self, name: str, shape: Sequence[Any], dtype: torch.dtype = torch.float32) -> Any:
         """A contiguous buffer."""

@@ -8,6 +8,7 @@ exactly the calls for which it would have come out the same.
 
 import functools
 import inspect
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable
@@ -29,7 +30,7 @@ class Scope:
 
     def __init__(self) -> None:
         self.lines: list[Line] = []
-        self.objects: dict[str, Any] = {}  # that the code refers to by name
+        self.objects: dict[str, Any] = {"inf": math.inf}  # that the code refers to by name
         self.fixed: dict[str, Any] = {}  # the symbols that a condition holds to one value
         self._known: dict[str, Any] = {}
         # A function with a cache of its results, which lasts as long as the plan.

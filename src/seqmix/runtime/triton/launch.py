@@ -5,9 +5,9 @@ with the fields `warps` and `stages`, and on NVIDIA optionally a cap on `registe
 the first may exceed 65,535. A launch names every argument, except that `x_strides` comes with the buffer `x`.
 """
 
+import contextvars
 import inspect
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,27 +22,24 @@ from seqmix.runtime.plans.plan import Launch, Plan
 from seqmix.runtime.plans.symbols import code_of, value_of
 from seqmix.runtime.plans.writer import Writer, tuple_code
 from seqmix.runtime.triton import miscompiles
+from seqmix.runtime.workers import CompilePool
 
 # Triton compiles for whether 16 divides an address or an integer, and loads vectors only if it does.
 VECTOR = 16
 
 
-class Constants:
-    """A configuration as kernels see it. Triton 3.6 accepts a field in a shape only if it is a `tl.constexpr`."""
+class Constants(str):
+    """A configuration as kernels see it. Triton 3.6 accepts a field in a shape only if it is a `tl.constexpr`.
 
-    def __init__(self, config: Any) -> None:
-        self._config = config
-        for name, value in vars(config).items():
-            setattr(self, name, tl.constexpr(value))
+    It is a string of its values because Triton writes a kernel's constants as JSON when a compile hook is set.
+    """
 
-    def __repr__(self) -> str:
-        return f"{type(self._config).__name__}_" + "_".join(map(str, vars(self._config).values()))
+    def __new__(cls, config: Any) -> "Constants":
+        self = super().__new__(cls, "_".join([type(config).__name__, *map(str, vars(config).values())]))
+        vars(self).update({name: tl.constexpr(value) for name, value in vars(config).items()})
+        return self
 
-    def __hash__(self) -> int:
-        return hash(self._config)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constants) and self._config == other._config
+    __repr__ = str.__str__  # Triton makes function names of it
 
 
 @dataclass
@@ -89,9 +86,10 @@ class Kernel:
 
     def statement(self, launch: Launch, writer: Writer) -> str:
         refer, programs, arguments = writer.scope.refer, code_of(launch.programs), launch.arguments.values()
-        if not self._interpreted:
-            _compile_side_by_side(launch, writer.plan)
-        binary, options = (None, {}) if self._interpreted else self.compile(launch)
+        binary, options = None, {}
+        if not self._interpreted:  # in a context of their own, as the caller may be in Triton's AsyncCompileMode too
+            contextvars.Context().run(_compile_side_by_side, launch, writer.plan)
+            binary, options = contextvars.Context().run(self.compile, launch)
         if binary is not None and private.can_launch_binaries(triton.__version__):
             run, setting = private.binary_launcher(binary)
             given = [*(refer("setting", x) for x in setting), *(_code(x, writer.address) for x in arguments)]
@@ -105,7 +103,7 @@ def _compile_side_by_side(launch: Launch, plan: Plan) -> None:
     """At the first of a plan's Triton launches, fill Triton's cache for all of them."""
     launches = [(x.kernel, x) for x in plan.steps if isinstance(x, Launch) and isinstance(x.kernel, Kernel)]
     if len(launches) > 1 and launch is launches[0][1]:
-        with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+        with CompilePool() as pool, triton.AsyncCompileMode(pool):
             for kernel, each in launches:
                 kernel.warm_up(each)
 

@@ -1,7 +1,7 @@
 """Sequence bounds on the device, for dense and packed batches alike.
 
-A `layout` is the tuple (cu_seqlens or None, number of sequences, length of the time axis). Boundaries are clamped to
-the time axis, so bad ones give meaningless results but never a stray access.
+A `layout` is the tuple (cu_seqlens or None, number of sequences, length of the time axis). The boundaries are the
+canonical ones that `indices` writes: int32, rising, and on the time axis.
 """
 
 from typing import Any
@@ -11,17 +11,11 @@ import triton.language as tl
 
 from seqmix.runtime import sequences
 from seqmix.runtime.plans.buffers import Array
-from seqmix.runtime.plans.plan import Plan
 
 
-def layout_arguments(plan: Plan, batch: int, length: int, cu_seqlens: Array | None) -> dict[str, Any]:
+def layout_arguments(batch: int, length: int, cu_seqlens: Array | None) -> dict[str, Any]:
     """The three arguments of which a kernel makes its `layout`."""
-    return {"cu_seqlens": plan.dense(cu_seqlens), "sequences": sequences.count(batch, cu_seqlens), "total": length}
-
-
-@triton.jit
-def boundary(cu_seqlens: tl.tensor, i: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(tl.load(cu_seqlens + i), 0), total).to(tl.int32)
+    return {"cu_seqlens": cu_seqlens, "sequences": sequences.count(batch, cu_seqlens), "total": length}
 
 
 @triton.jit
@@ -31,9 +25,9 @@ def span(layout: tl.tuple, sequence: tl.tensor) -> tl.tuple:
     if cu_seqlens is None:
         batch, start, length = sequence.to(tl.int64), tl.zeros([], tl.int64), total
     else:
-        first = boundary(cu_seqlens, sequence, total)
+        first = tl.load(cu_seqlens + sequence)
         batch, start = tl.zeros([], tl.int64), first.to(tl.int64)
-        length = tl.maximum(boundary(cu_seqlens, sequence + 1, total) - first, 0)
+        length = tl.load(cu_seqlens + sequence + 1) - first
     return batch, start, length
 
 
@@ -44,7 +38,7 @@ def first_tile_id(layout: tl.tuple, sequence: tl.tensor, tile: tl.tensor) -> tl.
     if cu_seqlens is None:
         tile_id = sequence * tl.cdiv(total, tile)
     else:
-        tile_id = boundary(cu_seqlens, sequence, total) // tile + sequence
+        tile_id = tl.load(cu_seqlens + sequence) // tile + sequence
     return tile_id
 
 

@@ -1,4 +1,4 @@
-"""Slots on the device, as `seqmix.runtime.slots` describes them. -1 is padding, or any slot out of range.
+"""Slots on the device, as `seqmix.runtime.slots` describes them.
 
 A `pool` is the tuple (slots, initial_slots, pool_size), and `snapshots` is (snapshot_counts, snapshot_slots, how many
 each sequence has). Outside a step, all of these are None, and each sequence has a state of its own number.
@@ -6,10 +6,17 @@ each sequence has). Outside a step, all of these are None, and each sequence has
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
+from seqmix.runtime import sequences
 from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.triton.sequences import span
+
+# In place of a sequence's own slot. Neither kind stores anything. Padding gives zeros, and a refused sequence NaN.
+PADDING, REFUSED = tl.constexpr(-1), tl.constexpr(-2)
+_BLOCK, _COMPARED = tl.constexpr(1024), tl.constexpr(256)  # slots at a time
 
 
 def pool_arguments(plan: Plan, p: Any) -> dict[str, Any]:
@@ -33,15 +40,44 @@ def slot_at(slots: tl.tensor, index: tl.tensor, pool_size: tl.tensor) -> tl.tens
 
 @triton.jit
 def own_slots(pool: tl.tuple, sequence: tl.tensor, length: tl.tensor) -> tl.tuple:
-    """Where a sequence's first state is, and its own slot."""
+    """Where a sequence's first state is, or below 0 for zeros. Then its own slot, PADDING or REFUSED."""
     slots, initial_slots, pool_size = pool
-    own = sequence.to(tl.int64)
+    own = sequence.to(tl.int64) if slots is None else tl.load(slots + sequence).to(tl.int64)
+    first = own if initial_slots is None else tl.load(initial_slots + sequence).to(tl.int64)
     if pool_size is not None:
-        own = tl.where(length > 0, slot_at(slots, own, pool_size), -1)
-    first = own
-    if initial_slots is not None:
-        first = tl.where(own >= 0, slot_at(initial_slots, sequence, pool_size), -1)
+        in_pool = (own < pool_size) & (first < pool_size)
+        own = tl.where((own < 0) | (length <= 0), PADDING, tl.where(in_pool, own, REFUSED))
+        first = tl.where(own >= 0, first, PADDING)
     return first, own
+
+
+@triton.jit
+def unless_shared(pool: tl.tuple, sequences: tl.tensor, first: tl.tensor, own: tl.tensor) -> tl.tensor:
+    """`own`, or REFUSED if this sequence writes a slot that another uses, or reads one that another writes.
+
+    It serves a dense batch that `check_slots` has not seen, and spares a decoding step that launch.
+    """
+    slots, initial_slots, _ = pool
+    if slots is not None or initial_slots is not None:
+        users = tl.zeros([_COMPARED], tl.int32)
+        for start in range(0, sequences, _COMPARED):
+            other = start + tl.arange(0, _COMPARED)
+            written = tl.where(other < sequences, other, -1)
+            if slots is not None:
+                written = tl.load(slots + other, other < sequences, other=-1)
+            clashes = written == own.to(written.dtype)
+            if initial_slots is not None:
+                read = tl.load(initial_slots + other, other < sequences, other=-1)
+                clashes |= (written >= 0) & ((written == first.to(written.dtype)) | (read == own.to(read.dtype)))
+            users += clashes.to(tl.int32)
+        own = tl.where((own >= 0) & (tl.sum(users) > 1), REFUSED, own)  # it always meets itself
+    return own
+
+
+@triton.jit
+def output_for(own: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """`y`, or what a sequence with no slot gives in its place."""
+    return tl.where(own >= 0, y, tl.where(own == PADDING, 0.0, float("nan")))
 
 
 @triton.jit
@@ -60,9 +96,104 @@ def store_slot(
 def snapshot_at(
     snapshots: tl.tuple, sequence: tl.tensor, number: tl.tensor, own: tl.tensor, length: tl.tensor, pool_size: tl.tensor
 ) -> tl.tuple:
-    """The count and the slot of one of a sequence's snapshots. They are 0 and -1 if it is not to be taken."""
+    """The count and the slot of one of a sequence's snapshots. The slot is -1 if none is to be taken.
+
+    The count is 0 then, and also if it lies outside the sequence. Such a snapshot's slot must be filled with NaN.
+    """
     counts, slots, each = snapshots
     index = sequence.to(tl.int64) * each + number
     count, slot = tl.load(counts + index), slot_at(slots, index, pool_size)
-    taken = (own >= 0) & (slot >= 0) & (count > 0) & (count <= length)
-    return tl.where(taken, count, 0).to(tl.int32), tl.where(taken, slot, -1)
+    taken = (own >= 0) & (slot >= 0)
+    return tl.where(taken & (count > 0) & (count <= length), count, 0).to(tl.int32), tl.where(taken, slot, -1)
+
+
+def slot_check_arguments(plan: Plan, p: Any) -> dict[str, Any]:
+    """What `check_slots` needs of the step `p`."""
+    (batch, length), snapshots = p[0].shape[:2], snapshot_arguments(plan, p)
+    count = sequences.count(batch, p.cu_seqlens)
+    return pool_arguments(plan, p) | {
+        "token_slots": plan.dense(p.token_slots),
+        "snapshot_slots": snapshots["snapshot_slots"],
+        "snapshots": snapshots["snapshots"],
+        "count": count + 1,
+        "total": length,
+        "tokens": batch * length,
+        "owners": plan.new("owners", (p.state.shape[0],), torch.int32),
+        "checked_slots": plan.new("checked_slots", (count,), torch.int32),
+    }
+
+
+@triton.jit
+def _visit(
+    phase: tl.constexpr, tables: tl.tuple, sequence: tl.tensor, number: tl.tensor, slot: tl.tensor, used: tl.tensor,
+    writes: tl.constexpr,
+) -> None:  # fmt: skip
+    """One of the phases of `check_slots`, for uses of slots. Writes with different `number`s must not share a slot."""
+    owners, checked, pool_size, numbers = tables
+    inside, claim = used & (slot >= 0) & (slot < pool_size), sequence * numbers + number
+    if phase == 0 and not writes:
+        tl.store(owners + slot, -1, inside)
+    if phase == 1 and writes:
+        tl.store(owners + slot, claim, inside)
+    if phase == 2:
+        owner = tl.load(owners + slot, inside, other=-1)
+        shared = (owner >= 0) & (owner != claim if writes else owner // numbers != sequence)
+        tl.store(checked + sequence, pool_size, shared | (used & (slot >= pool_size)))
+        tl.store(checked + owner // numbers, pool_size, shared)
+
+
+@triton.jit
+def _own_if_live(layout: tl.tuple, slots: tl.tensor, sequence: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    sequence = tl.where(inside, sequence, 0)
+    own = sequence if slots is None else tl.load(slots + sequence)
+    return tl.where(inside & (span(layout, sequence)[2] > 0), own, -1)
+
+
+@triton.jit
+def check_slots(
+    layout: tl.tuple, tokens: tl.tensor, places: tl.tuple, pool_size: tl.tensor, owners: tl.tensor, checked: tl.tensor
+) -> None:
+    """By one program: copy each sequence's own slot to `checked`, or one past the pool if the sequence is refused.
+
+    Phase 0 clears the entries of `owners` that will be read, in phase 1 each write claims its slot, and in phase 2 each
+    use looks whether it meets another's claim.
+    """
+    slots, initial_slots, token_slots, snapshot_slots, snapshots = places
+    tables = owners, checked, pool_size, 1 if snapshot_slots is None else 1 + snapshots
+    for phase in tl.static_range(3):
+        for first in range(0, layout[1], _BLOCK):
+            sequence = first + tl.arange(0, _BLOCK)
+            own = _own_if_live(layout, slots, sequence, sequence < layout[1])
+            if phase == 0:
+                tl.store(checked + sequence, tl.minimum(tl.maximum(own, -1), pool_size), sequence < layout[1])
+            read = own if initial_slots is None else tl.load(initial_slots + sequence, own >= 0, other=-1)
+            _visit(phase, tables, sequence, 0, read, own >= 0, False)
+            if token_slots is None:
+                _visit(phase, tables, sequence, 0, own, own >= 0, True)
+            if snapshot_slots is not None:
+                for number in range(snapshots):
+                    slot = tl.load(snapshot_slots + sequence * snapshots + number, own >= 0, other=-1)
+                    _visit(phase, tables, sequence, 1 + number, slot, own >= 0, True)
+        if token_slots is not None and phase > 0:
+            for first in range(0, tl.where(layout[1] > 0, tokens, 0), _BLOCK):
+                token = first + tl.arange(0, _BLOCK)
+                owner, inside = _sequence_of(layout, token, tokens)
+                live = _own_if_live(layout, slots, owner, inside) >= 0
+                _visit(phase, tables, owner, 0, tl.load(token_slots + token, live, other=-1), live, True)
+        tl.debug_barrier()
+
+
+@triton.jit
+def _sequence_of(layout: tl.tuple, token: tl.tensor, tokens: tl.tensor) -> tl.tuple:
+    """For positions in [batch, time]: their sequences, and which of them lie in one."""
+    cu_seqlens, sequences, total = layout
+    if cu_seqlens is None:
+        sequence, inside = token // total, token < tokens
+    else:
+        sequence, candidates = tl.zeros_like(token), sequences
+        while candidates > 1:
+            candidates = (candidates + 1) // 2
+            probe = tl.minimum(sequence + candidates, sequences - 1)
+            sequence = tl.where(tl.load(cu_seqlens + probe) <= token, probe, sequence)
+        inside = (token >= tl.load(cu_seqlens)) & (token < tl.load(cu_seqlens + sequences))
+    return sequence, inside

@@ -76,11 +76,12 @@ def step(p: Step, out: Tensor, lse: Tensor) -> None:
     if p.cu_seqlens is not None:
         out.zero_()
         lse.zero_()
-    for sequence in cache.sequences(p):
-        if not sequence.fits:
+    cached = list(cache.sequences(p))
+    cache.append_all(p, cached)
+    for sequence in cached:
+        if not (sequence.fits and sequence.has_pages()):
             out[sequence.tokens], lse.mT[sequence.tokens] = torch.nan, torch.nan
             continue
-        sequence.append()
         own_out, own_lse = forward(sequence.problem())
         out[sequence.tokens], lse.mT[sequence.tokens] = own_out, own_lse.mT
 
@@ -92,6 +93,7 @@ def probabilities(p: Problem) -> tuple[Tensor, Tensor]:
 
     A pair that is masked or padding has weight 0 and counts as kept.
     """
+    p, _ = sequences.with_canonical_boundaries(p)  # with invalid ones, no pair is left
     groups = list(batches(p))
     queries, keys = max([b.q.shape[2] for b in groups], default=0), max([b.k.shape[2] for b in groups], default=0)
     weights = p.q.new_zeros(sequences.count(p.q.shape[0], p.cu_seqlens), p.q.shape[2], queries, keys, dtype=wide(p.q))

@@ -19,7 +19,8 @@ class CachedSequence:
         self.fits = 0 <= length and self.total <= p.capacity
         self.sides = (p.k_cache, p.k, p.k_scale, p.k_factor), (p.v_cache, p.v, p.v_scale, p.v_factor)
 
-    def append(self) -> None:
+    def append(self) -> Tensor:
+        """Returns the places that it wrote, as rows of a flattened cache."""
         page, place, exists = self._find(self.length)
         for cache, x, scales, factor in self.sides:
             if x is None:
@@ -29,11 +30,21 @@ class CachedSequence:
                 largest = torch.finfo(FP8).max
                 rows = (rows.float() / _scale(scales, factor)).clamp(-largest, largest).to(FP8)
             _indexable(cache)[page[exists], place[exists]] = _indexable(rows)
+        return (page * self.p.k_cache.shape[1] + place)[exists]
+
+    def has_pages(self) -> bool:
+        """Whether every key in use has a page, or else the sequence names none, and is padding."""
+        exists = self._find(min(self._first_seen(), self.length))[2]
+        return self.p.pages is None or bool(exists.all() or (self.p.pages[self.number] < 0).all())
+
+    def _first_seen(self) -> int:
+        queries = self.p.q[self.tokens].shape[1]
+        return min(max(self.start, self.total - queries - self.p.left, 0), self.total)
 
     def problem(self) -> Problem:
         """Attention to the keys that its queries may see."""
         p, q = self.p, self.p.q[self.tokens]
-        page, place, exists = self._find(min(max(self.start, self.total - q.shape[1] - p.left, 0), self.total))
+        page, place, exists = self._find(self._first_seen())
         if p.key_mask is not None:
             exists &= p.key_mask[self.number, self.total - len(exists) : self.total]
         q, gathered = q.to(wide(q)) if p.k_cache.dtype == FP8 else q, []
@@ -55,11 +66,21 @@ class CachedSequence:
         return page.long(), position % page_size, (page >= 0) & (page < count)
 
 
+def append_all(p: Step, sequences: list[CachedSequence]) -> None:
+    """A place that the page table gives to two new keys becomes NaN."""
+    if written := [sequence.append() for sequence in sequences if sequence.fits]:
+        places, counts = torch.cat(written).unique(return_counts=True)
+        contested, page_size = places[counts > 1], p.k_cache.shape[1]
+        if len(contested):
+            nan = torch.tensor(torch.nan, device=p.q.device).to(p.k_cache.dtype)
+            _indexable(p.k_cache)[contested // page_size, contested % page_size] = _indexable(nan)
+
+
 def sequences(p: Step) -> Iterator[CachedSequence]:
     starts = [0] * len(p.lengths) if p.starts is None else p.starts.tolist()
     tokens = [(slice(i, i + 1), slice(None)) for i in range(len(starts))]
     if p.cu_seqlens is not None:
-        tokens = [(slice(1), slice(*span)) for span in pairwise(p.cu_seqlens.clamp(min=0).tolist())]
+        tokens = [(slice(1), slice(*span)) for span in pairwise(p.cu_seqlens.tolist())]
     return (CachedSequence(p, i, *own) for i, own in enumerate(zip(starts, p.lengths.tolist(), tokens)))
 
 

@@ -159,6 +159,5 @@ def batches(p: Problem) -> Iterator[Batch]:
         for rows in sequences.rows(p.q.shape[0], p.deterministic):
             yield Batch(p, torch.arange(rows.start, rows.stop, device=p.q.device), rows, rows)
     else:
-        packings = (p.cu_seqlens, p.q.shape[1]), (p.cu_seqlens_k, p.k.shape[1])
-        for numbers, (queries, keys) in sequences.by_length(*packings, alone=p.deterministic):
+        for numbers, (queries, keys) in sequences.by_length(p.cu_seqlens, p.cu_seqlens_k, alone=p.deterministic):
             yield Batch(p, numbers, (0, queries), (0, keys))

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from seqmix.ops.attention import triton as portable
 from seqmix.ops.attention.hopper import config, paged, rows, tiling
 from seqmix.ops.attention.hopper.arguments import common_of, result
 from seqmix.ops.attention.hopper.kernels import Variant, kernel
@@ -17,8 +16,7 @@ from seqmix.ops.attention.triton import parameters, ranges
 from seqmix.runtime import sequences
 from seqmix.runtime.hopper.launch import FORMATS, InRows, Kernel, for_tma, numbers
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.plans.symbols import most
-from seqmix.runtime.triton.fills import Padding
+from seqmix.runtime.triton.fills import zeroed_counter
 from seqmix.runtime.triton.launch import power_of_two
 from seqmix.runtime.triton.sequences import layout_arguments
 
@@ -52,18 +50,16 @@ def cuda_kernels(p: Problem | Step) -> list[Kernel]:
     return [kernel(_variant(p), tiles) for tiles in (_forward_tiles(p), *_backward_tiles(p))]
 
 
-def forward(plan: Plan, p: Problem) -> list[Any]:
-    (out, lse), tiles = p.new_results(), _forward_tiles(p)
+def forward(plan: Plan, p: Problem, out: Any, lse: Any) -> None:
+    tiles = _forward_tiles(p)
     common = common_of(plan, p, tiles, ranges.plan_tables(plan, p))
     if common["tile_ids"] * common["tracks"] > plan.gpu.processors:
-        common["counter"] = plan.new("counter", (1,), torch.int32)
-    portable.zero_forward_padding(plan, p, out, lse, common["counter"])
+        common["counter"] = zeroed_counter(plan)
     plan.launch(
         kernel(_variant(p), tiles), common["blocks_launched"], q=for_tma(plan, p.q),
         k=InRows(for_tma(plan, p.k), tiles.inner), v=InRows(for_tma(plan, p.v), tiles.inner), out=result(out), lse=lse,
         common=common, sinks=numbers(plan, p.sinks),
     )  # fmt: skip
-    return [out, lse]
 
 
 def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
@@ -86,14 +82,12 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
     delta = None if p.sinks is None else plan.new("delta", lse.shape)
     counters = plan.new("counters", (rows.COUNTERS.value,), torch.int32)
 
-    padding, key_padding = Padding.of(p.cu_seqlens, found["q"]), Padding.of(p.cu_seqlens_k, found["k"], found["v"])
-    clearers = most(padding.programs, key_padding.programs)
+    layout = layout_arguments(batch, queries, p.cu_seqlens)
     plan.launch(
-        rows.prepare_rows, 1 + clearers + heads * tile_ids, cfg, out=for_tma(plan, kept[0]), d_out=inputs["d_out"],
-        lse=lse, d_lse=plan.dense(grads[1]), delta=delta, statistics=statistics, d_q=found["q"],
-        sums=sums if needs_passes else None, turns=turns, counters=counters, **order, **padding.arguments,
-        padded_k=key_padding.arguments["padded"], padded_k_axes=key_padding.arguments["padded_axes"],
-        clearers=clearers, heads=heads, tile_ids=tile_ids, **ranges.layouts(plan, p),
+        rows.prepare_rows, heads * tile_ids + 1, cfg, out=for_tma(plan, kept[0]), d_out=inputs["d_out"], lse=lse,
+        d_lse=plan.dense(grads[1]), delta=delta, statistics=statistics, d_q=found["q"],
+        sums=sums if needs_passes else None, turns=turns, counters=counters, **order, heads=heads, tile_ids=tile_ids,
+        **layout,
     )  # fmt: skip
     for tiles in all_tiles:
         common = common_of(plan, p, tiles, tables) | {"counter": counters, "ordered_keys": ordered_keys}
@@ -108,7 +102,6 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
             arguments["d_q"] = result(found["q"])
         plan.launch(kernel(variant, tiles), common["blocks_launched"], **arguments)
     if needs_passes:
-        layout = layout_arguments(plan, batch, queries, p.cu_seqlens)
         plan.launch(
             rows.finish_rows, heads * tile_ids, cfg, sums=sums, d_q=found["q"], scale=p.score_scale, heads=heads,
             **order, **layout,
@@ -128,4 +121,4 @@ def _forward_tiles(p: Problem) -> tiling.Tiles:
 
 
 def _backward_tiles(p: Problem) -> tuple[tiling.Tiles, ...]:
-    return tiling.backward(int(p.q.shape[3]), int(p.v.shape[3]), p.softcap is not None or p.seed is not None)
+    return tiling.backward(int(p.q.shape[3]), int(p.v.shape[3]), p.softcap is not None or p.seed is not None, p.ranged)

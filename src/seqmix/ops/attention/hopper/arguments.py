@@ -8,7 +8,6 @@ from seqmix.ops.attention.hopper import config, tiling
 from seqmix.ops.attention.hopper.kernels import CACHE
 from seqmix.ops.attention.problem import Problem
 from seqmix.runtime import sequences
-from seqmix.runtime.hopper.launch import integers
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.plans.symbols import least
 
@@ -19,11 +18,9 @@ def result(x: Any) -> dict[str, Any]:
     return {"data": x, "tokens": x.shape[1], "heads": x.shape[2]}
 
 
-def _side(
-    plan: Plan, bounds: Any, total: int, window: int, mask_size: int, mask_stride: int, block: int
-) -> dict[str, Any]:
+def _side(bounds: Any, total: int, window: int, mask_size: int, mask_stride: int, block: int) -> dict[str, Any]:
     return {
-        "bounds": integers(plan, bounds),
+        "bounds": bounds,
         "total": total,
         "window": window,
         "mask_size": mask_size,
@@ -37,10 +34,10 @@ def common_of(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: dict[str, Any
     (batch, queries, heads, _), (_, keys, key_heads, _) = p.q.shape, p.k.shape
     planes, mask_heads, mask_rows, mask_columns = (1, 1, 1, 1) if p.blocks is None else p.blocks.shape
     block_queries, block_keys = p.block_shape
-    query_side = _side(plan, p.cu_seqlens, queries, p.left, mask_rows, mask_columns, block_queries)
-    key_side = _side(plan, p.cu_seqlens_k, keys, p.right, mask_columns, 1, block_keys)
+    query_side = _side(p.cu_seqlens, queries, p.left, mask_rows, mask_columns, block_queries)
+    key_side = _side(p.cu_seqlens_k, keys, p.right, mask_columns, 1, block_keys)
     outer, inner = (key_side, query_side) if tiles.by_key else (query_side, key_side)
-    tile_ids = sequences.tile_ids(1, outer["total"], outer["bounds"]["data"], tiles.outer)
+    tile_ids = sequences.tile_ids(1, outer["total"], outer["bounds"], tiles.outer)
     tracks = batch * (key_heads if tiles.by_key else heads)
     cap = p.score_scale if p.softcap is None else p.softcap
     return {

@@ -186,7 +186,7 @@ struct Consumer {
     float* lse = args.lse + (i64(job.at.batch) * common.heads + job.at.head) * common.outer.total + job.at.token;
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       const float sum = row_sum(softmax.total[lower]);
-      const float total = PAGED && job.sight.first_key < 0 ? as_float(~0u) : sum;  // NaN, if its keys do not fit
+      const float total = PAGED && job.sight.first_key < 0 ? as_float(~0u) : sum;  // NaN, for a bad length or page
       const int row = 64 * consumer + own_row(lower);
       factors[lower] = total == 0 ? 0 : common.keep_scale * reciprocal(total);
       if (lane() % 4 == 0 && row < job.rows) lse[row] = (softmax.top[lower] + log_2(total)) * (1 / LOG2_E);

@@ -141,8 +141,8 @@ struct Walk {
   }
 };
 
-// Finds a tile's pages and live keys. A missing page loads as zeros.
-DEVICE void list_pages(const Cache& cache, const Sight& sight, int token, Step& step) {
+// Finds a tile's pages and live keys. A missing page loads as zeros, and if it is in use the job gives NaN.
+DEVICE void list_pages(const Cache& cache, Sight& sight, int token, Step& step) {
   constexpr int ROWS = INNER / PIECES;
   const int first_of_piece = token + min(int(lane()), PIECES - 1) * ROWS;
   const int page = first_of_piece < sight.inner.length ? cache.page(sight.sequence, first_of_piece) : -1;
@@ -151,6 +151,11 @@ DEVICE void list_pages(const Cache& cache, const Sight& sight, int token, Step& 
     step.places[lane()] = first_of_piece % cache.page_size;
   }
   const u32 missing = ballot(page < 0);
+  const bool in_use = first_of_piece < sight.inner.length && first_of_piece + ROWS > sight.first_key;
+  if (ballot(page < 0 && in_use) && !cache.is_padding(sight.sequence)) {
+    if (lane() == 0) sight.first_key = -1;
+    sync_warp();
+  }
   const bool partial = missing || cache.key_mask || token < sight.first_key || token + INNER > sight.inner.length;
   if (lane() == 0) step.partial = partial;
   NO_UNROLL for (int row = lane(); row < 32 * LIVE_WORDS && partial; row += 32) {
@@ -187,8 +192,8 @@ struct Lookup {
   }
 };
 
-DEVICE void describe_step(const Common& common, const Job& job, int head, int token, bool whole, Step& step) {
-  const Sight& sight = job.sight;
+DEVICE void describe_step(const Common& common, Job& job, int head, int token, bool whole, Step& step) {
+  Sight& sight = job.sight;
   if (lane() == 0) {
     step.at = {job.at.batch, sight.inner.start + token, BY_KEY ? head : head / common.group, 0};
     step.token = token;

@@ -14,7 +14,7 @@ from seqmix.runtime.hopper.structs import Struct
 # The queries or the keys.
 SIDE = Struct(
     "Side",
-    bounds=INTEGERS,  # none for a dense batch
+    bounds="const int*",  # null for a dense batch
     total="int",  # the length of the time axis
     window="int",  # how many tokens of the other side one of these sees before its own position
     mask_size="int",  # in blocks

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import torch
-
 from seqmix.ops.attention.hopper import config, tiling
 from seqmix.ops.attention.hopper.arguments import common_of, result
 from seqmix.ops.attention.hopper.kernels import Variant, kernel
@@ -14,6 +12,7 @@ from seqmix.ops.attention.triton.step import begin_step
 from seqmix.runtime.hopper.launch import InRows, for_tma, integers, numbers, suits_tma
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.plans.symbols import least
+from seqmix.runtime.triton.fills import zeroed_counter
 
 _LEAST_ROWS = 8  # the swizzle's period
 
@@ -49,8 +48,8 @@ def step(plan: Plan, p: Step, out: Any, lse: Any) -> None:
     common = common_of(plan, as_problem(p), tiles, dict.fromkeys(("row_ranges", "query_tiles", "key_tiles")))
     common["section"] = least(config.section(as_problem(p), p.capacity, False), common["tracks"])
     if common["tile_ids"] * common["tracks"] > plan.gpu.processors:
-        common["counter"] = plan.new("counter", (1,), torch.int32)
-    begin_step(plan, p, out, lse, most_short, common["counter"])
+        common["counter"] = zeroed_counter(plan)
+    begin_step(plan, p, out, lse, most_short)
     common["cache"] = {
         **{name: integers(plan, getattr(p, name)) for name in ("lengths", "starts", "pages")},
         "key_mask": plan.dense(p.key_mask),

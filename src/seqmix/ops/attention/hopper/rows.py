@@ -7,13 +7,10 @@ import triton.language as tl
 
 from seqmix.ops.attention.triton import ranges, tiles
 from seqmix.runtime.triton.arithmetic import LOG2_E
-from seqmix.runtime.triton.fills import clear_padding
 from seqmix.runtime.triton.launch import kernel
-from seqmix.runtime.triton.sequences import boundary, locate
+from seqmix.runtime.triton.sequences import locate
 
 COUNTERS = tl.constexpr(2)  # one for each kernel of a backward
-_ALL_TAKEN = tl.constexpr(2**31 - 2**20)  # with room for each block to add one
-_CHECKED = tl.constexpr(1024)  # boundaries at a time
 
 
 @dataclass(frozen=True)
@@ -46,18 +43,6 @@ def _is_ordered(query_tiles: tl.tensor, tile_id: tl.tensor, ordered_keys: tl.ten
 
 
 @triton.jit
-def _falls(layout: tl.tuple) -> tl.tensor:
-    """Whether any boundary is below the one before it."""
-    cu_seqlens, sequences, total = layout
-    falls = tl.zeros([_CHECKED], tl.int32)
-    if cu_seqlens is not None:
-        for first in range(0, sequences, _CHECKED):
-            i = tl.minimum(first + tl.arange(0, _CHECKED), sequences - 1)
-            falls |= (boundary(cu_seqlens, i + 1, total) < boundary(cu_seqlens, i, total)).to(tl.int32)
-    return tl.max(falls) > 0
-
-
-@triton.jit
 def _store_channels(
     target: tiles.Matrix, first: tl.tensor, channel: tl.constexpr, tile: tl.tensor, cfg: tl.constexpr
 ) -> None:
@@ -66,30 +51,22 @@ def _store_channels(
     )
 
 
-@kernel(
-    "seqmix_attention_prepare_rows", "ordered_keys", "sequences", "total_q", "total_k", "heads", "tile_ids", "clearers"
-)
+@kernel("seqmix_attention_prepare_rows", "ordered_keys", "sequences", "total", "heads", "tile_ids")
 def prepare_rows(
     out: tl.tensor, out_strides: tl.tuple, d_out: tl.tensor, d_out_strides: tl.tuple, lse: tl.tensor, d_lse: tl.tensor,
     delta: tl.tensor, statistics: tl.tensor, d_q: tl.tensor, d_q_strides: tl.tuple, sums: tl.tensor, turns: tl.tensor,
-    counters: tl.tensor, query_tiles: tl.tensor, ordered_keys: tl.tensor, padded: tl.tuple, padded_axes: tl.tuple,
-    padded_k: tl.tuple, padded_k_axes: tl.tuple, clearers: tl.tensor, cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor,
-    sequences: tl.tensor, total_q: tl.tensor, total_k: tl.tensor, heads: tl.tensor, tile_ids: tl.tensor,
-    cfg: tl.constexpr,
+    counters: tl.tensor, query_tiles: tl.tensor, ordered_keys: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor,
+    total: tl.tensor, heads: tl.tensor, tile_ids: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write `Statistics`, and zero whichever of `sums` and `turns` is given. `delta`, if given, is shaped like lse.
 
-    Program 0 starts the counters, and the next `clearers` zero the gradients' padding.
+    The last program zeroes the counters.
     """
-    layout, layout_k, program = (cu_seqlens, sequences, total_q), (cu_seqlens_k, sequences, total_k), tl.program_id(0)
-    if program == 0:  # where sequences overlap, a job might wait for ever for its turn, so none is taken
-        tl.store(counters + tl.arange(0, COUNTERS), tl.where(_falls(layout) | _falls(layout_k), _ALL_TAKEN, 0))
+    layout, program = (cu_seqlens, sequences, total), tl.program_id(0)
+    if program == heads * tile_ids:
+        tl.store(counters + tl.arange(0, COUNTERS), 0)
         return
-    if program <= clearers:
-        clear_padding(padded, padded_axes, layout, program - 1)
-        clear_padding(padded_k, padded_k_axes, layout_k, program - 1)
-        return
-    sequence, head, first, entry = _assign(layout, program - 1 - clearers, heads, tile_ids)
+    sequence, head, first, entry = _assign(layout, program, heads, tile_ids)
     outs = tiles.aligned_matrix(out, out_strides, layout, sequence, head)
     if first < outs.rows:
         d_outs, row = tiles.aligned_matrix(d_out, d_out_strides, layout, sequence, head), tl.arange(0, 64)
@@ -105,7 +82,7 @@ def prepare_rows(
         tl.store(statistics + entry * 128 + row, tl.where(logs == float("-inf"), float("inf"), logs * LOG2_E))
         tl.store(statistics + entry * 128 + 64 + row, row_sums)
         if sums is not None:
-            zeroes = not _is_ordered(query_tiles, (program - 1 - clearers) // heads, ordered_keys)
+            zeroes = not _is_ordered(query_tiles, program // heads, ordered_keys)
             for channel in tl.static_range(0, cfg.width, 16):
                 tl.store(sums + (entry * cfg.width + channel) * 64 + tl.arange(0, 16 * 64), 0.0, zeroes)
         if turns is not None:

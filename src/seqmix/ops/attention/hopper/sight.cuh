@@ -41,18 +41,12 @@ struct alignas(16) KeyTile {
 struct Side {
   FIELDS_OF_Side;
 
-  DEVICE int boundary(int i) const {
-    const i64 token = bounds[i];
-    return token < 0 ? 0 : token > total ? total : int(token);
-  }
   DEVICE Span span(int sequence) const {
-    if (!bounds.data) return {0, total};
-    const int start = boundary(sequence);
-    return {start, max(boundary(sequence + 1) - start, 0)};
+    return bounds ? Span{bounds[sequence], bounds[sequence + 1] - bounds[sequence]} : Span{0, total};
   }
   // As `seqmix.runtime.sequences.tile_ids` lays them out.
   DEVICE int first_tile_id(int sequence, int tile) const {
-    return bounds.data ? boundary(sequence) / tile + sequence : sequence * ((total + tile - 1) / tile);
+    return bounds ? bounds[sequence] / tile + sequence : sequence * ((total + tile - 1) / tile);
   }
 };
 
@@ -74,13 +68,20 @@ struct Cache {
     const i64 number = pages.data ? pages[i64(sequence) * width + key / page_size] : sequence;
     return number >= 0 && number < count ? number : -1;
   }
+  // By a whole warp. A sequence that names no page at all is padding.
+  DEVICE bool is_padding(int sequence) const {
+    bool names_page = false;
+    NO_UNROLL for (int i = lane(); i < width; i += 32)
+      names_page |= pages[i64(sequence) * width + i] >= 0;
+    return !ballot(names_page);
+  }
 };
 
 // The arguments that all kernels have: see kernels.py.
 struct Common {
   FIELDS_OF_Common;
 
-  DEVICE bool packed() const { return outer.bounds.data; }
+  DEVICE bool packed() const { return outer.bounds; }
   DEVICE const Side& queries() const { return BY_KEY ? inner : outer; }
   DEVICE const Side& keys() const { return BY_KEY ? outer : inner; }
 };
@@ -94,7 +95,7 @@ struct Sight {
   int sequence;
   Span outer, inner;
   int query_tile_id, key_tile_id;  // of the sequence's first tiles of 64
-  int first_key;                   // if PAGED: the first that any query sees, or -1 if the new keys do not fit
+  int first_key;                   // if PAGED: the first that any query sees, or -1 if the result must be NaN
 
   DEVICE static Sight of(const Common& common, int sequence) {
     if (PAGED) {

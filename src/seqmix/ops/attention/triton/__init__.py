@@ -15,10 +15,9 @@ from seqmix.ops.attention.triton.masks import list_tiles
 from seqmix.ops.attention.triton.step import step as step
 from seqmix.runtime import hardware, sequences
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.triton.fills import fill, zero_padding
+from seqmix.runtime.triton.fills import fill
 from seqmix.runtime.triton.launch import Kernel, ceil_div, unsupported_dtype
 from seqmix.runtime.triton.rows import in_vectors
-from seqmix.runtime.triton.sequences import layout_arguments
 
 
 def unsupported(p: Problem | Step) -> str | None:
@@ -28,12 +27,9 @@ def unsupported(p: Problem | Step) -> str | None:
     return unsupported_dtype(p.q)
 
 
-def forward(plan: Plan, p: Problem) -> list[Any]:
-    out, lse = p.new_results()
+def forward(plan: Plan, p: Problem, out: Any, lse: Any) -> None:
     shared = _shared_arguments(plan, p)
     _launch(plan, attend, _configs(plan, p).forward, p, **shared, out=out, lse=lse, sinks=plan.dense(p.sinks))
-    zero_forward_padding(plan, p, out, lse)
-    return [out, lse]
 
 
 def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
@@ -57,18 +53,11 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
     )  # fmt: skip
     for d_k, d_v in [(found["k"], found["v"])] if configs.together else [(found["k"], None), (None, found["v"])]:
         _launch(plan, key_gradients, configs.d_kv, p, **shared, d_k=d_k, d_v=d_v)
-    zero_padding(plan, layout_arguments(plan, batch, queries, p.cu_seqlens), found["q"])
-    zero_padding(plan, layout_arguments(plan, batch, p.k.shape[1], p.cu_seqlens_k), found["k"], found["v"])
     if delta is not None:
         found["sinks"] = parameters.sink_gradient(plan, p, lse, delta)
     if d_slopes is not None:
         found["alibi_slopes"] = parameters.slope_gradient(plan, p, d_slopes)
     return found
-
-
-def zero_forward_padding(plan: Plan, p: Problem, out: Any, lse: Any, counter: Any = None) -> None:
-    layout = layout_arguments(plan, p.q.shape[0], p.q.shape[1], p.cu_seqlens)
-    zero_padding(plan, layout, out, lse.permute(0, 2, 1), counter=counter)
 
 
 def _configs(plan: Plan, p: Problem) -> config.Configs:
@@ -95,7 +84,7 @@ def _shared_arguments(plan: Plan, p: Problem) -> dict[str, Any]:
         "keep_scale": 1 / (1 - p.dropout),
         "left": p.left,
         "right": p.right,
-        **ranges.layouts(plan, p),
+        **ranges.layouts(p),
         **ranges.plan_tables(plan, p),
     }
 

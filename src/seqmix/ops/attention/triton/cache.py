@@ -19,6 +19,7 @@ from seqmix.runtime.triton.sequences import locate, span
 
 TABLE_SIZES = "width", "count", "capacity", "sequences", "appended", "key_heads", "k_scale_stride", "v_scale_stride"
 _APPENDED = tl.constexpr(16)  # tokens of a program
+_CHECKED = tl.constexpr(128)  # pages at a time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +55,7 @@ def cache_arguments(plan: Plan, p: Step) -> dict[str, Any]:
         "width": 1 if p.pages is None else p.pages.shape[1],
         "count": p.k_cache.shape[0],
         "capacity": p.capacity,
-        "cu_seqlens": plan.dense(p.cu_seqlens),
+        "cu_seqlens": p.cu_seqlens,
         "sequences": p.lengths.shape[0],
         "appended": p.appended,
         "key_heads": p.k_cache.shape[2],
@@ -91,10 +92,33 @@ def find(table: tl.tuple, sequence: tl.tensor, position: tl.tensor, end: tl.tens
 
 
 @triton.jit
+def has_pages(table: tl.tuple, sequence: tl.tensor, begin: tl.tensor, end: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """Whether the keys from `begin` up to `end` all have pages, or else the sequence names none, and is padding."""
+    pages, width, count, _ = table
+    valid = tl.full([], 1, tl.int1)
+    if pages is not None:
+        pages += sequence.to(tl.int64) * width
+        first, stop = 0, 1
+        if cfg.page_size != 0:
+            first, stop = begin // cfg.page_size, tl.cdiv(end, cfg.page_size)
+        missing = tl.zeros([_CHECKED], tl.int32)
+        for start in range(first, tl.where(begin < end, stop, 0), _CHECKED):
+            column = start + tl.arange(0, _CHECKED)
+            page = tl.load(pages + column, column < stop)
+            missing |= ((column < stop) & ((page < 0) | (page >= count))).to(tl.int32)
+        if tl.max(missing) > 0:
+            for start in range(0, width, _CHECKED):
+                column = start + tl.arange(0, _CHECKED)
+                valid &= tl.max(tl.load(pages + column, column < width, other=-1)) < 0
+    return valid
+
+
+@triton.jit
 def rows_at(
     x: tl.tensor, strides: tl.tuple, outer: tl.tensor, token: tl.tensor, head: tl.tensor, padded: tl.constexpr
 ) -> tl.tensor:
-    return x + outer * strides[0] + head * strides[2] + token * strides[1] + tl.arange(0, padded)[None, :] * strides[3]
+    channel = tl.arange(0, padded).to(tl.int64)[None, :]
+    return x + outer * strides[0] + head * strides[2] + token * strides[1] + channel * strides[3]
 
 
 @triton.jit
@@ -133,14 +157,37 @@ def _copy_rows(source: tl.tensor, target: tl.tensor, mask: tl.tensor, scale: tl.
     tl.store(target, rows, mask)
 
 
+@triton.jit
+def _is_contested(
+    claims: tl.tensor, table: tl.tuple, layout: tl.tuple, lengths: tl.tensor, sequence: tl.tensor, position: tl.tensor,
+    place: tl.tuple, cfg: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """For new keys that have been stored: whether another key of this step was stored in the same place before.
+
+    Each key swaps the index of its entry in the page table into its place's word of `claims`. Those words start with
+    any values, so what comes back counts only if that entry really appends a key there.
+    """
+    pages, width, _, capacity = table
+    page, within, exists = place
+    own = sequence * width + position // (capacity // width)
+    other = tl.atomic_xchg(claims, own, exists, sem="acq_rel")
+    exists &= (other != own) & (other >= 0) & (other < layout[1] * width)
+    other = tl.where(exists, other, own * 0)
+    new = span(layout, other // width)[2]
+    length, fits = extent(table, lengths, other // width, new)
+    theirs = other % width * (capacity // width) + within
+    return exists & fits & (tl.load(pages + other) == page) & (theirs >= length) & (theirs < length + new)
+
+
 @kernel("seqmix_attention_append", *TABLE_SIZES)
 def _append(
     k: tl.tensor, k_strides: tl.tuple, k_cache: tl.tensor, k_cache_strides: tl.tuple, k_scale: tl.tensor,
     k_scale_stride: tl.tensor, k_factor: tl.tensor, v: tl.tensor, v_strides: tl.tuple, v_cache: tl.tensor,
     v_cache_strides: tl.tuple, v_scale: tl.tensor, v_scale_stride: tl.tensor, v_factor: tl.tensor, lengths: tl.tensor,
     pages: tl.tensor, width: tl.tensor, count: tl.tensor, capacity: tl.tensor, cu_seqlens: tl.tensor,
-    sequences: tl.tensor, appended: tl.tensor, key_heads: tl.tensor, cfg: tl.constexpr,
+    sequences: tl.tensor, appended: tl.tensor, key_heads: tl.tensor, claims: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A place that the page table gives to two new keys becomes NaN, and so do the results that depend on it."""
     layout, table = (cu_seqlens, sequences, appended), (pages, width, count, capacity)
     sequence, number = locate(layout, tl.program_id(0) // key_heads, _APPENDED)
     batch, start, new = span(layout, sequence)
@@ -162,9 +209,21 @@ def _append(
             load_scale(v_scale, v_scale_stride, v_factor, head),
             cfg,
         )
+        if claims is not None:
+            tl.debug_barrier()  # all of the program's stores come before its claims
+            claims += (page * (capacity // width) + within) * key_heads + head
+            place = page, within, exists
+            contested = _is_contested(claims, table, layout, lengths, sequence, length + token, place, cfg)
+            at = rows_at(k_cache, k_cache_strides, page, within, head, cfg.keys)
+            nan: tl.constexpr = 0x7F if cfg.quantized else float("nan")
+            tl.store(at, nan, contested & (tl.arange(0, cfg.keys)[None, :] < cfg.key_size))
 
 
 def append(plan: Plan, p: Step) -> None:
     if p.k is not None:
         programs = sequences.tile_ids(p.k.shape[0], p.appended, p.cu_seqlens, _APPENDED.value) * p.k.shape[2]
-        plan.launch(_append, programs, Layout(**Layout.fields(p)), k=p.k, v=p.v, **cache_arguments(plan, p))
+        claims = None
+        if p.pages is not None and p.pages.numel() > 1:
+            claims = plan.new("claims", p.k_cache.shape[:3], torch.int32)
+        cfg = Layout(**Layout.fields(p))
+        plan.launch(_append, programs, cfg, k=p.k, v=p.v, claims=claims, **cache_arguments(plan, p))

@@ -10,7 +10,7 @@ from torch import Tensor
 from seqmix.ops.attention.problem import Problem
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.triton.launch import kernel
-from seqmix.runtime.triton.sequences import boundary, layout_arguments
+from seqmix.runtime.triton.sequences import layout_arguments
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ def _sum_sinks(
     if cu_seqlens is None:
         first, end = tl.zeros([], tl.int64), sequences.to(tl.int64) * total
     else:
-        first, end = boundary(cu_seqlens, 0, total).to(tl.int64), boundary(cu_seqlens, sequences, total).to(tl.int64)
+        first, end = tl.load(cu_seqlens).to(tl.int64), tl.load(cu_seqlens + sequences).to(tl.int64)
     sink, sums = tl.load(sinks + head).to(tl.float32), tl.zeros([cfg.queries], tl.float32)
     for start in range(first, end, cfg.queries):
         query = start + tl.arange(0, cfg.queries)
@@ -42,7 +42,7 @@ def _sum_sinks(
 
 
 def sink_gradient(plan: Plan, p: Problem, lse: Any, delta: Any) -> Any:
-    d_sinks, layout = p.new_gradient("sinks"), layout_arguments(plan, p.q.shape[0], p.q.shape[1], p.cu_seqlens)
+    d_sinks, layout = p.new_gradient("sinks"), layout_arguments(p.q.shape[0], p.q.shape[1], p.cu_seqlens)
     sinks = plan.dense(p.sinks)
     plan.launch(_sum_sinks, p.q.shape[2], _Config(), sinks=sinks, lse=lse, delta=delta, d_sinks=d_sinks, **layout)
     return d_sinks

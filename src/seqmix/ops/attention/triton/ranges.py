@@ -187,17 +187,17 @@ def plan_tables(plan: Plan, p: Problem) -> dict[str, Any]:
     ranges = plan.new("ranges", (tile_ids, TILE.value, 2), torch.int32)
     query_tiles = plan.new("query_tiles", (tile_ids, FIELDS.value), torch.int32)
     key_tiles = plan.new("key_tiles", (key_tile_ids, FIELDS.value), torch.int32)
-    shared = {"ranges": ranges, "query_tiles": query_tiles, **layouts(plan, p)}
+    shared = {"ranges": ranges, "query_tiles": query_tiles, **layouts(p)}
     plan.launch(list_ranges, tile_ids, Config(), key_ranges=p.key_ranges, left=p.left, right=p.right, **shared)
     plan.launch(list_live_keys, key_tile_ids, Config(warps=4), key_mask=p.key_mask, key_tiles=key_tiles, **shared)
     return {"row_ranges": ranges, "query_tiles": query_tiles, "key_tiles": key_tiles}
 
 
-def layouts(plan: Plan, p: Problem) -> dict[str, Any]:
+def layouts(p: Problem) -> dict[str, Any]:
     """The arguments of which a kernel makes the queries' `layout` and the keys'."""
     return {
-        "cu_seqlens": plan.dense(p.cu_seqlens),
-        "cu_seqlens_k": plan.dense(p.cu_seqlens_k),
+        "cu_seqlens": p.cu_seqlens,
+        "cu_seqlens_k": p.cu_seqlens_k,
         "sequences": sequences.count(p.q.shape[0], p.cu_seqlens),
         "total_q": p.q.shape[1],
         "total_k": p.k.shape[1],

@@ -19,7 +19,6 @@ from seqmix.runtime import sequences
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.plans.symbols import most
 from seqmix.runtime.triton.arithmetic import LOG2_E
-from seqmix.runtime.triton.fills import zero_padding
 from seqmix.runtime.triton.launch import ceil_div, kernel
 from seqmix.runtime.triton.rows import readable
 from seqmix.runtime.triton.sequences import layout_arguments, locate, span
@@ -138,7 +137,8 @@ def _attend(
         rule = scale, softcap, slopes, sequence * slopes_stride + head, left, right
         mean, logs = _attend_rows(q_tile, keys - queries + query, walked, source, rule, cfg)
         mean *= cache.load_scale(v_scale, v_scale_stride, v_factor, key_head)
-        logs, position = tl.where(fits, logs, float("nan")), batch * total + start + query
+        valid = fits & cache.has_pages(table, sequence, walked[0], walked[1], cfg)
+        logs, position = tl.where(valid, logs, float("nan")), batch * total + start + query
         channel = tl.arange(0, cfg.values)[None, :]
         stored = (row < rows) & (channel < cfg.value_size)
         if shares is None:
@@ -181,7 +181,7 @@ def _combine(
 
 def step(plan: Plan, p: Step, out: Any, lse: Any) -> None:
     most_short = step_config.most_short(p)
-    begin_step(plan, p, out, lse, most_short, None)
+    begin_step(plan, p, out, lse, most_short)
     if most_short is not None:
         cfg = step_config.choose(plan.gpu, p, short=False)
         tiles = sequences.tile_ids(p.q.shape[0], p.q.shape[1], p.cu_seqlens, cfg.rows)
@@ -197,12 +197,11 @@ def step(plan: Plan, p: Step, out: Any, lse: Any) -> None:
         plan.launch(_attend, tiles * p.q.shape[2], cfg, **_arguments(plan, p), **whole, tiles=tiles)
 
 
-def begin_step(plan: Plan, p: Step, out: Any, lse: Any, most_short: int | None, counter: Any) -> None:
-    """All but the long sequences' attention. It also zeroes `counter`, if given."""
+def begin_step(plan: Plan, p: Step, out: Any, lse: Any, most_short: int | None) -> None:
+    """All but the long sequences' attention."""
     (batch, total, heads, _), key_heads = p.q.shape, p.k_cache.shape[2]
-    layout = layout_arguments(plan, batch, total, p.cu_seqlens)
+    layout = layout_arguments(batch, total, p.cu_seqlens)
     cache.append(plan, p)
-    zero_padding(plan, layout, out, lse.permute(0, 2, 1), counter=counter)
     if most_short == 0 or (most_short is not None and p.cu_seqlens is None):
         return
     cfg, count = step_config.choose(plan.gpu, p, short=True), layout["sequences"]

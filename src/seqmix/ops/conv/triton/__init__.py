@@ -1,5 +1,6 @@
 """The causal convolution's Triton back end."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -9,8 +10,8 @@ from seqmix.ops.conv.triton.kernels import Config, convolve, convolve_backward
 from seqmix.ops.conv.triton.stepping import convolve_step, store_states
 from seqmix.runtime import sequences
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.slots import is_prefill
-from seqmix.runtime.triton.fills import Padding, fill, zero_padding
+from seqmix.runtime.slots import is_prefill, needs_checking
+from seqmix.runtime.triton.fills import fill
 from seqmix.runtime.triton.launch import Kernel, ceil_div, unsupported_dtype
 from seqmix.runtime.triton.rows import readable
 from seqmix.runtime.triton.sequences import layout_arguments
@@ -27,21 +28,18 @@ def unsupported(p: Problem | Step) -> str | None:
     return unsupported_dtype(p.x)
 
 
-def forward(plan: Plan, p: Problem) -> list[Any]:
-    out, final = p.new_results()
-    layout = _layout(plan, p)
+def forward(plan: Plan, p: Problem, out: Any, final: Any) -> None:
+    layout = _layout(p)
     if p.return_state and p.x.shape[1] == 0:
         _pass_through(plan, p.initial_state, final)
     states = {"initial": plan.dense(p.initial_state), "final": final if p.return_state else None}
     _launch(plan, convolve, p, **layout, **states, **pool_arguments(plan, None), seq_idx=plan.dense(p.seq_idx), out=out)
-    zero_padding(plan, layout, out)
-    return [out, final]
 
 
 def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
     found = {name: p.new_gradient(name) for name in p.differentiable}
     d_final, d_initial = plan.dense(grads[1]) if p.return_state else None, found.get("initial_state")
-    layout = _layout(plan, p)
+    layout = _layout(p)
     if d_initial is not None and p.x.shape[1] == 0:
         _pass_through(plan, d_final, d_initial)
     channels, width = p.weight.shape
@@ -50,32 +48,29 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
         plan, convolve_backward, p, **layout, d_out=readable(plan, grads[0]), d_final=d_final, d_x=found["x"],
         initial=plan.dense(p.initial_state), seq_idx=plan.dense(p.seq_idx), d_initial=d_initial, shares=shares,
     )  # fmt: skip
-    zero_padding(plan, layout, found["x"])
     sum_shares(plan, shares, found["weight"], found.get("bias"))
     return found
 
 
 def step(plan: Plan, p: Step, out: Any) -> None:
-    layout, pool, inputs = _layout(plan, p), pool_arguments(plan, p), _inputs(plan, p)
+    layout, pool, inputs = _layout(p), pool_arguments(plan, p), _inputs(plan, p)
     cfg = Config(int(p.weight.shape[1]), p.silu, _STEP_CHANNELS, int(p.dilation), kept=int(p.state.shape[1]))
     walkers = layout["sequences"] * ceil_div(p.x.shape[2], cfg.channels)
     if is_prefill(p):
         _launch(plan, convolve, p, **layout, **pool, initial=p.state, final=None, seq_idx=None, out=out)
-        zero_padding(plan, layout, out)
         plan.launch(
             store_states, walkers, cfg, x=inputs["x"], state=p.state, **pool, **snapshot_arguments(plan, p), **layout,
             channels=p.x.shape[2],
         )  # fmt: skip
     else:
-        padding = Padding.of(p.cu_seqlens, out)
         plan.launch(
-            convolve_step, walkers + padding.programs, cfg, **inputs, state=p.state, out=out, **pool,
-            token_slots=plan.dense(p.token_slots), **padding.arguments, walkers=walkers, **layout,
+            convolve_step, walkers, replace(cfg, checks_slots=not needs_checking(p)), **inputs, state=p.state, out=out,
+            **pool, token_slots=plan.dense(p.token_slots), **layout,
         )  # fmt: skip
 
 
-def _layout(plan: Plan, p: Problem | Step) -> dict[str, Any]:
-    return layout_arguments(plan, p.x.shape[0], p.x.shape[1], p.cu_seqlens)
+def _layout(p: Problem | Step) -> dict[str, Any]:
+    return layout_arguments(p.x.shape[0], p.x.shape[1], p.cu_seqlens)
 
 
 def _pass_through(plan: Plan, source: Any, target: Any) -> None:

@@ -16,7 +16,7 @@ import triton.language as tl
 from seqmix.runtime.triton.arithmetic import sigmoid
 from seqmix.runtime.triton.launch import kernel
 from seqmix.runtime.triton.sequences import locate, span
-from seqmix.runtime.triton.slots import own_slots
+from seqmix.runtime.triton.slots import output_for, own_slots
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Config:
     stages: int = 1
     burst: int = 8  # rows loaded before the first is used, to keep the memory busy
     kept: int = 0  # in a step, the tokens in a state
+    checks_slots: bool = False  # no earlier launch has
 
 
 @triton.jit
@@ -167,7 +168,7 @@ def convolve(
                 if seq_idx is not None:
                     y = tl.where(own < 0, 0.0, y)
                 if slots is not None:
-                    y = tl.where(own_slot < 0, 0.0, y)
+                    y = output_for(own_slot, y)
                 tl.store(out + (first + i) * row_stride, y, tl.where(first + i < end, inside, False))
         if final is not None:
             if end == length:

@@ -40,10 +40,8 @@ def step(plan: Plan, p: Step, out: Any) -> None:
     stepping.finish_prefill(plan, p, out, course.SNAPSHOT_TOKENS)
 
 
-def forward(plan: Plan, p: Problem) -> list[Any]:
-    out, final = p.new_results()
+def forward(plan: Plan, p: Problem, out: Any, final: Any) -> None:
     Walks(plan, p, for_backward=p.save).forward(out, final if p.return_state else None)
-    return [out, final]
 
 
 def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:

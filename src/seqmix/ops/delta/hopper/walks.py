@@ -16,7 +16,7 @@ from seqmix.runtime.plans.plan import Plan, Saved
 
 
 def scratch_layout(p: Problem, for_backward: bool) -> Saved:
-    chunks, dtype, by_channel = Chunks.of(None, config.geometry(p), p), p.v.dtype, gate_kind(p).gate == "channel"
+    chunks, dtype, by_channel = Chunks.of(config.geometry(p), p), p.v.dtype, gate_kind(p).gate == "channel"
     sizes, entries, records = chunks.geometry, chunks.entries, (chunks.tile_ids(config.CHUNK), work.WORK_INTS.value)
     layout: Saved = {"factors": ((entries, FACTORS_PER_TOKEN, sizes.chunk), torch.float32)}
     if for_backward:
@@ -39,7 +39,7 @@ class Walks:
 
     def __init__(self, plan: Plan, p: Problem, for_backward: bool, step: Step | None = None) -> None:
         self.plan, self.p, self.by_channel = plan, p, gate_kind(p).gate == "channel"
-        self.chunks = chunks = Chunks.of(plan, config.geometry(p), p)
+        self.chunks = chunks = Chunks.of(config.geometry(p), p)
         self.gates, self.scratch = gate_arguments(plan, p), plan.scratch(scratch_layout(p, for_backward), p.save)
         tracks, packed, segment = chunks.heads * chunks.geometry.slices, p.cu_seqlens is not None, 0
         if not p.deterministic:
@@ -55,7 +55,7 @@ class Walks:
             self.inputs["gates"] = gates.view(torch.bfloat16)
 
     def forward(self, out: Any, final: Any) -> None:
-        counts = self.course.prepare(self.gates, self.scratch, out)
+        counts = self.course.prepare(self.gates, self.scratch)
         self.walk("forward", self.p.initial_state, final, counts, v=for_tma(self.plan, self.p.v), out=out)
 
     def walk(self, direction: str, first: Any, last: Any, counts: Any, **own: Any) -> None:

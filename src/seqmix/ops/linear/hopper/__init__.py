@@ -32,7 +32,7 @@ def cuda_kernels(p: Problem | Step) -> list[Kernel]:
 
 
 def saved_layout(p: Problem, for_backward: bool = True) -> Saved:
-    chunks = Chunks.of(None, config.geometry(p), p)
+    chunks = Chunks.of(config.geometry(p), p)
     records = (chunks.tile_ids(CHUNK), work.WORK_INTS.value), torch.int32
     layout: Saved = {"factors": ((chunks.entries, 2, CHUNK), torch.float32), "work": records}
     if for_backward:
@@ -40,10 +40,8 @@ def saved_layout(p: Problem, for_backward: bool = True) -> Saved:
     return layout | {"chunk_work": records} if for_backward and p.cu_seqlens is not None else layout
 
 
-def forward(plan: Plan, p: Problem) -> list[Any]:
-    out, final = p.new_results()
+def forward(plan: Plan, p: Problem, out: Any, final: Any) -> None:
     _Walks(plan, p, for_backward=p.save).forward(out, final if p.return_state else None)
-    return [out, final]
 
 
 def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
@@ -63,7 +61,7 @@ class _Walks:
 
     def __init__(self, plan: Plan, p: Problem, for_backward: bool, step: Step | None = None) -> None:
         self.plan, self.p, self.key_heads = plan, p, p.q.shape[2]
-        self.chunks = chunks = Chunks.of(plan, config.geometry(p), p)
+        self.chunks = chunks = Chunks.of(config.geometry(p), p)
         self.gates, self.scratch = gate_arguments(plan, p), plan.scratch(saved_layout(p, for_backward), p.save)
         self.q, self.k, self.v = (for_tma(plan, x) for x in (p.q, p.k, p.v))
         self.strands = chunks.heads * chunks.geometry.slices
@@ -76,7 +74,7 @@ class _Walks:
         self.course = Course(plan, chunks, p, step, self.scratch["work"], segment=segment, tracks=tracks, team=team)
 
     def forward(self, out: Any, final: Any) -> None:
-        counts = self.course.prepare(self.gates, self.scratch, out)
+        counts = self.course.prepare(self.gates, self.scratch)
         own = {"values": self.v, "out": out, "kept": self.states, "first_key_head": 0}
         self._walk(self.course, self.p.initial_state, final, counts, False, own)
 

@@ -12,7 +12,7 @@ from seqmix.ops.scan.triton.kernels import scan_backward, scan_forward
 from seqmix.ops.scan.triton.tiles import UNPUBLISHED
 from seqmix.runtime import sequences
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.triton.fills import fill, zero_padding
+from seqmix.runtime.triton.fills import fill
 from seqmix.runtime.triton.launch import Kernel, ceil_div, unsupported_dtype
 from seqmix.runtime.triton.sequences import layout_arguments
 
@@ -21,12 +21,10 @@ def unsupported(p: Problem) -> str | None:
     return unsupported_dtype(p.gates, p.inputs, p.initial_state)
 
 
-def forward(plan: Plan, p: Problem) -> list[Any]:
-    out, final = p.new_results()
+def forward(plan: Plan, p: Problem, out: Any, final: Any) -> None:
     gates, inputs, h = (_planes(plan, p, x) for x in (p.gates, p.inputs, out))
     last = final if p.return_state else None
-    _launch(plan, scan_forward, p, p.reverse, [h], gates=gates, inputs=inputs, out=h, final=last)
-    return [out, final]
+    _launch(plan, scan_forward, p, p.reverse, h, gates=gates, inputs=inputs, out=h, final=last)
 
 
 def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
@@ -37,7 +35,7 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
         _planes(plan, p, x) for x in (p.gates, grads[0], out, found["gates"], found["inputs"])
     )
     _launch(
-        plan, scan_backward, p, not p.reverse, [d_gates, d_inputs], gates=gates, d_out=d_out, out=h, d_gates=d_gates,
+        plan, scan_backward, p, not p.reverse, h, gates=gates, d_out=d_out, out=h, d_gates=d_gates,
         d_inputs=d_inputs, d_final=plan.dense(grads[1]) if p.return_state else None,
         d_initial=found.get("initial_state"),
     )  # fmt: skip
@@ -54,9 +52,9 @@ def _planes(plan: Plan, p: Problem, x: Any) -> Any:
     return plan.merged(x, dim, 1, rank - dim - 1)
 
 
-def _launch(plan: Plan, kernel: Kernel, p: Problem, backwards: bool, written: list[Any], **arguments: Any) -> None:
-    (planes, total, channels), time_last = written[0].shape, written[0].stride()[1] == 1
-    layout = layout_arguments(plan, 1, total, p.cu_seqlens)
+def _launch(plan: Plan, kernel: Kernel, p: Problem, backwards: bool, like: Any, **arguments: Any) -> None:
+    (planes, total, channels), time_last = like.shape, like.stride()[1] == 1
+    layout = layout_arguments(1, total, p.cu_seqlens)
     if p.deterministic:
         cfg = config.invariant(plan.gpu, time_last)
     else:  # a packed batch may hide one long sequence among short ones, so it counts as one row
@@ -70,4 +68,3 @@ def _launch(plan: Plan, kernel: Kernel, p: Problem, backwards: bool, written: li
         kernel, programs, cfg, **arguments, initial=plan.dense(p.initial_state), board=board, planes=planes,
         channels=channels, **layout,
     )  # fmt: skip
-    zero_padding(plan, layout, *written)

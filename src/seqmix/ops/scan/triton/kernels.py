@@ -17,7 +17,6 @@ from seqmix.ops.scan.triton.tiles import (
     load_gates,
     load_state,
     positions,
-    release,
     scan_tile,
     take_ticket,
 )
@@ -39,7 +38,6 @@ def scan_forward(
     stride = planes * tl.cdiv(channels, cfg.channels)
     if cfg.window > 0:
         board += program.to(tl.int64) * cfg.channels
-        release(board, tiles, cfg)
     for done in tl.range(0, tiles, num_stages=cfg.stages):
         number = begin + done
         first, offsets = positions(number, length, cfg)
@@ -72,7 +70,6 @@ def scan_backward(
     opening, closing = (0, length - 1) if cfg.backwards else (length - 1, 0)
     if cfg.window > 0:
         board += program.to(tl.int64) * cfg.channels
-        release(board, tiles, cfg)
     for done in tl.range(0, tiles, num_stages=cfg.stages):
         number = begin + done
         first, offsets = positions(number, length, cfg)

@@ -196,13 +196,6 @@ def _look_back(
 
 
 @triton.jit
-def release(board: tl.tensor, tiles: tl.tensor, cfg: tl.constexpr) -> None:
-    """A program with no tile publishes all the same, or bad boundaries could make another wait for ever."""
-    if tiles == 0:
-        _store_relaxed(board + tl.arange(0, cfg.channels), tl.zeros([cfg.channels], tl.int64))
-
-
-@triton.jit
 def _join_runs(gates: tl.tensor, values: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     """From the runs' maps, the whole tile's, and for each run that of the runs before it."""
     gates, values = tl.reshape(gates, [cfg.runs, cfg.channels]), tl.reshape(values, [cfg.runs, cfg.channels])
