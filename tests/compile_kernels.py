@@ -1,4 +1,5 @@
-"""Compile the shipped Triton configurations with no GPU, and fail on shared memory over a chip's limit.
+"""Compile the shipped Triton configurations with no GPU, and fail on shared memory over a chip's limit, or on a
+miscompile whose only remedy is slow code.
 
     python -m tests.compile_kernels [--all] [chip ...]
 
@@ -7,6 +8,7 @@ By default each chip gets the configurations that use the most shared memory. `-
 
 import os
 import sys
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
@@ -51,6 +53,9 @@ def cases(chip, everything):
     step = steps.as_step(half.attention(1, (64, 600), (8, 2), (128, 128), sinks=True))
     step = step.with_(cu_seqlens=numbers[0, :3], lengths=numbers[0, :2], pages=numbers.view(2, 32))
     yield "attention_step, mixed", step
+    drafts = steps.as_step(half.causal_conv((2, 4, 512), state=True)).with_(slots=numbers[0, :2])
+    yield "causal_conv_step on slots", drafts.with_(initial_slots=numbers[0, :2].long())
+    yield "causal_conv_step on drafts", drafts.with_(token_slots=numbers[0, :8].view(2, 4))
     yield "attention_step, 8 bits", step.with_(**{x: step[x].to(torch.float8_e4m3fn) for x in ("k_cache", "v_cache")})
     if chip == "sm_90":
         hopper = dict(backend="hopper", bounds=[0, 1, 4096])
@@ -74,7 +79,9 @@ def cases(chip, everything):
 
 def compile_case(job):
     chip, name, case = job
-    binaries = offline.binaries(chip, case)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "seqmix.*miscompiles")
+        binaries = offline.binaries(chip, case)
     shared, limit = max(binary.metadata.shared for binary in binaries), offline.CHIPS[chip][1].shared_bytes
     verdict = "" if shared <= limit else " TOO MANY"
     print(f"{chip:7} {name:36} {len(binaries):2} kernels, {shared:6} of {limit} bytes{verdict}", flush=True)

@@ -41,7 +41,15 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--random-cases", type=int, default=0, help="how many random calls to try on each back end")
+    parser.addoption("--as-chip", choices=("sm_80", "sm_89"), help="plan and lower as for this chip, on a newer GPU")
     parser.addoption("--thorough", action="store_true", help="run every case in every dtype on Triton's interpreter")
+
+
+def pytest_configure(config):
+    if chip := config.getoption("--as-chip"):
+        from tests.support import offline
+
+        offline.lower_as(chip)
 
 
 def backend_of(test):
@@ -65,6 +73,8 @@ def other_dtypes(tests):
 
 def pytest_collection_modifyitems(config, items):
     left_out = set() if config.getoption("--thorough") else other_dtypes(items)
+    if config.getoption("--as-chip"):
+        left_out |= {test for test in items if backend_of(test) != "triton"}
     items[:] = [test for test in items if test not in left_out]
     gc.freeze()  # so that no later collection walks all that has been imported
 

@@ -1,5 +1,6 @@
 """Compiling the Triton kernels for a chip that is not there."""
 
+import os
 from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
@@ -45,6 +46,15 @@ def planning_for(chip):
         mock.patch.object(launch, "uncompilable", lambda *kernels: None),
     ):
         yield
+
+
+def lower_as(chip):
+    """From now on, Triton's tiles and instructions are those for an older chip, which a newer one can run too."""
+    target, gpu = CHIPS[chip]
+    os.environ["TRITON_OVERRIDE_ARCH"] = f"sm{target.arch}"
+    describe, unavailable = hardware._describe, backends.unavailable
+    hardware._describe = lambda device: describe(device)._replace(arch=gpu.arch, shared_bytes=gpu.shared_bytes)
+    backends.unavailable = lambda name, device: f"this is {chip}" if name == "hopper" else unavailable(name, device)
 
 
 def binaries(chip, case):

@@ -17,6 +17,11 @@ class Gpu(NamedTuple):
         return self.arch == 90
 
     @property
+    def has_tensor_memory(self) -> bool:
+        """Whether its products are tcgen05's, as on data-centre Blackwell."""
+        return 100 <= self.arch < 120
+
+    @property
     def roomy(self) -> bool:
         """Whether it has a data-centre GPU's shared memory, in which kernels can hold several stages of large tiles."""
         return self.shared_bytes >= 160 * 1024

@@ -32,9 +32,14 @@ def allocator(device: torch.device) -> Callable[[Any, Any, torch.dtype], Tensor]
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
+def version_of(release: str) -> tuple[int, ...]:
+    """Its major and minor number."""
+    return tuple(map(int, release.split(".")[:2]))
+
+
 def can_launch_binaries(triton_version: str) -> bool:
     """Whether `binary_launcher` serves. If not, each launch goes through Triton's own `kernel[grid](...)`."""
-    return torch.version.hip is None and tuple(map(int, triton_version.split(".")[:2])) <= _LAST_KNOWN_TRITON
+    return torch.version.hip is None and version_of(triton_version) <= _LAST_KNOWN_TRITON
 
 
 def binary_launcher(binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:

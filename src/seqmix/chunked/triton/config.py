@@ -87,7 +87,9 @@ def choose(
         **shared, formula=kind.formula, normalize=normalize, key_block=min(keys, 128) if whole_keys else key_block,
         registers=_PREPARE_REGISTERS if whole_keys and tuned else None,
     )  # fmt: skip
-    sweep = Sweep(**shared, value_block=value_block, stages=stages)
+    # With tcgen05, every Triton may miscompile a pipelined loop that decays its accumulator and also multiplies by it
+    # (triton#10993).
+    sweep = Sweep(**shared, value_block=value_block, stages=1 if gpu.has_tensor_memory else stages)
     if tuned and values % 128 == 0:
         sweep = Sweep(**shared, value_block=128, warps=8, stages=2 if channel else 3)
     # A gate per channel needs the registers that narrower blocks free, but with one block of values they miscompile.

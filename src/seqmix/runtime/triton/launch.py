@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 
 from seqmix.runtime import private
-from seqmix.runtime.backends import interpreting
+from seqmix.runtime.backends import interpreting, warn_once
 from seqmix.runtime.plans.buffers import Array, Buffer
 from seqmix.runtime.plans.plan import Launch, Plan
 from seqmix.runtime.plans.symbols import code_of, value_of
@@ -57,7 +57,7 @@ class Kernel:
         self.parameters = list(inspect.signature(function).parameters)[:-1]
         self.jit = triton.jit(function, do_not_specialize=sizes, repr=lambda _: name)
         self._interpreted = interpreting()
-        self._broken: dict[str, bool] = {}
+        self._remedies: dict[str, miscompiles.Remedy | None] = {}  # by a binary's hash
 
     def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
         implied = {f"{name}_strides": x and x.stride() for name, x in arguments.items() if isinstance(x, Buffer | None)}
@@ -66,23 +66,32 @@ class Kernel:
             raise TypeError(f"{self.name} takes {self.parameters}, and got or missed {wrong}")
         return {name: given[name] for name in self.parameters}
 
-    def warm_up(self, launch: Launch, **remedy: str) -> tuple[Any, dict[str, Any]]:
+    def warm_up(self, launch: Launch, **remedy: Any) -> tuple[Any, dict[str, Any]]:
         """A binary, and the options that gave it. This makes what Triton compiles for into conditions of the plan."""
         config, examples = launch.config, [_example(x, name not in self._sizes) for name, x in launch.arguments.items()]
         options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": True}
         if getattr(config, "registers", None):
             options["maxnreg"] = config.registers
-        return self.jit.warmup(*examples, Constants(config), grid=(1,), **options, **remedy), options | remedy
+        options |= remedy
+        return self.jit.warmup(*examples, Constants(config), grid=(1,), **options), options
 
     def compile(self, launch: Launch) -> tuple[Any, dict[str, Any]]:
         """`warm_up`, to a binary that is free of the known miscompiles."""
-        for remedy in ({}, {"ptx_options": miscompiles.REMEDY}):
-            binary, options = self.warm_up(launch, **remedy)
-            if binary.hash not in self._broken:
-                self._broken[binary.hash] = miscompiles.is_miscompiled(binary)
-            if not self._broken[binary.hash]:
-                return binary, options
-        raise RuntimeError(f"Triton {triton.__version__} miscompiles {self.name} with {launch.config}; upgrade Triton")
+        binary, options = self.warm_up(launch)
+        if (remedy := self._remedy_for(binary)) is None:
+            return binary, options
+        binary, options = self.warm_up(launch, **remedy.options)
+        fault = f"Triton {triton.__version__} miscompiles {self.name} with {launch.config}"
+        if self._remedy_for(binary) is not None:
+            raise RuntimeError(f"{fault}; upgrade Triton")
+        if remedy.warning is not None:
+            warn_once("seqmix", f"{fault}, {remedy.warning}; upgrade Triton")
+        return binary, options
+
+    def _remedy_for(self, binary: Any) -> miscompiles.Remedy | None:
+        if binary.hash not in self._remedies:
+            self._remedies[binary.hash] = miscompiles.remedy_for(binary)
+        return self._remedies[binary.hash]
 
     def statement(self, launch: Launch, writer: Writer) -> str:
         refer, programs, arguments = writer.scope.refer, code_of(launch.programs), launch.arguments.values()

@@ -87,22 +87,22 @@ def forward(key_size: int, value_size: int, aligned: bool, far: bool, softcap: b
 def backward(key_size: int, value_size: int, crowded: bool = False, ranged: bool = False) -> tuple[Tiles, ...]:
     """One kernel if a warpgroup can hold both dK and dV, and else two. Dropout or a softcap make it `crowded`.
 
-    If it is `ranged`, each stage also holds its queries' ranges.
+    If it is `ranged`, each stage also holds its queries' ranges, so a third needs room beside the tiles.
     """
     keys, values, channels = _kibibytes(key_size), _kibibytes(value_size), width(key_size) + width(value_size)
     if channels > 256 and (key_size > 192 or value_size > 128):
-        own_keys = KeyGradients(stages=min((_ROOM - ranged - 4 * _BOX) // (keys + values) - 1, 3))
+        own_keys = KeyGradients(stages=2 + (_ROOM - ranged - 4 * _BOX >= 4 * (keys + values)))
         stages = 3 if 5 * (keys + values) <= _ROOM else 2
         value_stages = min((_ROOM - 2 * (keys + values) - stages * keys) // values, stages)
         return own_keys, QueryGradients(stages=stages, value_stages=value_stages)
     sums, scores = width(key_size) // 4, 2 * _BOX
-    spare = _ROOM - ranged - 4 * (keys + values) - sums - scores
+    spare = _ROOM - 4 * (keys + values) - sums - scores
     score_stages = 1 + (spare >= scores)
     spare -= (score_stages - 1) * scores
     sum_stages = 1 + (spare >= sums)
     spare -= (sum_stages - 1) * sums
     tiles = Backward(
-        stages=2 + min(spare // (keys + values), 1),
+        stages=1 if spare < 0 else 2 + (spare - ranged >= keys + values),
         score_stages=score_stages,
         sum_stages=sum_stages,
         alternates=width(key_size) < 128,
