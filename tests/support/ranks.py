@@ -7,13 +7,17 @@ A part is an operator, "layers" or "meta". On a GPU the parts are separate tests
 
 import copy
 import datetime
+import functools
 import os
 import sys
+from itertools import pairwise
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
@@ -32,6 +36,7 @@ PER_TOKEN = "q", "k", "v", "beta", "log_decay", "gates", "inputs", "x"
 SPLITS = {1: [(160,)], 2: [(80, 80), (159, 1), (0, 160)], 3: [(48, 64, 48), (79, 1, 80), (96, 0, 64)]}
 # Sequences that pass through a shard, end at a cut, are empty, and leave tokens over.
 PACKINGS = [None, [0, 30, 150, 160], [2, 48, 48, 80, 81, 97, 155]]
+PADDED = [0, 30, 150, -1, 0]
 
 
 def calls(make, bounds, state=False):
@@ -112,6 +117,61 @@ def check_compiled(device, splits):
         for case in (make.scan((2, LENGTH, 4)), make.causal_conv((1, LENGTH, 4), bounds=PACKINGS[1])):
             if PART in (None, case.operator):
                 check_operator(case, list(splits[-1]), lambda f: compiled(f, "inductor"), shard_lengths=splits[-1])
+
+
+def check_order(device, lengths):
+    """Ranks must run their collectives in one order, though Inductor schedules each rank's graph in its own way."""
+    case = Maker(torch.float64, device).scan((2, LENGTH, 4))
+    gates, inputs = (x.requires_grad_() for x in (case["gates"] ** 0.1, case["inputs"]))
+
+    def both_ways(scan, a, x, **more):
+        ahead = checkpoint(scan, a, x, **more, use_reentrant=False)
+        return scan(a, 2 * x, reverse=True, **more) * scan(a, x.sin(), **more) + ahead
+
+    def split(a, x):
+        return both_ways(distributed.scan, a, x, shard_lengths=lengths)
+
+    def check_chain(graph, example):
+        collectives = [node for node in graph.graph.nodes if "_after" in str(node.args[1:2])]
+        assert len(collectives) == 3
+        for before, node in pairwise(collectives):
+            assert node.args[2].args[0] is before
+        return make_boxed_func(graph)
+
+    want = both_ways(seqmix.scan, gates, inputs)
+    d_want = torch.autograd.grad(want.square().sum(), (gates, inputs))
+    for backend in (aot_autograd(fw_compiler=check_chain, bw_compiler=check_chain), "inductor"):
+        with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
+            got = compiled(split, backend)(shard(gates, lengths), shard(inputs, lengths))
+            d_got = torch.autograd.grad(got.square().sum(), (gates, inputs))
+        torch.testing.assert_close(got, shard(want, lengths))
+        torch.testing.assert_close([summed(x) for x in d_got], list(d_want))
+
+
+def check_boundaries(device, lengths):
+    """A padded tail means empty sequences, and on a GPU bad boundaries give NaN."""
+    for case in calls(Maker(torch.bfloat16 if device == "cuda" else torch.float64, device), PADDED, state=True):
+        check_operator(case, lengths)
+        own = {name: shard(x, lengths) for name, x in case.floats.items() if name in PER_TOKEN}
+        own["cu_seqlens"] = case["cu_seqlens"].new_tensor([0, 150, 30, 160, 160])
+        with (
+            mock.patch("seqmix.distributed.agreement._check_boundaries"),
+            mock.patch("seqmix.runtime.registration.Registered.check_values"),
+        ):
+            out = getattr(distributed, case.operator)(**case.arguments | own, shard_lengths=lengths)
+        assert (out[0] if isinstance(out, tuple) else out).isnan().all()
+
+
+def check_graphs(device, lengths):
+    for case in calls(Maker(torch.bfloat16, device), PACKINGS[1]):
+        own = {name: shard(x, lengths) for name, x in case.floats.items() if name in PER_TOKEN}
+        run = functools.partial(getattr(distributed, case.operator), **case.arguments | own, shard_lengths=lengths)
+        run()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            captured = run()
+        case["cu_seqlens"][1] = 77
+        graph.replay()
+        torch.testing.assert_close(captured, run(), rtol=0, atol=0)
 
 
 def check_no_waiting(device, lengths):
@@ -277,8 +337,10 @@ def main(store, rank, size, device, backend):
     dist.init_process_group(backend, f"file://{store}", timeout=wait, world_size=int(size), rank=int(rank))
     splits = SPLITS[int(size)]
     check_operators(device, splits)
+    check_boundaries(device, list(splits[0]))
     if backend == "nccl":
         check_no_waiting(device, list(splits[0]))
+        check_graphs(device, list(splits[0]))
     else:
         check_isolation(device, list(splits[0]))
     if device == "cpu":
@@ -290,6 +352,8 @@ def main(store, rank, size, device, backend):
         check_layers(device, list(splits[1]))
     if (device, size) == ("cpu", "2") or backend == "nccl":
         check_compiled(device, splits)
+        if PART in (None, "scan"):
+            check_order(device, list(splits[0]))
         if PART in (None, "layers"):
             check_compiled_layers(device, list(splits[0]))
         if PART in (None, "meta"):

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from seqmix.distributed.collectives import gather
 from seqmix.runtime import sequences
-from seqmix.runtime.effects import Effect
+from seqmix.runtime.effects import Collective, Effect
+
+INVALID = -2  # as a boundary, it makes an operator give NaN
 
 
-@Effect
+@Collective
 def exchange_lengths(
     tensors: list[Tensor], names: str, time: int, flags: str, cu_seqlens: Tensor | None, given: list[int] | None,
     ranks: int, group: str,
@@ -49,17 +51,22 @@ def exchange_lengths(
 
 @Effect
 def place_boundaries(cu_seqlens: Tensor, lengths: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
-    """The sequences' boundaries and the shards', as int64 on `device`. Neither copy waits for it."""
+    """The sequences' canonical boundaries and the shards', as int64 on `device`. Nothing waits for it.
+
+    Invalid boundaries that lie on a GPU all become INVALID.
+    """
     if cu_seqlens.is_cpu:
         _check_boundaries(cu_seqlens, lengths)
-    cuts = torch.tensor([0, *accumulate(lengths)], device="cpu")
-    # The copy on the CPU is ours: the caller's may be pinned, and be changed before the GPU has read it.
-    bounds = cu_seqlens.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
-    return bounds.to(device, non_blocking=True), cuts.to(device, non_blocking=True)
+    # A graph would keep reading the host's copy of the cuts, so they are filled in one by one.
+    cuts = torch.zeros(len(lengths) + 1, dtype=torch.int64, device=device)
+    for rank, end in enumerate(accumulate(lengths), 1):
+        cuts[rank].fill_(end)
+    bounds = torch.where(sequences.is_valid(cu_seqlens, sum(lengths)), sequences.canonical(cu_seqlens), INVALID)
+    return bounds.to(device, non_blocking=True), cuts
 
 
 def _check_boundaries(cu_seqlens: Tensor, lengths: list[int]) -> None:
-    total, end = sum(lengths), int(cu_seqlens[-1])
+    total, end = sum(lengths), int(cu_seqlens.max())
     sequences.check_boundaries("cu_seqlens", cu_seqlens, total)
     if end <= total - next((n for n in reversed(lengths) if n), 0) < total:
         warnings.warn(
@@ -69,7 +76,7 @@ def _check_boundaries(cu_seqlens: Tensor, lengths: list[int]) -> None:
         )
 
 
-@exchange_lengths.op.register_fake
+@exchange_lengths.register_fake
 def _(
     tensors: list[Tensor], names: str, time: int, flags: str, cu_seqlens: Tensor | None, given: list[int] | None,
     ranks: int, group: str,

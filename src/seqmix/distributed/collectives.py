@@ -1,7 +1,7 @@
 """Collectives with gradients, as operators that a compiler neither drops nor reorders.
 
 Ranks compile different graphs, and one may use nothing of a collective in which it must still take part. PyTorch's
-functional collectives are pure, so such a one would be dropped. These are declared to have an ordered effect.
+functional collectives are pure, so such a one would be dropped. These are effects, chained by a token.
 """
 
 from typing import Any
@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from seqmix.runtime import private
-from seqmix.runtime.effects import Effect
+from seqmix.runtime.effects import Collective
 
 
-@Effect
+@Collective
 def gather(x: Tensor, ranks: int, group: str) -> Tensor:
     """Every rank's `x`, stacked."""
     parts = x.new_empty((ranks, *x.shape))
@@ -22,7 +22,7 @@ def gather(x: Tensor, ranks: int, group: str) -> Tensor:
     return parts
 
 
-@Effect
+@Collective
 def add_up(x: Tensor, group: str) -> Tensor:
     """The sum of every rank's `x`."""
     total = x.clone(memory_format=torch.contiguous_format)
@@ -30,7 +30,7 @@ def add_up(x: Tensor, group: str) -> Tensor:
     return total
 
 
-@Effect
+@Collective
 def trade(flat: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
     """Send each rank so many elements of `flat`, and receive so many from each."""
     result = flat.new_empty(sum(received))
@@ -38,31 +38,17 @@ def trade(flat: Tensor, sent: list[int], received: list[int], group: str) -> Ten
     return result
 
 
-def _keep_options(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.options = inputs[1:]
-
-
-def _gather_backward(ctx: Any, d_parts: Tensor) -> tuple[Tensor, None, None]:
-    ranks, group = ctx.options
+def _gather_gradient(d_parts: Tensor, ranks: int, group: str) -> Tensor:
     sizes = [d_parts[0].numel()] * ranks
-    return trade(d_parts.flatten(), sizes, sizes, group).view(d_parts.shape).sum(0), None, None
+    return trade(d_parts.flatten(), sizes, sizes, group).view(d_parts.shape).sum(0)
 
 
-def _add_up_backward(ctx: Any, d_total: Tensor) -> tuple[Tensor, None]:
-    return add_up(d_total, *ctx.options), None
-
-
-def _trade_backward(ctx: Any, d_result: Tensor) -> tuple[Tensor, None, None, None]:
-    sent, received, group = ctx.options
-    return trade(d_result, received, sent, group), None, None, None
-
-
-gather.op.register_fake(lambda x, ranks, group: x.new_empty((ranks, *x.shape)))
-add_up.op.register_fake(lambda x, group: x.new_empty(x.shape))
-trade.op.register_fake(lambda flat, sent, received, group: flat.new_empty(sum(received)))
-gather.op.register_autograd(_gather_backward, setup_context=_keep_options)
-add_up.op.register_autograd(_add_up_backward, setup_context=_keep_options)
-trade.op.register_autograd(_trade_backward, setup_context=_keep_options)
+gather.register_fake(lambda x, ranks, group: x.new_empty((ranks, *x.shape)))
+add_up.register_fake(lambda x, group: x.new_empty(x.shape))
+trade.register_fake(lambda flat, sent, received, group: flat.new_empty(sum(received)))
+gather.register_gradient(_gather_gradient)
+add_up.register_gradient(add_up)
+trade.register_gradient(lambda d_result, sent, received, group: trade(d_result, received, sent, group))
 
 
 class _Tie(torch.autograd.Function):

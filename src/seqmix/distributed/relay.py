@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqmix.distributed.agreement import INVALID
 from seqmix.distributed.collectives import add_up, gather, tied
 from seqmix.distributed.shards import Shards
 
@@ -37,6 +38,7 @@ class Relay:
         self.leaving = self.passing = None
         if shards.bounds is not None and shards.cuts is not None:
             bounds, cuts, rank = shards.bounds, shards.cuts[:, None], shards.rank
+            self._valid = bounds[0] != INVALID
             crosses = (bounds[:-1] < cuts) & (cuts < bounds[1:])  # [cuts, sequences]
             self._enters, self._leaves = crosses[rank + reverse], crosses[rank + 1 - reverse]
             self._passes = (crosses[:-1] & crosses[1:]).any(1)  # for each rank
@@ -83,7 +85,7 @@ class Relay:
         if entering is not None:
             states = _where(self._enters[own], entering, 0 if states is None else states)
         bounds = self._own_bounds[own.start : None if own.stop is None else own.stop + 1]
-        return {"initial_state": states, "cu_seqlens": bounds}
+        return {"initial_state": states, "cu_seqlens": torch.where(self._valid, bounds, INVALID)}
 
     def _ended_here(self, states: Tensor) -> Tensor:
         """All sequences' final states, with zeros for those that end on another rank."""

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from seqmix.distributed.agreement import exchange_lengths, place_boundaries
-from seqmix.runtime import checks
+from seqmix.runtime import checks, sequences
 
 Group = dist.ProcessGroup | None
 
@@ -51,7 +51,7 @@ class Shards:
         if cu_seqlens is not None:
             self.bounds, self.cuts = place_boundaries(cu_seqlens, self.lengths, x.device)
             if cu_seqlens.is_cpu and not torch.compiler.is_compiling():
-                self.own = self._own_sequences(cu_seqlens.tolist())
+                self.own = self._own_sequences(sequences.canonical(cu_seqlens).tolist())
 
     def _own_sequences(self, bounds: list[int]) -> slice:
         end = self.first_token + self.lengths[self.rank]

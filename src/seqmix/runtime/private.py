@@ -111,5 +111,10 @@ def backward_pass() -> int:
     return _C._current_graph_task_id()
 
 
+def current_trace() -> Any:
+    """An object that lasts as long as the graph which AOTAutograd is now recording, or None."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FUNCTIONAL)
+
+
 def process_group(name: Any) -> Any:
     return dist.distributed_c10d._resolve_process_group(name)

@@ -79,7 +79,7 @@ class StepOperator(Registered):
         if problem.out is not None and overlap.may_overlap_itself(problem.out):
             raise ValueError(f"out must give each element its own memory, got strides {problem.out.stride()}")
         inputs = {name: x for name, x in zip(problem._fields, problem[: self.tensors]) if name not in self._mutates}
-        copies = {}
+        copies: dict[str, Any] = {}
         for name, pool in zip(self._mutates, problem.written):
             if overlap.may_overlap_itself(pool):
                 raise ValueError(f"{name} must give each element its own memory, got strides {pool.stride()}")

@@ -95,7 +95,8 @@ class Kernel:
 
     def statement(self, launch: Launch, writer: Writer) -> str:
         refer, programs, arguments = writer.scope.refer, code_of(launch.programs), launch.arguments.values()
-        binary, options = None, {}
+        binary: Any = None
+        options: dict[str, Any] = {}
         if not self._interpreted:  # in a context of their own, as the caller may be in Triton's AsyncCompileMode too
             contextvars.Context().run(_compile_side_by_side, launch, writer.plan)
             binary, options = contextvars.Context().run(self.compile, launch)
