@@ -57,3 +57,10 @@ print(fla.__version__)
 def test_flas_own_models_train_on_a_cpu(order):
     result = python(PROGRAMS / "with_fla.py", order, path=PEERS, CUDA_VISIBLE_DEVICES="")
     assert "the installed package stays" in result.stdout
+
+
+def test_an_empty_entry_of_the_path_stays():
+    program = "import os, seqmix; seqmix.compat.install(); print(os.environ['PYTHONPATH'])"
+    path = os.environ["PYTHONPATH"] + os.pathsep
+    done = subprocess.run([sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": path}, capture_output=True)
+    assert done.stdout.decode().strip().endswith(os.pathsep + path)

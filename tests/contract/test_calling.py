@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -117,3 +118,42 @@ def test_side_streams_in_two_threads(target, operator):
 def test_a_gpu_that_is_not_current(target, operator):
     case = sample(operator, target)
     assert torch.equal(case(**{name: x.to("cuda:1") for name, x in case.floats.items()})[0].cpu(), case()[0].cpu())
+
+
+@over(MAIN)
+def test_numpys_numbers_serve_for_every_option(target):
+    make, number, integer = target.make, np.float64, np.int64
+    limit = tuple(np.array([0, np.inf]))
+    for case, options in (
+        (make.linear_attention(gate="step"), dict(dt_limit=limit, scale=np.float32(0.5))),
+        (make.delta_rule(formula="bounded", beta_logits=True), dict(beta_scale=integer(2), lower_bound=number(-3))),
+        (make.attention(), dict(window=(integer(9), np.int32(0)), softcap=number(3), scale=np.float16(0.25))),
+        (make.causal_conv(), dict(dilation=integer(2))),
+        (make.scan(), dict(dim=integer(1), reverse=np.True_)),
+        (make.gated_rms_norm(), dict(eps=number(1e-3), group_size=integer(32))),
+        (make.beta_sigmoid(), dict(scale=number(2))),
+    )[: 3 if target.backend == "hopper" else None]:
+        plain = {name: np.array(x).tolist() for name, x in options.items()}
+        assert torch.equal(case(**options, backend=target.backend), case(**plain, backend=target.backend))
+
+
+@over(ON_GPU)
+@over_operators
+def test_a_green_context(target, operator):
+    """Kernels that wait for one another must also finish on a few of the GPU's processors."""
+    from torch.cuda.green_contexts import GreenContext
+
+    heads = {} if operator in ("scan", "conv") else dict(heads=(32, 8) if operator == "attention" else (8, 32))
+    case = sample(operator, target, 1024, 5, **heads)
+    want = compare.evaluate(case)
+    for processors in (8, 64):
+        context = GreenContext.create(num_sms=processors, device_id=0)
+        context.set_context()
+        try:
+            found = [compare.evaluate(case) for _ in range(3)]
+            torch.cuda.synchronize()
+        finally:
+            context.pop_context()
+        for got in found:
+            for name in want:
+                target.close(got[name], want[name])

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seqmix
-from seqmix.verify import oracle
+from seqmix.verify import compare, oracle
 from seqmix.verify.cases import Maker
 from tests.support.targets import ALL, MAIN, ON_GPU, over
 
@@ -146,3 +146,50 @@ def test_complex_numbers(target, bounds, dim, reverse, log_gates):
         found.append([*results, *torch.autograd.grad(results, leaves, [inputs.to(dtype), initial.to(dtype)])])
     for got, want in zip(*found):
         assert (got - want).abs().max() < 1e-5 * want.abs().max()
+
+
+@over(MAIN[:2] + ON_GPU[:1])
+@pytest.mark.parametrize("log_gates", [False, True])
+def test_a_long_complex_memory(target, log_gates):
+    make = Maker(torch.float32, target.device)
+    gates = torch.polar(torch.full((1, 1, 4), 0.9999, device=target.device), 3 * make.normal(1, 1, 4))
+    gates, inputs = gates.log() if log_gates else gates, torch.complex(*make.normal(2, 1, 20_000, 4))
+    got = seqmix.scan(gates, inputs, log_gates=log_gates, backend=target.backend).cpu()
+    want = oracle.scan(gates.cpu().cdouble(), inputs.cpu().cdouble(), log_gates=log_gates)
+    assert (got - want).norm() < 2e-5 * want.norm()
+
+
+def test_a_long_memory_in_pytorch():
+    gates, inputs = torch.tensor([0.9997, 0.9998, 0.99993]), Maker().normal(1, 20_000, 3)
+    assert compare.error(seqmix.scan(gates, inputs), oracle.scan(gates.double(), inputs.double())).whole < 2e-6
+
+
+@over(MAIN[:2] + ON_GPU[:1])
+@pytest.mark.parametrize("log_gates", [False, True])
+def test_complex_padding_and_boundaries(target, log_gates, unchecked):
+    make = Maker(torch.float32, target.device)
+    logs, inputs = (torch.complex(-make.normal(1, 40, 3).abs(), make.normal(1, 40, 3)) for _ in "ab")
+    leaves = [logs if log_gates else logs.exp(), inputs]
+    for x in leaves:
+        x[:, :2] = x[:, 30:] = torch.nan
+        x.requires_grad_()
+
+    def run(*bounds):
+        out = seqmix.scan(*leaves, log_gates=log_gates, cu_seqlens=make.boundaries(bounds), backend=target.backend)
+        return out, *torch.autograd.grad(out, leaves, torch.ones_like(out))
+
+    for x, padded, bad in zip(run(2, 9, 30), run(2, 9, 30, 0, -1), run(2, 30, 9)):
+        assert (x[:, :2] == 0).all() and (x[:, 30:] == 0).all() and x.isfinite().all()
+        assert torch.equal(x, padded)
+        assert bad.isnan().all()
+
+
+@over(ON_GPU[:1])
+def test_the_complex_scan_replays_in_a_graph(target):
+    gates, inputs = torch.complex(*Maker(torch.float32, target.device).normal(2, 2, 1, 50, 3) / 3)
+    seqmix.scan(gates, inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = seqmix.scan(gates, inputs)
+    inputs.mul_(2)
+    graph.replay()
+    assert torch.equal(out, seqmix.scan(gates, inputs))

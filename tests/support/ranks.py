@@ -154,10 +154,7 @@ def check_boundaries(device, lengths):
         check_operator(case, lengths)
         own = {name: shard(x, lengths) for name, x in case.floats.items() if name in PER_TOKEN}
         own["cu_seqlens"] = case["cu_seqlens"].new_tensor([0, 150, 30, 160, 160])
-        with (
-            mock.patch("seqmix.distributed.agreement._check_boundaries"),
-            mock.patch("seqmix.runtime.registration.Registered.check_values"),
-        ):
+        with mock.patch("seqmix.runtime.sequences.check_boundaries"):  # as on a GPU
             out = getattr(distributed, case.operator)(**case.arguments | own, shard_lengths=lengths)
         assert (out[0] if isinstance(out, tuple) else out).isnan().all()
 

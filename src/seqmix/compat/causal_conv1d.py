@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import seqmix
-from seqmix.runtime import checks
+from seqmix.runtime import checks, sequences
 from seqmix.runtime.slots import check_range, check_writers
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update", "causal_conv1d_varlen_states"]
@@ -48,6 +48,8 @@ def causal_conv1d_update(
 
     With `cache_seqlens` [batch] it is a ring, in which token t has the place t % kept.
     """
+    checks.check_tensor("conv_state", conv_state)
+    conv_state = conv_state.detach()  # it may have come from a prefill with gradients on
     if cache_seqlens is not None:
         checks.check_integers("cache_seqlens", cache_seqlens, x.device, "[batch]", x.shape[:1])
         checks.check_float("conv_state", conv_state, x.device)
@@ -69,8 +71,10 @@ def causal_conv1d_update(
 def causal_conv1d_varlen_states(x: Tensor, cu_seqlens: Tensor, state_len: int) -> Tensor:
     """From packed tokens [total, channels], each sequence's last ones as [sequences, channels, state_len]."""
     checks.check_cu_seqlens("cu_seqlens", cu_seqlens, x.device, 1)
-    tokens = cu_seqlens[1:, None] + torch.arange(-state_len, 0, device=x.device)
-    return x[tokens.clamp(min=0)].where((tokens >= cu_seqlens[:-1, None])[..., None], 0).mT
+    bounds = sequences.checked("cu_seqlens", cu_seqlens, len(x))
+    tokens = bounds[1:, None] + torch.arange(-state_len, 0, device=x.device)
+    states = x[tokens.clamp(min=0)].where((tokens >= bounds[:-1, None])[..., None], 0)
+    return states.masked_fill(bounds[0] == sequences.INVALID, torch.nan).mT
 
 
 def _update_ring(
@@ -79,10 +83,11 @@ def _update_ring(
     """Unroll each ring, oldest token first, take the step on that copy, and roll it back."""
     rows = torch.arange(len(x), device=x.device)
     slots = rows if slots is None else slots.long()
-    live, kept = (slots >= 0) & (slots < len(rings)), rings.shape[2]
+    refused = (slots >= len(rings)) | ((slots >= 0) & ((slots == slots[:, None]).sum(1) > 1))
+    live, kept = (slots >= 0) & ~refused, rings.shape[2]
     places = (lengths[:, None, None] + torch.arange(kept, device=x.device)).expand(-1, rings.shape[1], -1)
     state = rings[slots * live].gather(2, places % kept)
     out = causal_conv1d_update(x, state, *options, conv_state_indices=rows.where(live, -1))
     tokens = 1 if x.dim() == 2 else x.shape[2]
     rings[slots[live]] = state.scatter(2, (places + tokens) % kept, state)[live]
-    return out
+    return out.masked_fill(refused.view(-1, *[1] * (out.dim() - 1)), torch.nan)

@@ -12,7 +12,7 @@ import seqmix
 from seqmix.compat.norms import Norm, normalized
 from seqmix.nn.projection import convolve_parts
 from seqmix.ops.linear.reference import mamba_steps
-from seqmix.runtime import checks
+from seqmix.runtime import checks, sequences
 from seqmix.runtime.precision import wide
 
 __all__ = [
@@ -52,19 +52,36 @@ def mamba_chunk_scan_combined(
     checks.check_optional("z", z, x.device, "like x", x.shape)
     if return_varlen_states and cu_seqlens is None:
         raise ValueError("return_varlen_states needs cu_seqlens, got None")
-    tensors = C.to(x.dtype), B.to(x.dtype), x
+    tensors = _operands(C, B, x, z)
     options: dict[str, Any] = {
         "scale": 1.0,
         "D": D,
         "initial_state": None if initial_states is None else initial_states.mT,
     }
     options |= _gates(dt, A, dt_bias, dt_softplus, dt_limit, seq_idx)
-    results = seqmix.linear_attention(*tensors, **options, return_state=return_final_states)
+    with torch.autocast(x.device.type, enabled=False):
+        results = seqmix.linear_attention(*tensors, **options, return_state=return_final_states)
     out, states = (results[0], [results[1]]) if return_final_states else (results, [])
     if return_varlen_states and cu_seqlens is not None:
-        states.append(_states_at(cu_seqlens, tensors, options))
-    out = out if z is None else out * F.silu(z)
+        states.append(_states_at(cu_seqlens, tensors, options).to(state_dtype or C.dtype))
+    out = _gated(out, z, x)
     return (out, *(state.mT.to(state_dtype or state.dtype).contiguous() for state in states)) if states else out
+
+
+def _operands(C: Tensor, B: Tensor, x: Tensor, z: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v in one dtype. A gate may bring a result back into float16's range, so it comes before rounding."""
+    dtype = _result_dtype(x)
+    dtype = torch.float32 if z is not None and dtype == torch.float16 else dtype
+    return C.to(dtype), B.to(dtype), x.to(dtype)
+
+
+def _result_dtype(x: Tensor) -> torch.dtype:
+    narrowed = x.dtype != torch.float64 and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if narrowed else x.dtype
+
+
+def _gated(out: Tensor, z: Tensor | None, x: Tensor) -> Tensor:
+    return out if z is None else (out * F.silu(z.to(torch.promote_types(z.dtype, out.dtype)))).to(_result_dtype(x))
 
 
 def _gates(
@@ -88,10 +105,11 @@ def _states_at(cu_seqlens: Tensor, tensors: tuple[Tensor, Tensor, Tensor], optio
     pool = v.new_zeros(count + 1, v.shape[2], q.shape[3], v.shape[3], dtype=wide(v))
     if initial is not None:
         pool[:1] = initial
-    slots = torch.where(cu_seqlens.diff() > 0, torch.arange(1, count + 1, device=v.device), -1)
+    bounds = sequences.checked("cu_seqlens", cu_seqlens, v.shape[1])  # as counts, INVALID ones give NaN
+    slots = torch.where((bounds.diff() > 0) | (bounds[1:] < 0), torch.arange(1, count + 1, device=v.device), -1)
     rest = {name: x for name, x in options.items() if name != "initial_state"}
     seqmix.linear_attention_step(
-        *tensors, **rest, state=pool, snapshot_counts=cu_seqlens[None, 1:], snapshot_slots=slots[None]
+        *tensors, **rest, state=pool, snapshot_counts=bounds[None, 1:], snapshot_slots=slots[None]
     )
     return pool[1:]
 
@@ -133,14 +151,13 @@ def mamba_split_conv1d_scan_combined(
     mlp, z, *parts, dt = zxbcdt.split(sizes, -1)
     convolved = convolve_parts(parts, conv1d_weight, conv1d_bias, activation=activation and "silu", seq_idx=seq_idx)
     x, B, C = (part.unflatten(-1, (count, -1)) for part, count in zip(convolved, (heads, ngroups, ngroups)))
+    gate = z.unflatten(-1, (heads, size)) if rmsnorm_weight is None else None
     results = mamba_chunk_scan_combined(
-        x, dt, A, B, C, chunk_size, D, None, dt_bias, initial_states, seq_idx, None, True, dt_limit,
+        x, dt, A, B, C, chunk_size, D, gate, dt_bias, initial_states, seq_idx, None, True, dt_limit,
         return_final_states, state_dtype=state_dtype,
     )  # fmt: skip
     out = (results[0] if return_final_states else results).flatten(2)
-    if rmsnorm_weight is None:
-        out = out * F.silu(z)
-    else:
+    if rmsnorm_weight is not None:
         out = rmsnorm_fn(out, rmsnorm_weight, None, z, rmsnorm_eps, inner // ngroups, norm_before_gate)
     if extra:
         value, gate = mlp.chunk(2, -1)
@@ -169,24 +186,27 @@ def selective_state_update(
 
     Mamba-2's dt, A and bias are expansions of one number for each head. Otherwise each channel is taken as a head.
     """
-    shape = x.shape
+    shape, given, state = x.shape, x, state.detach()  # it may have come from a prefill with gradients on
+    C, B, x = _operands(C, B, x, z)
     if state.dim() == 3:
         state, x, dt, A = state[:, None], x[:, None], dt[:, None], A[None]
         D, dt_bias = (None if y is None else y[None] for y in (D, dt_bias))
-    q, k = ((y if y.dim() == 3 else y[:, None])[:, None].to(x.dtype) for y in (C, B))
+    q, k = ((y if y.dim() == 3 else y[:, None])[:, None] for y in (C, B))
     per_channel = [dt.stride(2), *A.stride()[1:], 0 if dt_bias is None else dt_bias.stride(1)]
     options: dict[str, Any] = {"scale": 1.0, "slots": state_batch_indices}
-    if not any(per_channel):
-        options |= {"beta": dt[:, None, :, 0], "A": A[:, 0, 0], "dt_bias": None if dt_bias is None else dt_bias[:, 0]}
-        out = seqmix.linear_attention_step(q, k, x[:, None], state=state.mT, D=D, dt_softplus=dt_softplus, **options)
-    else:
-        steps = mamba_steps(dt.to(wide(x)), dt_bias, dt_softplus, None).flatten(1)[:, None]
-        pool = state.view(len(state), -1, state.shape[3], 1)
-        out = seqmix.linear_attention_step(
-            q, k, x.flatten(1)[:, None, :, None], steps[..., None] * A.flatten(0, 1), state=pool, beta=steps,
-            D=None if D is None else D.flatten(), **options,
-        )  # fmt: skip
-    return out.view(shape) if z is None else out.view(shape) * F.silu(z)
+    with torch.autocast(x.device.type, enabled=False):
+        if not any(per_channel):
+            bias = None if dt_bias is None else dt_bias[:, 0]
+            options |= {"beta": dt[:, None, :, 0], "A": A[:, 0, 0], "dt_bias": bias, "dt_softplus": dt_softplus}
+            out = seqmix.linear_attention_step(q, k, x[:, None], state=state.mT, D=D, **options)
+        else:
+            steps = mamba_steps(dt.to(wide(x)), dt_bias, dt_softplus, None).flatten(1)[:, None]
+            pool = state.view(len(state), -1, state.shape[3], 1)
+            out = seqmix.linear_attention_step(
+                q, k, x.flatten(1)[:, None, :, None], steps[..., None] * A.flatten(0, 1), state=pool, beta=steps,
+                D=None if D is None else D.flatten(), **options,
+            )  # fmt: skip
+    return _gated(out.view(shape), z, given)
 
 
 def rmsnorm_fn(

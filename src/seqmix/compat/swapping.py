@@ -61,7 +61,9 @@ def _pairs(package: str) -> list[tuple[Function, Function, bool]]:
 
 def _replacement(theirs: Function, ours: Function, on_a_cpu: bool) -> Function:
     """Positions differ between versions, so arguments go on under the names that the installed one gives them."""
-    parameters = inspect.signature(theirs).parameters
+    # `SomeFunction.apply` has no signature, and takes the arguments of its `forward` by position.
+    is_apply = getattr(theirs, "__name__", "") == "apply" and inspect.isclass(getattr(theirs, "__self__", None))
+    parameters = {} if is_apply else inspect.signature(theirs).parameters
     names = [name for name, x in parameters.items() if x.kind is x.POSITIONAL_OR_KEYWORD]
     defaults = {"head_first": True} if getattr(parameters.get("head_first"), "default", None) is True else {}
 

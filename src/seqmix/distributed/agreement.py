@@ -11,8 +11,6 @@ from seqmix.distributed.collectives import gather
 from seqmix.runtime import sequences
 from seqmix.runtime.effects import Collective, Effect
 
-INVALID = -2  # as a boundary, it makes an operator give NaN
-
 
 @Collective
 def exchange_lengths(
@@ -53,7 +51,7 @@ def exchange_lengths(
 def place_boundaries(cu_seqlens: Tensor, lengths: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
     """The sequences' canonical boundaries and the shards', as int64 on `device`. Nothing waits for it.
 
-    Invalid boundaries that lie on a GPU all become INVALID.
+    Invalid boundaries that lie on a GPU all become `sequences.INVALID`.
     """
     if cu_seqlens.is_cpu:
         _check_boundaries(cu_seqlens, lengths)
@@ -61,8 +59,7 @@ def place_boundaries(cu_seqlens: Tensor, lengths: list[int], device: torch.devic
     cuts = torch.zeros(len(lengths) + 1, dtype=torch.int64, device=device)
     for rank, end in enumerate(accumulate(lengths), 1):
         cuts[rank].fill_(end)
-    bounds = torch.where(sequences.is_valid(cu_seqlens, sum(lengths)), sequences.canonical(cu_seqlens), INVALID)
-    return bounds.to(device, non_blocking=True), cuts
+    return sequences.checked("cu_seqlens", cu_seqlens, sum(lengths)).to(device, non_blocking=True), cuts
 
 
 def _check_boundaries(cu_seqlens: Tensor, lengths: list[int]) -> None:

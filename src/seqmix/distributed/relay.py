@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqmix.distributed.agreement import INVALID
 from seqmix.distributed.collectives import add_up, gather, tied
 from seqmix.distributed.shards import Shards
+from seqmix.runtime.sequences import INVALID
 
 
 def _where(chosen: Tensor, x: Tensor, other: Tensor | float) -> Tensor:

@@ -88,7 +88,8 @@ class Attention(Mixer):
                 **where,
             )  # fmt: skip
         if batch is None:
-            cache["lengths"] = lengths + (x.shape[1] if bounds is None else bounds.diff())
+            added = x.shape[1] if bounds is None else sequences.checked("cu_seqlens", bounds, x.shape[1]).diff()
+            cache["lengths"] = lengths + added
         return self.out(out.flatten(2))
 
 
@@ -99,7 +100,7 @@ def _positions(x: Tensor, layout: Layout, lengths: Tensor | None) -> Tensor:
         tokens, bounds = tokens + shards.first_token, shards.bounds
     if bounds is None:
         return tokens if lengths is None else tokens + lengths[:, None]
-    bounds = bounds.long().contiguous()
+    bounds = sequences.canonical(bounds)
     origins = bounds if lengths is None else bounds - F.pad(lengths, (0, 1))
     return tokens - origins[(torch.bucketize(tokens, bounds, right=True) - 1).clamp(min=0)]
 

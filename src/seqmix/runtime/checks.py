@@ -92,6 +92,8 @@ def check_number(name: str, x: float, like: Tensor | None = None) -> float:
     """A number that kernels hold in float32, or in float64 where `like` has that dtype."""
     if type(x) is not float and (isinstance(x, bool) or not isinstance(x, (float, int, Real))):
         raise TypeError(f"{name} must be a number, got {type(x).__name__}")
+    if not isinstance(x, (float, int)):  # NumPy would compare in its own narrow dtype
+        x = float(x)
     if not -LARGEST <= x <= LARGEST:
         if not -math.inf < x < math.inf:
             raise ValueError(f"{name} must be finite, got {x}")

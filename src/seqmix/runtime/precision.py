@@ -15,6 +15,11 @@ def wide(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
+def widest(x: Tensor) -> Tensor:
+    """In double precision, on any device but MPS, which has none."""
+    return x if x.device.type == "mps" else x.to(torch.promote_types(x.dtype, torch.float64))
+
+
 def without_autocast(function: Callable[..., T]) -> Callable[..., T]:
     """Keep the caller's autocast from narrowing the products inside a back end's `forward` or `backward`."""
 

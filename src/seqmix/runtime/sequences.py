@@ -15,6 +15,8 @@ from torch import Tensor
 
 from seqmix.runtime.plans.buffers import Array
 
+INVALID = -2  # as a boundary, it makes an operator give NaN
+
 
 class Packing(NamedTuple):
     """One list of boundaries in a problem."""
@@ -66,6 +68,18 @@ def check_boundaries(name: str, cu_seqlens: Tensor, total: int) -> None:
     for i, (before, value) in enumerate(pairwise([0, *bounds])):
         if not before <= value <= total:
             raise ValueError(f"{name} must rise from 0 or more to at most {total} tokens, got {name}[{i}] = {value}")
+
+
+def checked(name: str, cu_seqlens: Tensor, total: int) -> Tensor:
+    """Canonical boundaries, for code that computes with them itself. Invalid ones raise, or else are all INVALID."""
+    if cu_seqlens.is_cpu and not torch.compiler.is_compiling():
+        check_boundaries(name, cu_seqlens, total)
+    return torch.where(is_valid(cu_seqlens, total), canonical(cu_seqlens), INVALID)
+
+
+def owners(cu_seqlens: Tensor, total: int) -> Tensor:
+    """Each token's sequence. Padding counts towards the first sequence or the last."""
+    return torch.searchsorted(canonical(cu_seqlens)[1:-1], torch.arange(total, device=cu_seqlens.device), right=True)
 
 
 def check_packings(problem: Any) -> None:

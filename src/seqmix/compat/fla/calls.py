@@ -68,6 +68,8 @@ class Call(NamedTuple):
             widest = torch.promote_types(torch.promote_types(*dtypes[:2]), dtypes[2])
             out, *rest = self.run(operator, *(x.to(widest) for x in tensors[:3]), *tensors[3:], **options)
             return out.to(dtypes[2]), *rest
+        if operator == "delta_rule" and isinstance(tensors[3], Tensor) and tensors[3].dim() == 4:
+            return self._with_beta_per_channel(*tensors, **options)
         if self.context is not None:
             return getattr(seqmix.distributed, operator)(*tensors, **options | ranks.layout(self.context)), None
         if self.chunk:
@@ -80,6 +82,23 @@ class Call(NamedTuple):
         results = getattr(seqmix, operator)(*tensors, initial_state=state, return_state=self.return_state, **options)
         return (results[0], self._final(results[1])) if self.return_state else (results, None)
 
+    def _with_beta_per_channel(
+        self, q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor | None = None, **options: Any
+    ) -> Any:
+        """The columns of a state do not mix, so each value channel is taken as a head of its own."""
+        checks.check_shape("beta", beta, "[batch, time, value heads] or like v", v.shape)
+        if self.chunk:
+            raise ValueError("return_intermediate_states needs one beta for each head, got one for each channel")
+        heads, size = v.shape[2:]
+        for name in ("A_log", "dt_bias"):
+            if options.get(name) is not None:
+                options[name] = options[name].view(heads, -1).repeat_interleave(size, 0).flatten()
+        state = None if self.initial_state is None else self.initial_state.mT.flatten(1, 2)[..., None]
+        gates = None if g is None else g.repeat_interleave(size, 2)
+        by_channel = self._replace(initial_state=state, v_first=False)
+        out, final = by_channel.run("delta_rule", q, k, v.flatten(2)[..., None], beta.flatten(2), gates, **options)
+        return out.view(v.shape), None if final is None else self._final(final[..., 0].unflatten(1, (heads, size)).mT)
+
     def _final(self, state: Tensor) -> Tensor | None:
         return None if not self.return_state else state.mT.contiguous() if self.v_first else state
 
@@ -87,7 +106,10 @@ class Call(NamedTuple):
         """They are snapshots, in a pool whose first slots are the sequences' own."""
         (q, k, v), bounds = tensors[:3], options["cu_seqlens"]
         (batch, length, heads, value_size), count = v.shape, sequences.count(len(v), bounds)
-        chunks = -(-(torch.full((batch,), length, device=v.device) if bounds is None else bounds.diff()) // self.chunk)
+        lengths = (
+            torch.full((batch,), length, device=v.device) if bounds is None else sequences.canonical(bounds).diff()
+        )
+        chunks = -(-lengths // self.chunk)
         numbers = torch.arange(int(chunks.max()), device=v.device)
         slots = (count + chunks.cumsum(0) - chunks)[:, None] + numbers
         pool = v.new_zeros(count + int(chunks.sum()), heads, q.shape[3], value_size, dtype=wide(v))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import seqmix
 from seqmix.compat.fla.calls import Call, check_gate
+from seqmix.runtime import sequences
 
 
 def chunk_gla(
@@ -85,7 +86,7 @@ def chunk_hgrn(
     """h = exp(g) h + x, on [batch, time, channels]."""
     states: dict[str, Any] = {"initial_state": initial_state, "return_state": output_final_state}
     results = seqmix.scan(g, x, log_gates=True, cu_seqlens=cu_seqlens, **states)
-    return results if output_final_state else (results, None)
+    return (results[0], results[1].to(x.dtype)) if output_final_state else (results, None)
 
 
 fused_recurrent_hgrn = chunk_hgrn
@@ -126,7 +127,8 @@ def _recur(
 
     if reverse:
         tensors = tuple(x if x is None or x.dim() == 1 else x.flip(1) for x in tensors)
-        bounds = None if bounds is None else tensors[0].shape[1] - bounds.flip(0)
+        if bounds is not None:  # INVALID ones land past the end, and so stay invalid
+            bounds = tensors[0].shape[1] - sequences.checked("cu_seqlens", bounds, tensors[0].shape[1]).flip(0)
     call = call._replace(initial_state=reordered(call.initial_state))
     result, final = call.run("linear_attention", *tensors, scale=scale, cu_seqlens=bounds)
     result = result.flip(1) if reverse else result

@@ -10,7 +10,7 @@ import seqmix
 from seqmix.compat.fla import ranks
 from seqmix.compat.fla.calls import check_hints
 from seqmix.compat.norms import Norm, normalized
-from seqmix.compat.rotary import apply_rotary_emb, positions_of, rotated
+from seqmix.compat.rotary import apply_rotary_emb, positions_of, rotated, unless_invalid
 from seqmix.runtime.precision import wide
 
 
@@ -48,12 +48,18 @@ def causal_conv1d_update(
     x: Tensor, cache: Tensor, residual: Tensor | None = None, weight: Any = None, bias: Tensor | None = None,
     activation: str | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """One token of each sequence. `cache` is updated in place."""
+    """One token of each sequence. `cache` is updated in place, unseen by autograd."""
     tokens = x.reshape(-1, 1, x.shape[-1])
-    out = seqmix.causal_conv_step(tokens, weight, bias, state=cache.mT, activation=_activation(activation)).view(
-        x.shape
-    )
+    out = seqmix.causal_conv_step(
+        tokens, weight, bias, state=cache.detach().mT, activation=_activation(activation)
+    ).view(x.shape)
     return out if residual is None else out + residual, cache
+
+
+def _has_one_token_each(x: Tensor, cu_seqlens: Tensor | None) -> bool:
+    if cu_seqlens is None:
+        return x.shape[1] == 1
+    return len(cu_seqlens) == x.shape[1] + 1 and cu_seqlens.tolist() == list(range(len(cu_seqlens)))
 
 
 class ShortConvolution(nn.Conv1d):
@@ -68,10 +74,11 @@ class ShortConvolution(nn.Conv1d):
 
     def forward(  # type: ignore[override]
         self, x: Tensor, residual: Tensor | None = None, mask: Tensor | None = None, cache: Tensor | None = None,
-        output_final_state: bool = False, cu_seqlens: Tensor | None = None, **more: Any,
+        output_final_state: bool = False, cu_seqlens: Tensor | None = None, chunk_indices: Tensor | None = None,
+        **more: Any,
     ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
         x = x if mask is None else x * mask[..., None].to(x.dtype)
-        if cache is not None and cu_seqlens is None and x.shape[1] == 1 and not torch.is_grad_enabled():
+        if cache is not None and not torch.is_grad_enabled() and _has_one_token_each(x, cu_seqlens):
             return self.step(x, residual, cache, output_final_state)
         states = cache, output_final_state
         return causal_conv1d(
@@ -109,14 +116,24 @@ def rms_norm(
 class RMSNorm(Norm):
     def __init__(
         self, hidden_size: int, elementwise_affine: bool = True, bias: bool = False, eps: float = 1e-5,
-        device: Any = None, dtype: Any = None,
+        device: Any = None, dtype: Any = None, *, zero_centered_weight: bool = False,
     ) -> None:  # fmt: skip
         super().__init__(hidden_size, eps, device, dtype, weight=elementwise_affine, bias=elementwise_affine and bias)
+        self.zero_centered_weight = zero_centered_weight
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.zero_centered_weight and self.weight is not None:
+            nn.init.zeros_(self.weight)
 
     def forward(
         self, x: Tensor, residual: Tensor | None = None, prenorm: bool = False, residual_in_fp32: bool = False
     ) -> Any:
-        return rms_norm(x, self.weight, self.bias, residual, self.eps, prenorm, residual_in_fp32)
+        weight: Tensor | None = self.weight
+        if self.zero_centered_weight and weight is not None:
+            weight = weight.to(wide(weight)) + 1
+        return rms_norm(x, weight, self.bias, residual, self.eps, prenorm, residual_in_fp32)
 
 
 class FusedRMSNormGated(Norm):
@@ -138,7 +155,12 @@ class FusedRMSNormGated(Norm):
         return rms_norm_gated(x, g, self.weight, None, self.activation, residual, prenorm, residual_in_fp32, self.eps)
 
 
-FusedRMSNormSwishGate = FusedRMSNormGated
+class FusedRMSNormSwishGate(FusedRMSNormGated):
+    def __init__(
+        self, hidden_size: int, elementwise_affine: bool = True, eps: float = 1e-5, device: Any = None,
+        dtype: Any = None,
+    ) -> None:  # fmt: skip
+        super().__init__(hidden_size, elementwise_affine, eps, "swish", device, dtype)
 
 
 def l2norm(x: Tensor, eps: float = 1e-6, output_dtype: torch.dtype | None = None) -> Tensor:
@@ -175,6 +197,6 @@ class RotaryEmbedding(nn.Module):
 
         def turned(x: Tensor) -> Tensor:
             angles = positions_of(x, seqlen_offset, cu_seqlens)[..., None] * rates
-            return rotated(x, angles.cos(), angles.sin(), self.interleaved)
+            return unless_invalid(rotated(x, angles.cos(), angles.sin(), self.interleaved), cu_seqlens)
 
         return turned(q), turned(k)

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from seqmix.runtime import checks, sequences
+
 
 @dataclass
 class FLACPContext:
@@ -24,7 +26,8 @@ def build_cp_context(
     cu_seqlens_cpu: Tensor | None = None, use_tf32x3_affine_chain: bool = True, layout: str = "contiguous",
 ) -> FLACPContext:  # fmt: skip
     """From the boundaries of the whole packed batch."""
-    bounds, ranks = (cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu).tolist(), dist.get_world_size(group)
+    on_host = (cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu).cpu()
+    bounds, ranks = sequences.checked("cu_seqlens", on_host, checks.MAX_TOKENS).tolist(), dist.get_world_size(group)
     if bounds[-1] % ranks:
         raise ValueError(f"cu_seqlens must end at a multiple of the {ranks} ranks, got {bounds[-1]}")
     length = bounds[-1] // ranks

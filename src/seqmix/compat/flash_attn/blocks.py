@@ -23,11 +23,12 @@ def _flash_attn_forward(
 
 
 def _flash_attn_backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax_lse: Tensor, dq: Tensor, dk: Tensor, dv: Tensor,
-    dropout_p: float, softmax_scale: float, causal: bool, window_size_left: int, window_size_right: int, softcap: float,
-    alibi_slopes: Tensor | None, deterministic: bool, rng_state: Tensor | None = None,
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax_lse: Tensor, dq: Tensor | None,
+    dk: Tensor | None, dv: Tensor | None, dropout_p: float, softmax_scale: float, causal: bool, window_size_left: int,
+    window_size_right: int, softcap: float, alibi_slopes: Tensor | None, deterministic: bool,
+    rng_state: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """Fills dq, dk and dv. `out` and `softmax_lse` may be those of more keys, of which these have a share."""
+    """Fills dq, dk and dv, where given. `out` and `softmax_lse` may be those of more keys than these."""
     options = _options(dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
     leaves = [x.detach().requires_grad_() for x in (q, k, v)]
     with torch.enable_grad():
@@ -35,9 +36,11 @@ def _flash_attn_backward(
     with torch.no_grad():
         d_own = dout * (lse - softmax_lse).exp().nan_to_num(0).mT[..., None]
         d_lse = (d_own * (own.to(lse.dtype) - out)).sum(-1).mT
+        row_sums = (dout.to(lse.dtype) * out).sum(-1).mT  # first, as a target may be the memory of dout
         for target, found in zip((dq, dk, dv), torch.autograd.grad((own, lse), leaves, (d_own.to(own.dtype), d_lse))):
-            target.copy_(found)
-        return (dout.to(lse.dtype) * out).sum(-1).mT
+            if target is not None:
+                target.copy_(found)
+        return row_sums
 
 
 def _options(dropout: float, scale: float, causal: bool, window: Any, softcap: float, slopes: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import seqmix
 from seqmix.compat.flash_attn.functions import attend_packed, unpacked
-from seqmix.runtime import checks
+from seqmix.runtime import checks, sequences
 
 _FLAGS = 4  # a converted mask's entry is so many times a row, plus 1 in the row's first block and 2 in its last
 
@@ -23,7 +23,7 @@ def flash_attn_unpadded_func(
         checks.check_cu_seqlens("cu_seqlens_q", cu_seqlens_q, q.device, 1)
         checks.check_integers("cu_seqlens_k", cu_seqlens_k, q.device, "[sequences + 1]", cu_seqlens_q.shape)
         queries = torch.arange(len(q), device=q.device)
-        own = torch.searchsorted(cu_seqlens_q[1:-1].long(), queries, right=True)
+        own = sequences.owners(cu_seqlens_q, len(q))
         first = cu_seqlens_k[own].long()
         layout["key_ranges"], causal = torch.stack([first, first + queries - cu_seqlens_q[own] + 1], 1)[None], False
     rest = dropout_p, softmax_scale, causal, (-1, -1), 0.0, None, deterministic, return_attn_probs

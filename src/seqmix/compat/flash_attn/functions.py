@@ -8,7 +8,7 @@ from torch import Tensor
 import seqmix
 from seqmix.compat.lazy import lazy
 from seqmix.compat.rotary import rotated
-from seqmix.runtime import checks
+from seqmix.runtime import checks, sequences
 
 
 def flash_attn_func(
@@ -68,8 +68,10 @@ def flash_attn_varlen_func(
         if dropout_p or q.dim() != 3:
             raise ValueError(f"block_table needs a packed q and no dropout_p, got {list(q.shape)} and {dropout_p}")
         checks.check_cu_seqlens("cu_seqlens_k", cu_seqlens_k, q.device, 1)
+        bounds = sequences.checked("cu_seqlens_k", cu_seqlens_k, 2**31 - 1)
+        lengths = bounds.diff().masked_fill(bounds[0] == sequences.INVALID, -1)
         out, lse = seqmix.attention_step(
-            q[None], k_cache=k, v_cache=v, lengths=cu_seqlens_k.diff(), pages=block_table, cu_seqlens=cu_seqlens_q,
+            q[None], k_cache=k, v_cache=v, lengths=lengths, pages=block_table, cu_seqlens=cu_seqlens_q,
             causal=causal, alibi_slopes=alibi_slopes, return_lse=True,
             **score_options(softmax_scale, window_size, softcap),
         )  # fmt: skip
@@ -129,8 +131,8 @@ def flash_attn_with_kvcache(
         step = int(causal or scores["window"] != (-1, -1))
         q, k = (_rotated(x, lengths, n, rotary_cos, rotary_sin, rotary_interleaved) for x, n in ((q, step), (k, 1)))
     out, lse = seqmix.attention_step(
-        q, k, v, k_cache=k_cache, v_cache=v_cache, lengths=lengths, starts=cache_leftpad, slots=cache_batch_idx,
-        pages=block_table, causal=causal, alibi_slopes=alibi_slopes, return_lse=True, **scores,
+        q, k, v, k_cache=k_cache.detach(), v_cache=v_cache.detach(), lengths=lengths, starts=cache_leftpad,
+        slots=cache_batch_idx, pages=block_table, causal=causal, alibi_slopes=alibi_slopes, return_lse=True, **scores,
     )  # fmt: skip
     return (out, marked(lse)) if return_softmax_lse else out
 

@@ -44,9 +44,13 @@ def scan(
         h, with the shape and dtype of `inputs`; or (h, last state) with `return_state`.
     """
     if isinstance(inputs, Tensor) and inputs.is_complex():
-        options = {"dim": dim, "reverse": reverse, "log_gates": log_gates, "cu_seqlens": cu_seqlens}
+        options = {"dim": dim, "reverse": reverse, "cu_seqlens": cu_seqlens}
         results = _scan_complex(
-            gates, inputs, initial_state, options | {"deterministic": deterministic, "backend": backend}
+            gates,
+            inputs,
+            initial_state,
+            bool(log_gates),
+            options | {"deterministic": deterministic, "backend": backend},
         )
         return results if return_state else results[0]
     gates, dim = checked_gates(gates, inputs, dim)
@@ -57,7 +61,7 @@ def scan(
 
 
 def _scan_complex(
-    gates: Tensor, inputs: Tensor, initial: Tensor | None, options: dict[str, Any]
+    gates: Tensor, inputs: Tensor, initial: Tensor | None, log_gates: bool, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
     def real(x: Any) -> Any:
         return x.real if isinstance(x, Tensor) and x.is_complex() else x
@@ -69,9 +73,7 @@ def _scan_complex(
     _check_sequences(inputs.real, dim, real(initial), options["cu_seqlens"])
     dtype = torch.promote_types(inputs.dtype, torch.complex64)
     tensors = gates.to(dtype).expand_as(inputs), inputs.to(dtype), None if initial is None else initial.to(dtype)
-    out, last = complex_scan(
-        real_scan, *tensors, options["cu_seqlens"], dim, bool(options["reverse"]), options["log_gates"]
-    )
+    out, last = complex_scan(real_scan, *tensors, options["cu_seqlens"], dim, bool(options["reverse"]), log_gates)
     return out.to(inputs.dtype), last
 
 

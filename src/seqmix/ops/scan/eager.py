@@ -8,7 +8,7 @@ from torch import Tensor
 
 from seqmix.ops.scan.problem import Problem
 from seqmix.runtime import sequences
-from seqmix.runtime.precision import wide
+from seqmix.runtime.precision import wide, widest
 
 _MOST_POWER = 2**29  # so that a sum of three fits 32 bits
 
@@ -49,8 +49,10 @@ def _scan(gates: Tensor, values: Tensor) -> Tensor:
     """Scan along axis 0 from a zero state.
 
     A product of gates above 1 may overflow where no state does, so then its power of two is kept apart. A GPU is not
-    asked whether there are such gates, as that would stall it.
+    asked whether there are such gates, as that would stall it. The products are float64: with a constant gate
+    all of a level round alike, and those errors would add up over a long memory.
     """
+    gates = widest(gates)
     if gates.is_cpu and not (gates.abs() > 1).any():
         return _scan_pairs(gates, None, values)
     return _scan_pairs(*torch.frexp(gates), values)
@@ -66,7 +68,8 @@ def _scan_pairs(gates: Tensor, powers: Tensor | None, values: Tensor) -> Tensor:
         return values
 
     def gated(tokens: slice, x: Tensor) -> Tensor:
-        return gates[tokens] * x if powers is None else _scaled(gates[tokens] * x, powers[tokens])
+        product = gates[tokens].to(x.dtype) * x
+        return product if powers is None else _scaled(product, powers[tokens])
 
     even, odd, later = slice(0, length - 1, 2), slice(1, None, 2), slice(2, None, 2)
     products, sums = gates[odd] * gates[even], None

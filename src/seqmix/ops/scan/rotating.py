@@ -2,7 +2,8 @@
 
 A gate is r e^(i theta). In a frame that has turned by the sum of its sequence's thetas so far, the gate is only r, and
 scales the real and the imaginary part alike. Those sums are whole numbers of tiny steps, so they are exact modulo a
-turn at any length, and no sequence's rounding or NaN reaches another.
+turn at any length, and no sequence's rounding or NaN reaches another. The frame also grows by what rounding r to
+float32 took from it, which would otherwise add up over a long memory.
 """
 
 import math
@@ -11,7 +12,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from seqmix.runtime import sequences
+from seqmix.runtime.precision import widest
+
 _TURN = 2**48
+_MOST_ROUNDING = 2**-24  # relative, of a normal float32
 # Takes real gates, inputs and an initial state, and returns every state and the last.
 RealScan = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
@@ -21,22 +26,27 @@ def complex_scan(
     reverse: bool, log_gates: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """All three tensors have one complex dtype, and the gates have the shape of the inputs."""
-    length, fixed = inputs.shape[dim], gates.detach()
-    tokens = torch.arange(length, device=inputs.device)
-    bounds = tokens.new_tensor([0, length]) if cu_seqlens is None else cu_seqlens.long().clamp(0, length)
-    sequence = torch.searchsorted(bounds[1:-1], tokens, right=True)
+    length, dtype = inputs.shape[dim], inputs.real.dtype
+    tokens, along_time = torch.arange(length, device=inputs.device), (-1, *[1] * (inputs.dim() - dim - 1))
+    bounds = torch.arange(2, device=inputs.device) * length
+    if cu_seqlens is not None:
+        bounds = sequences.canonical(cu_seqlens).clamp(max=length)
+        outside = ((tokens < bounds[0]) | (tokens >= bounds[-1])) & sequences.is_valid(cu_seqlens, length)
+        gates = gates.masked_fill(outside.view(along_time), 0)
+    sequence = sequences.owners(bounds, length)
     edges = bounds[sequence + reverse]  # where each token's sequence begins, in the scan's direction
 
-    sizes, angles = (fixed.real, fixed.imag.remainder(math.tau)) if log_gates else (fixed.abs(), fixed.angle())
-    steps = (angles * (_TURN / math.tau)).round().long()
+    sizes, logs = _split(gates.detach(), log_gates)
+    steps = (torch.view_as_real(logs) * (_TURN / math.tau)).round().long()
     sums = torch.cat([steps.sum(dim, keepdim=True) * 0, steps.cumsum(dim)], dim)
     so_far = sums.narrow(dim, int(not reverse), length) - sums.index_select(dim, edges)
-    frames = _turned(-so_far if reverse else so_far, sizes.dtype)
-    last_frames = _turned(sums.index_select(dim, bounds).diff(dim=dim), sizes.dtype)
+    so_far = -so_far if reverse else so_far
+    frames, inverse_frames = _frame(so_far, dtype), _frame(-so_far, dtype)
+    last_frames = _frame(sums.index_select(dim, bounds).diff(dim=dim), dtype)
     last_frames = last_frames.squeeze(dim) if cu_seqlens is None else last_frames[0].movedim(dim - 1, 0)
 
     def solve(terms: Tensor) -> tuple[Tensor, Tensor]:
-        terms = terms * frames.conj()
+        terms = terms * inverse_frames
         real, imag = (
             real_scan(sizes, part(terms), None if initial is None else part(initial))
             for part in (torch.real, torch.imag)
@@ -49,15 +59,24 @@ def complex_scan(
     with torch.no_grad():
         before = solve(inputs)[0].roll(-1 if reverse else 1, dim)
         opening = before.new_zeros(()) if initial is None else _by_token(initial, sequence, dim, cu_seqlens is not None)
-        opens = (tokens + reverse == edges).view(-1, *[1] * (inputs.dim() - dim - 1))
+        opens = (tokens + reverse == edges).view(along_time)
         before = torch.where(opens, opening, before)
     factors = gates.exp() if log_gates else gates
     return solve(inputs + (factors - factors.detach()) * before)
 
 
-def _turned(steps: Tensor, dtype: torch.dtype) -> Tensor:
-    angles = ((steps + _TURN // 2) % _TURN - _TURN // 2).to(dtype) * (math.tau / _TURN)
-    return torch.complex(angles.cos(), angles.sin())
+def _split(gates: Tensor, log_gates: bool) -> tuple[Tensor, Tensor]:
+    """The real scan's gates, and the complex logarithm of the factor that is left for the frame."""
+    exact = widest(gates).exp() if log_gates else widest(gates)
+    sizes = exact.abs().to(gates.real.dtype)
+    rounding = (exact.abs() / sizes).log().nan_to_num(0).clamp(-_MOST_ROUNDING, _MOST_ROUNDING)
+    return sizes, torch.complex(rounding, exact.angle())
+
+
+def _frame(steps: Tensor, dtype: torch.dtype) -> Tensor:
+    growth, turn = steps.unbind(-1)
+    turn = (turn + _TURN // 2) % _TURN - _TURN // 2
+    return torch.complex(growth.to(dtype), turn.to(dtype)).mul_(math.tau / _TURN).exp_()
 
 
 def _by_token(states: Tensor, sequence: Tensor, dim: int, packed: bool) -> Tensor:
