@@ -10,6 +10,7 @@ import inspect
 import sys
 import warnings
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 import transformers
@@ -47,6 +48,20 @@ def padded(where):
     mask = torch.ones(2, LENGTH, dtype=torch.long)
     mask[0, {"left": slice(PADS), "right": slice(-PADS, None), "holes": slice(6, 11)}[where]] = 0
     return {"input_ids": tokens(2, LENGTH) * mask, "attention_mask": mask}
+
+
+def _row_by_row(real, module, args, kwargs, result):
+    """A hook that replaces a layer's output by what it gives for each row's real tokens alone."""
+
+    def own(x, row):
+        if not isinstance(x, torch.Tensor):
+            return x
+        is_mask = x.dim() == 4 or (x.shape == real.shape and torch.equal(x.bool(), real))
+        return None if is_mask else x.expand(len(real), *x.shape[1:])[row, real[row]][None]
+
+    for row, out in enumerate(result[0] if isinstance(result, tuple) else result):
+        alone = module.forward(*[own(x, row) for x in args], **{name: own(x, row) for name, x in kwargs.items()})
+        out[real[row]] = (alone[0] if isinstance(alone, tuple) else alone)[0]
 
 
 @dataclass
@@ -89,10 +104,25 @@ class Comparison:
         except Exception:
             return self.outcome.unserved.append(name)
         try:
-            if differs(measure(self.ours, inputs), want):
+            if differs(measure(self.ours, inputs), want) and not self.is_as_if_alone(measure, inputs):
                 self.outcome.faults.append(f"{name}: differs")
         except Exception as error:
             self.outcome.faults.append(f"{name}: {error!r}")
+
+    def is_as_if_alone(self, measure, inputs):
+        """Stock lets padding into recurrent states. There, the right answer is what it gives for each row alone."""
+        mask, has_states = inputs.get("attention_mask"), set(self.outcome.report.replaced) - {"attention"}
+        if mask is None or not has_states or measure == self.gradients:
+            return False
+        if measure == self.generated:
+            rows = [{"input_ids": ids[real][None]} for ids, real in zip(inputs["input_ids"], mask.bool())]
+            return not differs(measure(self.ours, inputs), torch.cat([measure(self.stock, row) for row in rows], 1))
+        mixers = [self.stock.get_submodule(name) for name in has_states if not name.endswith("norm")]
+        hooks = [x.register_forward_hook(partial(_row_by_row, mask.bool()), with_kwargs=True) for x in mixers]
+        want = measure(self.stock, inputs | {"use_cache": False})
+        for hook in hooks:
+            hook.remove()
+        return not differs(measure(self.ours, inputs), want)
 
     def completed(self, inputs):
         ids = inputs["input_ids"]
@@ -160,7 +190,9 @@ class Comparison:
         for hook in hooks:
             hook.remove()
         self.outcome.used = operators.used
-        if report.replaced and not operators.used and not any("seqmix" in str(w.message) for w in self.caught):
+        if "attention" in report.replaced and not any(name.startswith("attention") for name in operators.used):
+            self.outcome.faults.append("attention is reported as replaced, and never runs on seqmix")
+        if report.replaced and not operators.used:
             self.outcome.faults.append("nothing runs on seqmix")
         names = {module: name for name, module in self.ours.named_modules()}
         mixing = {names[module] for module, call in calls.items() if _mixes(module, *call)}
@@ -168,7 +200,10 @@ class Comparison:
         reported = switched | set(report.replaced) | set(report.left)
         for name in mixing:
             is_innermost = not any(other.startswith(f"{name}.") for other in mixing | reported)
-            if name and is_innermost and not any(f"{name}.".startswith(f"{other}.") for other in reported):
+            # The attention around a mixer with parameters of its own does not stand for it.
+            is_own = name in reported or not any(True for _ in self.ours.get_submodule(name).parameters())
+            around = reported if is_own else reported - switched - {x for x in report.left if "attn" in x[-12:]}
+            if name and is_innermost and not any(f"{name}.".startswith(f"{other}.") for other in around):
                 self.outcome.faults.append(f"{name} is unreported")
 
 

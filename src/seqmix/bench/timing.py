@@ -9,6 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 REPEATS = 10
+_FLUSH_BYTES = 2**28  # several times any L2 cache
 # A card under load lowers its clock, which would count against whatever is timed next. So it rests for so many times as
 # long as it worked, up to so many seconds.
 _REST_FACTOR, _LONGEST_REST = 4, 0.6
@@ -30,13 +31,18 @@ class Ceilings(NamedTuple):
 
 
 def kernel_times(call: Callable[[], object], repeats: int = REPEATS) -> dict[str, float]:
-    """Each GPU kernel's mean milliseconds per call."""
+    """Each GPU kernel's mean milliseconds per call. Every call starts with none of its data in the L2 cache."""
+    # No operator fills int16, so the flush has a kernel of its own, which the profile can leave out by name.
+    flush = torch.empty(_FLUSH_BYTES // 2, dtype=torch.int16, device="cuda")
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(repeats):
+            flush.fill_(1)
             call()
         torch.cuda.synchronize()
-    events = profiler.key_averages()
-    return {event.key: event.self_device_time_total / repeats / 1e3 for event in events if event.self_device_time_total}
+    times = {event.key: event.self_device_time_total / repeats / 1e3 for event in profiler.key_averages()}
+    flushes = [name for name in times if "FillFunctor<short>" in name]
+    assert flushes, "the profile does not show the L2 flush, so its time cannot be left out"
+    return {name: ms for name, ms in times.items() if ms and name not in flushes}
 
 
 def measure(call: Callable[[], object], device: torch.device) -> Timing:

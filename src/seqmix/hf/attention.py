@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import seqmix
-from seqmix.hf import masks, notices, packing
+from seqmix.hf import masks, notices, origins, packing
 from seqmix.hf.masks import Mask
 from seqmix.ops.attention.problem import MAX_HEAD_SIZE
 from seqmix.runtime.checks import FLOATS
@@ -17,8 +17,9 @@ _SERVED = frozenset("dropout scaling is_causal softcap s_aux deterministic outpu
 # Layers pass on whatever the model was given. These are in the mask already, or are meant for other parts.
 _HARMLESS = frozenset(
     f"""sliding_window position_ids cache_position cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k seq_idx
-    {packing.KEYWORD} use_cache return_dict output_hidden_states output_router_logits logits_to_keep labels shift_labels
-    num_items_in_batch token_type_ids mm_token_type_ids interpolate_pos_encoding position_embeddings""".split()
+    {packing.KEYWORD} {packing.REAL} use_cache return_dict output_hidden_states output_router_logits logits_to_keep
+    labels shift_labels num_items_in_batch token_type_ids mm_token_type_ids interpolate_pos_encoding
+    position_embeddings""".split()
 )
 
 
@@ -53,7 +54,8 @@ def attend(
     """`query`, `key` and `value` are [batch, heads, time, dim]. The mask follows, by position or by name."""
     mask = args[0] if args else more.get("attention_mask")
     refusal = (
-        ("it passes options by position" if len(args) > 1 else None)
+        _refuse_function(implementation, stock)
+        or ("it passes options by position" if len(args) > 1 else None)
         or _refuse_tensors(query, key, value)
         or _refuse_keywords(implementation, module, query, more)
         or _refuse_mask(implementation, module, query, key, mask, more)
@@ -61,8 +63,7 @@ def attend(
     if refusal is not None:
         message = f"{type(module).__name__} runs on transformers' attention in some calls, as {refusal}"
         notices.warn_once(notices.number_of(module), message)
-        more = {name: masks.as_stock(x) for name, x in more.items() if name != packing.KEYWORD}
-        return stock(module, query, key, value, *masks.as_stock(args), **more)
+        return stock(module, query, key, value, *masks.as_stock(args), **masks.stock_keywords(more))
 
     kind = query.device.type
     narrowed = kind != "meta" and torch.is_autocast_enabled(kind) and value.dtype != torch.float64
@@ -104,7 +105,17 @@ def _without_mask(implementation: str, module: Any, q: Tensor, k: Tensor, v: Ten
     return k, v, step, {"causal": causal}
 
 
+def _refuse_function(implementation: str, stock: Callable[..., Any]) -> str | None:
+    if implementation not in origins.IMPLEMENTATIONS:
+        return f"seqmix does not know what {implementation!r} computes"
+    return (
+        None if origins.is_stock_attention(implementation, stock) else f"other code has taken over {implementation!r}"
+    )
+
+
 def _refuse_tensors(q: Tensor, k: Tensor, v: Tensor) -> str | None:
+    if type(q) is not Tensor or type(k) is not Tensor or type(v) is not Tensor:
+        return "its tensors are of a subclass, which may have an attention of its own"
     if not (q.dim() == k.dim() == v.dim() == 4 and q.numel() and k.numel() and v.numel() and v.dtype in FLOATS):
         return "its tensors are not floats of shape [batch, heads, time, dim]"
     if q.shape[0] != k.shape[0] or k.shape[:3] != v.shape[:3] or q.shape[1] % k.shape[1]:
@@ -113,8 +124,6 @@ def _refuse_tensors(q: Tensor, k: Tensor, v: Tensor) -> str | None:
 
 
 def _refuse_keywords(implementation: str, module: Any, q: Tensor, more: dict[str, Any]) -> str | None:
-    if implementation not in masks.IMPLEMENTATIONS:
-        return f"seqmix does not know what {implementation!r} computes"
     for name, x in more.items():
         if x is not None and name != "attention_mask" and name not in _SERVED and name not in _HARMLESS:
             return f"it passes {name}"

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 import seqmix
-from seqmix.hf.recurrent import Function, packing_of
+from seqmix.hf.packing import packing_of
+from seqmix.hf.recurrent import Function
 from seqmix.nn import projection
 from seqmix.runtime import private
 

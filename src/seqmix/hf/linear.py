@@ -13,7 +13,10 @@ from torch import Tensor
 import seqmix
 from seqmix.compat import mamba_ssm
 from seqmix.hf import notices
-from seqmix.hf.recurrent import TOO_WIDE, Function, fits_heads, packing_of
+from seqmix.hf.packing import REAL, packing_of
+from seqmix.hf.recurrent import TOO_WIDE, Function, fits_heads
+from seqmix.ops.linear.reference import mamba_steps
+from seqmix.runtime.precision import wide
 
 
 def split_scan(stock: Function, *args: Any, **more: Any) -> None:
@@ -27,6 +30,11 @@ def chunk_scan(
     z: Tensor | None = None, **more: Any,
 ) -> Any:  # fmt: skip
     packing = packing_of(more)
+    if (real := more.get(REAL)) is not None:  # with a dt of zero, padding neither decays the state nor writes to it
+        dt = mamba_steps(dt.to(wide(dt)), dt_bias, dt_softplus, dt_limit) * real[..., None]
+        dt_bias, dt_softplus, dt_limit = None, False, (-math.inf, math.inf)
+    if hidden_states.dtype == torch.float16:  # stock returns float32, which may pass this range until it is gated
+        hidden_states = hidden_states.float()
     options: dict[str, Any] = {"D": D, "z": z, "dt_bias": dt_bias, "initial_states": initial_states}
     options |= {"dt_softplus": dt_softplus, "dt_limit": dt_limit, "return_final_states": return_final_states}
     if not fits_heads(B, hidden_states):
@@ -63,10 +71,15 @@ def lightning(
     """MiniMax's layer, whose recurrence is written out in its `forward`."""
     cache, (batch, length, _) = more.get("past_key_values", cache), hidden_states.shape
     qkv = module.act_fn(module.qkv_proj(hidden_states))
-    if isinstance(attention_mask, Tensor) and attention_mask.dim() == 2:
-        qkv = qkv * attention_mask[:, -length:, None].to(qkv.dtype)
+    real = more.get(REAL)
+    if real is None and isinstance(attention_mask, Tensor) and attention_mask.dim() == 2:
+        real = attention_mask[:, -length:] != 0
+    if real is not None:
+        qkv = qkv * real[..., None].to(qkv.device)
     q, k, v = qkv.view(batch, length, module.num_attention_heads, 3 * module.head_dim).split(module.head_dim, 3)
     log_decay = -module.slope_rate.flatten()
+    if real is not None:
+        log_decay = log_decay * real[..., None].to(q.device)
     if (packing := packing_of(more)) is not None:
         log_decay = torch.where(packing.starts[..., None].to(q.device), -math.inf, log_decay)
     state = None if cache is None else cache.get_linear_cache(module.layer_idx)

@@ -11,11 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from seqmix.hf import packing, rules
+from seqmix.hf import origins, packing, rules
 from seqmix.hf.rules import FAR, Reach
 
 MOST_STEPPED = 8  # queries that go to `attention_step`
-IMPLEMENTATIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
 WEIGHTS_WANTED = "the attention weights were asked for"
 
 
@@ -29,8 +28,8 @@ class Mask:
         self.shape = torch.Size([arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"]])
         self.tensor: Any = None
         self.sequences = self._sequences()
-        origins = None if self.sequences is None else self.sequences.first
-        reach = rules.reach_of(arguments["mask_function"], rules.Queries(self._places, origins, self._real()))
+        firsts = None if self.sequences is None else self.sequences.first
+        reach = rules.reach_of(arguments["mask_function"], rules.Queries(self._places, firsts, self._real()))
         self.reach = reach if reach is None or self.sequences is None else reach.within(self.sequences)
         self.refusal = "seqmix does not know its mask" if reach is None else WEIGHTS_WANTED if wants_weights else None
         self.key_mask = self._key_mask()
@@ -157,6 +156,11 @@ def as_stock(x: Any) -> Any:
     return x.dense() if isinstance(x, Mask) else x
 
 
+def stock_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
+    """As code that knows nothing of the switch expects them."""
+    return {name: as_stock(x) for name, x in keywords.items() if name not in (packing.KEYWORD, packing.REAL)}
+
+
 def _window(reach: Reach) -> dict[str, Any]:
     sides = None if reach.left == FAR else reach.left, None if reach.right == FAR else reach.right
     return {"causal": reach.right == 0, "window": sides}
@@ -189,7 +193,7 @@ class Registry:
 
     def __getitem__(self, implementation: str) -> Callable[..., Any]:
         stock = self.stock[implementation]
-        return partial(_make, stock, implementation) if implementation in IMPLEMENTATIONS else stock
+        return partial(_make, stock, implementation) if origins.uses_stock_attention(implementation) else stock
 
 
 def preprocess(
@@ -205,6 +209,9 @@ def recurrent_mask(
     stock: Any, config: Any, inputs_embeds: Tensor, attention_mask: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """The factors by which a recurrent layer clears its padding, with no wait to learn whether all are 1."""
-    if attention_mask is None or attention_mask.ndim != 2 or inputs_embeds.shape[1] == 1:
+    if attention_mask is None or attention_mask.ndim != 2:
+        return None
+    call = packing.thread.call
+    if inputs_embeds.shape[1] == 1 and (call is None or call.real is None):  # a decoding step with no padding
         return None
     return attention_mask[:, -inputs_embeds.shape[1] :].clamp(max=1).to(attention_mask.dtype)  # it may number samples

@@ -10,13 +10,14 @@ from typing import Any
 from torch import nn
 
 from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
-from seqmix.hf import delta_layer, linear, methods, norms, recurrent, routes
+from seqmix.hf import delta_layer, linear, methods, norms, origins, padding, recurrent, routes
 from seqmix.hf.methods import Function
 from seqmix.ops.conv.problem import MAX_WIDTH
 
 # Mixers that call nothing which seqmix knows can only be told by their classes' names.
 _MIXER = re.compile(
     r"Att(entio)?n|Mixer|Mamba|Recurren|LSTM|GRU|RNN|Fourier|Retention|DeltaNet|Compressor|Indexer|Rwkv"
+    r"|(Dynamic|Lightweight)\w*Conv"
 )
 _NO_MIXER = re.compile(r"Norm|MLP|Mlp|Output|Embed|Rotary|Projection|Gate$|Bias|Adapter|Residual|(?<!Rwkv)FeedForward")
 _PICKS_KEYS = re.compile(r"Indexer|Compressor")
@@ -66,13 +67,10 @@ def find(module: nn.Module, name: str = "", owner: Any = None, seen: set[int] | 
     replacements: list[Any] = [(module, method, None) for method in jobs]
     kind = type(module).__name__
     others = [part for part in inner if not (isinstance(part.module, nn.Conv1d) and part.module in module.children())]
-    if kind == "RecurrentGemmaRecurrentBlock":
+    is_stock = origins.is_stock(methods.function_of(module, "forward"))
+    if kind == "RecurrentGemmaRecurrentBlock" and is_stock:
         return [_griffin(name, module)]
-    if (
-        kind == "MiniMaxLightningAttention"
-        and methods.function_of(module, "forward")
-        and vars(module)["head_dim"] <= MAX_KEY_SIZE
-    ):
+    if kind == "MiniMaxLightningAttention" and is_stock and vars(module)["head_dim"] <= MAX_KEY_SIZE:
         return [Part(name, module, routes.LINEAR, [(module, "forward", linear.lightning)])]
     if hasattr(type(module), "patch_reduce"):  # so what padding's queries give, which no rule defines, matters
         why = "it pools its tokens into patches, padding included"
@@ -122,9 +120,16 @@ def _why_not_attention(module: nn.Module, owner: Any) -> str | None:
     if not any(getattr(owner, name, False) for name in _BACK_ENDS):
         return "the model works with its own eager attention only"
     forward = methods.function_of(module, "forward")
-    code = inspect.unwrap(forward or type(module).forward).__code__
+    function = inspect.unwrap(forward or type(module).forward)
+    code, implementation = function.__code__, getattr(getattr(module, "config", None), "_attn_implementation", None)
+    eager = function.__globals__.get("eager_attention_forward")
+    is_patched = implementation == "eager" and eager is not None and not origins.is_stock(eager)
+    if is_patched or (implementation in origins.IMPLEMENTATIONS and not origins.uses_stock_attention(implementation)):
+        return f"other code has taken over {implementation!r}"
     if "prev_topk_indices" in code.co_varnames:
         return "an earlier layer's indexer picks its keys"
+    if any(re.search("dynamic.*mask", name) for name in code.co_names):
+        return "it makes a mask of its own from its inputs"
     # Bytecode keeps the names of its calls' keywords among its constants.
     keywords = {name for x in code.co_consts for name in (x if isinstance(x, tuple) else (x,))}
     return "it adds a bias to its scores" if "position_bias" in keywords else None
@@ -152,7 +157,7 @@ def _recurrent(name: str, module: nn.Module, jobs: frozenset[str], replacements:
             name, module, "other", [], "seqmix has no kernel for its scan; only its convolution is replaced", True
         )
     else:
-        yield Part(name, module, job, replacements)
+        yield Part(name, module, job, _without_padding(module, replacements))
     for own, child in module.named_children():
         if job != routes.CONVOLUTION and re.search("Norm.*Gated|Gated.*Norm", type(child).__name__):
             if (form := norms.form_of(child)) is not None:
@@ -161,9 +166,26 @@ def _recurrent(name: str, module: nn.Module, jobs: frozenset[str], replacements:
                 yield Part(f"{name}.{own}", child, "norm", [], "it is not the norm that seqmix has")
 
 
+def _without_padding(module: nn.Module, replacements: list[Any]) -> list[Any]:
+    """The replacements, with `padding.around_mixer` outside whatever goes around `forward`."""
+    if (forward := methods.function_of(module, "forward")) is None:
+        return replacements
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    if not parameters or any(x.kind in (x.VAR_POSITIONAL, x.POSITIONAL_ONLY) for x in parameters):
+        return replacements
+    names = tuple("**" if x.kind == x.VAR_KEYWORD else x.name for x in parameters)
+    inner = next((around for _, method, around in replacements if method == "forward"), None)
+    others = [entry for entry in replacements if entry[1] != "forward"]
+    return [*others, (module, "forward", partial(padding.around_mixer, names, inner))]
+
+
 def _takes_delta_layer(module: nn.Module) -> bool:
     forward = methods.function_of(module, "forward")
-    if forward is None or not delta_layer.has_the_form(module, routes.reroute(forward).value):
+    if (
+        forward is None
+        or not origins.is_stock(forward)
+        or not delta_layer.has_the_form(module, routes.reroute(forward).value)
+    ):
         return False
     sizes: Any = module
     return sizes.head_k_dim <= MAX_KEY_SIZE and sizes.head_v_dim <= MAX_VALUE_SIZE

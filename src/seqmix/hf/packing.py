@@ -13,9 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqmix.hf import notices
+from seqmix.hf import notices, origins
+from seqmix.hf import positions as stated
+from seqmix.runtime import sequences
 
-KEYWORD = "seqmix_packing"
+KEYWORD, REAL = "seqmix_packing", "seqmix_real"  # the second is [batch, time]: which tokens are not padding
 
 
 class Packing:
@@ -35,6 +37,7 @@ class Call:
         self.positions, self.wants_weights, self.attends = positions, wants_weights, attends
         self.shape: tuple[int, int] | None = None  # of the tokens, once their packing has been looked for
         self.packing: Packing | None = None
+        self.real: Tensor | None = None  # only for recurrent layers, and None if all tokens are
         # transformers also ends a sequence where positions skip ahead. None leaves it to look for that itself.
         self.may_skip: bool | None = None
         self.skip_numbers: Tensor | None = None
@@ -69,15 +72,32 @@ def around_model(model: Model, forward: Callable[..., Any], module: Any, /, *arg
             kwargs[KEYWORD] = call.packing
         if "seq_idx" in model.keywords and kwargs.get("seq_idx") is None:
             kwargs["seq_idx"] = call.packing.numbers
+    if call.real is not None and KEYWORD in model.keywords:
+        kwargs[REAL] = call.real
     thread.call = call
     try:
         result = forward(module, *args, **kwargs)
     finally:
         thread.call = outer
     packing = call.packing
-    if model.runs_attention and given.get("attention_mask") is None and packing is not None and not packing.in_mask:
+    if packing is not None and packing.boundaries is not None and given.get("cu_seq_lens_q") is not None:
+        result = _unless_invalid(result, packing.boundaries)
+    if (
+        call.attends
+        and model.runs_attention
+        and given.get("attention_mask") is None
+        and packing is not None
+        and not packing.in_mask
+    ):
         message = f"sequences may leak into each other if the input is packed: {type(module).__name__} makes no mask"
         notices.warn_once(notices.number_of(module), message)
+    return result
+
+
+def _unless_invalid(result: Any, boundaries: Tensor) -> Any:
+    """NaN for hidden states, if a GPU could not refuse the boundaries. Attention saw only the starts made of them."""
+    if (states := getattr(result, "last_hidden_state", None)) is not None:
+        result.last_hidden_state = states.masked_fill(boundaries[0].to(states.device) == sequences.INVALID, torch.nan)
     return result
 
 
@@ -85,7 +105,8 @@ def _examine(model: Model, module: Any, given: dict[str, Any], outer: Call | Non
     positions, mask, weights = given.get("position_ids"), given.get("attention_mask"), given.get("output_attentions")
     if weights is None:
         weights = getattr(getattr(module, "config", None), "output_attentions", False)
-    call = Call(positions, bool(weights), model.attends)
+    implementation = getattr(getattr(module, "config", None), "_attn_implementation", None)
+    call = Call(positions, bool(weights), model.attends and origins.uses_stock_attention(implementation))
     if "position_ids" in model.parameters:
         call.may_skip = positions is not None
     tokens = given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
@@ -93,11 +114,14 @@ def _examine(model: Model, module: Any, given: dict[str, Any], outer: Call | Non
         return call
     batch, length = tokens.shape[:2]
     boundaries, numbers = given.get("cu_seq_lens_q"), given.get("seq_idx")
+    cached, dense_starts = _cached_tokens(given) if length > 1 else 0, None
+    if KEYWORD in model.keywords:
+        call.real, dense_starts = _read_mask(mask, batch, length, cached)
     if length < 2:
         call.may_skip = False
     elif given.get("encoder_hidden_states") is not None or "decoder_input_ids" in model.parameters:
         return call  # nothing says which of the encoder's tokens belong to which sequence
-    elif outer is not None and outer.shape == (batch, length):
+    elif outer is not None and outer.shape == (batch, length) and (outer.packing is not None or dense_starts is None):
         call.packing = outer.packing
         call.may_skip = outer.may_skip if outer.positions is positions and outer.may_skip is not None else call.may_skip
     elif boundaries is not None:
@@ -105,11 +129,51 @@ def _examine(model: Model, module: Any, given: dict[str, Any], outer: Call | Non
     elif numbers is not None and numbers.shape == (batch, length):
         call.packing = from_numbers(numbers.to(tokens.device))
     elif isinstance(positions, Tensor) and (mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)):
-        _read_positions(call, positions.to(tokens.device), mask, batch, length)
+        _read_positions(call, positions.to(tokens.device), mask, (batch, length), cached)
+    elif dense_starts is not None:
+        call.packing = Packing(dense_starts.to(tokens.device))
     else:
         return call
     call.shape = batch, length
     return call
+
+
+def _cached_tokens(given: dict[str, Any]) -> Any:
+    """How many tokens a call goes on from. A static cache keeps that on the device."""
+    cache = given.get("past_key_values") if given.get("cache") is None else given["cache"]
+    if cache is None or not hasattr(cache, "get_seq_length"):
+        return 0
+    try:
+        return cache.get_seq_length()
+    except ValueError:  # it has no attention layer to ask
+        return 0
+
+
+def _read_mask(mask: Any, batch: int, length: int, cached: Any) -> tuple[Tensor | None, Tensor | None]:
+    """Which tokens are real, and from a mask of four axes also which begin a sequence."""
+    if isinstance(mask, dict):
+        mask = mask.get("full_attention")
+    if not isinstance(mask, Tensor) or mask.shape[-1] < length:
+        return None, None
+    if mask.dim() == 4 and mask.shape[2] == length > 1:
+        real, starts = stated.from_dense_mask(mask, length, cached)
+        return real.expand(batch, length), starts.expand(batch, length)
+    if mask.dim() != 2:
+        return None, None
+    real = mask[:, -length:] != 0
+    # Keeping a state through a padded token costs a copy of it. A decoding step would rather wait, to learn of none.
+    return None if length == 1 and not _must_not_wait(real) and real.all() else real, None
+
+
+def _must_not_wait(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def packing_of(more: dict[str, Any]) -> Packing | None:
+    """From a layer's keywords. Some layers pass on only the one that transformers knows."""
+    if more.get(KEYWORD) is not None or more.get("seq_idx") is None:
+        return more.get(KEYWORD)
+    return from_numbers(more["seq_idx"])
 
 
 def from_numbers(numbers: Tensor) -> Packing:
@@ -117,42 +181,35 @@ def from_numbers(numbers: Tensor) -> Packing:
 
 
 def _from_boundaries(boundaries: Tensor, batch: int, length: int) -> Packing:
+    valid = sequences.is_valid(boundaries, batch * length)
+    if valid.is_cpu:
+        torch._assert_async(valid, "cu_seq_lens_q must rise from 0 or more to at most the number of tokens")
+    boundaries = torch.where(valid, sequences.canonical(boundaries), sequences.INVALID)
     flags = torch.zeros(batch * length + 1, dtype=torch.bool, device=boundaries.device)
-    flags = flags.index_fill(0, boundaries.long().clamp(0, batch * length), True)
+    flags = flags.index_fill(0, boundaries.clamp(min=0), True)
     return Packing(F.pad(flags[:-1].view(batch, length)[:, 1:], (1, 0)), boundaries)
 
 
-def _read_positions(call: Call, positions: Tensor, mask: Tensor | None, batch: int, length: int) -> None:
-    if positions.dim() == 3 and positions.shape[0] == 4:  # text positions come before an image's three
-        positions = positions[0]
-    if positions.dim() != 2 or positions.shape[1] != length or (mask is not None and mask.shape[1] < length):
+def _read_positions(call: Call, positions: Tensor, mask: Tensor | None, shape: tuple[int, int], cached: Any) -> None:
+    """Positions may have an axis in front, for an image's time, height and width. A sequence restarts all of them."""
+    (batch, length), axes = shape, positions[None] if positions.dim() == 2 else positions
+    if axes.dim() != 3 or axes.shape[2] != length or (mask is not None and mask.shape[1] < length):
         return
-    positions = positions.expand(batch, length)
-    starts = _restarts(positions, None if mask is None else mask[:, -length:].to(positions.device) != 0)
-    if torch.compiler.is_compiling() or (starts.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if axes.shape[1] not in (1, batch):
+        return
+    axes = (axes[:1] if axes.shape[0] == 4 else axes).expand(-1, batch, length)  # text positions come before the three
+    real = None if mask is None else mask[:, -length:].to(axes.device) != 0
+    # Only the time axis is orderly: the other two fall within an image.
+    starts = stated.restarts(axes[0], real, cached, mask is not None) & (axes == axes[0]).all(0)
+    if _must_not_wait(starts):
         call.packing = Packing(starts)
         return
-    skips = (positions.diff() != 1) & ~starts[:, 1:]
+    skips = (axes[0].diff() != 1) & ~starts[:, 1:]
     count, skipping = torch.stack([starts.sum(), skips.sum()]).tolist()  # the call's one wait for the GPU
-    call.may_skip = skipping > 0
+    call.may_skip = skipping > 0 or len(axes) > 1
     if count:
         firsts = F.pad(F.pad(starts[:, 1:], (1, 0), value=True).flatten(), (0, 1), value=True)
         call.packing = Packing(starts, firsts.nonzero_static(size=count + batch + 1)[:, 0])
-
-
-def _restarts(positions: Tensor, real: Tensor | None) -> Tensor:
-    """Where a real token's position is below that of the real token before, or both have the row's lowest.
-
-    Other repeats begin nothing: some models give one position to all the tokens of an image.
-    """
-    if real is None:
-        before, follows, lowest = positions[:, :-1], True, positions.amin(1, keepdim=True)
-    else:
-        last_real = torch.where(real, torch.arange(real.shape[1], device=real.device), -1).cummax(1).values[:, :-1]
-        before, follows = positions.gather(1, last_real.clamp(min=0)), real[:, 1:] & (last_real >= 0)  # type: ignore[assignment]
-        lowest = torch.where(real, positions, positions.amax(1, keepdim=True)).amin(1, keepdim=True)
-    own = positions[:, 1:]
-    return F.pad(((own < before) | (own == lowest)) & follows, (1, 0))
 
 
 def find_sequences(stock: Callable[..., Any], position_ids: Tensor) -> Tensor | None:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 import seqmix
 from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
-from seqmix.hf import notices
-from seqmix.hf.packing import KEYWORD, Packing, from_numbers
+from seqmix.hf import notices, padding
+from seqmix.hf.packing import KEYWORD, REAL, packing_of
 
 Function = Callable[..., Any]
 TOO_WIDE = f"its heads are wider than {MAX_KEY_SIZE} and {MAX_VALUE_SIZE}"
@@ -32,13 +32,6 @@ def fits_heads(keys: Tensor, values: Tensor) -> bool:
     return keys.shape[-1] <= MAX_KEY_SIZE and values.shape[-1] <= MAX_VALUE_SIZE
 
 
-def packing_of(more: dict[str, Any]) -> Packing | None:
-    """Some layers pass on only the keyword that transformers knows."""
-    if more.get(KEYWORD) is not None or more.get("seq_idx") is None:
-        return more.get(KEYWORD)
-    return from_numbers(more["seq_idx"])
-
-
 def delta_rule(
     stock: Function, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, chunk_size: int = 64,
     initial_state: Tensor | None = None, output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
@@ -46,6 +39,8 @@ def delta_rule(
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     packing, (batch, length) = packing_of(more), query.shape[:2]
     fits = fits_heads(query, value)
+    if (real := more.get(REAL)) is not None:  # padding neither decays the state nor writes to it
+        g, beta = g.where(real.view(batch, length, *(1,) * (g.dim() - 2)), 0), beta * real[..., None]
     tensors = query.to(value.dtype), key.to(value.dtype), value, beta
     if packing is not None:
         if fits and packing.boundaries is not None and initial_state is None and packing.starts.shape[1] == length:
@@ -151,12 +146,26 @@ def griffin_block(
     stock: Function, module: Any, input_states: Tensor, position_ids: Tensor, attention_mask: Any,
     use_cache: bool = True, **more: Any,
 ) -> Any:  # fmt: skip
-    """RecurrentGemma's block has no way to tell its convolution of packed sequences."""
-    if (packing := packing_of(more)) is None:
+    """RecurrentGemma's block is told neither of packed sequences nor of padding. It keeps its states on its modules."""
+    packing, real, (batch, length, _) = packing_of(more), more.get(REAL), input_states.shape
+    if packing is None and real is None:
         return stock(module, input_states, position_ids, attention_mask, use_cache, **more)
-    x = module.linear_x(input_states).mT
-    module.conv1d_state = F.pad(x, (module.conv1d_width - 1 - x.shape[2], 0)) if use_cache else None
-    module.rg_lru.recurrent_states = None
-    x = module.conv_1d(x, **{KEYWORD: packing}).mT
-    x = module.rg_lru(x, torch.where(packing.starts, 0, position_ids))
-    return module.linear_out(x * module.act_fn(module.linear_y(input_states))), None
+    order = padding.Compaction(input_states.new_ones(batch, length, dtype=torch.bool) if real is None else real)
+    tokens, positions = order.apply(input_states), order.apply(position_ids.expand(batch, length))
+    history, kept = module.linear_x(tokens).mT, module.conv1d_width - 1
+    if use_cache and length == 1 and module.conv1d_state is not None and len(module.conv1d_state) == batch:
+        history = torch.cat([module.conv1d_state, history], 2)
+    elif packing is not None or not use_cache or module.conv1d_state is None or len(module.conv1d_state) != batch:
+        module.rg_lru.recurrent_states = None
+    if packing is not None:
+        packing = order.packing(packing)
+        positions = torch.where(packing.starts, 0, positions)
+    before = module.rg_lru.recurrent_states
+    x = module.rg_lru(module.conv_1d(history, **{KEYWORD: packing}).mT[:, -length:], positions)
+    module.conv1d_state = padding.window_before(history, length - order.counts, kept) if use_cache else None
+    if real is not None:
+        # The scan's state after the last real token is its output there.
+        last = x.gather(1, (order.counts - 1).clamp(min=0)[..., None].expand(-1, 1, x.shape[2]))[:, 0]
+        last = torch.where(order.counts == length, module.rg_lru.recurrent_states, last)
+        module.rg_lru.recurrent_states = last.where(order.counts > 0, 0 if before is None else before)
+    return order.undo(module.linear_out(x * module.act_fn(module.linear_y(tokens)))), None

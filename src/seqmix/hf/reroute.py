@@ -8,6 +8,7 @@ still decides what happens, other models see no change, and `torch.compile` trac
 import dis
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -16,11 +17,25 @@ _PREFIX = "_seqmix_"
 _SHARED_HELPERS = ("transformers.masking_utils", "transformers.models.")
 
 
+class Read(NamedTuple):
+    """A global for which a copy has a stand-in. The copy is stale once the module has another value there."""
+
+    module: Any
+    name: str
+    value: Any
+
+
 class Rerouted(NamedTuple):
     """What stands in for a value, and the jobs that it gives to seqmix."""
 
     value: Any
     jobs: frozenset[str] = frozenset()
+    reads: tuple[Read, ...] = ()
+
+
+def _joined(value: Any, parts: list[Rerouted]) -> Rerouted:
+    reads = {(id(read.module), read.name): read for part in parts for read in part.reads}
+    return Rerouted(value, frozenset[str]().union(*(part.jobs for part in parts)), tuple(reads.values()))
 
 
 class Rerouter:
@@ -38,34 +53,33 @@ class Rerouter:
                 self.known[value] = self._function(value)
             return self.known[value]
         if type(value) is functools.partial and (inner := self(value.func)).value is not value.func:
-            return Rerouted(functools.partial(inner.value, *value.args, **value.keywords), inner.jobs)
+            return inner._replace(value=functools.partial(inner.value, *value.args, **value.keywords))
         if type(value) is dict and all(callable(x) or type(x) is dict for x in value.values()):
             entries = {key: self(x) for key, x in value.items()}
             if any(entries[key].value is not x for key, x in value.items()):
-                jobs = frozenset[str]().union(*(entry.jobs for entry in entries.values()))
-                return Rerouted({key: entry.value for key, entry in entries.items()}, jobs)
+                return _joined({key: entry.value for key, entry in entries.items()}, list(entries.values()))
         return Rerouted(value)
 
     def _function(self, function: FunctionType) -> Rerouted:
-        jobs: set[str] = set()
-        code = self._code(function.__code__, function.__globals__, jobs)
+        parts: list[Rerouted] = []
+        code = self._code(function.__code__, function.__globals__, parts)
         cells = function.__closure__ or ()
-        own_cells = tuple(self._cell(cell, jobs) for cell in cells)
+        own_cells = tuple(self._cell(cell, parts) for cell in cells)
         if code is function.__code__ and all(own is cell for own, cell in zip(own_cells, cells)):
             return Rerouted(function)
         copy = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, own_cells)
         copy.__kwdefaults__ = function.__kwdefaults__
-        return Rerouted(functools.update_wrapper(copy, function), frozenset(jobs))
+        return _joined(functools.update_wrapper(copy, function), parts)
 
-    def _cell(self, cell: CellType, jobs: set[str]) -> CellType:
+    def _cell(self, cell: CellType, parts: list[Rerouted]) -> CellType:
         """A decorator keeps the function that it wraps in a cell."""
         if cell == CellType() or not isinstance(cell.cell_contents, FunctionType):
             return cell
         inner = self(cell.cell_contents)
-        jobs |= inner.jobs
+        parts.append(inner)
         return cell if inner.value is cell.cell_contents else CellType(inner.value)
 
-    def _code(self, code: CodeType, home: dict[str, Any], jobs: set[str]) -> CodeType:
+    def _code(self, code: CodeType, home: dict[str, Any], parts: list[Rerouted]) -> CodeType:
         renamed = {}
         for name in code.co_names:
             if name not in home:
@@ -73,10 +87,13 @@ class Rerouter:
             value = _unwrapped(home[name])
             found = self.route(name, value) or (self(value) if _is_helper(value, home) else Rerouted(value))
             if found.value is not value and _is_only_global(name, code):
-                renamed[name] = _PREFIX + name
-                home[_PREFIX + name] = found.value
-                jobs |= found.jobs
-        constants = tuple(self._code(x, home, jobs) if isinstance(x, CodeType) else x for x in code.co_consts)
+                if getattr(module := sys.modules.get(home.get("__name__", "")), "__dict__", None) is home:
+                    found = found._replace(reads=(Read(module, name, home[name]), *found.reads))
+                # Models that were switched before and after a patch need stand-ins of their own.
+                renamed[name] = f"{_PREFIX}{name}_{abs(hash(tuple(id(read.value) for read in found.reads))):x}"
+                home[renamed[name]] = found.value
+                parts.append(found)
+        constants = tuple(self._code(x, home, parts) if isinstance(x, CodeType) else x for x in code.co_consts)
         if not renamed and all(own is x for own, x in zip(constants, code.co_consts)):
             return code
         return code.replace(co_names=tuple(renamed.get(name, name) for name in code.co_names), co_consts=constants)

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from seqmix.hf import attention, linear, masks, packing, recurrent, rules
+from seqmix.hf import attention, linear, masks, origins, packing, recurrent, rules
 from seqmix.hf.reroute import Rerouted, Rerouter
 
 ATTENTION, MASK, CONVOLUTION, DELTA_RULE = "attention", "mask", "convolution", "delta rule"
@@ -37,16 +37,16 @@ def _route(name: str, value: Any) -> Rerouted | None:
         return Rerouted(masks.Registry(value), frozenset([MASK]))
     if name == "eager_attention_forward":
         return Rerouted(partial(attention.attend, value, "eager"))
-    if name in _FUNCTIONS and getattr(value, "__module__", "").startswith("transformers.models."):
+    if name in _FUNCTIONS and origins.is_stock(value) and value.__module__.startswith("transformers.models."):
         ours, job = _FUNCTIONS[name]
         return Rerouted(partial(ours, value), frozenset([job]))
-    if value is getattr(masking_utils, name, object()):
+    if value is getattr(masking_utils, name, object()) and origins.is_stock(value):
         if name in _MASK_FUNCTIONS:
             return Rerouted(partial(_MASK_FUNCTIONS[name], value))
         if name in rules.WINDOWS:
             return Rerouted(rules.Window(getattr(masking_utils, name), *rules.WINDOWS[name]))
         if name == "_preprocess_mask_arguments":
-            return Rerouted(partial(masks.preprocess, reroute(value).value))
+            return reroute(value)._replace(value=partial(masks.preprocess, reroute(value).value), jobs=frozenset())
     return None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from seqmix.hf import methods, mixers, notices, packing, routes
+from seqmix.hf.methods import Around
 from seqmix.hf.mixers import Part
 
 
@@ -21,7 +22,7 @@ def on(model: nn.Module, parts: list[Part]) -> None:
     jobs = {module: mixers.jobs_of(module) for module in model.modules()}
     for part in parts:
         for module, name, around in part.replacements:
-            methods.replace(module, name, around)
+            methods.replace(module, name, around and Around(around))
     number, mixing = next(notices.numbers), {part.module for part in parts}
     for module in jobs:
         below = set(module.modules())
@@ -40,13 +41,14 @@ def on(model: nn.Module, parts: list[Part]) -> None:
             methods.replace(module, "create_masks_for_generate", default=masking_utils.create_masks_for_generate)
         for name in ("reset_kernels", "set_use_kernels"):
             if isinstance(module, PreTrainedModel) and methods.function_of(module, name):
-                methods.replace(module, name, methods.keeping)
+                methods.replace(module, name, Around(methods.keeping, only_observes=True))
         if (masking or isinstance(module, PreTrainedModel)) and (forward := methods.function_of(module, "forward")):
             nested = {
                 x for inner in below - mixing - {module} if isinstance(inner, PreTrainedModel) for x in inner.modules()
             }
             direct = [part for part in own if part.module not in nested]
-            methods.replace(module, "forward", partial(packing.around_model, _describe(forward, direct, attends)))
+            around = partial(packing.around_model, _describe(forward, direct, attends))
+            methods.replace(module, "forward", Around(around, only_observes=True))
 
 
 def _describe(forward: Any, parts: list[Part], attends: bool) -> packing.Model:

@@ -67,6 +67,7 @@ class _Trial:
             "packed": {"input_ids": ids.flatten()[None, : long + short], "position_ids": positions[None]},
         }
         self.wanted = {name: self._logits(**self.inputs[name]) for name in ("plain", "padded")}
+        self.unpadded: Tensor | None = None  # stock lets padding into some models' states, and seqmix does not
         if not model.config.is_encoder_decoder:
             alone = [
                 self._logits(input_ids=ids[i : i + 1, :n], position_ids=positions[None, :n])
@@ -74,6 +75,8 @@ class _Trial:
             ]
             if len(alone[0]) == long:
                 self.wanted["packed"] = torch.cat(alone)
+                rows = [(ids[i : i + 1, row], positions[None, :long][:, row]) for i, row in enumerate(real.bool())]
+                self.unpadded = torch.cat([self._logits(input_ids=x, position_ids=places) for x, places in rows])
 
     def _logits(self, **inputs: Tensor) -> Tensor:
         """One row for each real token."""
@@ -84,15 +87,20 @@ class _Trial:
             return out[real.bool().to(out.device)].flatten(1)
         return out.flatten(0, -2)
 
+    def _error(self, got: Tensor, want: Tensor) -> float:
+        errors = (got - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-30)
+        return float(errors.quantile(_SHARE_WITHIN) if self.model.dtype in _TOLERANCES else errors.max())
+
     def disagreement(self, parts: list[Part], packed: bool = True) -> str | None:
         switch.on(self.model, parts)
         try:
             for name, want in self.wanted.items():
                 if name == "packed" and (not packed or any(part.leaks for part in parts)):
                     continue
-                errors = (self._logits(**self.inputs[name]) - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-30)
-                narrow = self.model.dtype in _TOLERANCES
-                error = float(errors.quantile(_SHARE_WITHIN) if narrow else errors.max())
+                got = self._logits(**self.inputs[name])
+                error = self._error(got, want)
+                if name == "padded" and self.unpadded is not None:
+                    error = min(error, self._error(got, self.unpadded))
                 if not error <= _TOLERANCES.get(self.model.dtype, _FLOAT32_TOLERANCE):
                     return f"with it on seqmix, the {name} logits differ from stock's by {error:.1%}"
         except Exception as error:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.utils._device
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
 
@@ -95,6 +96,15 @@ def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling a module does more than its class's `forward`."""
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     return any(len(kind) > 0 for kind in hooks) or "forward" in module.__dict__
+
+
+scaled_dot_product_attention = _C._nn.scaled_dot_product_attention  # before any library has patched it
+
+
+def has_foreign_function_mode() -> bool:
+    """Whether a `TorchFunctionMode` is active, other than that of a default device."""
+    modes = [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+    return any([not isinstance(mode, torch.utils._device.DeviceContext) for mode in modes])  # noqa: C419
 
 
 def is_exporting() -> bool:
