@@ -11,7 +11,7 @@ from seqmix.runtime.operator import Operator
 from seqmix.verify import compare
 from seqmix.verify.cases import Case, Maker
 from tests.support.samples import over_operators, sample
-from tests.support.targets import BF16, FP64, MAIN, ON_GPU, over
+from tests.support.targets import BF16, FP64, MAIN, ON_GPU, HopperMaker, over
 
 
 @pytest.fixture
@@ -20,12 +20,14 @@ def poisoned_memory():
 
 
 def with_every_option(make, operator, length=20):
-    bounds = [0, 7, 7, length - 1]
+    bounds, on_hopper = [0, 7, 7, length - 1], isinstance(make, HopperMaker)
+    sizes = (16, 8) if on_hopper else (4, 3)
     if operator == "attention":
-        options = dict(window=9, softcap=5.0, alibi=True, sinks=True, blocks=(16, 16), return_lse=True, scale=0.5)
-        return make.attention(1, (length, length), (2, 1), (4, 3), bounds=bounds, causal=True, **options)
+        options = dict(window=9, softcap=5.0, sinks=True, return_lse=True, scale=0.5)
+        options |= dict(blocks=(128, 128)) if on_hopper else dict(blocks=(16, 16), alibi=True)
+        return make.attention(1, (length, length), (2, 1), sizes, bounds=bounds, causal=True, **options)
     if operator == "mamba":
-        return make.linear_attention(1, length, (1, 2), (4, 3), gate="step", skip="head", state=True, bounds=bounds)
+        return make.linear_attention(1, length, (1, 2), sizes, gate="step", skip="head", state=True, bounds=bounds)
     if operator == "scan":
         return make.scan((1, length, 3), state=True, bounds=bounds, log_gates=True, reverse=True)
     if operator == "conv":
@@ -35,7 +37,7 @@ def with_every_option(make, operator, length=20):
     if operator == "beta":
         return make.beta_sigmoid((length, 3), 2.0)
     options = dict(formula="softplus", beta_logits=True, beta_scale=2.0, state=True, bounds=bounds)
-    return make.delta_rule(1, length, (1, 2), (4, 3), gate="channel" if operator == "kda" else "head", **options)
+    return make.delta_rule(1, length, (1, 2), sizes, gate="channel" if operator == "kda" else "head", **options)
 
 
 over_all = pytest.mark.parametrize(

@@ -163,7 +163,8 @@ class Step(NamedTuple):
         if self.k is not None and self.v is not None and overlap.may_overlap(self.k_cache, self.v_cache):
             # One cache can hold keys and values only if the values are the keys' first channels.
             if not (overlap.starts_alike(self.k_cache, self.v_cache) and overlap.starts_alike(self.k, self.v)):
-                raise ValueError("v_cache must not share memory with k_cache unless v is a view of k in the same way")
+                rule = "must not share memory with k_cache unless v is a view of k in the same way"
+                raise ValueError(f"v_cache {rule}, got one that does")
 
     def check_values(self) -> None:
         if not self.q.is_cpu or not len(self.lengths):
