@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import seqmix
 from seqmix.runtime.plans import executor
-from seqmix.runtime.plans.symbols import Scope, Symbol, code_of, least, most
+from seqmix.runtime.plans.symbols import Scope, Symbol, code_of, sym_max, sym_min
 from seqmix.verify import compare, steps
 from tests.support.layouts import LAYOUTS, laid_out
 from tests.support.samples import over_operators, sample
@@ -21,8 +21,8 @@ PLANNED = MAIN[1:]
 
 def branchy(a, b):
     if a % 4 == 0 and b > a:
-        return least(a * b, 50) - (-3 + b) // 2
-    return int(a) * b if not b or a == b else most(math.prod([a, b, 1]), 7) | 1
+        return sym_min(a * b, 50) - (-3 + b) // 2
+    return int(a) * b if not b or a == b else sym_max(math.prod([a, b, 1]), 7) | 1
 
 
 @settings(max_examples=300)

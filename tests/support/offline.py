@@ -63,5 +63,5 @@ def binaries(chip, case):
     leaves = {} if case.operator.endswith("_step") else {name: x.requires_grad_() for name, x in case.floats.items()}
     with planning_for(chip):
         _, planned = plans_of(getattr(seqmix, case.operator), **{"backend": "triton"} | case.arguments | leaves)
-    steps = [step for direction in planned.values() for step in direction.plan.steps]
-    return [step.kernel.compile(step)[0] for step in steps if isinstance(getattr(step, "kernel", None), Kernel)]
+    nodes = [node for direction in planned.values() for node in direction.plan.nodes]
+    return [node.kernel.compile(node)[0] for node in nodes if isinstance(getattr(node, "kernel", None), Kernel)]

@@ -13,5 +13,5 @@ def compile_case(case: Case) -> None:
         case = case.with_(**{name: x.detach().requires_grad_() for name, x in case.floats.items()})
     planned = plans_of(getattr(seqmix, case.operator), **case.arguments)[1]
     plans: list[Any] = [x.plan for x in planned.values()]
-    for launch in [step for plan in plans for step in plan.steps if getattr(step, "config", None)]:
+    for launch in [node for plan in plans for node in plan.nodes if getattr(node, "config", None)]:
         launch.kernel.compile(launch)[0][(1, 1, 1)]  # indexing builds the launcher too

@@ -74,8 +74,8 @@ def plans_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tupl
 
 
 def _kernels(plan: Any) -> tuple[str, ...]:
-    steps = plan.steps if isinstance(plan, Plan) else ()
-    return tuple(x.kernel.name if isinstance(x, Launch) else f"PyTorch's {x.function.__name__}" for x in steps)
+    nodes = plan.nodes if isinstance(plan, Plan) else ()
+    return tuple(x.kernel.name if isinstance(x, Launch) else f"PyTorch's {x.function.__name__}" for x in nodes)
 
 
 class _Reached(Exception):

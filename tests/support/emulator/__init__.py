@@ -49,7 +49,7 @@ def shared_bytes(sources):
         declarations = text[: text.index("\n};", text.index("struct Shared {")) + 3]
         if not files:
             files = source.headers()
-            parts.append('#include "filling.cuh"')
+            parts.append('#include "clearing_loader.cuh"')
         own = {path.name: path.read_text().replace("#pragma once", "") for path in source.path.parent.glob("*.cuh")}
         while found := re.search(r'#include "(.*)"', declarations):
             declarations = declarations.replace(found[0], own.pop(found[1], ""), 1)

@@ -215,7 +215,7 @@ static inline float term(Format format, const Words* lanes, int half, int k) {
   return widen(format, lanes[current % 32 / 4 * 4 + k % 8 / 2].x[k / 8 * 2 + half] >> k % 2 * 16);
 }
 // Terms are read from registers at once, and from shared memory when the product is awaited.
-template <Format F, bool B_DOWN>
+template <Format F, bool B_MN_MAJOR>
 static void queue_product_of(const Product& p) {
   using Sums = float __attribute__((vector_size(16)));  // two rows by two columns
   const int lane = current % 32, row = current / 32 % 4 * 16 + lane / 4;
@@ -223,7 +223,7 @@ static void queue_product_of(const Product& p) {
   for (int i = 0; p.lanes && i < 32; ++i) held[i] = term(F, p.lanes, i / 16, i % 16);
   defer(PRODUCTS, [=] {
     const auto left = [&](int half, int k) {
-      return p.lanes ? held[16 * half + k] : element(F, p.a, p.a_down, row + 8 * half, k);
+      return p.lanes ? held[16 * half + k] : element(F, p.a, p.a_mn_major, row + 8 * half, k);
     };
     Sums a[16];
     for (int k = 0; k < 16; ++k) {
@@ -235,8 +235,8 @@ static void queue_product_of(const Product& p) {
       Sums sums = {};
       if (p.add) std::memcpy(&sums, p.d + 4 * i, sizeof(sums));
       _Pragma("GCC unroll 16") for (int k = 0; k < 16; ++k) {
-        const float even = element(F, p.b, B_DOWN, column, k);
-        const float odd = element(F, p.b, B_DOWN, column + 1, k);
+        const float even = element(F, p.b, B_MN_MAJOR, column, k);
+        const float odd = element(F, p.b, B_MN_MAJOR, column + 1, k);
         sums += a[k] * Sums{even, odd, even, odd};
       }
       std::memcpy(p.d + 4 * i, &sums, sizeof(sums));
@@ -252,11 +252,11 @@ static void check_operand(u32 descriptor, bool down, int first, int count) {
 }
 void queue_product(const Product& p) {
   if (current % 32 == 0) {
-    if (!p.lanes) check_operand(p.a, p.a_down, current / 32 % 4 * 16, 16);
-    check_operand(p.b, p.b_down, 0, p.columns);
+    if (!p.lanes) check_operand(p.a, p.a_mn_major, current / 32 % 4 * 16, 16);
+    check_operand(p.b, p.b_mn_major, 0, p.columns);
   }
-  if (p.format == FP16) return p.b_down ? queue_product_of<FP16, true>(p) : queue_product_of<FP16, false>(p);
-  return p.b_down ? queue_product_of<BF16, true>(p) : queue_product_of<BF16, false>(p);
+  if (p.format == FP16) return p.b_mn_major ? queue_product_of<FP16, true>(p) : queue_product_of<FP16, false>(p);
+  return p.b_mn_major ? queue_product_of<BF16, true>(p) : queue_product_of<BF16, false>(p);
 }
 
 static void defer_load(u32 to, u32 bytes, u32 barrier, std::function<void()> copy) {
@@ -273,14 +273,14 @@ static void defer_store(u32 from, u32 bytes, std::function<void()> copy) {
 
 }  // namespace emulation
 
-void barrier_init(u32 at, int arrivals) { barriers[at] = {arrivals, arrivals, 0, 0, current, {}}; }
-void barrier_retire(u32 at) {
+void mbarrier_init(u32 at, int arrivals) { barriers[at] = {arrivals, arrivals, 0, 0, current, {}}; }
+void mbarrier_invalidate(u32 at) {
   if (!barriers.at(at).loads.empty()) fault = "retired a barrier with a load in flight";
   barriers.erase(at);
 }
-void barrier_arrive(u32 at) { update(at, 1, 0); }
-void barrier_expect(u32 at, u32 bytes) { update(at, 1, bytes); }
-void barrier_wait(u32 at, u32 parity) {
+void mbarrier_arrive(u32 at) { update(at, 1, 0); }
+void mbarrier_expect_tx(u32 at, u32 bytes) { update(at, 1, bytes); }
+void mbarrier_wait(u32 at, u32 parity) {
   for (Barrier& barrier = barriers.at(at); barrier.phase == int(parity);) {
     if (barrier.missing > 0 || barrier.loads.empty())
       yield();
@@ -288,28 +288,28 @@ void barrier_wait(u32 at, u32 parity) {
       for (auto& land : std::exchange(barrier.loads, {})) land();
   }
 }
-void fence_shared_writes() {
+void fence_async_proxy() {
   fencing = true;
   for (auto& [at, barrier] : barriers)
     if (barrier.unfenced_by == current) barrier.unfenced_by = -1;
 }
 
-void await_count(const int* count, int least) {
+void semaphore_wait(const int* count, int least) {
   while (*static_cast<const volatile int*>(count) < least) yield();
 }
 
-void tensor_load(u32 to, const TensorMap& map, Position at, u32 barrier) {
+void tma_load(u32 to, const TensorMap& map, Position at, u32 barrier) {
   defer_load(to, box_bytes(map), barrier,
              [=] { each_element(map, at, to, [](auto& near, auto* far) { near = far ? *far : 0; }); });
 }
-void tensor_store(const TensorMap& map, Position at, u32 from) {
+void tma_store(const TensorMap& map, Position at, u32 from) {
   defer_store(from, box_bytes(map), [=] {
     each_element(map, at, from, [](auto& near, auto* far) {
       if (far) *far = near;
     });
   });
 }
-void tensor_add(const TensorMap& map, Position at, u32 from) {
+void tma_reduce_add(const TensorMap& map, Position at, u32 from) {
   const Format format = reinterpret_cast<const Map&>(map).is_float16 ? FP16 : BF16;
   const auto add = [=](auto& near, auto* far) {
     if (far) *far = narrow(format, widen(format, *far) + widen(format, near));
@@ -335,7 +335,7 @@ void bulk_add_floats(void* to, u32 from, u32 bytes) {
     for (u32 i = 0; i < read.size(); ++i) static_cast<float*>(to)[i] += read[i];
   });
 }
-void complete_stores() {
+void tma_store_complete() {
   await(STORES, 0);
   for (auto& land : std::exchange(threads[current].landing, {})) land();
   ++progress;

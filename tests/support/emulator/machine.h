@@ -16,7 +16,7 @@ struct Product {
   float* d;
   const Words* lanes;
   u32 a, b;
-  bool a_down, b_down, add;
+  bool a_mn_major, b_mn_major, add;
 };
 
 extern char shared[];

@@ -54,24 +54,24 @@ inline u32 ballot(bool x) {
   return bits;
 }
 inline void sync_warp() { exchange({}); }
-inline void signal_threads(int id, int count) { meet(id, count, false); }
-inline void sync_threads(int id, int count) { meet(id, count, true); }
+inline void named_barrier_arrive(int id, int count) { meet(id, count, false); }
+inline void named_barrier_sync(int id, int count) { meet(id, count, true); }
 template <int N>
-void grow_registers() {}
+void setmaxnreg_inc() {}
 template <int N>
-void shrink_registers() {}
+void setmaxnreg_dec() {}
 template <class Layout>
 Layout& shared_memory() {
   return *reinterpret_cast<Layout*>(emulation::shared);
 }
 inline u32 address_of(const void* at) { return static_cast<const char*>(at) - emulation::shared; }
 
-inline float power_of_2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
-inline float log_2(float x) { return __builtin_log2f(x); }
-inline float reciprocal(float x) { return 1 / x; }
-inline float reciprocal_root(float x) { return 1 / __builtin_sqrtf(x); }
-inline float hyperbolic_tangent(float x) { return __builtin_tanhf(x); }
-inline int count_bits(u32 x) { return __builtin_popcount(x); }
+inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+inline float fast_log2(float x) { return __builtin_log2f(x); }
+inline float fast_rcp(float x) { return 1 / x; }
+inline float fast_rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
+inline float fast_tanh(float x) { return __builtin_tanhf(x); }
+inline int popcount(u32 x) { return __builtin_popcount(x); }
 inline int lowest_bit(u32 x) { return __builtin_ctz(x); }
 template <Format F>
 u32 pack(float low, float high) {
@@ -83,34 +83,34 @@ u32 multiply_packed(u32 a, u32 b) {
 }
 inline Pair widen_fp16(u32 bits) { return {widen(FP16, bits), widen(FP16, bits >> 16)}; }
 
-inline int take_number(int* counter) { return (*counter)++; }
-inline void announce(int* count, int value) { *count = value; }
-void await_count(const int* count, int least);
-inline void await_count_together(const int* count, int least) { await_count(count, least); }
-inline Quad load_fresh(const Quad* from) { return *from; }
+inline int atomic_increment(int* counter) { return (*counter)++; }
+inline void semaphore_release(int* count, int value) { *count = value; }
+void semaphore_wait(const int* count, int least);
+inline void semaphore_wait_warp(const int* count, int least) { semaphore_wait(count, least); }
+inline Quad load_from_l2(const Quad* from) { return *from; }
 
-void barrier_init(u32 at, int arrivals);
-void barrier_retire(u32 at);
-void barrier_arrive(u32 at);
-void barrier_expect(u32 at, u32 bytes);
-void barrier_wait(u32 at, u32 parity);
-void fence_shared_writes();
+void mbarrier_init(u32 at, int arrivals);
+void mbarrier_invalidate(u32 at);
+void mbarrier_arrive(u32 at);
+void mbarrier_expect_tx(u32 at, u32 bytes);
+void mbarrier_wait(u32 at, u32 parity);
+void fence_async_proxy();
 
-void tensor_load(u32 to, const TensorMap& map, Position at, u32 barrier);
-inline void tensor_prefetch(const TensorMap&, Position) {}
-void tensor_store(const TensorMap& map, Position at, u32 from);
-void tensor_add(const TensorMap& map, Position at, u32 from);
+void tma_load(u32 to, const TensorMap& map, Position at, u32 barrier);
+inline void tma_prefetch(const TensorMap&, Position) {}
+void tma_store(const TensorMap& map, Position at, u32 from);
+void tma_reduce_add(const TensorMap& map, Position at, u32 from);
 void bulk_load(u32 to, const void* from, u32 bytes, u32 barrier);
 inline void prefetch_line(const void*) {}
 inline void bulk_prefetch(const void*, u32) {}
 void bulk_store(void* to, u32 from, u32 bytes);
 void bulk_add_floats(void* to, u32 from, u32 bytes);
-inline void commit_stores() { commit(STORES); }
+inline void tma_store_commit() { commit(STORES); }
 template <int PENDING>
-void await_stores() {
+void tma_store_wait() {
   await(STORES, PENDING);
 }
-void complete_stores();
+void tma_store_complete();
 
 // Element `i` of this lane's pair in matrix `m`, given each lane's row address.
 template <bool TRANSPOSED>
@@ -120,21 +120,21 @@ unsigned short& matrix_element(const Words* rows, int m, int i) {
                                            rows[8 * m + (TRANSPOSED ? column : row)].x[0])[TRANSPOSED ? row : column];
 }
 template <bool TRANSPOSED>
-void load_matrices(u32* x, u32 row) {
+void ldmatrix(u32* x, u32 row) {
   const auto* rows = exchange({row});
   for (int m = 0; m < 4; ++m)
     x[m] = matrix_element<TRANSPOSED>(rows, m, 0) | u32(matrix_element<TRANSPOSED>(rows, m, 1)) << 16;
 }
 template <bool TRANSPOSED>
-void store_matrices(u32 row, const u32* x) {
+void stmatrix(u32 row, const u32* x) {
   const auto* rows = exchange({row});
   for (int i = 0; i < 8; ++i) matrix_element<TRANSPOSED>(rows, i / 2, i % 2) = x[i / 2] >> i % 2 * 16;
 }
 
-inline void begin_products() {}
-inline void commit_products() { commit(PRODUCTS); }
+inline void wgmma_fence() {}
+inline void wgmma_commit() { commit(PRODUCTS); }
 template <int PENDING>
-void await_products() {
+void wgmma_wait() {
   await(PRODUCTS, PENDING);
   exchange({});
 }
@@ -143,14 +143,14 @@ inline void pin(u32&) {}
 template <class T>
 void pin(T*&) {}
 inline bool any_lane(bool x) { return ballot(x) != 0; }
-inline void find_first(float x) {
+inline void force_evaluation(float x) {
   if (x < 0) __builtin_trap();
 }
-template <Format F, int N, bool B_DOWN>
+template <Format F, int N, bool B_MN_MAJOR>
 void wgmma(float* d, const u32* a, u32 b, bool add) {
-  queue_product({F, N, d, exchange({a[0], a[1], a[2], a[3]}), 0, b, false, B_DOWN, add});
+  queue_product({F, N, d, exchange({a[0], a[1], a[2], a[3]}), 0, b, false, B_MN_MAJOR, add});
 }
-template <Format F, int N, bool A_DOWN, bool B_DOWN>
+template <Format F, int N, bool A_MN_MAJOR, bool B_MN_MAJOR>
 void wgmma(float* d, u32 a, u32 b, bool add) {
-  queue_product({F, N, d, nullptr, a, b, A_DOWN, B_DOWN, add});
+  queue_product({F, N, d, nullptr, a, b, A_MN_MAJOR, B_MN_MAJOR, add});
 }

@@ -97,9 +97,9 @@ struct Tour {
   template <int THREADS, bool REVERSED, int BLOCKS_PER_MAP = 1, class Barriers>
   DEVICE bool next(const Course& course, bool is_first, Barriers& barriers) {
     if (!is_first && (MAPS || PLAIN || course.teams == 0)) return false;
-    if (!is_first) sync_threads(OWN_BARRIERS, THREADS);
+    if (!is_first) named_barrier_sync(OWN_BARRIERS, THREADS);
     if (thread_index() == 0) {
-      if (is_first) ticket = course.counts ? take_number(&course.counts->tickets) : block_index();
+      if (is_first) ticket = course.counts ? atomic_increment(&course.counts->tickets) : block_index();
       chunks_before = is_first ? 0 : chunks_before + part.chunks;
       if (MAPS || PLAIN || course.teams == 0) {
         const int walk = MAPS ? ticket / BLOCKS_PER_MAP : ticket;
@@ -109,11 +109,11 @@ struct Tour {
         follow_line<REVERSED>(course, is_first);
       }
       for (u32 at = 0; at < sizeof(barriers) && !is_first; at += sizeof(u64))
-        barrier_retire(address_of(&barriers) + at);
+        mbarrier_invalidate(address_of(&barriers) + at);
       barriers.init();
-      fence_shared_writes();
+      fence_async_proxy();
     }
-    sync_threads(OWN_BARRIERS, THREADS);
+    named_barrier_sync(OWN_BARRIERS, THREADS);
     return warp_uniform(has_part);
   }
 
@@ -164,7 +164,7 @@ struct Tour {
       }
     }
     // An empty share would have to pass a state on, so the host makes no more teams than the line is long.
-    if (!is_first) announce(&course.counts[ticket].handed_over, 1);
+    if (!is_first) semaphore_release(&course.counts[ticket].handed_over, 1);
     has_part = high > low;
     if (!has_part) return;
     while (course.line_start(piece) >= high) --piece;
@@ -174,7 +174,7 @@ struct Tour {
     const int start = origin + walks_before * room;
     const int track = walks_before * course.team + ticket % course.team;
     open<REVERSED>(course, course.piece(piece), track, max(low - start, 0), high - start < room ? high - start : WHOLE);
-    if (part.takes_over) await_count(&course.counts[ticket - course.team].handed_over, 1);
+    if (part.takes_over) semaphore_wait(&course.counts[ticket - course.team].handed_over, 1);
     high = start;
   }
 };

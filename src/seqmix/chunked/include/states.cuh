@@ -17,7 +17,7 @@ struct StateRows {
     if (!PLAIN && warp_uniform(tour.part.takes_over)) {
       const Relay& relay = relay_of(tour.ticket - course.team);
       UNROLL for (int i = 0; i < 16; ++i) {
-        const Quad x = load_fresh(&relay.quads[i][thread_index() % WARPGROUP]);
+        const Quad x = load_from_l2(&relay.quads[i][thread_index() % WARPGROUP]);
         state.set(2 * i, {x.a, x.b});
         state.set(2 * i + 1, {x.c, x.d});
       }

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from seqmix.ops.norm.problem import Problem
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.plans.symbols import least
+from seqmix.runtime.plans.symbols import sym_min
 from seqmix.runtime.triton.launch import ceil_div, kernel, power_of_two, unsupported_dtype
 from seqmix.runtime.triton.sums import sum_shares
 
@@ -117,7 +117,7 @@ def forward(plan: Plan, p: Problem, out: Any) -> None:
 def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
     found, cfg = {name: p.new_gradient(name) for name in p.differentiable}, _config(p, _BACKWARD_TILE)
     shared, resident = _shared_arguments(plan, p, cfg), plan.gpu.processors * max(384 // cfg.warps**2, 1)
-    for_each_group = least(ceil_div(shared["rows"], cfg.rows * cfg.groups), max(resident // cfg.groups, 1))
+    for_each_group = sym_min(ceil_div(shared["rows"], cfg.rows * cfg.groups), max(resident // cfg.groups, 1))
     shares = plan.new("shares", (for_each_group, 1, cfg.groups * cfg.size))
     plan.launch(
         _normalize_backward, for_each_group * cfg.groups, cfg, d_out=_by_heads(plan, grads[0], cfg), d_x=found["x"],

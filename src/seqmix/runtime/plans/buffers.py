@@ -44,7 +44,7 @@ class Buffer:
     @classmethod
     def given(cls, scope: Scope, name: str, x: Tensor) -> "Buffer":
         sizes = scope.define(f"{name}.shape", None).name
-        scope.require(f"len({sizes}) == {x.dim()}")
+        scope.add_guard(f"len({sizes}) == {x.dim()}")
         shape = scope.read((f"{name}_size{i}" for i in range(x.dim())), sizes, x.shape)
         strides = scope.read((f"{name}_stride{i}" for i in range(x.dim())), f"{name}.stride()", x.stride())
         address = scope.define(f"{name}.data_ptr()", x.data_ptr())

@@ -1,7 +1,7 @@
 """Finding the plan that serves a call, and running it.
 
 Plans are filed by a call's device, dtypes and flags. Its sizes, strides, alignments and numbers decide only through
-each plan's conditions, so a length that was never seen before usually finds a plan too.
+each plan's guards, so a length that was never seen before usually finds a plan too.
 """
 
 import weakref

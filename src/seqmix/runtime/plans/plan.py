@@ -34,7 +34,7 @@ class Launch(NamedTuple):
 
 
 class TorchCall(NamedTuple):
-    """A function of real tensors, for the rare step that has no kernel. It writes into one of its arguments."""
+    """A function of real tensors, for the rare operation that has no kernel. It writes into one of its arguments."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -43,7 +43,7 @@ class TorchCall(NamedTuple):
 class Plan:
     def __init__(self, device: torch.device) -> None:
         self.device, self.gpu = device, hardware.describe(device)
-        self.steps: list[Launch | TorchCall] = []
+        self.nodes: list[Launch | TorchCall] = []
         self.results: dict[str, Buffer] = {}
         self.saved_bytes: Any = None
         self.spare_counter: Buffer | None = None  # an int32 that an earlier launch zeroes, and nothing uses yet
@@ -65,10 +65,10 @@ class Plan:
         bound = kernel.bind(arguments)
         checks.check_programs(programs)
         if programs > 0:
-            self.steps.append(Launch(kernel, programs, config, bound))
+            self.nodes.append(Launch(kernel, programs, config, bound))
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self.steps.append(TorchCall(function, arguments))
+        self.nodes.append(TorchCall(function, arguments))
 
     def copy(self, x: Array, dtype: torch.dtype | None = None) -> Any:
         """A contiguous copy."""

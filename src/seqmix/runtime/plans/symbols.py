@@ -2,7 +2,7 @@
 
 While a call is planned, its sizes, strides, addresses and numeric options are `Symbol`s. Arithmetic on them gives more
 symbols, each with its value in this call and the expression that finds it in any other. A comparison gives a plain
-bool, and makes its outcome a condition of the plan. So a back end is written as if for numbers, and a plan serves
+bool, and makes its outcome a guard of the plan. So a back end is written as if for numbers, and a plan serves
 exactly the calls for which it would have come out the same.
 """
 
@@ -19,19 +19,19 @@ _OPPOSITE = {"==": "!=", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}  # no argum
 
 
 class Line(NamedTuple):
-    """An assignment to `targets`, or with none a condition."""
+    """An assignment to `targets`, or with none a guard."""
 
     targets: tuple[str, ...]
     code: str
 
 
 class Scope:
-    """The arithmetic and the conditions of one plan, in the order in which they arose."""
+    """The arithmetic and the guards of one plan, in the order in which they arose."""
 
     def __init__(self) -> None:
         self.lines: list[Line] = []
         self.objects: dict[str, Any] = {"inf": math.inf}  # that the code refers to by name
-        self.fixed: dict[str, Any] = {}  # the symbols that a condition holds to one value
+        self.fixed: dict[str, Any] = {}  # the symbols that a guard holds to one value
         self._known: dict[str, Any] = {}
         # A function with a cache of its results, which lasts as long as the plan.
         self.remembering = functools.cache(functools.lru_cache(256, typed=True))
@@ -49,9 +49,9 @@ class Scope:
             self.lines.append(Line((name,), code))
         return self._known[code]
 
-    def require(self, condition: str) -> None:
-        if Line((), condition) not in self.lines:
-            self.lines.append(Line((), condition))
+    def add_guard(self, guard: str) -> None:
+        if Line((), guard) not in self.lines:
+            self.lines.append(Line((), guard))
 
     def refer(self, name: str, x: Any) -> str:
         """A name under which the code can reach an object."""
@@ -60,7 +60,7 @@ class Scope:
         return name
 
     def source(self, later: str) -> list[str]:
-        """Statements that return None unless all conditions hold, and that define what the code `later` reads."""
+        """Statements that return None unless all guards hold, and that define what the code `later` reads."""
         needed, statements = set(re.findall(r"\w+", later)), []
         for targets, code in reversed(self.lines):
             if targets and needed.isdisjoint(targets):
@@ -75,7 +75,7 @@ def _settled(x: Any) -> Any:
 
 
 def value_of(x: Any) -> Any:
-    """What `x` is in the call being planned. A plan must not depend on this, other than through a condition."""
+    """What `x` is in the call being planned. A plan must not depend on this, other than through a guard."""
     return x.value if isinstance(x, Symbol) else x
 
 
@@ -103,7 +103,7 @@ def _comparison(sign: str, function: Any) -> Any:
     def compare(own: "Symbol", other: Any) -> bool:
         outcome = function(own.value, value_of(other))
         if _scope_of(own, other) is not None:
-            own.scope.require(f"{code_of(own)} {sign if outcome else _OPPOSITE[sign]} {code_of(other)}")
+            own.scope.add_guard(f"{code_of(own)} {sign if outcome else _OPPOSITE[sign]} {code_of(other)}")
             if sign == "==" and outcome and not isinstance(_settled(other), Symbol):
                 own.scope.fixed[own.name] = own.value
         return outcome
@@ -147,7 +147,7 @@ class Symbol:
 
 
 def arithmetic(function: Function) -> Function:
-    """Make a pure function of numbers one step of a plan's arithmetic, so that its branches are no conditions."""
+    """Make a pure function of numbers one line of a plan's arithmetic, so that its branches are no guards."""
 
     @functools.wraps(function)
     def apply(*arguments: Any) -> Any:
@@ -162,5 +162,5 @@ def arithmetic(function: Function) -> Function:
     return apply  # type: ignore[return-value]
 
 
-least: Callable[..., Any] = arithmetic(min)
-most: Callable[..., Any] = arithmetic(max)
+sym_min: Callable[..., Any] = arithmetic(min)
+sym_max: Callable[..., Any] = arithmetic(max)

@@ -1,6 +1,6 @@
-"""From a plan to a Python function with no loop, lookup or branch, apart from the plan's conditions.
+"""From a plan to a Python function with no loop, lookup or branch, apart from the plan's guards.
 
-The function takes a call's tensors and options. It returns None if a condition fails, and has then done nothing.
+The function takes a call's tensors and options. It returns None if a guard fails, and has then done nothing.
 Otherwise it allocates, launches, and returns the results. Scratch buffers share one allocation, and kernels get bare
 addresses, since making a tensor costs the host about as much as a launch.
 """
@@ -66,11 +66,11 @@ class Writer:
         )
 
     def function(self, parameters: Sequence[str]) -> Callable[..., Any]:
-        last_use = {x.memory: step for step in self.plan.steps for x in buffers_in(step.arguments)}
-        for step in self.plan.steps:
-            statement = step.kernel.statement(step, self) if isinstance(step, Launch) else self._torch_statement(step)
+        last_use = {x.memory: node for node in self.plan.nodes for x in buffers_in(node.arguments)}
+        for node in self.plan.nodes:
+            statement = node.kernel.statement(node, self) if isinstance(node, Launch) else self._torch_statement(node)
             self._statements.append(statement)
-            for memory in [x for x in self._temporary if last_use[x] is step]:
+            for memory in [x for x in self._temporary if last_use[x] is node]:
                 self._statements.append(f"del {self._variable(memory)}")
         results = ["None" if _is_absent(x) else self._tensor(x) for x in self._results]
         body = [*self._statements, f"return [{', '.join(results)}]"]
@@ -83,9 +83,9 @@ class Writer:
 
     def _place_buffers(self, saved: Buffer | None) -> None:
         """A buffer gets a tensor of its own only if it is returned, or PyTorch works on it."""
-        by_torch = [step.arguments for step in self.plan.steps if isinstance(step, TorchCall)]
+        by_torch = [node.arguments for node in self.plan.nodes if isinstance(node, TorchCall)]
         own, returned = ({x.memory for x in buffers_in(group)} for group in (by_torch, self._results))
-        used = dict.fromkeys(x.memory for step in self.plan.steps for x in buffers_in(step.arguments))
+        used = dict.fromkeys(x.memory for node in self.plan.nodes for x in buffers_in(node.arguments))
         lasting = returned if saved is None else returned | {saved.memory}
         self._temporary = [x for x in used if x in own - lasting and x.address is None]
         scratch, size = Memory("scratch", torch.uint8, (), (1,)), 0

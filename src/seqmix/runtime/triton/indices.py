@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.plans.symbols import least, most
+from seqmix.runtime.plans.symbols import sym_max, sym_min
 from seqmix.runtime.triton.launch import ceil_div, kernel
 from seqmix.runtime.triton.slots import check_slots, slot_check_arguments
 
@@ -160,7 +160,7 @@ class CheckedIndices:
 
     def _programs(self) -> Any:
         tokens = sum(packing.total for packing in self.packings)
-        return most(least(ceil_div(tokens, _TOKENS_PER_PROGRAM), 2 * self.plan.gpu.processors), 1)
+        return sym_max(sym_min(ceil_div(tokens, _TOKENS_PER_PROGRAM), 2 * self.plan.gpu.processors), 1)
 
 
 def _padded(tensors: dict[str, Any], time_axes: dict[str, int]) -> tuple[Any, ...] | None:
@@ -169,5 +169,5 @@ def _padded(tensors: dict[str, Any], time_axes: dict[str, int]) -> tuple[Any, ..
     for name, x in tensors.items():
         if name in time_axes:
             tokens, stride = x.shape[time_axes[name]], x.stride()[time_axes[name]]
-            found.append((x, x.numel() // most(tokens * stride, 1), stride))
+            found.append((x, x.numel() // sym_max(tokens * stride, 1), stride))
     return tuple(found) or None

@@ -67,7 +67,7 @@ class Kernel:
         return {name: given[name] for name in self.parameters}
 
     def warm_up(self, launch: Launch, **remedy: Any) -> tuple[Any, dict[str, Any]]:
-        """A binary, and the options that gave it. This makes what Triton compiles for into conditions of the plan."""
+        """A binary, and the options that gave it. This makes what Triton compiles for into guards of the plan."""
         config, examples = launch.config, [_example(x, name not in self._sizes) for name, x in launch.arguments.items()]
         options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": True}
         if getattr(config, "registers", None):
@@ -111,7 +111,7 @@ class Kernel:
 
 def _compile_side_by_side(launch: Launch, plan: Plan) -> None:
     """At the first of a plan's Triton launches, fill Triton's cache for all of them."""
-    launches = [(x.kernel, x) for x in plan.steps if isinstance(x, Launch) and isinstance(x.kernel, Kernel)]
+    launches = [(x.kernel, x) for x in plan.nodes if isinstance(x, Launch) and isinstance(x.kernel, Kernel)]
     if len(launches) > 1 and launch is launches[0][1]:
         with CompilePool() as pool, triton.AsyncCompileMode(pool):
             for kernel, each in launches:
@@ -157,5 +157,5 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two(n: int, least: int = 1) -> int:
-    """The smallest power of two that is at least `n` and `least`."""
+    """The smallest power of two that is at least `n` and `sym_min`."""
     return max(least, 1 << max(n - 1, 0).bit_length())

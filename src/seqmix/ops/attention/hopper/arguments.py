@@ -9,7 +9,7 @@ from seqmix.ops.attention.hopper.kernels import CACHE
 from seqmix.ops.attention.problem import Problem
 from seqmix.runtime import sequences
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.plans.symbols import least
+from seqmix.runtime.plans.symbols import sym_min
 
 _NO_CACHE = CACHE.zeros()
 
@@ -55,8 +55,8 @@ def common_of(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: dict[str, Any
         "group": heads // key_heads,
         "tile_ids": tile_ids,
         "tracks": tracks,
-        "section": least(config.section(p, keys, tiles.by_key), tracks),
-        "blocks_launched": least(tile_ids * tracks, plan.gpu.processors),
+        "section": sym_min(config.section(p, keys, tiles.by_key), tracks),
+        "blocks_launched": sym_min(tile_ids * tracks, plan.gpu.processors),
         "query_tile_ids": sequences.tile_ids(batch, queries, p.cu_seqlens, 64),
         "wave": config.wave(p) if tiles.by_key else 0,
         "ordered_keys": config.NEVER_ORDERED,

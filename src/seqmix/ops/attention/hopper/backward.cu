@@ -20,7 +20,7 @@ struct Arguments {
 
 static_assert(OUTER == 128);
 static_assert(ALTERNATES || QK_WIDTH >= 128, "to share a step's dQ, each warpgroup needs 64 channels of it");
-// Of the helping warpgroup's warps. Two add dQ, in alternate steps, since each addition takes longer than a step.
+// Of the producer warpgroup's warps. Two add dQ, in alternate steps, since each addition takes longer than a step.
 enum Role { SCHEDULES, LOADS, ADDS };
 // With ALTERNATES, one warpgroup finds a step's whole dQ.
 constexpr int WARPS_PER_SUM = ALTERNATES ? 4 : 8;
@@ -31,8 +31,8 @@ struct Shared {
   Tile<OUTER, INNER> d_scores[SCORE_STAGES];
   Sums d_q[SUM_STAGES];
   Records records;
-  Ring<SCORE_STAGES> scores;
-  Events<STEPS> turn_came, summed;
+  Pipeline<SCORE_STAGES> scores;
+  MBarriers<STEPS> turn_came, summed;
 };
 
 // One thread's whole work. When it frees a step's record, that step's `d_q` is free too.
@@ -43,7 +43,7 @@ DEVICE void add_sums(const Arguments& args, Shared& shared, int first_step) {
     if (record.token < 0) return;
     const int entry = record.entry, turn = record.turn;
     const bool adds = !record.adds_last;
-    if (record.turn_before > 0) await_count(args.turns + entry, record.turn_before);
+    if (record.turn_before > 0) semaphore_wait(args.turns + entry, record.turn_before);
     shared.turn_came.arrive(step);
     shared.summed.wait(step);
     if (adds) {
@@ -52,13 +52,13 @@ DEVICE void add_sums(const Arguments& args, Shared& shared, int first_step) {
         bulk_store(args.sums + entry, staged, sizeof(Sums));
       else
         bulk_add_floats(args.sums + entry, staged, sizeof(Sums));
-      commit_stores();
-      await_stores<0>();
+      tma_store_commit();
+      tma_store_wait<0>();
     }
-    schedule.steps.emptied.arrive(step);
+    schedule.steps.empty.arrive(step);
     if (adds && turn > 0) {
-      complete_stores();
-      announce(args.turns + entry, turn);
+      tma_store_complete();
+      semaphore_release(args.turns + entry, turn);
     }
   }
 }
@@ -83,20 +83,21 @@ struct Consumer {
 
   template <int N>
   DEVICE void start_part(Accumulator<N>& d_q, int step, int slab) const {
-    multiply<OUTER, FORMAT>(d_q, OVERWRITE, down(shared.d_scores[u32(step) % SCORE_STAGES]), down(operands.k, slab));
+    gemm<OUTER, FORMAT>(d_q, OVERWRITE, mn_major(shared.d_scores[u32(step) % SCORE_STAGES]),
+                        mn_major(operands.k, slab));
   }
   template <int N>
   DEVICE void deliver_part(Accumulator<N>& d_q, int step, int slab) const {
     const Step& record = records.schedule.step(step);
     if (!ballot(record.adds_last)) {
       write_columns(shared.d_q[u32(step) % SUM_STAGES].columns + 8 * slab, d_q);
-      fence_shared_writes();
+      fence_async_proxy();
       return;
     }
     if (ballot(!record.adds_first)) {
       shared.turn_came.wait(step);
       UNROLL for (int i = 0; i < N / 8; ++i) {
-        const Quad x = load_fresh(&args.sums[record.entry].columns[8 * slab + i].own());
+        const Quad x = load_from_l2(&args.sums[record.entry].columns[8 * slab + i].own());
         d_q.set(2 * i, d_q[2 * i] + Pair{x.a, x.b});
         d_q.set(2 * i + 1, d_q[2 * i + 1] + Pair{x.c, x.d});
       }
@@ -111,21 +112,21 @@ struct Consumer {
   DEVICE void find_query_gradients(int step, Meanwhile meanwhile) const {
     constexpr int REST = ALTERNATES ? 0 : QK_WIDTH - 128;  // channels, which the two take in turn
     Accumulator<ALTERNATES ? QK_WIDTH : 64> d_q;
-    shared.scores.filled.wait(step);
+    shared.scores.full.wait(step);
     start_part(d_q, step, ALTERNATES ? 0 : consumer);
     meanwhile();
-    if (step >= SUM_STAGES) records.schedule.steps.emptied.wait(step - SUM_STAGES);
-    finish<0>(d_q);
-    if (REST == 0) shared.scores.release(step);
+    if (step >= SUM_STAGES) records.schedule.steps.empty.wait(step - SUM_STAGES);
+    gemm_wait<0>(d_q);
+    if (REST == 0) shared.scores.consumer_release(step);
     deliver_part(d_q, step, ALTERNATES ? 0 : consumer);
     if constexpr (REST > 0) {
       if (has_turn(step)) {
         Accumulator<(REST > 0 ? REST : 16)> rest;
         start_part(rest, step, 2);
-        finish<0>(rest);
+        gemm_wait<0>(rest);
         deliver_part(rest, step, 2);
       }
-      shared.scores.release(step);
+      shared.scores.consumer_release(step);
     }
     sync_warp();
     if (lane() == 0) shared.summed.arrive(step);
@@ -135,9 +136,9 @@ struct Consumer {
 
   DEVICE void start_weight_gradients(Scores& d_weights, u32 stage) {
     if constexpr (HELD > 1)
-      multiply(d_weights, OVERWRITE, v, along(operands.d_out[stage]));
+      gemm(d_weights, OVERWRITE, v, k_major(operands.d_out[stage]));
     else
-      multiply<V_WIDTH, FORMAT>(d_weights, OVERWRITE, along(operands.v, 64 * consumer), along(operands.d_out[stage]));
+      gemm<V_WIDTH, FORMAT>(d_weights, OVERWRITE, k_major(operands.v, 64 * consumer), k_major(operands.d_out[stage]));
   }
 
   // Leaves dV's product running.
@@ -145,14 +146,14 @@ struct Consumer {
     const u32 stage = u32(step) % STAGES;
     Scores s, d_weights;
     if constexpr (HELD > 0)
-      multiply(s, OVERWRITE, k, along(operands.q[stage]));
+      gemm(s, OVERWRITE, k, k_major(operands.q[stage]));
     else
-      multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(operands.k, 64 * consumer), along(operands.q[stage]));
+      gemm<QK_WIDTH, FORMAT>(s, OVERWRITE, k_major(operands.k, 64 * consumer), k_major(operands.q[stage]));
     auto weights = weigher.weigh(s, records.schedule.step(step), stage);
     // Short of registers, dP takes the place of the scores, and the factors of dS are rounded.
-    const auto factors = DROPOUT || SOFTCAP ? rounded<FORMAT>(s) : weights;
+    const auto factors = DROPOUT || SOFTCAP ? to_fragments<FORMAT>(s) : weights;
     start_weight_gradients(d_weights, stage);
-    multiply(d_v, ADD, weights, down(operands.d_out[stage]));
+    gemm(d_v, ADD, weights, mn_major(operands.d_out[stage]));
     if constexpr (THRIFTY)
       return weigher.score_gradients<1>(factors, d_weights, stage);
     else
@@ -160,16 +161,16 @@ struct Consumer {
   }
 
   DEVICE void take_step(const Weigher& weigher, int step, bool opens) {
-    records.queries.filled.wait(step);
+    records.queries.full.wait(step);
     auto d_scores = find_score_gradients(weigher, step);
-    shared.scores.await_room(step);
+    shared.scores.producer_acquire(step);
     store(reinterpret_cast<Box*>(&shared.d_scores[u32(step) % SCORE_STAGES]) + consumer, d_scores);
-    multiply(d_k, ADD, d_scores, down(operands.q[u32(step) % STAGES]));
-    fence_shared_writes();
-    shared.scores.announce(step);
+    gemm(d_k, ADD, d_scores, mn_major(operands.q[u32(step) % STAGES]));
+    fence_async_proxy();
+    shared.scores.producer_commit(step);
 
-    finish<0>(d_k, d_v);
-    records.queries.release(step);
+    gemm_wait<0>(d_k, d_v);
+    records.queries.consumer_release(step);
     if (!(lag && opens) && (!ALTERNATES || has_turn(step - lag))) find_query_gradients(step - lag, [] {});
   }
 
@@ -180,37 +181,37 @@ struct Consumer {
       const Weigher weigher(walk.common, records, job, 64 * consumer);
       d_k = {};
       d_v = {};
-      records.keys.filled.wait(number);
+      records.keys.full.wait(number);
       if constexpr (HELD > 0) k = load_rows<FORMAT>(operands.k, 64 * consumer);
       if constexpr (HELD > 1) v = load_rows<FORMAT>(operands.v, 64 * consumer);
       for (const int first = step; step < first + steps; ++step) take_step(weigher, step, step == first);
 
       const bool owes = lag && steps > 0 && (!ALTERNATES || has_turn(step - 1));
-      if (!owes) records.keys.release(number);
+      if (!owes) records.keys.consumer_release(number);
       const Position at = later(job.at, 64 * consumer);
       walk.d_v.store<V_SIZE>(at, job.rows - 64 * consumer, d_v, {walk.common.keep_scale, walk.common.keep_scale});
       walk.d_k.store<QK_SIZE>(at, job.rows - 64 * consumer, d_k, {walk.scale, walk.scale});
-      records.schedule.jobs.release(number);
+      records.schedule.jobs.consumer_release(number);
       if (owes) {
         find_query_gradients(step - 1, [&] {
-          await_products<0>();
-          if (QK_WIDTH <= 128) records.keys.release(number);
+          wgmma_wait<0>();
+          if (QK_WIDTH <= 128) records.keys.consumer_release(number);
         });
-        if (QK_WIDTH > 128) records.keys.release(number);
+        if (QK_WIDTH > 128) records.keys.consumer_release(number);
       }
     }
   }
 };
 
-DEVICE void help(const Arguments& args, Shared& shared) {
+DEVICE void produce(const Arguments& args, Shared& shared) {
   auto& schedule = shared.records.schedule;
   const int role = warp_uniform(warp());
   if (role == SCHEDULES) {
     const int end = list_jobs(args.walk.common, schedule);
     NO_UNROLL for (int step = end; step < end + 2; ++step) {  // for each adding warp
-      schedule.steps.await_room(step);
+      schedule.steps.producer_acquire(step);
       if (lane() == 0) schedule.step(step).token = -1;
-      schedule.steps.announce(step);
+      schedule.steps.producer_commit(step);
     }
   } else if (role == LOADS) {
     Loader{args.walk, shared.operands, shared.records, /*frees_steps=*/false}.run();
@@ -223,18 +224,18 @@ KERNEL(seqmix_attention_hopper_backward, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
     shared.records.init();
-    shared.scores.filled.init(CONSUMING_WARPS);
-    shared.scores.emptied.init(WARPS_PER_SUM);
+    shared.scores.full.init(CONSUMER_WARPS);
+    shared.scores.empty.init(WARPS_PER_SUM);
     shared.turn_came.init(1);
     shared.summed.init(WARPS_PER_SUM);
-    fence_shared_writes();
+    fence_async_proxy();
   }
-  sync_threads(BLOCK_BARRIER, Budget::THREADS);
-  if (Budget::is_helper()) {
-    Budget::become_helper();
-    help(args, shared);
+  named_barrier_sync(BLOCK_BARRIER, Budget::THREADS);
+  if (Budget::is_producer()) {
+    Budget::become_producer();
+    produce(args, shared);
   } else {
-    Budget::become_main();
+    Budget::become_consumer();
     Consumer{args, shared, warpgroup()}.run();
   }
 }

@@ -7,8 +7,8 @@ struct KeyWalk {
   FIELDS_OF_KeyWalk;
 };
 
-constexpr int CONSUMING_WARPS = 8;
-using Budget = RegisterBudget<2, HELPER_REGISTERS>;
+constexpr int CONSUMER_WARPS = 8;
+using Budget = RegisterBudget<2, PRODUCER_REGISTERS>;
 
 struct Operands {
   Tile<OUTER, QK_WIDTH> k;
@@ -22,14 +22,14 @@ struct Records {
   Statistics statistics[STAGES];
   QueryRanges ranges[RANGED ? STAGES : 1];  // of a partial step
   Schedule<STAGES> schedule;
-  Ring<1> keys;
-  Ring<STAGES> queries;
-  Events<1> landed;
+  Pipeline<1> keys;
+  Pipeline<STAGES> queries;
+  MBarriers<1> landed;
 
   DEVICE void init() {
-    schedule.init(CONSUMING_WARPS + 1);  // and the loading warp
-    keys.init(CONSUMING_WARPS);
-    queries.init(CONSUMING_WARPS);
+    schedule.init(CONSUMER_WARPS + 1);  // and the loading warp
+    keys.init(CONSUMER_WARPS);
+    queries.init(CONSUMER_WARPS);
     landed.init(1);
   }
 };
@@ -39,37 +39,37 @@ struct Loader {
   Operands& operands;
   Records& records;
   const bool frees_steps;
-  Filler filler{records.landed};
+  ClearingLoader loader{records.landed};
 
   DEVICE void load_keys(int number) {
     const Job& job = records.schedule.job(number);
-    const auto start = [&](u32 event) {
-      args.k.load(operands.k, job.at, event);
-      args.v.load(operands.v, job.at, event);
+    const auto start = [&](u32 mbarrier) {
+      args.k.load(operands.k, job.at, mbarrier);
+      args.v.load(operands.v, job.at, mbarrier);
     };
     const bool ragged = RANGED ? !job.all_live : args.common.packed() && job.rows < OUTER;
-    records.keys.await_room(number);
-    filler.fill(records.keys.filled.at(number), sizeof(operands.k) + sizeof(operands.v), start, ragged,
+    records.keys.producer_acquire(number);
+    loader.fill(records.keys.full.at(number), sizeof(operands.k) + sizeof(operands.v), start, ragged,
                 {job.rows, RANGED ? job.live : nullptr}, operands.k, operands.v);
-    records.schedule.jobs.release(number);
+    records.schedule.jobs.consumer_release(number);
   }
 
   DEVICE void load_queries(int step) {
-    records.queries.await_room(step);
-    if (frees_steps && step >= STAGES) records.schedule.steps.release(step - STAGES);
+    records.queries.producer_acquire(step);
+    if (frees_steps && step >= STAGES) records.schedule.steps.consumer_release(step - STAGES);
     const Step& record = records.schedule.await_step(step);
     const u32 stage = u32(step) % STAGES;
     const u32 range_bytes = RANGED && record.partial ? sizeof(QueryRanges) : 0;
-    const auto start = [&](u32 event) {
-      args.q.load(operands.q[stage], record.at, event);
-      args.d_out.load(operands.d_out[stage], record.at, event);
-      bulk_load(address_of(&records.statistics[stage]), args.statistics + record.entry, sizeof(Statistics), event);
+    const auto start = [&](u32 mbarrier) {
+      args.q.load(operands.q[stage], record.at, mbarrier);
+      args.d_out.load(operands.d_out[stage], record.at, mbarrier);
+      bulk_load(address_of(&records.statistics[stage]), args.statistics + record.entry, sizeof(Statistics), mbarrier);
       if (range_bytes == 0) return;
       const QueryRanges* ranges = args.common.ranges + (record.entry - record.at.head * args.common.query_tile_ids);
-      bulk_load(address_of(&records.ranges[stage]), ranges, range_bytes, event);
+      bulk_load(address_of(&records.ranges[stage]), ranges, range_bytes, mbarrier);
     };
     const u32 bytes = sizeof(operands.q[0]) + sizeof(operands.d_out[0]) + sizeof(Statistics) + range_bytes;
-    filler.fill(records.queries.filled.at(step), bytes, start, args.common.packed() && record.rows < INNER,
+    loader.fill(records.queries.full.at(step), bytes, start, args.common.packed() && record.rows < INNER,
                 {record.rows, nullptr}, operands.q[stage], operands.d_out[stage]);
   }
 
@@ -127,7 +127,7 @@ struct Weigher {
     const auto edge = mask.edge(record);
     const int token = edge.token;
     const Columns<(READS_EARLY > 0)> all_lse(records.statistics[stage].lse);
-    finish<0>(s);
+    gemm_wait<0>(s);
     cap_scores(common, s);
     if (!RANGED) mask.apply(common, s, record, edge);
     if (RANGED && edge.has_dead_keys) confine_keys(s, records.ranges[stage]);
@@ -147,7 +147,7 @@ struct Weigher {
   template <int PENDING, class Factors>
   DEVICE Fragments<FORMAT, INNER> score_gradients(const Factors& factors, Scores& d_weights, u32 stage) const {
     const Columns<(READS_EARLY > 1)> all_delta(records.statistics[stage].delta);
-    finish<PENDING>(d_weights);
+    gemm_wait<PENDING>(d_weights);
     return fragments<FORMAT, INNER>([&](int pair) {
       const Pair delta = all_delta[pair];
       return Pair{score_gradient(common, factors[pair].x, d_weights[pair].x, delta.x),

@@ -5,7 +5,7 @@
 
 from seqmix.ops.attention.problem import Problem
 from seqmix.runtime import hardware, sequences
-from seqmix.runtime.plans.symbols import least, most
+from seqmix.runtime.plans.symbols import sym_max, sym_min
 
 # The bytes that the jobs of one section of heads may share in the L2 cache, and the fewest key heads in a section.
 _SECTION_BYTES, _LEAST_SECTION = 2**25, 4
@@ -18,7 +18,9 @@ def section(p: Problem, keys: int, by_key: bool) -> int:
     size, value_size = p.q.shape[3], p.v.shape[3]
     channels = size + value_size + (2 * size if by_key else 0)  # the backward also adds to dq, in float32
     walked = 2 * (p.q.shape[1] if by_key else keys) * channels
-    return most(_SECTION_BYTES // most(walked, 1), _LEAST_SECTION) * (1 if by_key else p.q.shape[2] // p.k.shape[2])
+    return sym_max(_SECTION_BYTES // sym_max(walked, 1), _LEAST_SECTION) * (
+        1 if by_key else p.q.shape[2] // p.k.shape[2]
+    )
 
 
 def wave(p: Problem) -> int:
@@ -32,7 +34,7 @@ def wave(p: Problem) -> int:
 
 def _keys_seen(p: Problem) -> float:
     """By a query, roughly."""
-    return least(_mean_length(p, p.k.shape[1]), p.left + p.right + 1)
+    return sym_min(_mean_length(p, p.k.shape[1]), p.left + p.right + 1)
 
 
 def ordered_keys(p: Problem) -> int:
@@ -58,7 +60,7 @@ def _jobs(p: Problem, by_key: bool) -> float:
 
 
 def _mean_length(p: Problem, total: int) -> float:
-    return total / most(sequences.count(1, p.cu_seqlens), 1)
+    return total / sym_max(sequences.count(1, p.cu_seqlens), 1)
 
 
 def slower(p: Problem, direction: str) -> str | None:

@@ -1,4 +1,4 @@
-// Attention's forward pass. Each consuming warpgroup owns 64 queries and walks the keys with an online softmax:
+// Attention's forward pass. Each consumer warpgroup owns 64 queries and walks the keys with an online softmax:
 //
 //   m' = max(m, rowmax(S))      P = 2^(S - m')      l' = l 2^(m - m') + rowsum(P)      O' = O 2^(m - m') + P V
 //
@@ -12,8 +12,8 @@ struct Arguments {
 };
 
 constexpr int CONSUMERS = OUTER / 64;
-using Budget = RegisterBudget<CONSUMERS, HELPER_REGISTERS>;
-enum Role { SCHEDULES, LOADS_QUERIES, LOADS_KEYS, LOADS_VALUES };  // of the helping warpgroup's warps
+using Budget = RegisterBudget<CONSUMERS, PRODUCER_REGISTERS>;
+enum Role { SCHEDULES, LOADS_QUERIES, LOADS_KEYS, LOADS_VALUES };  // of the producer warpgroup's warps
 
 using KeysOnWay = KeyStream<QK_WIDTH, STAGES>;
 using ValuesOnWay = KeyStream<V_WIDTH, STAGES>;
@@ -23,7 +23,7 @@ struct Shared {
   KeysOnWay::Keys k[STAGES];
   ValuesOnWay::Keys v[STAGES];
   Schedule<STAGES> schedule;
-  Ring<1> queries[CONSUMERS];
+  Pipeline<1> queries[CONSUMERS];
   KeysOnWay::Barriers key_barriers;
   ValuesOnWay::Barriers value_barriers;
 
@@ -52,10 +52,10 @@ struct Softmax {
     }
     const float own = fmaxf(fmaxf(most[0], most[1]), fmaxf(most[2], most[3])) * to_base_2;
     if (!any_lane(own > top[lower] + SLACK)) return false;
-    if (lower) find_first(total[0]);  // or the upper row's weights would be put off until after this branch
-    const float highest = row_max(own);
+    if (lower) force_evaluation(total[0]);  // or the upper row's weights would be put off until after this branch
+    const float highest = quad_max(own);
     if (highest > top[lower] + SLACK) {
-      rescale = power_of_2(top[lower] - highest);
+      rescale = fast_exp2(top[lower] - highest);
       top[lower] = highest;
       total[lower] *= rescale;
     }
@@ -67,7 +67,7 @@ struct Softmax {
     const float shift = top[lower] == minus_infinity() ? 0 : top[lower];
     Pair sum = {};
     UNROLL for (int pair = lower; pair < s.PAIRS; pair += 2) {
-      s.set(pair, {power_of_2(s[pair].x * to_base_2 - shift), power_of_2(s[pair].y * to_base_2 - shift)});
+      s.set(pair, {fast_exp2(s[pair].x * to_base_2 - shift), fast_exp2(s[pair].y * to_base_2 - shift)});
       sum = pair == lower ? s[pair] : sum + s[pair];
     }
     total[lower] += sum.x + sum.y;
@@ -81,8 +81,8 @@ struct Turns {
   DEVICE explicit Turns(int consumer) : consumer(consumer) {
     if (consumer == CONSUMERS - 1) pass();
   }
-  DEVICE void take() const { sync_threads(OWN_BARRIERS + consumer, 2 * WARPGROUP); }
-  DEVICE void pass() const { signal_threads(OWN_BARRIERS + (consumer + 1) % CONSUMERS, 2 * WARPGROUP); }
+  DEVICE void take() const { named_barrier_sync(OWN_BARRIERS + consumer, 2 * WARPGROUP); }
+  DEVICE void pass() const { named_barrier_arrive(OWN_BARRIERS + (consumer + 1) % CONSUMERS, 2 * WARPGROUP); }
 };
 
 struct Consumer {
@@ -101,7 +101,7 @@ struct Consumer {
   Accumulator<V_WIDTH> out;
 
   DEVICE void open_job() {
-    shared.queries[consumer].filled.wait(number);
+    shared.queries[consumer].full.wait(number);
     if constexpr (HOLDS_QUERIES) q = load_rows<FORMAT>(shared.q[consumer]);
   }
   DEVICE void open_softmax() {
@@ -112,21 +112,21 @@ struct Consumer {
 
   DEVICE void start_scores() {
     if constexpr (HOLDS_QUERIES)
-      multiply(s, OVERWRITE, q, along(shared.keys().tile(step)));
+      gemm(s, OVERWRITE, q, k_major(shared.keys().tile(step)));
     else
-      multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(shared.q[consumer]), along(shared.keys().tile(step)));
+      gemm<QK_WIDTH, FORMAT>(s, OVERWRITE, k_major(shared.q[consumer]), k_major(shared.keys().tile(step)));
   }
   DEVICE void start_output() {
     shared.values().wait(step - 1);
-    multiply(out, ADD, weights, down(shared.values().tile(step - 1)));
+    gemm(out, ADD, weights, mn_major(shared.values().tile(step - 1)));
   }
 
   // The exponentials take longest, so all else goes beside them: the lower row's maximum beside the upper row's, and
   // the rounding beside the lower row's. `free_weights` comes between the two.
   template <class FreeWeights>
   DEVICE void weigh(bool opens, const RowMask::Edge& edge, FreeWeights free_weights) {
-    shared.keys().release(step);
-    if (HOLDS_QUERIES ? opens : step + 1 == end) shared.queries[consumer].release(number);
+    shared.keys().consumer_release(step);
+    if (HOLDS_QUERIES ? opens : step + 1 == end) shared.queries[consumer].consumer_release(number);
     cap_scores(common, s);
     mask.apply(common, s, shared.schedule.step(step), edge);
     float rescale[2] = {1, 1};
@@ -141,7 +141,7 @@ struct Consumer {
       UNROLL for (int i = 0; i < INNER / 2; ++i)
         s.x[i] = dropout.keeps(common, mask.row, edge.token + own_column(0), i) ? s.x[i] : 0;
     }
-    weights = rounded<FORMAT>(s);
+    weights = to_fragments<FORMAT>(s);
   }
 
   // A step with no other before it.
@@ -149,7 +149,7 @@ struct Consumer {
     shared.keys().wait(step);
     start_scores();
     const auto edge = mask.edge(shared.schedule.step(step));
-    finish<0>(s);
+    gemm_wait<0>(s);
     weigh(true, edge, [] {});
     ++step;
   }
@@ -171,10 +171,10 @@ struct Consumer {
       open_softmax();
       edge = mask.edge(shared.schedule.step(step));
     }
-    finish<1>(s);
+    gemm_wait<1>(s);
     weigh(OPENS, edge, [&] {
-      finish<0>(out);
-      shared.values().release(step - 1);
+      gemm_wait<0>(out);
+      shared.values().consumer_release(step - 1);
     });
     if (OPENS) store_output(number - 1, factors);
     ++step;
@@ -185,17 +185,17 @@ struct Consumer {
     const Job& job = shared.schedule.job(closed);
     float* lse = args.lse + (i64(job.at.batch) * common.heads + job.at.head) * common.outer.total + job.at.token;
     UNROLL for (int lower = 0; lower < 2; ++lower) {
-      const float sum = row_sum(softmax.total[lower]);
+      const float sum = quad_sum(softmax.total[lower]);
       const float total = PAGED && job.sight.first_key < 0 ? as_float(~0u) : sum;  // NaN, for a bad length or page
       const int row = 64 * consumer + own_row(lower);
-      factors[lower] = total == 0 ? 0 : common.keep_scale * reciprocal(total);
-      if (lane() % 4 == 0 && row < job.rows) lse[row] = (softmax.top[lower] + log_2(total)) * (1 / LOG2_E);
+      factors[lower] = total == 0 ? 0 : common.keep_scale * fast_rcp(total);
+      if (lane() % 4 == 0 && row < job.rows) lse[row] = (softmax.top[lower] + fast_log2(total)) * (1 / LOG2_E);
     }
   }
   DEVICE void store_output(int closed, const float (&factors)[2]) {
     const Job& job = shared.schedule.job(closed);
     args.out.store<V_SIZE>(later(job.at, 64 * consumer), job.rows - 64 * consumer, out, factors);
-    shared.schedule.jobs.release(closed);
+    shared.schedule.jobs.consumer_release(closed);
     out = {};
     // After those branches, the compiler no longer knows that a warp's threads agree on these.
     number = warp_uniform(number);
@@ -216,8 +216,8 @@ struct Consumer {
       take_step<true>();
     }
     start_output();
-    finish<0>(out);
-    shared.values().release(step - 1);
+    gemm_wait<0>(out);
+    shared.values().consumer_release(step - 1);
   }
 
   DEVICE void run() {
@@ -228,7 +228,7 @@ struct Consumer {
       if (steps > 0)
         stream_jobs(steps);
       else
-        shared.queries[consumer].release(number);
+        shared.queries[consumer].consumer_release(number);
       float factors[2];
       store_statistics(number, factors);
       store_output(number, factors);
@@ -237,13 +237,13 @@ struct Consumer {
   }
 };
 
-DEVICE void help(const Arguments& args, Shared& shared) {
+DEVICE void produce(const Arguments& args, Shared& shared) {
   const int role = warp_uniform(warp());
   if (role == SCHEDULES) {
     list_jobs(args.common, shared.schedule);
   } else if (role == LOADS_QUERIES) {
     const auto prefetch = [&](Position at) { args.q.prefetch<Tile<64, QK_WIDTH>::SLABS>(at); };
-    const auto load = [&](int consumer, Position at, u32 event) { args.q.load(shared.q[consumer], at, event); };
+    const auto load = [&](int consumer, Position at, u32 mbarrier) { args.q.load(shared.q[consumer], at, mbarrier); };
     load_queries(shared.schedule, shared.queries, sizeof(shared.q[0]), prefetch, load);
   } else if (role == LOADS_KEYS) {
     shared.keys().load(args.common, args.k, shared.schedule, /*clears=*/false, /*frees_steps=*/false);
@@ -256,17 +256,17 @@ KERNEL(seqmix_attention_hopper_forward, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
     shared.schedule.init(4 * CONSUMERS + 3);  // and the loading warps
-    for (auto& ring : shared.queries) ring.init(4);
+    for (auto& pipeline : shared.queries) pipeline.init(4);
     shared.key_barriers.init(4 * CONSUMERS);
     shared.value_barriers.init(4 * CONSUMERS);
-    fence_shared_writes();
+    fence_async_proxy();
   }
-  sync_threads(BLOCK_BARRIER, Budget::THREADS);
-  if (Budget::is_helper()) {
-    Budget::become_helper();
-    help(args, shared);
+  named_barrier_sync(BLOCK_BARRIER, Budget::THREADS);
+  if (Budget::is_producer()) {
+    Budget::become_producer();
+    produce(args, shared);
   } else {
-    Budget::become_main();
+    Budget::become_consumer();
     Consumer{args, shared, warpgroup()}.run();
   }
 }

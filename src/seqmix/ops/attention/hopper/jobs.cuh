@@ -32,15 +32,15 @@ struct Step {
   int turn_before, turn;  // both 0 if they are not ordered
 };
 
-// A step's record must outlast its place in a ring of DEPTH buffers, and be listed ahead of them. With tables to read,
-// the next job takes several steps' time to find.
+// A step's record must outlast its place in a pipeline of DEPTH buffers, and be listed ahead of them. With tables to
+// read, the next job takes several steps' time to find.
 template <int DEPTH>
 struct Schedule {
   static constexpr u32 JOBS = 4, STEPS = DEPTH + (RANGED && !BY_KEY ? 8 : 3);
   Job job_records[JOBS];
   Step step_records[STEPS];
-  Ring<JOBS> jobs;
-  Ring<STEPS> steps;
+  Pipeline<JOBS> jobs;
+  Pipeline<STEPS> steps;
 
   DEVICE void init(int job_readers) {
     jobs.init(job_readers);
@@ -50,11 +50,11 @@ struct Schedule {
   DEVICE Step& step(int number) { return step_records[u32(number) % STEPS]; }
   // Returns its steps.
   DEVICE int await_job(int number) {
-    jobs.filled.wait(number);
+    jobs.full.wait(number);
     return warp_uniform(job(number).steps);
   }
   DEVICE const Step& await_step(int number) {
-    steps.filled.wait(number);
+    steps.full.wait(number);
     return step(number);
   }
 };
@@ -66,7 +66,7 @@ DEVICE int owner(const Common& common, int tile_id) {
     candidates = (candidates + 31) / 32;
     const int probe = sequence + candidates * lane();
     const bool starts = lane() > 0 && probe < common.sequences && common.outer.first_tile_id(probe, OUTER) <= tile_id;
-    sequence += candidates * count_bits(ballot(starts));
+    sequence += candidates * popcount(ballot(starts));
   }
   return min(sequence, common.sequences - 1);
 }
@@ -170,7 +170,7 @@ DEVICE void list_pages(const Cache& cache, Sight& sight, int token, Step& step) 
 // What the tables say of a step by key. The reads depend on each other, so each lane looks up a step of its own, if the
 // warp has the registers for that.
 struct Lookup {
-  static constexpr bool BY_LANE = HELPER_REGISTERS > 24;
+  static constexpr bool BY_LANE = PRODUCER_REGISTERS > 24;
   bool partial = false, ordered = false, last = false;
   int before = -1;  // the first key of the tile whose turn comes before
 
@@ -213,7 +213,7 @@ DEVICE void describe_step(const Common& common, Job& job, int head, int token, b
 DEVICE int take_job(const Common& common, bool is_first, Job& job) {
   for (; is_first || common.tile_ids * common.tracks > common.blocks_launched; is_first = false) {
     const int ticket =
-        common.counter ? from_lane(lane() == 0 ? take_number(common.counter + BY_KEY) : 0, 0) : block_index();
+        common.counter ? from_lane(lane() == 0 ? atomic_increment(common.counter + BY_KEY) : 0, 0) : block_index();
     if (ticket >= common.tile_ids * common.tracks) break;
     if (find_job(common, ticket, job)) return ticket;
   }
@@ -225,11 +225,11 @@ template <int DEPTH>
 DEVICE int list_jobs(const Common& common, Schedule<DEPTH>& schedule) {
   for (int number = 0, step = 0;; ++number) {
     Job& job = schedule.job(number);
-    schedule.jobs.await_room(number);
+    schedule.jobs.producer_acquire(number);
     const int ticket = take_job(common, number == 0, job);
     if (ticket < 0) {
       if (lane() == 0) job.steps = -1;
-      schedule.jobs.announce(number);
+      schedule.jobs.producer_commit(number);
       return step;
     }
     job.sight.prefetch_rows(common, job.first);
@@ -240,7 +240,7 @@ DEVICE int list_jobs(const Common& common, Schedule<DEPTH>& schedule) {
       steps = 0;
       NO_UNROLL for (int first = (walk.count - 1) & -32; first >= 0; first -= 32) {
         batch = walk.batch(common, job, first);
-        steps += count_bits(batch.steps);
+        steps += popcount(batch.steps);
       }
     }
     const bool all_live = !(RANGED && BY_KEY) || list_live_keys<OUTER>(common, job.sight, job.first, job.live);
@@ -248,7 +248,7 @@ DEVICE int list_jobs(const Common& common, Schedule<DEPTH>& schedule) {
       job.steps = steps;
       job.all_live = all_live;
     }
-    schedule.jobs.announce(number);
+    schedule.jobs.producer_commit(number);
 
     NO_UNROLL for (int first = 0; first < walk.count; first += 32) {
       if (!RANGED || first > 0) batch = walk.batch(common, job, first);
@@ -258,12 +258,12 @@ DEVICE int list_jobs(const Common& common, Schedule<DEPTH>& schedule) {
         own = Lookup(common, job, walk.head(common, job, first + lane()), walk.token(common, first + lane()));
       for (; bits; bits &= bits - 1, ++step) {
         const int i = first + lowest_bit(bits);
-        schedule.steps.await_room(step);
+        schedule.steps.producer_acquire(step);
         if (BY_KEY && !Lookup::BY_LANE) own = Lookup(common, job, walk.head(common, job, i), walk.token(common, i));
         const bool whole = batch.whole >> lowest_bit(bits) & 1;
         describe_step(common, job, walk.head(common, job, i), walk.token(common, i), whole, schedule.step(step));
         if (BY_KEY && lane() == lowest_bit(bits)) own.write(job, schedule.step(step));
-        schedule.steps.announce(step);
+        schedule.steps.producer_commit(step);
       }
     }
   }

@@ -11,15 +11,15 @@ struct Arguments {
 };
 
 static_assert(OUTER == 64);
-enum Role { SCHEDULES, LOADS };  // of the helping warpgroup's warps
+enum Role { SCHEDULES, LOADS };  // of the producer warpgroup's warps
 constexpr u32 HANDED_STAGES = 2;
 
 struct Shared {
   Operands operands;
   EightColumns factors[HANDED_STAGES][INNER / 8];
   Records records;
-  // A thread hands its factors to the same thread of the other warpgroup, so each pair of warps has its own ring.
-  Ring<HANDED_STAGES> handed[4];
+  // A thread hands its factors to the same thread of the other warpgroup, so each pair of warps has its own pipeline.
+  Pipeline<HANDED_STAGES> handed[4];
 };
 
 template <bool FINDS_VALUES>
@@ -35,31 +35,31 @@ struct Consumer {
     EightColumns* factors = shared.factors[u32(step) % HANDED_STAGES];
     auto& handed = shared.handed[warp()];
     Scores s;
-    records.queries.filled.wait(step);
+    records.queries.full.wait(step);
     if constexpr (FINDS_VALUES) {
-      multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(operands.k), along(operands.q[stage]));
+      gemm<QK_WIDTH, FORMAT>(s, OVERWRITE, k_major(operands.k), k_major(operands.q[stage]));
       auto weights = weigher.weigh(s, records.schedule.step(step), stage);
-      if (closes) records.keys.release(number);
-      handed.await_room(step);
+      if (closes) records.keys.consumer_release(number);
+      handed.producer_acquire(step);
       write_columns(factors, s);
-      handed.announce(step);
-      multiply(sums, ADD, weights, down(operands.d_out[stage]));
+      handed.producer_commit(step);
+      gemm(sums, ADD, weights, mn_major(operands.d_out[stage]));
     } else {
       Scores d_weights;
-      multiply<V_WIDTH, FORMAT>(d_weights, OVERWRITE, along(operands.v), along(operands.d_out[stage]));
-      handed.filled.wait(step);
+      gemm<V_WIDTH, FORMAT>(d_weights, OVERWRITE, k_major(operands.v), k_major(operands.d_out[stage]));
+      handed.full.wait(step);
       UNROLL for (int i = 0; i < INNER / 8; ++i) {
         const Quad x = factors[i].own();
         s.set(2 * i, {x.a, x.b});
         s.set(2 * i + 1, {x.c, x.d});
       }
-      handed.release(step);
+      handed.consumer_release(step);
       auto d_scores = weigher.score_gradients<0>(s, d_weights, stage);
-      if (closes) records.keys.release(number);
-      multiply(sums, ADD, d_scores, down(operands.q[stage]));
+      if (closes) records.keys.consumer_release(number);
+      gemm(sums, ADD, d_scores, mn_major(operands.q[stage]));
     }
-    finish<0>(sums);
-    records.queries.release(step);
+    gemm_wait<0>(sums);
+    records.queries.consumer_release(step);
   }
 
   DEVICE void run() {
@@ -67,13 +67,13 @@ struct Consumer {
       const Job& job = records.schedule.job(number);
       const Weigher weigher(args.common, records, job, 0);
       sums = {};
-      records.keys.filled.wait(number);
+      records.keys.full.wait(number);
       for (const int end = step + steps; step < end; ++step) take_step(weigher, number, step, step + 1 == end);
-      if (steps == 0) records.keys.release(number);
+      if (steps == 0) records.keys.consumer_release(number);
       const float factor = FINDS_VALUES ? args.common.keep_scale : args.scale;
       (FINDS_VALUES ? args.d_v : args.d_k)
           .store<(FINDS_VALUES ? V_SIZE : QK_SIZE)>(job.at, job.rows, sums, {factor, factor});
-      records.schedule.jobs.release(number);
+      records.schedule.jobs.consumer_release(number);
     }
   }
 };
@@ -82,17 +82,17 @@ KERNEL(seqmix_attention_hopper_key_gradients, Budget::THREADS, Shared, Arguments
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
     shared.records.init();
-    for (auto& ring : shared.handed) ring.init(1);
-    fence_shared_writes();
+    for (auto& pipeline : shared.handed) pipeline.init(1);
+    fence_async_proxy();
   }
-  sync_threads(BLOCK_BARRIER, Budget::THREADS);
-  if (Budget::is_helper()) {
-    Budget::become_helper();
+  named_barrier_sync(BLOCK_BARRIER, Budget::THREADS);
+  if (Budget::is_producer()) {
+    Budget::become_producer();
     const int role = warp_uniform(warp());
     if (role == SCHEDULES) list_jobs(args.walk.common, shared.records.schedule);
     if (role == LOADS) Loader{args.walk, shared.operands, shared.records, /*frees_steps=*/true}.run();
   } else {
-    Budget::become_main();
+    Budget::become_consumer();
     if (warpgroup() == 0)
       Consumer<true>{args.walk, shared}.run();
     else

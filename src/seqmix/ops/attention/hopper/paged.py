@@ -11,7 +11,7 @@ from seqmix.ops.attention.triton import step_config
 from seqmix.ops.attention.triton.step import begin_step
 from seqmix.runtime.hopper.launch import InRows, for_tma, integers, numbers, suits_tma
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.plans.symbols import least
+from seqmix.runtime.plans.symbols import sym_min
 from seqmix.runtime.triton.fills import zeroed_counter
 
 _LEAST_ROWS = 8  # the swizzle's period
@@ -46,7 +46,7 @@ def form(p: Step) -> tuple[Variant, tiling.Tiles]:
 def step(plan: Plan, p: Step, out: Any, lse: Any) -> None:
     (variant, tiles), most_short = form(p), step_config.most_short(p) or 0  # if this back end is forced, none is short
     common = common_of(plan, as_problem(p), tiles, dict.fromkeys(("row_ranges", "query_tiles", "key_tiles")))
-    common["section"] = least(config.section(as_problem(p), p.capacity, False), common["tracks"])
+    common["section"] = sym_min(config.section(as_problem(p), p.capacity, False), common["tracks"])
     if common["tile_ids"] * common["tracks"] > plan.gpu.processors:
         common["counter"] = zeroed_counter(plan)
     begin_step(plan, p, out, lse, most_short)

@@ -9,8 +9,8 @@ struct Arguments {
 };
 
 constexpr int CONSUMERS = OUTER / 64;
-using Budget = RegisterBudget<CONSUMERS, HELPER_REGISTERS>;
-enum Role { SCHEDULES, LOADS_QUERIES, LOADS_KEYS, LOADS_VALUES };  // of the helping warpgroup's warps
+using Budget = RegisterBudget<CONSUMERS, PRODUCER_REGISTERS>;
+enum Role { SCHEDULES, LOADS_QUERIES, LOADS_KEYS, LOADS_VALUES };  // of the producer warpgroup's warps
 
 using KeysOnWay = KeyStream<QK_WIDTH, STAGES>;
 using ValuesOnWay = KeyStream<V_WIDTH, VALUE_STAGES>;
@@ -22,7 +22,7 @@ struct Shared {
   KeysOnWay::Keys k[STAGES];
   ValuesOnWay::Keys v[VALUE_STAGES];
   Schedule<STAGES> schedule;
-  Ring<1> queries[CONSUMERS];
+  Pipeline<1> queries[CONSUMERS];
   KeysOnWay::Barriers key_barriers;
   ValuesOnWay::Barriers value_barriers;
 
@@ -51,15 +51,15 @@ struct Consumer {
   DEVICE void take_step(const RowMask& mask, int number, int step, bool closes) {
     Scores s, d_weights;
     shared.values().wait(step);
-    multiply<V_WIDTH, FORMAT>(d_weights, OVERWRITE, along(shared.d_out[consumer]), along(shared.values().tile(step)));
+    gemm<V_WIDTH, FORMAT>(d_weights, OVERWRITE, k_major(shared.d_out[consumer]), k_major(shared.values().tile(step)));
     shared.keys().wait(step);
-    multiply<QK_WIDTH, FORMAT>(s, OVERWRITE, along(shared.q[consumer]), along(shared.keys().tile(step)));
+    gemm<QK_WIDTH, FORMAT>(s, OVERWRITE, k_major(shared.q[consumer]), k_major(shared.keys().tile(step)));
     const Step& record = shared.schedule.step(step);
     const auto edge = mask.edge(record);
-    finish<1>(d_weights);
-    shared.values().release(step);
-    finish<0>(s);
-    if (closes) shared.queries[consumer].release(number);
+    gemm_wait<1>(d_weights);
+    shared.values().consumer_release(step);
+    gemm_wait<0>(s);
+    if (closes) shared.queries[consumer].consumer_release(number);
 
     cap_scores(common, s);
     mask.apply(common, s, record, edge);
@@ -71,9 +71,9 @@ struct Consumer {
     };
     auto d_scores =
         fragments<FORMAT, INNER>([&](int pair) { return Pair{gradient(2 * pair), gradient(2 * pair + 1)}; });
-    multiply(d_q, ADD, d_scores, down(shared.keys().tile(step)));
-    finish<0>(d_q);
-    shared.keys().release(step);
+    gemm(d_q, ADD, d_scores, mn_major(shared.keys().tile(step)));
+    gemm_wait<0>(d_q);
+    shared.keys().consumer_release(step);
   }
 
   DEVICE void run() {
@@ -82,16 +82,16 @@ struct Consumer {
       const RowMask mask(common, job, 64 * consumer);
       load_statistics(job);
       d_q = {};
-      shared.queries[consumer].filled.wait(number);
+      shared.queries[consumer].full.wait(number);
       for (const int end = step + steps; step < end; ++step) take_step(mask, number, step, step + 1 == end);
-      if (steps == 0) shared.queries[consumer].release(number);
+      if (steps == 0) shared.queries[consumer].consumer_release(number);
       args.d_q.store<QK_SIZE>(later(job.at, 64 * consumer), job.rows - 64 * consumer, d_q, {args.scale, args.scale});
-      shared.schedule.jobs.release(number);
+      shared.schedule.jobs.consumer_release(number);
     }
   }
 };
 
-DEVICE void help(const Arguments& args, Shared& shared) {
+DEVICE void produce(const Arguments& args, Shared& shared) {
   const int role = warp_uniform(warp());
   if (role == SCHEDULES) {
     list_jobs(args.common, shared.schedule);
@@ -100,9 +100,9 @@ DEVICE void help(const Arguments& args, Shared& shared) {
       args.q.prefetch<Tile<64, QK_WIDTH>::SLABS>(at);
       args.d_out.prefetch<Tile<64, V_WIDTH>::SLABS>(at);
     };
-    const auto load = [&](int consumer, Position at, u32 event) {
-      args.q.load(shared.q[consumer], at, event);
-      args.d_out.load(shared.d_out[consumer], at, event);
+    const auto load = [&](int consumer, Position at, u32 mbarrier) {
+      args.q.load(shared.q[consumer], at, mbarrier);
+      args.d_out.load(shared.d_out[consumer], at, mbarrier);
     };
     load_queries(shared.schedule, shared.queries, sizeof(shared.q[0]) + sizeof(shared.d_out[0]), prefetch, load);
   } else if (role == LOADS_KEYS) {
@@ -116,17 +116,17 @@ KERNEL(seqmix_attention_hopper_query_gradients, Budget::THREADS, Shared, Argumen
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
     shared.schedule.init(4 * CONSUMERS + 3);  // and the loading warps
-    for (auto& ring : shared.queries) ring.init(4);
+    for (auto& pipeline : shared.queries) pipeline.init(4);
     shared.key_barriers.init(4 * CONSUMERS);
     shared.value_barriers.init(4 * CONSUMERS);
-    fence_shared_writes();
+    fence_async_proxy();
   }
-  sync_threads(BLOCK_BARRIER, Budget::THREADS);
-  if (Budget::is_helper()) {
-    Budget::become_helper();
-    help(args, shared);
+  named_barrier_sync(BLOCK_BARRIER, Budget::THREADS);
+  if (Budget::is_producer()) {
+    Budget::become_producer();
+    produce(args, shared);
   } else {
-    Budget::become_main();
+    Budget::become_consumer();
     Consumer{args, shared, warpgroup()}.run();
   }
 }

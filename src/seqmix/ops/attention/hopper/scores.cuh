@@ -1,4 +1,4 @@
-// What attention's consuming warpgroups share: masks and the softcap on a tile [64 outer, INNER], and storing a result.
+// What attention's consumer warpgroups share: masks and the softcap on a tile [64 outer, INNER], and storing a result.
 #pragma once
 #include "loads.cuh"
 
@@ -15,7 +15,7 @@ DEVICE float minus_infinity() { return as_float(0xff800000); }
 DEVICE void cap_scores(const Common& common, Scores& s) {
   if (SOFTCAP) {
     UNROLL for (float& x : s.x)
-      x = hyperbolic_tangent(x * common.cap_scale);
+      x = fast_tanh(x * common.cap_scale);
   }
 }
 
@@ -86,7 +86,7 @@ struct Weight {
   float kept, factor;
 
   DEVICE Weight(const Common& common, float score, float lse, bool keeps) {
-    const float weight = power_of_2(score * common.to_base_2 - lse);
+    const float weight = fast_exp2(score * common.to_base_2 - lse);
     const float size = SOFTCAP ? weight * fmaxf(1 - score * score, 0.f) : weight;
     factor = keeps ? size : -size;
     kept = !DROPOUT || SOFTCAP ? (keeps ? weight : 0) : fmaxf(factor, 0.f);

@@ -17,7 +17,7 @@ class Tiles:
     outer: int = 128  # the tokens that a job owns
     inner: int = 64  # and those of a step
     stages: int = 2
-    helper_registers: int = 40
+    producer_registers: int = 40
     adds_d_q: bool = False  # to that of other jobs
 
 
@@ -71,7 +71,7 @@ def forward(key_size: int, value_size: int, aligned: bool, far: bool, softcap: b
     size = max(key_size, value_size)
     if far and not softcap and size <= (120 if key_size % 16 or value_size % 16 else 96):
         inner = 128 if size <= 64 else 96 if size <= 96 else 80
-        return Forward(outer=192, inner=inner, stages=3, holds_queries=False, helper_registers=32)
+        return Forward(outer=192, inner=inner, stages=3, holds_queries=False, producer_registers=32)
     keys, values = _kibibytes(key_size), _kibibytes(value_size)
     # A thread has registers for O, for a step's scores and weights, and perhaps for Q.
     choices = (128, 64) if aligned else (128, 112, 96, 80)
@@ -109,6 +109,6 @@ def backward(key_size: int, value_size: int, crowded: bool = False, ranged: bool
         held=2 if channels <= 144 else 1 if channels <= 192 else 0,
         thrifty=channels > 256,
         reads_early=2 if channels <= 192 else 1 if channels + 16 * crowded <= 256 else 0,
-        helper_registers=24 if channels > 256 else 40,
+        producer_registers=24 if channels > 256 else 40,
     )
     return (tiles,)

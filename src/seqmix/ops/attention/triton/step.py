@@ -17,7 +17,7 @@ from seqmix.ops.attention.triton.cache import TABLE_SIZES, rows_at
 from seqmix.ops.attention.triton.scores import tanh
 from seqmix.runtime import sequences
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.plans.symbols import most
+from seqmix.runtime.plans.symbols import sym_max
 from seqmix.runtime.triton.arithmetic import LOG2_E
 from seqmix.runtime.triton.launch import ceil_div, kernel
 from seqmix.runtime.triton.rows import readable
@@ -205,7 +205,7 @@ def begin_step(plan: Plan, p: Step, out: Any, lse: Any, most_short: int | None) 
     if most_short == 0 or (most_short is not None and p.cu_seqlens is None):
         return
     cfg, count = step_config.choose(plan.gpu, p, short=True), layout["sequences"]
-    queries = most(step_config.usual_queries(p), 1)
+    queries = sym_max(step_config.usual_queries(p), 1)
     tiles = ceil_div(queries * (heads // key_heads), cfg.rows)
     splits = step_config.splits(plan.gpu, p, count * key_heads * tiles)
     room = most_short if most_short is not None and count * most_short < total else 0

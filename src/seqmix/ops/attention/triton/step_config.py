@@ -6,7 +6,7 @@ from typing import Any
 from seqmix.ops.attention.problem import Step
 from seqmix.ops.attention.triton.cache import Layout
 from seqmix.runtime import hardware
-from seqmix.runtime.plans.symbols import least, most
+from seqmix.runtime.plans.symbols import sym_max, sym_min
 from seqmix.runtime.triton.launch import ceil_div
 
 MOST_SPLITS = 64
@@ -43,17 +43,17 @@ def usual_queries(p: Step) -> Any:
     """Of a short sequence. Beside long ones, most are taken to be decoding."""
     if p.cu_seqlens is None:
         return p.q.shape[1]
-    mean = ceil_div(p.q.shape[1], most(p.lengths.shape[0], 1))
+    mean = ceil_div(p.q.shape[1], sym_max(p.lengths.shape[0], 1))
     return mean if mean <= _MOST_SHORT else 1
 
 
 def splits(gpu: hardware.Gpu, p: Step, programs: Any) -> Any:
     wanted = _FP8_PROGRAMS if p.k_cache.element_size() == 1 else _PROGRAMS_PER_PROCESSOR
-    filling = ceil_div(wanted * gpu.processors, most(programs, 1))
-    shortest = least(p.capacity, p.q.shape[1] + p.left) // _LEAST_SPLIT_KEYS
+    filling = ceil_div(wanted * gpu.processors, sym_max(programs, 1))
+    shortest = sym_min(p.capacity, p.q.shape[1] + p.left) // _LEAST_SPLIT_KEYS
     # The shortest splits pay only while all of them run at once. Beyond that, they are twice as long.
-    worthwhile = most(shortest // 2, least(shortest, 2 * gpu.processors // most(programs, 1)))
-    return most(least(filling, worthwhile, MOST_SPLITS), 1)
+    worthwhile = sym_max(shortest // 2, sym_min(shortest, 2 * gpu.processors // sym_max(programs, 1)))
+    return sym_max(sym_min(filling, worthwhile, MOST_SPLITS), 1)
 
 
 def choose(gpu: hardware.Gpu, p: Step, short: bool) -> Config:

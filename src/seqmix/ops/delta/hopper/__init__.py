@@ -12,7 +12,7 @@ from seqmix.ops.delta.hopper.kernels import family, kernel
 from seqmix.ops.delta.hopper.walks import Walks, scratch_layout
 from seqmix.runtime.hopper.launch import FORMATS, Kernel, for_tma
 from seqmix.runtime.plans.plan import Plan, Saved
-from seqmix.runtime.plans.symbols import least
+from seqmix.runtime.plans.symbols import sym_min
 
 
 def unsupported(p: Problem | Step) -> str | None:
@@ -86,7 +86,7 @@ def _by_channel(walks: Walks, d_out: Any, d_final: Any, found: dict[str, Any], s
     walks.walk("backward", d_final, found.get("initial_state"), counts, **both, d_v=found["v"], d_v_operand=operand)
     shares, blocks = (
         finishing.new_shares(plan, found, walks.chunks.heads, p.v.dtype),
-        least(entries, plan.gpu.processors),
+        sym_min(entries, plan.gpu.processors),
     )
     plan.launch(
         kernel("channel_gradients", p.v.dtype, "plain", gate_kind(p).formula), blocks,

@@ -16,7 +16,7 @@ struct Arguments {
 enum Role { LOADS_GATES = 1, LOADS_KEYS = 2, LOADS_REST = 7 };
 
 struct Barriers {
-  Events<1> gates_loaded, loaded;
+  MBarriers<1> gates_loaded, loaded;
 
   DEVICE void init() {
     gates_loaded.init(1);
@@ -33,7 +33,7 @@ struct Shared {
   Decayed::Scales scales;
   Factors factors[2];
   Steepness steepness;
-  Barriers events;
+  Barriers barriers;
   Tour tour;
   AllRows<2> whole_d_state, whole_d_values;
 };
@@ -53,31 +53,31 @@ struct Walker {
     if (chunk_at(step) < 0) return;
     const GateTile tile(args.common);
     tile.fetch(args.gates, shared.gates, piece.values(chunk_at(step)),
-               shared.events.gates_loaded.expect(step, tile.bytes()));
+               shared.barriers.gates_loaded.expect_tx(step, tile.bytes()));
   }
   DEVICE void load_keys(int step) const {
     const int chunk = chunk_at(step);
     if (chunk < 0) return;
-    const u32 event = shared.events.loaded.expect(step, sizeof(shared.keys));
-    args.q.load<2>(shared.keys[0], piece.keys(chunk), event);
-    args.k.load<2>(shared.keys[1], piece.keys(chunk), event);
+    const u32 mbarrier = shared.barriers.loaded.expect_tx(step, sizeof(shared.keys));
+    args.q.load<2>(shared.keys[0], piece.keys(chunk), mbarrier);
+    args.k.load<2>(shared.keys[1], piece.keys(chunk), mbarrier);
   }
   DEVICE void load_rest(int step) const {
     const int chunk = chunk_at(step);
     if (chunk < 0) return;
-    const u32 event = shared.events.loaded.expect(step, 3 * BOX_BYTES + sizeof(Factors));
-    args.d_out.load<2>(shared.d_out[step & 1], piece.values(chunk), event);
-    bulk_load(address_of(&shared.both), args.common.walk.inverses + piece.entry(chunk), BOX_BYTES, event);
+    const u32 mbarrier = shared.barriers.loaded.expect_tx(step, 3 * BOX_BYTES + sizeof(Factors));
+    args.d_out.load<2>(shared.d_out[step & 1], piece.values(chunk), mbarrier);
+    bulk_load(address_of(&shared.both), args.common.walk.inverses + piece.entry(chunk), BOX_BYTES, mbarrier);
     bulk_load(address_of(&shared.factors[step & 1]), args.common.walk.factors + piece.entry(chunk), sizeof(Factors),
-              event);
+              mbarrier);
   }
 
   // All of a chunk that needs no state. Returns whether its decay is mild.
   DEVICE bool prepare(int step, int rows) const {
-    shared.events.gates_loaded.wait(step);
+    shared.barriers.gates_loaded.wait(step);
     const Decays decays(args.common, piece.head, shared.gates[half], rows);
     shared.steepness.vote(decays);
-    shared.events.loaded.wait(step);
+    shared.barriers.loaded.wait(step);
     if (rows < CHUNK) {
       clear_tail(shared.keys[0][half], rows);
       clear_tail(shared.keys[1][half], rows);
@@ -89,7 +89,7 @@ struct Walker {
     decayed.find_units<true>(shared.keys, half);
     decayed.write_all<true>(shared.keys, half, decays, mild);
     split_square(shared.squares[half], shared.both, half);
-    if (leads_warpgroup()) await_stores<0>();
+    if (leads_warpgroup()) tma_store_wait<0>();
     publish();
     if (leads_warp(LOADS_KEYS)) load_keys(step + 1);
     if (leads_warp(LOADS_REST)) load_rest(step + 1);
@@ -108,48 +108,48 @@ struct Walker {
     if (!mild) decayed.apply_decay(d_state);
     if constexpr (!MAPS) {
       store(shared.d_state.boxes[half], leaving);
-      fence_shared_writes();
+      fence_async_proxy();
       if (half == 0) keep_unit(&args.d_units[entry].state, leaving.unit);
     }
 
     Accumulator<CHUNK> d_values;  // transposed, like the state
-    multiply(d_values, OVERWRITE, leaving, along(decayed.boxes[K_OUT]), leaving.unit * decayed.unit(K_OUT));
+    gemm(d_values, OVERWRITE, leaving, k_major(decayed.boxes[K_OUT]), leaving.unit * decayed.unit(K_OUT));
     Fragments<FORMAT, CHUNK> d_out = {};
     if (!piece.from_identity) d_out = load<true, FORMAT>(values);
     auto read = narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_out[pair] * at_columns(factors.q_norm, pair); });
-    finish<0>(d_values);
+    gemm_wait<0>(d_values);
     if constexpr (!MAPS) {
       sync_warpgroup();
       if (leads_warpgroup())
         bulk_store(args.d_states[entry].boxes[half], address_of(shared.d_state.boxes[half]), 2 * BOX_BYTES);
     }
     d_values.fill([&](int pair) { return d_values[pair] * at_columns(factors.writing, pair); });
-    multiply(d_values, ADD, d_out, down(&shared.squares[SCORES]), unit_at(&args.common.walk.units[entry].scores));
-    multiply(d_state, ADD, read, down(decayed.boxes[Q_IN]), read.unit * decayed.unit(Q_IN));
-    finish<0>(d_values, d_state);
+    gemm(d_values, ADD, d_out, mn_major(&shared.squares[SCORES]), unit_at(&args.common.walk.units[entry].scores));
+    gemm(d_state, ADD, read, mn_major(decayed.boxes[Q_IN]), read.unit * decayed.unit(Q_IN));
+    gemm_wait<0>(d_values, d_state);
     Solve solve;
-    solve.start(d_values, along(&shared.squares[INVERSE]));
-    finish<0>(d_values);
+    solve.start(d_values, k_major(&shared.squares[INVERSE]));
+    gemm_wait<0>(d_values);
     solve.result(d_values);
     auto recalled =
         narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_values[pair] * at_columns(factors.k_norm, pair) * -1; });
-    multiply(d_state, ADD, recalled, down(decayed.boxes[K_IN]), recalled.unit * decayed.unit(K_IN));
+    gemm(d_state, ADD, recalled, mn_major(decayed.boxes[K_IN]), recalled.unit * decayed.unit(K_IN));
 
     if constexpr (!MAPS) {
-      store<true>(&values, rounded<FORMAT>(d_values));
+      store<true>(&values, to_fragments<FORMAT>(d_values));
       if constexpr (SCALED) {
         const auto operand = narrowed(shared.whole_d_values, d_values);
         store<true>(&shared.d_value_operands[half], operand);
         if (half == 0) keep_unit(&args.d_units[entry].errors, operand.unit);
       }
-      fence_shared_writes();
+      fence_async_proxy();
       sync_warpgroup();
     }
-    finish<0>(d_state);
+    gemm_wait<0>(d_state);
     if constexpr (!MAPS) {
       args.d_v.store(piece.values(chunk, half), values, rows);
       if constexpr (SCALED) args.d_v_operand.store(piece.values(chunk, half), shared.d_value_operands[half], rows);
-      if (leads_warpgroup()) commit_stores();
+      if (leads_warpgroup()) tma_store_commit();
     }
     if (mild) decayed.apply_decay(d_state);
   }
@@ -163,7 +163,7 @@ struct Walker {
     d_state = first_state(args.common.walk.course, shared.tour, half);
     for (int step = 0; step < piece.chunks; ++step) take_chunk(step);
     store_last_state(args.common.walk.course, shared.tour, half, d_state);
-    if (leads_warpgroup()) await_stores<0>();
+    if (leads_warpgroup()) tma_store_wait<0>();
   }
 };
 

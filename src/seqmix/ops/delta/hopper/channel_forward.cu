@@ -18,13 +18,13 @@ constexpr u32 STAGES = 2, FACTOR_STAGES = 3;
 using Budget = RegisterBudget<2, 104>;
 
 struct Barriers {
-  Events<1> keys_loaded, gates_loaded, values_loaded[2], gates_read, paired;
-  Events<1> measured;  // a chunk's norms are ready, and so is the inverse of the one before
+  MBarriers<1> keys_loaded, gates_loaded, values_loaded[2], gates_read, paired;
+  MBarriers<1> measured;  // a chunk's norms are ready, and so is the inverse of the one before
 
   DEVICE void init() {
     keys_loaded.init(1);
     gates_loaded.init(1);
-    for (auto& events : values_loaded) events.init(1);
+    for (auto& barriers : values_loaded) barriers.init(1);
     gates_read.init(1);
     paired.init(STATE_WARPS);
     measured.init(1);
@@ -42,7 +42,7 @@ struct Shared {
   float own_scores[CHUNK];  // q . k of each token, which has no decay
   Steepness steepness;
   BlockSteps block_steps;
-  Barriers events;
+  Barriers barriers;
   Tour tour;
   AllRows<1> whole_scores;
   AllRows<2> whole_state, whole_errors;
@@ -56,11 +56,11 @@ struct Inverter {
 
   DEVICE void load_keys(int chunk) const {
     if (chunk >= piece.chunks) return;
-    const u32 event = shared.events.keys_loaded.expect(chunk, (MAPS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
-    args.k.load<2>(shared.keys[1], piece.keys(chunk), event);
-    if (!MAPS) args.q.load<2>(shared.keys[0], piece.keys(chunk), event);
+    const u32 mbarrier = shared.barriers.keys_loaded.expect_tx(chunk, (MAPS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
+    args.k.load<2>(shared.keys[1], piece.keys(chunk), mbarrier);
+    if (!MAPS) args.q.load<2>(shared.keys[0], piece.keys(chunk), mbarrier);
     bulk_load(address_of(&shared.factors[chunk % FACTOR_STAGES]), args.common.walk.factors + piece.entry(chunk),
-              GATE_BYTES, event);
+              GATE_BYTES, mbarrier);
   }
 
   // Each buffer has room for one chunk, and is free only for a part of a step. So the loads that follow find theirs in
@@ -74,12 +74,13 @@ struct Inverter {
   DEVICE void load_gates(int chunk) const {
     if (chunk >= piece.chunks) return;
     const GateTile tile(args.common);
-    tile.fetch(args.gates, shared.gates, piece.values(chunk), shared.events.gates_loaded.expect(chunk, tile.bytes()));
+    tile.fetch(args.gates, shared.gates, piece.values(chunk),
+               shared.barriers.gates_loaded.expect_tx(chunk, tile.bytes()));
   }
 
   DEVICE void measure(int chunk) const {
     Box *q = shared.keys[0], *k = shared.keys[1];
-    shared.events.keys_loaded.wait(chunk);
+    shared.barriers.keys_loaded.wait(chunk);
     if (piece.rows(chunk) < CHUNK) {
       for (int half = 0; half < 2; ++half) {
         clear_tail(q[half], piece.rows(chunk));
@@ -90,24 +91,24 @@ struct Inverter {
     Accumulator<CHUNK> with_q, with_k;
     find_factors(args.common.walk, shared.factors[chunk % FACTOR_STAGES], q, k, with_q, with_k);
     if constexpr (!MAPS) {
-      finish<0>(with_q);
+      gemm_wait<0>(with_q);
       const float own_score = diagonal(with_q);
       if (leads_diagonal_row()) shared.own_scores[diagonal_row()] = own_score;
     }
-    if (leads_warpgroup()) await_stores<0>();
+    if (leads_warpgroup()) tma_store_wait<0>();
     sync_warpgroup();
-    if (leads_warpgroup()) shared.events.measured.arrive(chunk);
+    if (leads_warpgroup()) shared.barriers.measured.arrive(chunk);
   }
 
   DEVICE void keep(int chunk) const {
     const Walk& walk = args.common.walk;
     join_squares(shared.scratch, shared.squares[chunk % STAGES][SCORES], shared.squares[chunk % STAGES][INVERSE]);
-    fence_shared_writes();
+    fence_async_proxy();
     sync_warpgroup();
     if (!leads_warpgroup()) return;
     bulk_store(walk.inverses + piece.entry(chunk), address_of(&shared.scratch), BOX_BYTES);
     keep_factors(walk.factors[piece.entry(chunk)], shared.factors[chunk % FACTOR_STAGES]);
-    commit_stores();
+    tma_store_commit();
   }
 
   DEVICE void run() const {
@@ -118,11 +119,11 @@ struct Inverter {
     for (int chunk = 0; chunk < piece.chunks; ++chunk) {
       measure(chunk);
       if (leads_warpgroup()) {
-        shared.events.gates_read.wait(chunk);
+        shared.barriers.gates_read.wait(chunk);
         load_gates(chunk + 1);
         prefetch(chunk);
       }
-      shared.events.paired.wait(chunk);
+      shared.barriers.paired.wait(chunk);
       if (leads_warpgroup()) load_keys(chunk + 1);
       sync_warp();
       const auto kept = load_diagonal_block(shared.scratch);
@@ -132,7 +133,7 @@ struct Inverter {
       sync_warpgroup();
       if (!MAPS && args.common.walk.states) keep(chunk);
     }
-    if (leads_warpgroup()) shared.events.measured.arrive(piece.chunks);
+    if (leads_warpgroup()) shared.barriers.measured.arrive(piece.chunks);
   }
 };
 
@@ -151,7 +152,7 @@ struct Walker {
   DEVICE void load_values(int chunk) const {
     if (chunk < 0 || piece.from_identity) return;
     args.v.load<1>(&shared.values[half], piece.values(chunk, half),
-                   shared.events.values_loaded[half].expect(chunk, BOX_BYTES));
+                   shared.barriers.values_loaded[half].expect_tx(chunk, BOX_BYTES));
   }
 
   DEVICE void store_pairs(int chunk, Accumulator<CHUNK>& pairs) const {
@@ -168,31 +169,31 @@ struct Walker {
              at_columns(factors.writing, pair) * norm;
     });
     if (half == 1) {
-      store(&shared.scratch, rounded<FP16>(pairs));
+      store(&shared.scratch, to_fragments<FP16>(pairs));
     } else if constexpr (!MAPS) {
       const auto scores = narrowed(shared.whole_scores, pairs);
       store(&shared.squares[chunk % STAGES][SCORES], scores);
       keep_unit(&shared.score_units[chunk % STAGES], scores.unit);
       if (args.common.walk.states) keep_unit(&args.common.walk.units[piece.entry(chunk)].scores, scores.unit);
     }
-    fence_shared_writes();
+    fence_async_proxy();
     sync_warp();
-    if (lane() == 0) shared.events.paired.arrive(chunk);
+    if (lane() == 0) shared.barriers.paired.arrive(chunk);
   }
 
   // All of a chunk that needs no state. Returns whether its decay is mild.
   DEVICE bool prepare(int chunk) {
     const Decayed decayed = decayed_at(chunk);
-    shared.events.gates_loaded.wait(chunk);
+    shared.barriers.gates_loaded.wait(chunk);
     const Decays decays(args.common, piece.head, shared.gates[half], piece.rows(chunk));
     shared.steepness.vote(decays);
-    if (leads_warpgroup()) await_stores<1>();  // the state that was in `decayed`
+    if (leads_warpgroup()) tma_store_wait<1>();  // the state that was in `decayed`
     sync_block();
-    if (thread_index() == 0) shared.events.gates_read.arrive(chunk);
+    if (thread_index() == 0) shared.barriers.gates_read.arrive(chunk);
     const Method method = shared.steepness.method();
     const bool mild = method == AT_ONCE;
-    shared.events.keys_loaded.wait(chunk);
-    if (piece.rows(chunk) < CHUNK) shared.events.measured.wait(chunk);  // and the tails are clear
+    shared.barriers.keys_loaded.wait(chunk);
+    if (piece.rows(chunk) < CHUNK) shared.barriers.measured.wait(chunk);  // and the tails are clear
     decayed.find_units<!MAPS>(shared.keys, half);
 
     Accumulator<CHUNK> pairs = {};
@@ -201,12 +202,12 @@ struct Walker {
     if (method == BY_LEVELS) pairer.by_levels(pairs, decays);
     decayed.write_all<!MAPS>(shared.keys, half, decays, mild);
     if (leads_warpgroup()) {
-      await_stores<0>();
+      tma_store_wait<0>();
       load_values(chunk - 1);
     }
     publish();
     if (mild) pairer.find(pairs, K_OUT);
-    shared.events.measured.wait(chunk);
+    shared.barriers.measured.wait(chunk);
     store_pairs(chunk, pairs);
     return mild;
   }
@@ -224,29 +225,29 @@ struct Walker {
     if (!mild) decayed.apply_decay(state);
 
     Accumulator<CHUNK> errors, out;  // both transposed, like the state
-    multiply(errors, OVERWRITE, entering, along(decayed.boxes[K_IN]), entering.unit * decayed.unit(K_IN));
-    if constexpr (!MAPS) multiply(out, OVERWRITE, entering, along(decayed.boxes[Q_IN]));
+    gemm(errors, OVERWRITE, entering, k_major(decayed.boxes[K_IN]), entering.unit * decayed.unit(K_IN));
+    if constexpr (!MAPS) gemm(out, OVERWRITE, entering, k_major(decayed.boxes[Q_IN]));
     const Unit of_out = entering.unit * decayed.unit(Q_IN);  // applied later, when more registers are free
     if (!piece.from_identity) {
-      shared.events.values_loaded[half].wait(chunk);
+      shared.barriers.values_loaded[half].wait(chunk);
       if (piece.rows(chunk) < CHUNK) {
         clear_tail(values, piece.rows(chunk));
         sync_warpgroup();
       }
     }
     if constexpr (MAPS)
-      finish<0>(errors);
+      gemm_wait<0>(errors);
     else
-      finish<0>(errors, out);
+      gemm_wait<0>(errors, out);
     if (keeps) {
       sync_block();
       store(decayed.boxes[half], entering);
       if (half == 0) keep_unit(&walk.units[piece.entry(chunk)].state, entering.unit);
-      fence_shared_writes();
+      fence_async_proxy();
       sync_warpgroup();
       if (leads_warpgroup()) {
         bulk_store(walk.states[piece.entry(chunk)].boxes[half], address_of(decayed.boxes[half]), 2 * BOX_BYTES);
-        commit_stores();
+        tma_store_commit();
       }
     }
 
@@ -254,38 +255,38 @@ struct Walker {
     if (!piece.from_identity) v = load<true, FORMAT>(values);
     errors.fill([&](int pair) { return v[pair] - errors[pair] * at_columns(factors.k_norm, pair); });
     Solve solve;
-    solve.start(errors, along(&squares[INVERSE]));
+    solve.start(errors, k_major(&squares[INVERSE]));
     if constexpr (!MAPS)
       out.fill([&](int pair) { return out[pair] * of_out.rows[pair % 2] * at_columns(factors.q_norm, pair); });
-    finish<0>(errors);
+    gemm_wait<0>(errors);
     solve.result(errors);
 
     Narrowed<FORMAT, CHUNK> read;
     if constexpr (!MAPS) {
       read = narrowed(shared.whole_errors, errors);
-      multiply(out, ADD, read, along(&squares[SCORES]), read.unit * unit_at(&shared.score_units[chunk % STAGES]));
+      gemm(out, ADD, read, k_major(&squares[SCORES]), read.unit * unit_at(&shared.score_units[chunk % STAGES]));
     }
     auto written =
         narrowed<CHUNK>(EachRow{}, [&](int pair) { return errors[pair] * at_columns(factors.writing, pair); });
-    multiply(state, ADD, written, down(decayed.boxes[K_OUT]), written.unit * decayed.unit(K_OUT));
+    gemm(state, ADD, written, mn_major(decayed.boxes[K_OUT]), written.unit * decayed.unit(K_OUT));
     if constexpr (!MAPS) {
-      finish<1>(out);
-      store<true>(&values, rounded<FORMAT>(out));
+      gemm_wait<1>(out);
+      store<true>(&values, to_fragments<FORMAT>(out));
       if (keeps) {
         sync_block();
         store(&squares[half], read);
       }
       if (keeps && half == 0) keep_unit(&walk.units[piece.entry(chunk)].errors, read.unit);
-      fence_shared_writes();
+      fence_async_proxy();
       sync_warpgroup();
     }
-    finish<0>(state);
+    gemm_wait<0>(state);
     if constexpr (!MAPS) {
       if (args.out.data) args.out.store(piece.values(chunk, half), values, piece.rows(chunk));
       if (leads_warpgroup()) {
         if (keeps)
           bulk_store(args.common.errors + 2 * piece.entry(chunk) + half, address_of(&squares[half]), BOX_BYTES);
-        commit_stores();
+        tma_store_commit();
       }
     }
     if (mild) decayed.apply_decay(state);
@@ -302,10 +303,10 @@ struct Walker {
       } else if (chunk >= 0) {
         sync_block();
         if (leads_warpgroup()) {
-          await_stores<0>();
+          tma_store_wait<0>();
           load_values(chunk);
         }
-        shared.events.measured.wait(chunk + 1);
+        shared.barriers.measured.wait(chunk + 1);
       }
       if (chunk >= 0) advance(chunk, mild);
       mild = next_mild;
@@ -320,17 +321,17 @@ KERNEL(seqmix_delta_channel_forward, Budget::THREADS, Shared, Arguments) {
     return next_part<Budget::THREADS, /*REVERSED=*/false>(args.common.walk, shared, is_first);
   };
   if (!next(true)) return;
-  if (Budget::is_helper()) {
-    Budget::become_helper();
+  if (Budget::is_producer()) {
+    Budget::become_producer();
     do {
       Inverter{args, Piece(args.common.walk.course, shared.tour.part), shared}.run();
-      if (leads_warpgroup()) await_stores<0>();
+      if (leads_warpgroup()) tma_store_wait<0>();
     } while (next(false));
   } else {
-    Budget::become_main();
+    Budget::become_consumer();
     do {
       Walker{args, Piece(args.common.walk.course, shared.tour.part), shared, warpgroup()}.run();
-      if (leads_warpgroup()) await_stores<0>();
+      if (leads_warpgroup()) tma_store_wait<0>();
     } while (next(false));
   }
 }

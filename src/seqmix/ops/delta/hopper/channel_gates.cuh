@@ -33,8 +33,8 @@ struct ChannelWalk {
 
 // The first of this thread's two channels. The second is 8 later.
 DEVICE int own_channel() { return 16 * warp_uniform(thread_index() / 32) + lane() / 4; }
-DEVICE float sigmoid(float x) { return reciprocal(1 + power_of_2(x * -LOG2_E)); }
-DEVICE Pair powers(Pair x) { return {power_of_2(x.x), power_of_2(x.y)}; }
+DEVICE float sigmoid(float x) { return fast_rcp(1 + fast_exp2(x * -LOG2_E)); }
+DEVICE Pair powers(Pair x) { return {fast_exp2(x.x), fast_exp2(x.y)}; }
 
 // A chunk's gates, or their gradients, in shared memory. Each warpgroup has two boxes of float32, or one of bfloat16.
 struct GateTile {
@@ -42,9 +42,9 @@ struct GateTile {
 
   DEVICE explicit GateTile(const ChannelWalk& common) : wide(common.wide_gates) {}
   DEVICE u32 bytes() const { return (wide ? 4 : 2) * BOX_BYTES; }
-  DEVICE void fetch(const Tensor& x, Box (&boxes)[2][2], Position at, u32 event) const {
+  DEVICE void fetch(const Tensor& x, Box (&boxes)[2][2], Position at, u32 mbarrier) const {
     UNROLL for (int half = 0; half < 2; ++half, at.channel += wide ? 128 : 64)
-      wide ? x.load<2>(boxes[half], at, event) : x.load<1>(boxes[half], at, event);
+      wide ? x.load<2>(boxes[half], at, mbarrier) : x.load<1>(boxes[half], at, mbarrier);
   }
   DEVICE void prefetch(const Tensor& x, Position at) const { wide ? x.prefetch<4>(at) : x.prefetch<2>(at); }
 
@@ -71,7 +71,7 @@ struct GateTile {
       UNROLL for (int i = 0; i < 32; ++i)
         element(boxes, i) = a.x[i];
     } else
-      store<true>(boxes, rounded<BF16>(a));
+      store<true>(boxes, to_fragments<BF16>(a));
   }
   DEVICE void send(const Tensor& x, Box (&boxes)[2], Position at, int half, int rows) const {
     for (int i = 0; i <= wide; ++i) x.store({at.batch, at.token, at.head, 64 * ((half << wide) + i)}, boxes[i], rows);
@@ -96,7 +96,7 @@ struct GateFormula {
   DEVICE GateFormula(const ChannelWalk& common, int head) : lower_bound(common.lower_bound) {
     if (FORMULA == GIVEN) return;
     const GateParameters& own = common.parameters[head];
-    rate = power_of_2(own.A_log * LOG2_E);
+    rate = fast_exp2(own.A_log * LOG2_E);
     bias[0] = own.dt_bias[own_channel()];
     bias[1] = own.dt_bias[own_channel() + 8];
   }
@@ -104,10 +104,10 @@ struct GateFormula {
     Gate gate = {raw, 1, 0};
     raw += bias[i / 2 % 2];
     if (FORMULA == SOFTPLUS) {
-      const float e = power_of_2(fabsf(raw) * -LOG2_E);
+      const float e = fast_exp2(fabsf(raw) * -LOG2_E);
       const float series = e * (1 - e * (1.f / 2 - e * (1.f / 3 - e / 4)));
-      const float g = -rate * (fmaxf(raw, 0) + (e < SERIES_BELOW ? series : log_2(1 + e) * (1 / LOG2_E)));
-      gate = {g, -rate * (raw < 0 ? e : 1) * reciprocal(1 + e), g};
+      const float g = -rate * (fmaxf(raw, 0) + (e < SERIES_BELOW ? series : fast_log2(1 + e) * (1 / LOG2_E)));
+      gate = {g, -rate * (raw < 0 ? e : 1) * fast_rcp(1 + e), g};
     } else if (FORMULA == BOUNDED) {
       const float g = lower_bound * sigmoid(rate * raw);
       const float by_raw = g * rate * sigmoid(-rate * raw);
@@ -228,9 +228,7 @@ struct Blocks {
     return decays.running[pair] - Pair{middle, middle};
   }
   // The decay from a block's middle to the next one's.
-  DEVICE float step(int block, int lower) const {
-    return power_of_2(middles[block + 1][lower] - middles[block][lower]);
-  }
+  DEVICE float step(int block, int lower) const { return fast_exp2(middles[block + 1][lower] - middles[block][lower]); }
 };
 
 // The `Method` that a chunk needs. Each warp votes, and after a `sync_block` all can read it.

@@ -58,7 +58,7 @@ struct Shared {
   AllRows<1> whole_d_pairs[2];
   float d_pair_units[2];
   Steepness steepness;
-  Events<1> values_loaded, keys_loaded;
+  MBarriers<1> values_loaded, keys_loaded;
 };
 
 struct Worker {
@@ -84,21 +84,22 @@ struct Worker {
   }
   DEVICE void load_values(int step) const {
     by_warp(LOADS_STATES, step, [&](const Chunk& chunk) {
-      const u32 event = shared.values_loaded.expect(step, 2 * sizeof(SavedState) + sizeof(Factors));
-      bulk_load(address_of(&shared.state), args.common.walk.states + chunk.entry, sizeof(SavedState), event);
-      bulk_load(address_of(&shared.d_state), args.d_states + chunk.entry, sizeof(SavedState), event);
-      bulk_load(address_of(&shared.factors[step & 1]), args.common.walk.factors + chunk.entry, sizeof(Factors), event);
+      const u32 mbarrier = shared.values_loaded.expect_tx(step, 2 * sizeof(SavedState) + sizeof(Factors));
+      bulk_load(address_of(&shared.state), args.common.walk.states + chunk.entry, sizeof(SavedState), mbarrier);
+      bulk_load(address_of(&shared.d_state), args.d_states + chunk.entry, sizeof(SavedState), mbarrier);
+      bulk_load(address_of(&shared.factors[step & 1]), args.common.walk.factors + chunk.entry, sizeof(Factors),
+                mbarrier);
     });
     by_warp(LOADS_GRADIENTS, step, [&](const Chunk& chunk) {
-      const u32 event = shared.values_loaded.expect(step, sizeof(shared.gradients));
-      args.d_out.load<2>(shared.gradients[0], chunk.at, event);
-      args.d_v.load<2>(shared.gradients[1], chunk.at, event);
+      const u32 mbarrier = shared.values_loaded.expect_tx(step, sizeof(shared.gradients));
+      args.d_out.load<2>(shared.gradients[0], chunk.at, mbarrier);
+      args.d_v.load<2>(shared.gradients[1], chunk.at, mbarrier);
     });
   }
   DEVICE void load_errors(int step) const {
     by_warp(LOADS_ERRORS, step, [&](const Chunk& chunk) {
-      const u32 event = shared.values_loaded.expect(step, sizeof(shared.errors));
-      bulk_load(address_of(shared.errors), args.common.errors + 2 * i64(chunk.entry), sizeof(shared.errors), event);
+      const u32 mbarrier = shared.values_loaded.expect_tx(step, sizeof(shared.errors));
+      bulk_load(address_of(shared.errors), args.common.errors + 2 * i64(chunk.entry), sizeof(shared.errors), mbarrier);
     });
   }
   DEVICE void prefetch_keys(int step) const {
@@ -111,12 +112,12 @@ struct Worker {
   DEVICE void load_keys(int step) const {
     by_warp(LOADS_GATES, step, [&](const Chunk& chunk) {
       const GateTile tile(args.common);
-      tile.fetch(args.gates, shared.gates, chunk.at, shared.keys_loaded.expect(step, tile.bytes()));
+      tile.fetch(args.gates, shared.gates, chunk.at, shared.keys_loaded.expect_tx(step, tile.bytes()));
     });
     by_warp(LOADS_KEYS, step, [&](const Chunk& chunk) {
-      const u32 event = shared.keys_loaded.expect(step, sizeof(shared.keys));
-      args.q.load<2>(shared.keys[0], chunk.keys(args.common.walk), event);
-      args.k.load<2>(shared.keys[1], chunk.keys(args.common.walk), event);
+      const u32 mbarrier = shared.keys_loaded.expect_tx(step, sizeof(shared.keys));
+      args.q.load<2>(shared.keys[0], chunk.keys(args.common.walk), mbarrier);
+      args.k.load<2>(shared.keys[1], chunk.keys(args.common.walk), mbarrier);
     });
   }
 
@@ -190,13 +191,13 @@ struct Worker {
     const Unit of_l = unit_at(&shared.d_pair_units[1]);
     Accumulator<CHUNK> by;
     auto w = writers();
-    products.sum(by, Term{w, along(&d_p), of_p});
+    products.sum(by, Term{w, k_major(&d_p), of_p});
     auto q = scaled(keys[0][half], later);
     add_rows(d_q, by, q);
-    products.sum(by, Term{w, along(&d_l), of_l});
+    products.sum(by, Term{w, k_major(&d_l), of_l});
     auto k = scaled(keys[1][half], later);
     add_rows(d_k, by, k);
-    products.sum(by, Term{q, down(&d_p), of_p}, Term{k, down(&d_l), of_l});
+    products.sum(by, Term{q, mn_major(&d_p), of_p}, Term{k, mn_major(&d_l), of_l});
     w = writers();  // there were no registers to keep them
     UNROLL for (int pair = 0; pair < 16; ++pair) {
       d_running.set(pair, d_running[pair] - by[pair] * w.value(pair));
@@ -211,7 +212,7 @@ struct Worker {
   DEVICE void through_pairs(const Factors& factors, const Decays& decays, Method method) {
     Accumulator<CHUNK> decay;
     const auto own = [&](int pair) { return decay[pair]; };
-    const auto inverse = [&](int pair) { return Pair{reciprocal(decay[pair].x), reciprocal(decay[pair].y)}; };
+    const auto inverse = [&](int pair) { return Pair{fast_rcp(decay[pair].x), fast_rcp(decay[pair].y)}; };
     if (method == AT_ONCE || (method == BY_BLOCKS && !SCALED)) {
       const Blocks blocks(decays, method == AT_ONCE);
       decay.fill([&](int pair) { return powers(blocks.since_middle(decays, pair)); });
@@ -259,11 +260,11 @@ struct Worker {
     });
     sync_warpgroup();  // no warp still reads W X
     tile.write(shared.own[half], d_running);
-    if (leads_warpgroup()) await_stores<0>();
+    if (leads_warpgroup()) tma_store_wait<0>();
     publish();
     load_keys(step + 1);
     tile.send(args.d_gates, shared.own[half], chunk.at, half, chunk.rows);
-    if (leads_warpgroup()) commit_stores();
+    if (leads_warpgroup()) tma_store_commit();
   }
 
   // Removes the part of a gradient that would only change the token's norm.
@@ -285,23 +286,23 @@ struct Worker {
     if (task < 2) {
       const float norm = task              ? factors.k_norm[token]
                          : walk.scale == 0 ? 0
-                                           : factors.q_norm[token] * reciprocal(walk.scale);
+                                           : factors.q_norm[token] * fast_rcp(walk.scale);
       shared.along_keys[task][token] = walk.normalize ? channel_sum(task, token) * norm * norm : 0;
     } else if (task == 2) {
       const float beta = factors.beta[token];
       args.token_sums[(3 * i64(chunk.entry) + 2) * CHUNK + token] =
-          beta > CLEAR_BETA ? shared.diagonals[1][token] * reciprocal(beta)
+          beta > CLEAR_BETA ? shared.diagonals[1][token] * fast_rcp(beta)
                             : channel_sum(K_D_W, token) * factors.k_norm[token];
     }
     sync_block();
     stage_gradient(keys[0][half], d_q, shared.along_keys[0]);
     stage_gradient(keys[1][half], d_k, shared.along_keys[1]);
-    fence_shared_writes();
+    fence_async_proxy();
     sync_warpgroup();
     const Position at = {chunk.at.batch, chunk.at.token, chunk.at.head, 64 * half};
     args.d_q.store(at, keys[0][half], chunk.rows);
     args.d_k.store(at, keys[1][half], chunk.rows);
-    if (leads_warpgroup()) commit_stores();
+    if (leads_warpgroup()) tma_store_commit();
   }
 
   DEVICE void take_chunk(int step) {
@@ -322,23 +323,23 @@ struct Worker {
     const Unit of_d_state = unit_at(&d_units->state);
     const Unit of_d_values = unit_at(&d_units->errors);
     Accumulator<CHUNK> d_pairs, both_states, d_w;
-    const auto state = down<2>(&shared.state.boxes[0][half]);
-    const auto d_state = down<2>(&shared.d_state.boxes[0][half]);
-    multiply<VALUE_SIZE>(d_pairs, OVERWRITE, along(shared.gradients[half]), down(shared.errors),
-                         half ? of_d_values * of_errors : of_errors);
-    multiply<VALUE_SIZE>(both_states, OVERWRITE, state, d_state, of_state * of_d_state);
-    multiply<VALUE_SIZE>(d_q, OVERWRITE, state, along(shared.gradients[0]), of_state);
-    multiply<VALUE_SIZE>(d_k, OVERWRITE, state, along(shared.gradients[1]), of_state * of_d_values);
-    multiply<VALUE_SIZE>(d_w, OVERWRITE, d_state, down(shared.errors), of_d_state * of_errors);
-    finish<3>(d_pairs, both_states);
+    const auto state = mn_major<2>(&shared.state.boxes[0][half]);
+    const auto d_state = mn_major<2>(&shared.d_state.boxes[0][half]);
+    gemm<VALUE_SIZE>(d_pairs, OVERWRITE, k_major(shared.gradients[half]), mn_major(shared.errors),
+                     half ? of_d_values * of_errors : of_errors);
+    gemm<VALUE_SIZE>(both_states, OVERWRITE, state, d_state, of_state * of_d_state);
+    gemm<VALUE_SIZE>(d_q, OVERWRITE, state, k_major(shared.gradients[0]), of_state);
+    gemm<VALUE_SIZE>(d_k, OVERWRITE, state, k_major(shared.gradients[1]), of_state * of_d_values);
+    gemm<VALUE_SIZE>(d_w, OVERWRITE, d_state, mn_major(shared.errors), of_d_state * of_errors);
+    gemm_wait<3>(d_pairs, both_states);
     const float d_whole = diagonal(both_states);
-    if (leads_warpgroup()) await_stores<0>();
+    if (leads_warpgroup()) tma_store_wait<0>();
     sync_warpgroup();
     store_pairs(factors, d_pairs);
     shared.keys_loaded.wait(step);
     const Decays decays(args.common, chunk.at.head, shared.gates[half], chunk.rows);
     shared.steepness.vote(decays);
-    finish<0>(d_q, d_k, d_w);
+    gemm_wait<0>(d_q, d_k, d_w);
     if (chunk.rows < CHUNK) {
       clear_tail(keys[0][half], chunk.rows);
       clear_tail(keys[1][half], chunk.rows);
@@ -348,7 +349,7 @@ struct Worker {
     load_values(step + 1);
     const Method method = shared.steepness.method();
     const bool mild = method == AT_ONCE;  // in which case each state has half of the decay already
-    const float whole_decay = mild ? 1 : power_of_2(lane() % 2 ? decays.total[1] : decays.total[0]);
+    const float whole_decay = mild ? 1 : fast_exp2(lane() % 2 ? decays.total[1] : decays.total[0]);
     if (leads_diagonal_row()) shared.d_whole[64 * half + diagonal_row()] = d_whole * whole_decay;
     sync_warp();
 
@@ -371,7 +372,7 @@ struct Worker {
     load_errors(0);
     load_keys(0);
     for (int step = 0; warp_uniform(shared.chunks[step & 1].rows) > 0; ++step) take_chunk(warp_uniform(step));
-    if (leads_warpgroup()) await_stores<0>();
+    if (leads_warpgroup()) tma_store_wait<0>();
   }
 };
 

@@ -17,8 +17,8 @@ struct Pairer {
 
   template <int N>
   DEVICE void find(Accumulator<N>& pairs, Use columns, int first = 0) const {
-    multiply<KEY_SIZE, FORMAT>(pairs, OVERWRITE, along(rows()), along(decayed.boxes[columns], first));
-    finish<0>(pairs);
+    gemm<KEY_SIZE, FORMAT>(pairs, OVERWRITE, k_major(rows()), k_major(decayed.boxes[columns], first));
+    gemm_wait<0>(pairs);
   }
 
   // A warp's rows are one block. They go back from its middle to that of each earlier block, and meet that block there.
@@ -41,8 +41,8 @@ struct Pairer {
       UNROLL for (int pair = 0; pair < KEY_SIZE / 4 && block + 1 < BLOCKS; ++pair) {
         own.x[pair] = multiply_packed<FORMAT>(own.x[pair], *reinterpret_cast<const u32*>(factors + own_column(pair)));
       }
-      multiply(columns, OVERWRITE, own, along(decayed.boxes[K_OUT], 16 * block));
-      finish<0>(columns, own);
+      gemm(columns, OVERWRITE, own, k_major(decayed.boxes[K_OUT], 16 * block));
+      gemm_wait<0>(columns, own);
       // A plain copy would tie these registers to those of `pairs`, and the assembler would serialise all products.
       UNROLL for (int i = 0; i < 8; ++i)
         pairs.x[8 * block + i] = depth[4 * block + i / 2] > i % 2 ? columns.x[i] : 0;

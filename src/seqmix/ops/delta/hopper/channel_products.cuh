@@ -26,14 +26,14 @@ struct WholeProducts {
   template <class... Terms>
   DEVICE void sum(Accumulator<CHUNK>& d, Terms... terms) const {
     Into into = OVERWRITE;
-    ((multiply(d, into, terms.x, terms.pairs, terms.x.unit * terms.unit), into = ADD), ...);
-    finish<0>(d);
+    ((gemm(d, into, terms.x, terms.pairs, terms.x.unit * terms.unit), into = ADD), ...);
+    gemm_wait<0>(d);
   }
 };
 
 // For factors around the middle of each token's own block. A block of the operand reaches its own block of the result,
-// and the later ones along the pairs or the earlier ones DOWN them. So the blocks come one at a time, farthest first,
-// and before each, the sums that it reaches are taken to its middle. It takes no units.
+// and the later ones along the pairs or the earlier ones MN_MAJOR them. So the blocks come one at a time, farthest
+// first, and before each, the sums that it reaches are taken to its middle. It takes no units.
 struct BlockProducts {
   bool one_middle;
   float steps[BLOCKS - 1][2];
@@ -52,26 +52,27 @@ struct BlockProducts {
 
  private:
   // Adds the next block of each operand to the N columns of `sums` that it reaches. That finishes its own block of `d`.
-  template <int N, bool DOWN, u32... BYTES, class... Others>
-  DEVICE void add_blocks(Accumulator<CHUNK>& d, Accumulator<N>& sums, Term<Operand<DOWN, BYTES...>> first,
+  template <int N, bool MN_MAJOR, u32... BYTES, class... Others>
+  DEVICE void add_blocks(Accumulator<CHUNK>& d, Accumulator<N>& sums, Term<Operand<MN_MAJOR, BYTES...>> first,
                          Others... others) const {
-    constexpr int BLOCK = DOWN ? N / 16 - 1 : BLOCKS - N / 16;
+    constexpr int BLOCK = MN_MAJOR ? N / 16 - 1 : BLOCKS - N / 16;
     const auto add = [&](auto term, bool adds) {
-      const u32 pairs = term.pairs.from_column(DOWN ? 0 : 16 * BLOCK).descriptor(BLOCK);
-      wgmma<FORMAT, N, DOWN>(sums.x, term.x.x + 4 * BLOCK, pairs, adds);
+      const u32 pairs = term.pairs.from_column(MN_MAJOR ? 0 : 16 * BLOCK).descriptor(BLOCK);
+      wgmma<FORMAT, N, MN_MAJOR>(sums.x, term.x.x + 4 * BLOCK, pairs, adds);
     };
     if (N < CHUNK) sums.pin_all();
     (first.x.pin_all(), ..., others.x.pin_all());
-    begin_products();
+    wgmma_fence();
     (add(first, N < CHUNK), ..., add(others, true));
-    commit_products();
-    finish<0>(sums);
+    wgmma_commit();
+    gemm_wait<0>(sums);
     // A plain copy would tie these registers to those of `d`, and the assembler would serialise all products.
     UNROLL for (int pair = 0; pair < 4; ++pair)
-      d.set(4 * BLOCK + pair, sums[(DOWN ? 4 * BLOCK : 0) + pair] + Pair{0, 0});
+      d.set(4 * BLOCK + pair, sums[(MN_MAJOR ? 4 * BLOCK : 0) + pair] + Pair{0, 0});
     if constexpr (N > 16) {
       Accumulator<N - 16> rest;
-      rest.fill([&](int pair) { return sums[(DOWN ? 0 : 4) + pair] * steps[DOWN ? BLOCK - 1 : BLOCK][pair % 2]; });
+      rest.fill(
+          [&](int pair) { return sums[(MN_MAJOR ? 0 : 4) + pair] * steps[MN_MAJOR ? BLOCK - 1 : BLOCK][pair % 2]; });
       add_blocks(d, rest, first, others...);
     }
   }

@@ -23,7 +23,7 @@ struct Decayed {
     if constexpr (SCALED) {
       UNROLL for (int i = !WITH_Q; i < 2; ++i) {
         const Unit unit = unit_of<CHUNK>(scales.whole[i], load<true, FORMAT>(keys[i][half]));
-        if (thread_index() == 0) scales.units[i] = unit.rows[0] * power_of_2(-MILD / 2);
+        if (thread_index() == 0) scales.units[i] = unit.rows[0] * fast_exp2(-MILD / 2);
       }
       sync_block();
     }
@@ -32,11 +32,11 @@ struct Decayed {
   // The uses from FIRST to LAST. Sixteen tokens at a time, which needs few registers.
   template <int FIRST, int LAST, class Function>
   DEVICE void write(const Box (&keys)[2][2], int half, Function factor) const {
-    const float up[2] = {SCALED ? reciprocal(scales.units[0]) : 1, SCALED ? reciprocal(scales.units[1]) : 1};
+    const float up[2] = {SCALED ? fast_rcp(scales.units[0]) : 1, SCALED ? fast_rcp(scales.units[1]) : 1};
     UNROLL for (int step = 0; step < 4; ++step) {
       Fragments<FORMAT, 16> raw[2];
       UNROLL for (int i = FIRST != Q_IN; i < 2; ++i)
-        load_matrices<true>(raw[i].x, matrix_row<true>(&keys[i][half], step));
+        ldmatrix<true>(raw[i].x, matrix_row<true>(&keys[i][half], step));
       Accumulator<16> factors;
       UNROLL for (int use = FIRST; use <= LAST; ++use) {
         if (use != K_IN || FIRST == K_IN) factors.fill([&](int pair) { return factor(use, 4 * step + pair); });
@@ -51,7 +51,7 @@ struct Decayed {
         keys, half, [&](int use, int pair) { return use == K_OUT ? decays.out(mild, pair) : decays.in(mild, pair); });
     if (lane() % 4 == 0) {
       UNROLL for (int i = 0; i < 2; ++i)
-        scales.decay[64 * half + own_row(i)] = power_of_2(decays.total[i] * (mild ? 0.5f : 1));
+        scales.decay[64 * half + own_row(i)] = fast_exp2(decays.total[i] * (mild ? 0.5f : 1));
     }
   }
 

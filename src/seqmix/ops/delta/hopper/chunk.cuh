@@ -29,11 +29,11 @@ struct alignas(16) Factors {
   float k_in[CHUNK];     // k_norm 2^G
   float k_out[CHUNK];    // writing 2^(G_C - G): a key that writes to the leaving state
 
-  DEVICE float decay() const { return power_of_2(log_decay[CHUNK - 1]); }
+  DEVICE float decay() const { return fast_exp2(log_decay[CHUNK - 1]); }
   // From a pair's two columns to `row`. Meaningless above the diagonal.
   DEVICE Pair pair_decay(float row_log_decay, int pair) const {
     const Pair columns = at_columns(log_decay, pair);
-    return {power_of_2(row_log_decay - columns.x), power_of_2(row_log_decay - columns.y)};
+    return {fast_exp2(row_log_decay - columns.x), fast_exp2(row_log_decay - columns.y)};
   }
   DEVICE Pair pair_weight(int row, int pair) const {
     return pair_decay(log_decay[row], pair) * at_columns(writing, pair);
@@ -89,23 +89,23 @@ struct Piece {
 // in `kk`, and without MAPS leaves Q K^T running in `qk`.
 DEVICE void find_factors(const Walk& walk, Factors& factors, const Box* q, const Box* k, Accumulator<CHUNK>& qk,
                          Accumulator<CHUNK>& kk) {
-  if constexpr (!MAPS) multiply<KEY_SIZE, FORMAT>(qk, OVERWRITE, along(q), along(q));
-  multiply<KEY_SIZE, FORMAT>(kk, OVERWRITE, along(k), along(k));
+  if constexpr (!MAPS) gemm<KEY_SIZE, FORMAT>(qk, OVERWRITE, k_major(q), k_major(q));
+  gemm<KEY_SIZE, FORMAT>(kk, OVERWRITE, k_major(k), k_major(k));
   const int token = diagonal_row();
   const float running = factors.log_decay[token], beta = factors.beta[token];
-  const float since_start = power_of_2(running);
-  const float until_end = power_of_2(factors.log_decay[CHUNK - 1] - running);
+  const float since_start = fast_exp2(running);
+  const float until_end = fast_exp2(factors.log_decay[CHUNK - 1] - running);
   float q_norm = walk.scale;
   if constexpr (!MAPS) {
-    finish<1>(qk);
+    gemm_wait<1>(qk);
     const float square = diagonal(qk);
-    q_norm *= walk.normalize ? reciprocal_root(square + NORM_EPSILON) : 1;
+    q_norm *= walk.normalize ? fast_rsqrt(square + NORM_EPSILON) : 1;
     pin(q_norm);
-    multiply<KEY_SIZE, FORMAT>(qk, OVERWRITE, along(q), along(k));
+    gemm<KEY_SIZE, FORMAT>(qk, OVERWRITE, k_major(q), k_major(k));
   }
-  finish<!MAPS>(kk);
+  gemm_wait<!MAPS>(kk);
   const float square = diagonal(kk);
-  const float k_norm = walk.normalize ? reciprocal_root(square + NORM_EPSILON) : 1;
+  const float k_norm = walk.normalize ? fast_rsqrt(square + NORM_EPSILON) : 1;
   if (leads_diagonal_row()) {
     factors.q_norm[token] = q_norm;
     factors.k_norm[token] = k_norm;
@@ -155,9 +155,10 @@ DEVICE bool skips_map(const Walk& walk, const Tour& tour) {
   return true;
 }
 
-// Moves a block on to its next part, if it has one. `Shared` has a `tour`, and the `events` that each part needs anew.
+// Moves a block on to its next part, if it has one. `Shared` has a `tour`, and the `barriers` that each part needs
+// anew.
 template <int THREADS, bool REVERSED, class Shared>
 DEVICE bool next_part(const Walk& walk, Shared& shared, bool is_first) {
-  const bool has_part = shared.tour.template next<THREADS, REVERSED, 2>(walk.course, is_first, shared.events);
+  const bool has_part = shared.tour.template next<THREADS, REVERSED, 2>(walk.course, is_first, shared.barriers);
   return has_part && !(MAPS && skips_map(walk, shared.tour));
 }

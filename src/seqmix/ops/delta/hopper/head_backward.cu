@@ -26,8 +26,8 @@ enum Role {
 };
 
 struct Barriers {
-  Events<2> keys_loaded;
-  Events<1> inverse_loaded, values_loaded, d_out_loaded;
+  MBarriers<2> keys_loaded;
+  MBarriers<1> inverse_loaded, values_loaded, d_out_loaded;
 
   DEVICE void init() {
     keys_loaded.init(1);
@@ -45,7 +45,7 @@ struct Shared {
   Box inverse, scores, d_pairs[2];  // dP and dL
   Factors factors[2];
   Sums sums;
-  Barriers events;
+  Barriers barriers;
   Tour tour;
   AllRows<2> whole_d_state, whole_scores, whole_errors, whole_d_values;
   AllRows<1> whole_d_pairs[2];
@@ -76,10 +76,10 @@ struct Walker {
   DEVICE void load_keys(int step) {
     const int chunk = chunk_at(step);
     if (chunk < 0) return;
-    const u32 event = shared.events.keys_loaded.expect(step, 4 * BOX_BYTES + sizeof(Factors));
-    args.q.load<2>(shared.keys[step & 1][0], piece.keys(chunk), event);
-    args.k.load<2>(shared.keys[step & 1][1], piece.keys(chunk), event);
-    bulk_load(address_of(&shared.factors[step & 1]), args.walk.factors + piece.entry(chunk), sizeof(Factors), event);
+    const u32 mbarrier = shared.barriers.keys_loaded.expect_tx(step, 4 * BOX_BYTES + sizeof(Factors));
+    args.q.load<2>(shared.keys[step & 1][0], piece.keys(chunk), mbarrier);
+    args.k.load<2>(shared.keys[step & 1][1], piece.keys(chunk), mbarrier);
+    bulk_load(address_of(&shared.factors[step & 1]), args.walk.factors + piece.entry(chunk), sizeof(Factors), mbarrier);
   }
   DEVICE void prefetch(int step) {
     const int chunk = chunk_at(step);
@@ -92,32 +92,32 @@ struct Walker {
   }
   DEVICE void load_inverse(int step) {
     if (chunk_at(step) < 0) return;
-    const u32 event = shared.events.inverse_loaded.expect(step, BOX_BYTES);
-    bulk_load(address_of(&shared.inverse), args.walk.inverses + piece.entry(chunk_at(step)), BOX_BYTES, event);
+    const u32 mbarrier = shared.barriers.inverse_loaded.expect_tx(step, BOX_BYTES);
+    bulk_load(address_of(&shared.inverse), args.walk.inverses + piece.entry(chunk_at(step)), BOX_BYTES, mbarrier);
   }
   DEVICE void load_values(int step) {
     const int chunk = chunk_at(step);
     if (chunk < 0) return;
     if (!MAPS) {
-      const u32 event = shared.events.values_loaded.expect(step, sizeof(SavedState) + 2 * BOX_BYTES);
-      bulk_load(address_of(&shared.state), args.walk.states + piece.slice_entry(chunk), sizeof(SavedState), event);
-      args.v.load<2>(shared.values, piece.values(chunk), event);
+      const u32 mbarrier = shared.barriers.values_loaded.expect_tx(step, sizeof(SavedState) + 2 * BOX_BYTES);
+      bulk_load(address_of(&shared.state), args.walk.states + piece.slice_entry(chunk), sizeof(SavedState), mbarrier);
+      args.v.load<2>(shared.values, piece.values(chunk), mbarrier);
     }
     args.d_out.load<2>(shared.gradients[0], piece.values(chunk),
-                       shared.events.d_out_loaded.expect(step, 2 * BOX_BYTES));
+                       shared.barriers.d_out_loaded.expect_tx(step, 2 * BOX_BYTES));
   }
 
   // Only a piece's last chunk, the first step, can be short.
   DEVICE void clear_tails() {
     const int rows = piece.rows(chunk_at(0));
     if (rows == CHUNK) return;
-    shared.events.keys_loaded.wait(0);
-    shared.events.d_out_loaded.wait(0);
+    shared.barriers.keys_loaded.wait(0);
+    shared.barriers.d_out_loaded.wait(0);
     clear_tail(shared.keys[0][0][half], rows);
     clear_tail(shared.keys[0][1][half], rows);
     clear_tail(shared.gradients[0][half], rows);
     if (!MAPS) {
-      shared.events.values_loaded.wait(0);
+      shared.barriers.values_loaded.wait(0);
       clear_tail(shared.values[half], rows);
     }
     sync_block();
@@ -132,70 +132,70 @@ struct Walker {
     auto leaving = narrowed(shared.whole_d_state, d_state);
     keep(shared.units.d_state, leaving.unit);
     if (!MAPS) keep(shared.units.state, unit_at(&args.walk.units[piece.slice_entry(chunk_at(step))].state));
-    shared.events.keys_loaded.wait(step);
+    shared.barriers.keys_loaded.wait(step);
     Accumulator<CHUNK / 2> scores;  // half of the columns
     Accumulator<CHUNK> d_values, errors;
-    multiply<KEY_SIZE, FORMAT>(scores, OVERWRITE, along(q), along(k, 32 * half));
-    multiply(d_values, OVERWRITE, leaving, along(k), leaving.unit);
-    finish<1>(scores);
+    gemm<KEY_SIZE, FORMAT>(scores, OVERWRITE, k_major(q), k_major(k, 32 * half));
+    gemm(d_values, OVERWRITE, leaving, k_major(k), leaving.unit);
+    gemm_wait<1>(scores);
     const Depth depth;
     const auto weighted = narrowed<CHUNK / 2>(shared.whole_scores, [&](int own) {
       const int pair = 8 * half + own, row = own_row(own % 2);
       return depth.at_least(32 * half, own, scores[own] * factors.pair_weight(row, pair) * factors.q_norm[row]);
     });
     store(&shared.scores, weighted, 32 * half);
-    finish<0>(d_values);
+    gemm_wait<0>(d_values);
     if constexpr (!MAPS) store(shared.d_state.boxes[half], leaving);
-    if (leads_warpgroup()) await_stores<0>();
+    if (leads_warpgroup()) tma_store_wait<0>();
     publish();
     if (leads_warp(LOADS_KEYS)) load_keys(step + 1);
     if (leads_warp(PREFETCHES)) prefetch(step + 1);
 
     if constexpr (!MAPS) {
-      shared.events.values_loaded.wait(step);
-      multiply<KEY_SIZE>(errors, OVERWRITE, along(shared.state.boxes[half]), along(k), unit_at(&shared.units.state));
+      shared.barriers.values_loaded.wait(step);
+      gemm<KEY_SIZE>(errors, OVERWRITE, k_major(shared.state.boxes[half]), k_major(k), unit_at(&shared.units.state));
       sum_decay_gradient();
     }
     const float decay = factors.decay();
     d_state.fill([&](int pair) { return d_state[pair] * decay; });
     d_values.fill([&](int pair) { return d_values[pair] * at_columns(factors.k_out, pair); });
-    shared.events.d_out_loaded.wait(step);
-    shared.events.inverse_loaded.wait(step);
+    shared.barriers.d_out_loaded.wait(step);
+    shared.barriers.inverse_loaded.wait(step);
     Fragments<FORMAT, CHUNK> d_out = {};
     if (!piece.from_identity) d_out = load<true, FORMAT>(shared.gradients[0][half]);
     auto read = narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_out[pair] * at_columns(factors.q_in, pair); });
-    multiply(d_values, ADD, d_out, down(&shared.scores), weighted.unit);
-    multiply(d_state, ADD, read, down(q), read.unit);
+    gemm(d_values, ADD, d_out, mn_major(&shared.scores), weighted.unit);
+    gemm(d_state, ADD, read, mn_major(q), read.unit);
 
     Solve solve_errors, solve_values;
     if constexpr (!MAPS) {
-      finish<2>(errors);
+      gemm_wait<2>(errors);
       const auto v = load<true, FORMAT>(shared.values[half]);
       errors.fill([&](int pair) { return v[pair] - errors[pair] * at_columns(factors.k_in, pair); });
-      solve_errors.start(errors, along(&shared.inverse));
+      solve_errors.start(errors, k_major(&shared.inverse));
     }
-    finish<MAPS ? 0 : 1>(d_values, d_state);
-    solve_values.start(d_values, down(&shared.inverse));
+    gemm_wait<MAPS ? 0 : 1>(d_values, d_state);
+    solve_values.start(d_values, mn_major(&shared.inverse));
     if constexpr (!MAPS) {
-      finish<1>(errors);
+      gemm_wait<1>(errors);
       solve_errors.result(errors);
       const auto operand = narrowed(shared.whole_errors, errors);
       store<true>(&shared.values[half], operand);
       keep(shared.units.errors, operand.unit);
     }
-    finish<0>(d_values);
+    gemm_wait<0>(d_values);
     solve_values.result(d_values);
     auto recalled =
         narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_values[pair] * at_columns(factors.k_in, pair) * -1; });
-    multiply(d_state, ADD, recalled, down(k), recalled.unit);
+    gemm(d_state, ADD, recalled, mn_major(k), recalled.unit);
     if constexpr (!MAPS) {
       const auto operand = narrowed(shared.whole_d_values, d_values);
       store<true>(&shared.gradients[1][half], operand);
       keep(shared.units.d_values, operand.unit);
-      if constexpr (SCALED) store<true>(&leaving_d_values(), rounded<FORMAT>(d_values));
+      if constexpr (SCALED) store<true>(&leaving_d_values(), to_fragments<FORMAT>(d_values));
     }
     publish();
-    finish<0>(d_state);
+    gemm_wait<0>(d_state);
     if (leads_warp(LOADS_INVERSE)) load_inverse(step + 1);
   }
 
@@ -236,8 +236,8 @@ struct Walker {
       columns[pair / 2 * 2 + 1] += by_beta.y;
     }
     if (SCALED && leads_warpgroup()) {
-      commit_stores();
-      await_stores<0>();  // dV has left
+      tma_store_commit();
+      tma_store_wait<0>();  // dV has left
     }
     const auto operand = narrowed(shared.whole_d_pairs[half], d_pairs);
     store(&shared.d_pairs[half], operand);
@@ -259,31 +259,31 @@ struct Walker {
     const Unit d_values = unit_at(&shared.units.d_values);
 
     Accumulator<CHUNK> d_pairs, products, d_q, d_k, d_w;
-    multiply<VALUE_SIZE>(d_pairs, OVERWRITE, along(shared.gradients[half]), along(shared.values),
-                         half ? d_values * errors : errors);
-    multiply<KEY_SIZE, FORMAT>(products, OVERWRITE, along(shared.keys[step & 1][half]), along(k));
-    multiply<VALUE_SIZE>(d_q, OVERWRITE, along(shared.gradients[0]), down<2>(&shared.state.boxes[0][half]), state);
+    gemm<VALUE_SIZE>(d_pairs, OVERWRITE, k_major(shared.gradients[half]), k_major(shared.values),
+                     half ? d_values * errors : errors);
+    gemm<KEY_SIZE, FORMAT>(products, OVERWRITE, k_major(shared.keys[step & 1][half]), k_major(k));
+    gemm<VALUE_SIZE>(d_q, OVERWRITE, k_major(shared.gradients[0]), mn_major<2>(&shared.state.boxes[0][half]), state);
     turns().pass(step);
-    finish<1>(d_pairs, products);
+    gemm_wait<1>(d_pairs, products);
     finish_pairs(factors, d_pairs, products);
-    multiply<VALUE_SIZE>(d_k, OVERWRITE, along(shared.gradients[1]), down<2>(&shared.state.boxes[0][half]),
-                         d_values * state);
-    multiply<VALUE_SIZE>(d_w, OVERWRITE, along(shared.values), down<2>(&shared.d_state.boxes[0][half]),
-                         errors * d_state);
+    gemm<VALUE_SIZE>(d_k, OVERWRITE, k_major(shared.gradients[1]), mn_major<2>(&shared.state.boxes[0][half]),
+                     d_values * state);
+    gemm<VALUE_SIZE>(d_w, OVERWRITE, k_major(shared.values), mn_major<2>(&shared.d_state.boxes[0][half]),
+                     errors * d_state);
 
     float reading[2] = {}, writing[2] = {};
     const auto own_q = load<false, FORMAT>(q[half]);
-    finish<2>(d_q);
+    gemm_wait<2>(d_q);
     UNROLL for (int pair = 0; pair < 16; ++pair) {
       d_q.set(pair, d_q[pair] * factors.q_in[own_row(pair % 2)]);
       add_dot(reading[pair % 2], d_q[pair], own_q[pair]);
     }
-    finish<0>(d_k, d_w);
+    gemm_wait<0>(d_k, d_w);
     publish();
     if (leads_warp(LOADS_VALUES)) load_values(step + 1);
 
     const Unit d_pair_units[2] = {unit_at(&shared.units.d_pairs[0]), unit_at(&shared.units.d_pairs[1])};
-    multiply<CHUNK>(d_q, ADD, along(&shared.d_pairs[0]), down(&k[half]), d_pair_units[0]);
+    gemm<CHUNK>(d_q, ADD, k_major(&shared.d_pairs[0]), mn_major(&k[half]), d_pair_units[0]);
     const auto own_k = load<false, FORMAT>(k[half]);
     UNROLL for (int pair = 0; pair < 16; ++pair) {
       const Pair recalled = d_k[pair] * -factors.k_in[own_row(pair % 2)];
@@ -293,28 +293,28 @@ struct Walker {
     }
     if constexpr (!SCALED) {
       d_k.pin_all();
-      begin_products();
+      wgmma_fence();
     }
-    add_term(d_k, down(&shared.d_pairs[0]), q[half], d_pair_units[0]);
-    add_term(d_k, along(&shared.d_pairs[1]), k[half], d_pair_units[1]);
-    add_term(d_k, down(&shared.d_pairs[1]), k[half], d_pair_units[1]);
-    if constexpr (!SCALED) commit_products();
+    add_term(d_k, mn_major(&shared.d_pairs[0]), q[half], d_pair_units[0]);
+    add_term(d_k, k_major(&shared.d_pairs[1]), k[half], d_pair_units[1]);
+    add_term(d_k, mn_major(&shared.d_pairs[1]), k[half], d_pair_units[1]);
+    if constexpr (!SCALED) wgmma_commit();
     store_row_sums(shared.sums.reading[half], reading);
     store_row_sums(shared.sums.writing[half], writing);
     turns().take(step);
-    finish<1>(d_q);
+    gemm_wait<1>(d_q);
     sum_radial(shared.sums.q_radial[half], d_q, own_q);
-    finish<0>(d_k);
+    gemm_wait<0>(d_k);
     sum_radial(shared.sums.k_radial[half], d_k, own_k);
     sync_block();
 
     stage_gradient(args.walk, q[half], d_q, own_q, shared.sums.q_radial, factors.q_norm, args.walk.scale, rows);
     stage_gradient(args.walk, k[half], d_k, own_k, shared.sums.k_radial, factors.k_norm, 1, rows);
-    fence_shared_writes();
+    fence_async_proxy();
     sync_warpgroup();
     turns().store(args.d_q, piece.keys(chunk), q[half], rows);
     turns().store(args.d_k, piece.keys(chunk), k[half], rows);
-    if (leads_warpgroup()) commit_stores();
+    if (leads_warpgroup()) tma_store_commit();
     if (warp_uniform(thread_index() / CHUNK) == STORES_TOKEN_SUMS / 2)
       store_token_gradients(shared.sums, factors, args.token_sums[piece.slice_entry(chunk)]);
   }
@@ -323,9 +323,9 @@ struct Walker {
   template <class Pairs>
   DEVICE static void add_term(Accumulator<64>& sum, Pairs d_pairs, const Box& x, Unit unit) {
     if constexpr (SCALED)
-      multiply<CHUNK>(sum, ADD, d_pairs, down(&x), unit);
+      gemm<CHUNK>(sum, ADD, d_pairs, mn_major(&x), unit);
     else
-      append<CHUNK>(sum, ADD, d_pairs, down(&x));
+      gemm_append<CHUNK>(sum, ADD, d_pairs, mn_major(&x));
   }
 
   DEVICE void run() {
@@ -347,7 +347,7 @@ struct Walker {
     }
     store_last_state(args.walk.course, shared.tour, half, d_state);
     if (!MAPS) turns().pass(piece.chunks);
-    if (leads_warpgroup()) await_stores<0>();
+    if (leads_warpgroup()) tma_store_wait<0>();
   }
 };
 

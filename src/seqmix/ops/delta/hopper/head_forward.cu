@@ -19,12 +19,12 @@ using Budget = RegisterBudget<2, SCALED ? 104 : 120>;
 enum Role { LOADS_KEYS = 1, KEEPS_INVERSE = 5, PREFETCHES = 6 };
 
 struct Barriers {
-  Events<KEY_STAGES> keys_loaded;
-  Events<STAGES> values_loaded[2], prepared, consumed;
+  MBarriers<KEY_STAGES> keys_loaded;
+  MBarriers<STAGES> values_loaded[2], prepared, consumed;
 
   DEVICE void init() {
     keys_loaded.init(1);
-    for (auto& events : values_loaded) events.init(1);
+    for (auto& barriers : values_loaded) barriers.init(1);
     prepared.init(1);
     consumed.init(STATE_WARPS);
   }
@@ -36,7 +36,7 @@ struct Shared {
   Box scores[STAGES], inverse[STAGES], scratch;
   SavedState state;
   Factors factors[KEY_STAGES];
-  Barriers events;
+  Barriers barriers;
   Tour tour;
   AllRows<1> whole_scores;
   AllRows<2> whole_state[2];
@@ -46,16 +46,16 @@ struct Shared {
 DEVICE void load_keys(const Arguments& args, const Piece& piece, Shared& shared, int chunk) {
   if (chunk >= piece.chunks) return;
   const int stage = chunk % KEY_STAGES;
-  const u32 event = shared.events.keys_loaded.expect(chunk, (MAPS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
-  args.k.load<2>(shared.k[stage], piece.keys(chunk), event);
-  if (!MAPS) args.q.load<2>(shared.q[stage], piece.keys(chunk), event);
-  bulk_load(address_of(&shared.factors[stage]), args.walk.factors + piece.entry(chunk), GATE_BYTES, event);
+  const u32 mbarrier = shared.barriers.keys_loaded.expect_tx(chunk, (MAPS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
+  args.k.load<2>(shared.k[stage], piece.keys(chunk), mbarrier);
+  if (!MAPS) args.q.load<2>(shared.q[stage], piece.keys(chunk), mbarrier);
+  bulk_load(address_of(&shared.factors[stage]), args.walk.factors + piece.entry(chunk), GATE_BYTES, mbarrier);
 }
 
 DEVICE void load_values(const Arguments& args, const Piece& piece, Shared& shared, int half, int chunk) {
   if (chunk >= piece.chunks || piece.from_identity) return;
-  const u32 event = shared.events.values_loaded[half].expect(chunk, BOX_BYTES);
-  args.v.load<1>(&shared.v[half][chunk % STAGES], piece.values(chunk, half), event);
+  const u32 mbarrier = shared.barriers.values_loaded[half].expect_tx(chunk, BOX_BYTES);
+  args.v.load<1>(&shared.v[half][chunk % STAGES], piece.values(chunk, half), mbarrier);
 }
 
 DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& shared) {
@@ -67,8 +67,8 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
     Box* q = shared.q[chunk % KEY_STAGES];
     Box* k = shared.k[chunk % KEY_STAGES];
     Factors& factors = shared.factors[chunk % KEY_STAGES];
-    if (chunk >= STAGES) shared.events.consumed.wait(chunk - STAGES);
-    shared.events.keys_loaded.wait(chunk);
+    if (chunk >= STAGES) shared.barriers.consumed.wait(chunk - STAGES);
+    shared.barriers.keys_loaded.wait(chunk);
     if (piece.rows(chunk) < CHUNK) {
       for (int half = 0; half < 2; ++half) {
         clear_tail(q[half], piece.rows(chunk));
@@ -81,7 +81,7 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
     if constexpr (MAPS) with_q = {};
     find_factors(args.walk, factors, q, k, with_q, with_k);
     sync_warpgroup();
-    finish<0>(with_q);
+    gemm_wait<0>(with_q);
 
     const Depth depth;
     UNROLL for (int pair = 0; pair < CHUNK / 4; ++pair) {
@@ -95,17 +95,17 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
       store(&shared.scores[chunk % STAGES], scores);
       keep_unit(&shared.score_units[chunk % STAGES], scores.unit);
     }
-    store(&shared.scratch, rounded<FP16>(with_k));
+    store(&shared.scratch, to_fragments<FP16>(with_k));
     invert(shared.scratch, diagonal_block(with_k), shared.inverse[chunk % STAGES]);
     sync_warpgroup();
-    if (leads_warpgroup()) shared.events.prepared.arrive(chunk);
+    if (leads_warpgroup()) shared.barriers.prepared.arrive(chunk);
   }
 }
 
 DEVICE void keep_inverse(const Arguments& args, const Piece& piece, Shared& shared, int chunk) {
   bulk_store(args.walk.inverses + piece.entry(chunk), address_of(&shared.inverse[chunk % STAGES]), BOX_BYTES);
   keep_factors(args.walk.factors[piece.entry(chunk)], shared.factors[chunk % KEY_STAGES]);
-  commit_stores();
+  tma_store_commit();
 }
 
 DEVICE void prefetch(const Arguments& args, const Piece& piece, int chunk) {
@@ -123,32 +123,32 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
     Box& values = shared.v[half][chunk % STAGES];
     if (!MAPS) state_rows(args.walk.course, shared.tour, half).store_snapshots(chunk * CHUNK, state);
     auto entering = narrowed(shared.whole_state[chunk % 2], state);
-    shared.events.keys_loaded.wait(chunk);
+    shared.barriers.keys_loaded.wait(chunk);
     const float decay = factors.decay();
     state.fill([&](int pair) { return state[pair] * decay; });
     state.pin_all();
-    shared.events.prepared.wait(chunk);
+    shared.barriers.prepared.wait(chunk);
 
     Accumulator<CHUNK> errors, out;  // both transposed, like the state
-    multiply(errors, OVERWRITE, entering, along(k), entering.unit);
-    if constexpr (!MAPS) multiply(out, OVERWRITE, entering, along(q), entering.unit);
+    gemm(errors, OVERWRITE, entering, k_major(k), entering.unit);
+    if constexpr (!MAPS) gemm(out, OVERWRITE, entering, k_major(q), entering.unit);
     if (leads_warp(KEEPS_INVERSE) && keeps_states && piece.slice == 0) keep_inverse(args, piece, shared, chunk);
     if (leads_warp(PREFETCHES)) prefetch(args, piece, chunk + 2);
-    if (leads_warpgroup()) await_stores<0>();
+    if (leads_warpgroup()) tma_store_wait<0>();
     if (!piece.from_identity) {
-      shared.events.values_loaded[half].wait(chunk);
+      shared.barriers.values_loaded[half].wait(chunk);
       if (piece.rows(chunk) < CHUNK) clear_tail(values, piece.rows(chunk));
     }
     sync_warpgroup();  // the last chunk's output and state have left
     if (leads_warpgroup()) load_values(args, piece, shared, half, chunk + 1);
     if (leads_warp(LOADS_KEYS)) {
-      if (chunk > 0) shared.events.consumed.wait(chunk - 1);
+      if (chunk > 0) shared.barriers.consumed.wait(chunk - 1);
       load_keys(args, piece, shared, chunk + 2);
     }
     if constexpr (MAPS)
-      finish<0>(errors);
+      gemm_wait<0>(errors);
     else
-      finish<0>(errors, out);
+      gemm_wait<0>(errors, out);
     if (keeps_states) store(shared.state.boxes[half], entering);
     if (keeps_states && half == 0) keep_unit(&args.walk.units[piece.slice_entry(chunk)].state, entering.unit);
 
@@ -156,33 +156,33 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
     if (!piece.from_identity) v = load<true, FORMAT>(values);
     errors.fill([&](int pair) { return v[pair] - errors[pair] * at_columns(factors.k_in, pair); });
     Solve solve;
-    solve.start(errors, along(&shared.inverse[chunk % STAGES]));
+    solve.start(errors, k_major(&shared.inverse[chunk % STAGES]));
     if constexpr (!MAPS) out.fill([&](int pair) { return out[pair] * at_columns(factors.q_in, pair); });
-    finish<0>(errors);
+    gemm_wait<0>(errors);
     solve.result(errors);
 
     if constexpr (!MAPS) {
       auto read = narrowed(EachRow{}, errors);
       const Unit unit = read.unit * unit_at(&shared.score_units[chunk % STAGES]);
-      multiply(out, ADD, read, along(&shared.scores[chunk % STAGES]), unit);
+      gemm(out, ADD, read, k_major(&shared.scores[chunk % STAGES]), unit);
     }
     auto written = narrowed<CHUNK>(EachRow{}, [&](int pair) { return errors[pair] * at_columns(factors.k_out, pair); });
-    multiply(state, ADD, written, down(k), written.unit);
+    gemm(state, ADD, written, mn_major(k), written.unit);
     if constexpr (!MAPS) {
-      finish<1>(out);
-      store<true>(&values, rounded<FORMAT>(out));
-      fence_shared_writes();
+      gemm_wait<1>(out);
+      store<true>(&values, to_fragments<FORMAT>(out));
+      fence_async_proxy();
       sync_warpgroup();
     }
-    finish<0>(state);
-    if (leads_warp(KEEPS_INVERSE)) await_stores<0>();
-    if (lane() == 0) shared.events.consumed.arrive(chunk);
+    gemm_wait<0>(state);
+    if (leads_warp(KEEPS_INVERSE)) tma_store_wait<0>();
+    if (lane() == 0) shared.barriers.consumed.arrive(chunk);
     if constexpr (!MAPS) {
       if (args.out.data) args.out.store(piece.values(chunk, half), values, piece.rows(chunk));
       if (leads_warpgroup()) {
         Box* kept = args.walk.states[piece.slice_entry(chunk)].boxes[half];
         if (keeps_states) bulk_store(kept, address_of(shared.state.boxes[half]), 2 * BOX_BYTES);
-        commit_stores();
+        tma_store_commit();
       }
     }
   }
@@ -195,16 +195,16 @@ KERNEL(seqmix_delta_head_forward, Budget::THREADS, Shared, Arguments) {
     return next_part<Budget::THREADS, /*REVERSED=*/false>(args.walk, shared, is_first);
   };
   if (!next(true)) return;
-  if (Budget::is_helper()) {
-    Budget::become_helper();
+  if (Budget::is_producer()) {
+    Budget::become_producer();
     do {
       prepare_chunks(args, Piece(args.walk.course, shared.tour.part), shared);
     } while (next(false));
   } else {
-    Budget::become_main();
+    Budget::become_consumer();
     do {
       carry_state(args, Piece(args.walk.course, shared.tour.part), shared, warpgroup());
-      if (leads_warpgroup()) await_stores<0>();
+      if (leads_warpgroup()) tma_store_wait<0>();
     } while (next(false));
   }
 }

@@ -30,7 +30,7 @@ DEVICE void stage_gradient(const Walk& walk, Box& box, const Accumulator<64>& gr
   constexpr u32 MINUS_ZEROS = 0x80008000;  // adding them changes no bit
   float along_x[2];
   UNROLL for (int i = 0; i < 2; ++i) {
-    const float norm = scale == 0 || !walk.normalize ? 0 : norms[own_row(i)] * reciprocal(scale);
+    const float norm = scale == 0 || !walk.normalize ? 0 : norms[own_row(i)] * fast_rcp(scale);
     along_x[i] = (radial[0][own_row(i)] + radial[1][own_row(i)]) * norm * norm;
   }
   auto result = fragments<FORMAT, 64>([&](int pair) { return gradient[pair] - x[pair] * along_x[pair % 2]; });
@@ -48,14 +48,13 @@ DEVICE void store_token_gradients(const Sums& sums, const Factors& factors, Toke
     by_decay += sums.decay[i / 4][i % 4];
   }
   const float beta = factors.beta[token];
-  const float until_end = power_of_2(factors.log_decay[CHUNK - 1] - factors.log_decay[token]);
+  const float until_end = fast_exp2(factors.log_decay[CHUNK - 1] - factors.log_decay[token]);
   const float carried = both(sums.writing) * factors.k_norm[token] * until_end;
   // The whole chunk's decay is 2^G of its last token.
   const float running = both(sums.reading) + both(sums.pair_rows) - beta * columns;
   tokens.running[token] = token == CHUNK - 1 ? running + by_decay * factors.decay() : running;
   tokens.carried[token] = beta * carried;
-  tokens.beta[token] =
-      beta > CLEAR_BETA ? sums.own[1][token] * reciprocal(beta) : columns + sums.own[0][token] + carried;
+  tokens.beta[token] = beta > CLEAR_BETA ? sums.own[1][token] * fast_rcp(beta) : columns + sums.own[0][token] + carried;
 }
 
 // The blocks of a team share q and k, and sum their gradients in global memory, in one order. The first stores each
@@ -68,13 +67,13 @@ struct Turns {
   DEVICE int member() const { return tour.member; }
   DEVICE void take(int step) const {
     if (warp_uniform(warp() == 0 && member() > 0))
-      await_count_together(&course.counts[tour.ticket - 1].chunks_done[half], tour.chunks_before + step + 1);
+      semaphore_wait_warp(&course.counts[tour.ticket - 1].chunks_done[half], tour.chunks_before + step + 1);
   }
   // Tells that so many steps' sums are done. It waits for them, so it comes well after the last has started.
   DEVICE void pass(int steps) const {
     if (leads_warpgroup() && member() + 1 < course.team) {
-      complete_stores();
-      announce(&course.counts[tour.ticket].chunks_done[half], tour.chunks_before + steps);
+      tma_store_complete();
+      semaphore_release(&course.counts[tour.ticket].chunks_done[half], tour.chunks_before + steps);
     }
     sync_warp();
   }
@@ -82,6 +81,6 @@ struct Turns {
     at.head = tour.bundle;
     at.channel = 64 * half;
     if (warp_uniform(member()) == 0) return sums.store(at, box, rows);
-    if (leads_warpgroup()) tensor_add(sums.map, at, address_of(&box));
+    if (leads_warpgroup()) tma_reduce_add(sums.map, at, address_of(&box));
   }
 };

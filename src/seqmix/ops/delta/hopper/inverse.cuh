@@ -4,11 +4,11 @@
 // T <- T - T L_corner T. Every intermediate is a part of the answer and stays as small as it, which lets those products
 // run in float16.
 #pragma once
-#include "products.cuh"
+#include "gemm.cuh"
 
 DEVICE Fragments<FP16, 16> load_diagonal_block(const Box& box) {
   Fragments<FP16, 16> block;
-  load_matrices<false>(block.x, matrix_row<false>(&box, warp()));
+  ldmatrix<false>(block.x, matrix_row<false>(&box, warp()));
   return block;
 }
 
@@ -52,23 +52,23 @@ DEVICE void invert(const Box& negated, const Accumulator<16>& own_block, Box& re
     inverse.x[pair] = pair / 4 == warp() ? block.x[pair % 4] : 0;
   UNROLL for (int level = 0; level < 2; ++level) {
     store(&result, inverse);
-    fence_shared_writes();
+    fence_async_proxy();
     sync_warpgroup();
     Accumulator<64> product;
     const auto in_corner = [&](int pair) { return (pair / 4 ^ warp()) >> level == 1; };
-    multiply(product, OVERWRITE, inverse, down(&negated));
-    finish<0>(product);
+    gemm(product, OVERWRITE, inverse, mn_major(&negated));
+    gemm_wait<0>(product);
     // T is block diagonal so far, so the corners of T L are those of T L_corner.
-    auto corners = rounded<FP16>(product);
+    auto corners = to_fragments<FP16>(product);
     UNROLL for (int pair = 0; pair < 16; ++pair)
       corners.x[pair] = in_corner(pair) ? corners.x[pair] : 0;
-    multiply(product, OVERWRITE, corners, down(&result));
-    finish<0>(product);
-    corners = rounded<FP16>(product);
+    gemm(product, OVERWRITE, corners, mn_major(&result));
+    gemm_wait<0>(product);
+    corners = to_fragments<FP16>(product);
     UNROLL for (int pair = 0; pair < 16; ++pair)
       inverse.x[pair] = in_corner(pair) ? corners.x[pair] : inverse.x[pair];
     sync_warpgroup();
   }
   store(&result, inverse);
-  fence_shared_writes();
+  fence_async_proxy();
 }

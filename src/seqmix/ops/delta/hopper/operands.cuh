@@ -11,9 +11,9 @@ static_assert(KEY_SIZE == VALUE_SIZE, "a map's F takes the place of a state, and
 
 // For the two warpgroups that hold the state.
 constexpr int STATE_WARPS = 8;
-DEVICE void sync_block() { sync_threads(BLOCK_BARRIER, 2 * WARPGROUP); }
+DEVICE void sync_block() { named_barrier_sync(BLOCK_BARRIER, 2 * WARPGROUP); }
 DEVICE void publish() {
-  fence_shared_writes();
+  fence_async_proxy();
   sync_block();
 }
 
@@ -34,7 +34,7 @@ DEVICE void keep_unit(float* kept, Unit unit) {
 // Who shares a unit. A left operand's rows can each have their own, but any other operand needs one for all.
 struct EachRow {
   DEVICE void gather(const float (&)[2]) const {}
-  DEVICE float largest(float own) const { return row_max(own); }
+  DEVICE float largest(float own) const { return quad_max(own); }
 };
 // This lives in shared memory. The warpgroups must synchronise between two uses of it.
 template <int WARPGROUPS>
@@ -79,7 +79,7 @@ DEVICE Narrowed<F, N> narrowed(Sharing&& share, Function of_pair) {
     Accumulator<N> x;
     x.fill(of_pair);
     const Unit unit = unit_of<N>(share, x);
-    const float up[2] = {reciprocal(unit.rows[0]), reciprocal(unit.rows[1])};
+    const float up[2] = {fast_rcp(unit.rows[0]), fast_rcp(unit.rows[1])};
     return {fragments<F, N>([&](int pair) { return x[pair] * up[pair % 2]; }), unit};
   }
 }
@@ -88,22 +88,22 @@ DEVICE Narrowed<F, N> narrowed(Sharing&& share, const Accumulator<N>& x) {
   return narrowed<N, F>(share, [&](int pair) { return x[pair]; });
 }
 
-// Either form of `multiply`: TERMS is given for a left operand in shared memory.
+// Either form of `gemm`: TERMS is given for a left operand in shared memory.
 template <int TERMS, int N, class A, class B>
-DEVICE void start_product(Accumulator<N>& d, Into into, A& a, B b) {
+DEVICE void start_gemm(Accumulator<N>& d, Into into, A& a, B b) {
   if constexpr (TERMS == 0)
-    multiply(d, into, a, b);
+    gemm(d, into, a, b);
   else
-    multiply<TERMS, FORMAT>(d, into, a, b);
+    gemm<TERMS, FORMAT>(d, into, a, b);
 }
 // For operands whose units multiply to `unit`. In float16 this waits for the product, and so for all earlier ones.
 template <int TERMS = 0, int N, class A, class B>
-DEVICE void multiply(Accumulator<N>& d, Into into, A&& a, B b, Unit unit) {
-  if constexpr (!SCALED) return start_product<TERMS>(d, into, a, b);
+DEVICE void gemm(Accumulator<N>& d, Into into, A&& a, B b, Unit unit) {
+  if constexpr (!SCALED) return start_gemm<TERMS>(d, into, a, b);
   UNROLL for (int first = 0; first < N / 4; first += 16, b = b.next_box()) {
     Accumulator<64> part;
-    start_product<TERMS>(part, OVERWRITE, a, b);
-    finish<0>(part);
+    start_gemm<TERMS>(part, OVERWRITE, a, b);
+    gemm_wait<0>(part);
     UNROLL for (int pair = 0; pair < 16; ++pair) {
       const Pair term = part[pair] * unit.rows[pair % 2];
       d.set(first + pair, into == ADD ? d[first + pair] + term : term);
@@ -120,7 +120,7 @@ struct Solve {
   template <class Inverse>
   DEVICE void start(Accumulator<CHUNK>& x, Inverse inverse) {
     operand = narrowed<FP16>(EachRow{}, x);
-    multiply(x, OVERWRITE, operand, inverse);
+    gemm(x, OVERWRITE, operand, inverse);
   }
   DEVICE void result(Accumulator<CHUNK>& x) const {
     x.fill([&](int pair) { return x[pair] * operand.unit.rows[pair % 2]; });

@@ -14,7 +14,7 @@ from seqmix.ops.linear.hopper.config import CHUNK, KEYS, VALUES
 from seqmix.ops.linear.hopper.config import slower as slower
 from seqmix.runtime.hopper.launch import InRows, Kernel, for_tma, numbers
 from seqmix.runtime.plans.plan import Plan, Saved
-from seqmix.runtime.plans.symbols import least
+from seqmix.runtime.plans.symbols import sym_min
 from seqmix.runtime.triton.launch import ceil_div
 
 
@@ -101,7 +101,7 @@ class _Walks:
         shares = finishing.new_shares(plan, found, self.strands // members, p.v.dtype)
         d_states, bundles = plan.new("d_states", (tile_ids, strands, VALUES, KEYS), p.v.dtype), strands // members
         inputs = {name: InRows(x, CHUNK) for name, x in {"q": self.q, "k": self.k, "v": self.v, "d_out": d_out}.items()}
-        blocks = least(tile_ids * bundles, processors)
+        blocks = sym_min(tile_ids * bundles, processors)
         for number in range(passes):
             kept = {"states": d_states, "first_strand": number * strands, "strands": strands}
             own = {"values": d_out, "out": found["v"], "kept": kept, "first_key_head": number * key_heads}

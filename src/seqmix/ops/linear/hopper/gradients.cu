@@ -20,9 +20,9 @@ struct Arguments {
   FIELDS_OF_Arguments;
 };
 
-constexpr int STAGES = 2, CONSUMING_WARPS = 8;
+constexpr int STAGES = 2, CONSUMER_WARPS = 8;
 using Budget = RegisterBudget<2, 24>;
-enum Role { LOADS, SUMS_TOKENS, SUMS_SKIP };  // of the helping warpgroup's warps
+enum Role { LOADS, SUMS_TOKENS, SUMS_SKIP };  // of the producer warpgroup's warps
 
 struct Stage {
   Tile<CHUNK, VALUES> v, d_out;
@@ -39,10 +39,10 @@ struct Shared {
   Stage stages[STAGES];
   Gates gates[STAGES];
   Sums sums[STAGES];
-  Ring<1> keys;
-  Ring<STAGES> strands;
-  Events<STAGES> summed;
-  Events<1> landed;
+  Pipeline<1> keys;
+  Pipeline<STAGES> strands;
+  MBarriers<STAGES> summed;
+  MBarriers<1> landed;
 };
 
 struct Job {
@@ -74,7 +74,7 @@ DEVICE void each_job(const Arguments& args, Take take) {
 // q and k have room only when the job before has ended. Until then they go to the L2 cache, and its first strand to its
 // buffer.
 DEVICE void load_jobs(const Arguments& args, Shared& shared) {
-  Filler filler{shared.landed};
+  ClearingLoader loader{shared.landed};
   each_job(args, [&](const Job& job) {
     const UsableRows usable = {job.chunk.length, nullptr};
     const bool ragged = args.course.work && job.chunk.length < CHUNK;  // TMA pads a dense sequence
@@ -86,26 +86,25 @@ DEVICE void load_jobs(const Arguments& args, Shared& shared) {
       const int step = job.first_step + member;
       const Strand strand = job.strand(args, member);
       Stage& stage = shared.stages[step % STAGES];
-      const auto load_strand = [&](u32 event) {
+      const auto load_strand = [&](u32 mbarrier) {
         const Position at = {job.chunk.batch, job.chunk.start, strand.head, strand.first_value};
         const Gates* gates = args.gates + i64(job.tile_id) * args.course.heads + strand.head;
-        bulk_load(address_of(&shared.gates[step % STAGES]), gates, sizeof(Gates), event);
-        args.v.load(stage.v, at, event);
-        args.d_out.load(stage.d_out, at, event);
-        bulk_load(address_of(&stage.state), args.states.at(job.tile_id, strand), sizeof(SavedState), event);
-        bulk_load(address_of(&stage.d_state), args.d_states.at(job.tile_id, strand), sizeof(SavedState), event);
+        bulk_load(address_of(&shared.gates[step % STAGES]), gates, sizeof(Gates), mbarrier);
+        args.v.load(stage.v, at, mbarrier);
+        args.d_out.load(stage.d_out, at, mbarrier);
+        bulk_load(address_of(&stage.state), args.states.at(job.tile_id, strand), sizeof(SavedState), mbarrier);
+        bulk_load(address_of(&stage.d_state), args.d_states.at(job.tile_id, strand), sizeof(SavedState), mbarrier);
       };
-      shared.strands.await_room(step);
-      filler.fill(shared.strands.filled.at(step), sizeof(Stage) + sizeof(Gates), load_strand, ragged, usable, stage.v,
+      shared.strands.producer_acquire(step);
+      loader.fill(shared.strands.full.at(step), sizeof(Stage) + sizeof(Gates), load_strand, ragged, usable, stage.v,
                   stage.d_out);
       if (member > 0) continue;
-      const auto load_keys = [&](u32 event) {
-        args.q.load(shared.q, job.keys(args), event);
-        args.k.load(shared.k, job.keys(args), event);
+      const auto load_keys = [&](u32 mbarrier) {
+        args.q.load(shared.q, job.keys(args), mbarrier);
+        args.k.load(shared.k, job.keys(args), mbarrier);
       };
-      shared.keys.await_room(job.number);
-      filler.fill(shared.keys.filled.at(job.number), 2 * sizeof(shared.q), load_keys, ragged, usable, shared.q,
-                  shared.k);
+      shared.keys.producer_acquire(job.number);
+      loader.fill(shared.keys.full.at(job.number), 2 * sizeof(shared.q), load_keys, ragged, usable, shared.q, shared.k);
     }
   });
 }
@@ -129,7 +128,7 @@ DEVICE void sum_tokens(const Arguments& args, Shared& shared, const Job& job, St
   UNROLL for (float term : terms)
     by_decay += term;
   const Gates& gates = shared.gates[step % STAGES];
-  by_decay = warp_sum(by_decay) * power_of_2(gates.log_decay[CHUNK - 1]);
+  by_decay = warp_sum(by_decay) * fast_exp2(gates.log_decay[CHUNK - 1]);
 
   const Sums& sums = shared.sums[step % STAGES];
   TokenGradients& tokens = args.token_sums[i64(job.tile_id) * args.states.strands + strand.number];
@@ -168,11 +167,11 @@ struct Consumer {
   DEVICE void find_products() const {
     UNROLL for (int index = BY_KEY ? 2 : 0; index < (BY_KEY ? 3 : 2); ++index) {
       Accumulator<64> products;
-      multiply<KEYS>(products, OVERWRITE, along(shared.q, (index + 1) / 2 * 64), along(shared.k, index / 2 * 64));
-      finish<0>(products);
-      store(&shared.products[index], rounded<BF16>(products));
+      gemm<KEYS>(products, OVERWRITE, k_major(shared.q, (index + 1) / 2 * 64), k_major(shared.k, index / 2 * 64));
+      gemm_wait<0>(products);
+      store(&shared.products[index], to_fragments<BF16>(products));
     }
-    sync_threads(OWN_BARRIERS, 2 * WARPGROUP);
+    named_barrier_sync(OWN_BARRIERS, 2 * WARPGROUP);
   }
 
   // Adds a block's gradient through the state. `dots` gets that gradient's products with the block's own rows, before
@@ -180,11 +179,11 @@ struct Consumer {
   DEVICE void through_state(int block, const Stage& stage, const float (&factors)[2], float (&dots)[2]) {
     const SavedState& state = BY_KEY ? stage.d_state : stage.state;
     Accumulator<VALUES> read;
-    multiply<KEYS>(read, OVERWRITE, along(own, 64 * block), along(state));
+    gemm<KEYS>(read, OVERWRITE, k_major(own, 64 * block), k_major(state));
     const auto values = load_rows<BF16>(BY_KEY ? stage.v : stage.d_out, 64 * block);
     auto scaled = fragments<BF16, VALUES>([&](int pair) { return values[pair] * factors[pair % 2]; });
-    multiply(gradients[block], ADD, scaled, down(state));
-    finish<1>(read);
+    gemm(gradients[block], ADD, scaled, mn_major(state));
+    gemm_wait<1>(read);
     UNROLL for (int pair = 0; pair < 16; ++pair)
       add_dot(dots[pair % 2], read[pair], values[pair]);
   }
@@ -194,25 +193,25 @@ struct Consumer {
   DEVICE void through_pairs(int block, int met, const Stage& stage, const Gates& gates, const float (&factors)[2],
                             float (&dots)[2], float (&diagonals)[2]) {
     Accumulator<64> d_pairs;
-    multiply<VALUES>(d_pairs, OVERWRITE, along(BY_KEY ? stage.v : stage.d_out, 64 * block),
-                     along(BY_KEY ? stage.d_out : stage.v, 64 * met));
+    gemm<VALUES>(d_pairs, OVERWRITE, k_major(BY_KEY ? stage.v : stage.d_out, 64 * block),
+                 k_major(BY_KEY ? stage.d_out : stage.v, 64 * met));
     const float running[2] = {gates.log_decay[64 * block + own_row(0)], gates.log_decay[64 * block + own_row(1)]};
     // Between two blocks, a decay is a row's factor times a column's, which meet where the first block ends. Neither
     // exceeds 1, and a thread's two rows share the column's.
     const float middle = gates.log_decay[63];
     float to_middle[2], apart[2] = {};
     UNROLL for (int lower = 0; lower < 2; ++lower)
-      to_middle[lower] = power_of_2(BY_KEY ? middle - running[lower] : running[lower] - middle);
+      to_middle[lower] = fast_exp2(BY_KEY ? middle - running[lower] : running[lower] - middle);
     const Depth depth;
-    finish<0>(d_pairs, gradients[block]);
+    gemm_wait<0>(d_pairs, gradients[block]);
     const auto weigh = [&](int lower, int below, float d_pair, float log_decay, float beta, float product) {
       if (block != met) {
-        const float x = d_pair * (power_of_2(BY_KEY ? log_decay - middle : middle - log_decay) * (BY_KEY ? 1 : beta));
+        const float x = d_pair * (fast_exp2(BY_KEY ? log_decay - middle : middle - log_decay) * (BY_KEY ? 1 : beta));
         apart[lower] += x * product;
         return x * (factors[lower] * to_middle[lower]);
       }
       const int distance = BY_KEY ? -below : below;  // from the key to the query
-      const float decay = power_of_2(BY_KEY ? log_decay - running[lower] : running[lower] - log_decay);
+      const float decay = fast_exp2(BY_KEY ? log_decay - running[lower] : running[lower] - log_decay);
       const float x = distance >= 0 ? d_pair * decay * (BY_KEY ? 1 : beta) : 0;
       if (distance != 0) dots[lower] += x * product;
       if (distance == 0 && BY_KEY) diagonals[lower] += x * product;
@@ -220,12 +219,12 @@ struct Consumer {
     };
     Fragments<BF16, 16> products;  // a few at a time, as registers are short
     auto weighted = fragments<BF16, 64>([&](int pair) {
-      if (pair % 4 == 0) load_matrices<BY_KEY>(products.x, matrix_row<BY_KEY>(&shared.products[block + met], pair / 4));
+      if (pair % 4 == 0) ldmatrix<BY_KEY>(products.x, matrix_row<BY_KEY>(&shared.products[block + met], pair / 4));
       const Pair g = at_columns(gates.log_decay + 64 * met, pair), beta = at_columns(gates.beta + 64 * met, pair);
       return Pair{weigh(pair % 2, depth[pair], d_pairs[pair].x, g.x, beta.x, products[pair % 4].x),
                   weigh(pair % 2, depth[pair] - 1, d_pairs[pair].y, g.y, beta.y, products[pair % 4].y)};
     });
-    multiply(gradients[block], ADD, weighted, down(other).from_term(64 * met));
+    gemm(gradients[block], ADD, weighted, mn_major(other).from_term(64 * met));
     UNROLL for (int lower = 0; lower < 2 && block != met; ++lower)
       dots[lower] += apart[lower] * to_middle[lower];
   }
@@ -234,14 +233,14 @@ struct Consumer {
     const Stage& stage = shared.stages[u32(step) % STAGES];
     const Gates& gates = shared.gates[u32(step) % STAGES];
     Sums& sums = shared.sums[u32(step) % STAGES];
-    shared.strands.filled.wait(step);
+    shared.strands.full.wait(step);
     UNROLL for (int block = 0; block < 2; ++block) {
       float edge[2], by_state[2], by_pairs[2];
       UNROLL for (int lower = 0; lower < 2; ++lower) {
         const int token = 64 * block + own_row(lower);
         const float beta = BY_KEY ? gates.beta[token] : 1;
-        edge[lower] = BY_KEY ? power_of_2(gates.log_decay[CHUNK - 1] - gates.log_decay[token])
-                             : args.scale * power_of_2(gates.log_decay[token]);
+        edge[lower] = BY_KEY ? fast_exp2(gates.log_decay[CHUNK - 1] - gates.log_decay[token])
+                             : args.scale * fast_exp2(gates.log_decay[token]);
         by_state[lower] = beta * edge[lower];
         by_pairs[lower] = beta * args.scale;
       }
@@ -255,7 +254,7 @@ struct Consumer {
       }
       store_row_sums(sums.through_pairs[BY_KEY] + 64 * block, pair_dots);
       if (BY_KEY) store_row_sums(sums.own + 64 * block, diagonals);
-      finish<0>(gradients[block]);
+      gemm_wait<0>(gradients[block]);
     }
     sync_warp();
     if (lane() == 0) shared.summed.arrive(step);
@@ -264,34 +263,34 @@ struct Consumer {
   DEVICE void run() {
     each_job(args, [&](const Job& job) {
       gradients[0] = gradients[1] = {};
-      shared.keys.filled.wait(job.number);
+      shared.keys.full.wait(job.number);
       find_products();
       for (int step = job.first_step; step < job.first_step + args.members; ++step) take_strand(step);
-      shared.keys.release(job.number);
+      shared.keys.consumer_release(job.number);
       const int vectors = args.course.key_size / 8, shares = args.states.strands / args.members;
       UNROLL for (int block = 0; block < 2; ++block) {
         const i64 token = i64(job.chunk.batch) * args.course.length + job.chunk.start + 64 * block;
         Vector* first = (BY_KEY ? args.d_k : args.d_q) + (token * shares + job.bundle) * vectors;
         store_rows(first, i64(shares) * vectors, job.chunk.length - 64 * block, args.course.key_size,
-                   rounded<BF16>(gradients[block]));
+                   to_fragments<BF16>(gradients[block]));
       }
     });
   }
 };
 
-DEVICE void help(const Arguments& args, Shared& shared) {
+DEVICE void produce(const Arguments& args, Shared& shared) {
   const int role = warp_uniform(warp());
   if (role == LOADS) return load_jobs(args, shared);
   if (role != SUMS_TOKENS && (role != SUMS_SKIP || !args.skip_sums)) return;
   each_job(args, [&](const Job& job) {
     NO_UNROLL for (int member = 0; member < args.members; ++member) {
       const int step = job.first_step + member;
-      shared.strands.filled.wait(step);
+      shared.strands.full.wait(step);
       if (role == SUMS_TOKENS)
         sum_tokens(args, shared, job, job.strand(args, member), step);
       else
         sum_skip(args, shared, job, job.strand(args, member), step);
-      shared.strands.release(step);
+      shared.strands.consumer_release(step);
     }
   });
 }
@@ -299,18 +298,18 @@ DEVICE void help(const Arguments& args, Shared& shared) {
 KERNEL(seqmix_linear_gradients, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
-    shared.keys.init(CONSUMING_WARPS);
+    shared.keys.init(CONSUMER_WARPS);
     shared.strands.init(args.skip_sums ? 2 : 1);  // the warp that sums the tokens first waits for the consumers
-    shared.summed.init(CONSUMING_WARPS);
+    shared.summed.init(CONSUMER_WARPS);
     shared.landed.init(1);
-    fence_shared_writes();
+    fence_async_proxy();
   }
-  sync_threads(BLOCK_BARRIER, Budget::THREADS);
-  if (Budget::is_helper()) {
-    Budget::become_helper();
-    help(args, shared);
+  named_barrier_sync(BLOCK_BARRIER, Budget::THREADS);
+  if (Budget::is_producer()) {
+    Budget::become_producer();
+    produce(args, shared);
   } else {
-    Budget::become_main();
+    Budget::become_consumer();
     if (warpgroup() == 0)
       Consumer<false>{args, shared}.run();
     else

@@ -1,7 +1,7 @@
 // What linear attention's two kernels share. Everything is linear in the values, so a value head is cut into strands of
 // 64 channels, which are numbered through all heads. TMA pads narrower heads with zeros.
 #pragma once
-#include "filling.cuh"
+#include "clearing_loader.cuh"
 #include "states.cuh"
 
 constexpr int KEYS = 128, VALUES = 64;

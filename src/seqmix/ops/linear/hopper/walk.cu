@@ -29,11 +29,11 @@ struct alignas(16) Factors {
   float q_in[STEP], k_out[STEP];
 };
 struct Barriers {
-  Ring<STAGES> ring;
-  Events<1> landed;
+  Pipeline<STAGES> pipeline;
+  MBarriers<1> landed;
 
   DEVICE void init() {
-    ring.init(8);
+    pipeline.init(8);
     landed.init(1);
   }
 };
@@ -42,7 +42,7 @@ struct Shared {
   Own own[2];
   Gates gates[STAGES][2];
   Factors factors[2][2];  // [warpgroup][step % 2]
-  Barriers events;
+  Barriers barriers;
   Tour tour;
 };
 
@@ -72,25 +72,25 @@ struct Piece {
 };
 
 DEVICE void load_steps(const Arguments& args, const Piece piece, Shared& shared) {
-  Filler filler{shared.events.landed};
+  ClearingLoader loader{shared.barriers.landed};
   const Strand strands[2] = {piece.strand(0), piece.strand(1)};
   for (int step = 0; step < piece.steps; ++step) {
     Stage& stage = shared.stages[step % STAGES];
     const int token = piece.token(step);
-    const auto start = [&](u32 event) {
+    const auto start = [&](u32 mbarrier) {
       const Position keys = {piece.batch, piece.start + token, piece.key_head, 0};
-      if (!MAPS || BACKWARDS) args.q.load(stage.q, keys, event);
-      if (!MAPS || !BACKWARDS) args.k.load(stage.k, keys, event);
+      if (!MAPS || BACKWARDS) args.q.load(stage.q, keys, mbarrier);
+      if (!MAPS || !BACKWARDS) args.k.load(stage.k, keys, mbarrier);
       UNROLL for (int i = 0; i < 2; ++i) {
         const Gates* gates = args.gates + i64(piece.tile_id + token / CHUNK) * args.course.heads + strands[i].head;
-        args.values.load(stage.values[i], piece.values(token, strands[i]), event);
-        bulk_load(address_of(&shared.gates[step % STAGES][i]), gates, sizeof(Gates), event);
+        args.values.load(stage.values[i], piece.values(token, strands[i]), mbarrier);
+        bulk_load(address_of(&shared.gates[step % STAGES][i]), gates, sizeof(Gates), mbarrier);
       }
     };
     const u32 bytes = sizeof(Stage) - MAPS * sizeof(stage.q) + 2 * sizeof(Gates);
     const int rows = piece.length - token;
-    shared.events.ring.await_room(step);
-    filler.fill(shared.events.ring.filled.at(step), bytes, start, rows < STEP, {rows, nullptr}, stage.q, stage.k,
+    shared.barriers.pipeline.producer_acquire(step);
+    loader.fill(shared.barriers.pipeline.full.at(step), bytes, start, rows < STEP, {rows, nullptr}, stage.q, stage.k,
                 stage.values[0], stage.values[1]);
   }
 }
@@ -114,9 +114,9 @@ struct Walker {
     const float running = gates.log_decay[first + token];
     const float after = gates.log_decay[first + STEP - 1];
     if (warp() < 2)
-      factors.q_in[token] = args.scale * power_of_2(running - before);
+      factors.q_in[token] = args.scale * fast_exp2(running - before);
     else
-      factors.k_out[token] = gates.beta[first + token] * power_of_2(after - running);
+      factors.k_out[token] = gates.beta[first + token] * fast_exp2(after - running);
     return after - before;
   }
 
@@ -125,7 +125,7 @@ struct Walker {
     const float running[2] = {gates.log_decay[first + own_row(0)], gates.log_decay[first + own_row(1)]};
     const auto weighted = fragments<BF16, STEP>([&](int pair) {
       const Pair columns = at_columns(gates.log_decay + first, pair);
-      const Pair decay = {power_of_2(running[pair % 2] - columns.x), power_of_2(running[pair % 2] - columns.y)};
+      const Pair decay = {fast_exp2(running[pair % 2] - columns.x), fast_exp2(running[pair % 2] - columns.y)};
       const Pair x = products[pair] * decay * at_columns(gates.beta + first, pair) * args.scale;
       return Pair{depth[pair] >= 0 ? x.x : 0, depth[pair] > 0 ? x.y : 0};
     });
@@ -140,54 +140,54 @@ struct Walker {
     const bool opens_chunk = BACKWARDS ? first > 0 || step == 0 : first == 0;
     const bool keeps = !MAPS && args.kept.states && stores && opens_chunk;
     if (stores) rows.store_snapshots(token, state);
-    auto entering = rounded<BF16>(state);
-    shared.events.ring.filled.wait(step);
+    auto entering = to_fragments<BF16>(state);
+    shared.barriers.pipeline.full.wait(step);
 
     const float log_decay = find_factors(factors, gates, first);
-    const float decay = power_of_2(log_decay);
+    const float decay = fast_exp2(log_decay);
     whole_log_decay += log_decay;
     state.fill([&](int pair) { return state[pair] * decay; });
     state.pin_all();
 
     Accumulator<STEP> products, out;
     if constexpr (!MAPS) {
-      multiply<KEYS>(products, OVERWRITE, along(stage.q), along(stage.k));
-      multiply(out, OVERWRITE, entering, along(BACKWARDS ? stage.k : stage.q));
-      finish<1>(products);
+      gemm<KEYS>(products, OVERWRITE, k_major(stage.q), k_major(stage.k));
+      gemm(out, OVERWRITE, entering, k_major(BACKWARDS ? stage.k : stage.q));
+      gemm_wait<1>(products);
       store_scores(products, gates, first);
-      if (leads_warpgroup()) await_stores<0>();
-      fence_shared_writes();
+      if (leads_warpgroup()) tma_store_wait<0>();
+      fence_async_proxy();
     }
     sync_warpgroup();
 
     auto values = load<true>(stage.values[number].slabs[0]);
     if constexpr (!MAPS) {
-      finish<0>(out);
+      gemm_wait<0>(out);
       if (keeps) store(own.state.slabs, entering);
       const float* reading = BACKWARDS ? factors.k_out : factors.q_in;
       out.fill([&](int pair) { return out[pair] * at_columns(reading, pair) + values[pair] * skips[pair % 2]; });
       if constexpr (BACKWARDS)
-        multiply(out, ADD, values, down(&own.scores));
+        gemm(out, ADD, values, mn_major(&own.scores));
       else
-        multiply(out, ADD, values, along(&own.scores));
+        gemm(out, ADD, values, k_major(&own.scores));
     }
     const float* writing = BACKWARDS ? factors.q_in : factors.k_out;
     auto written = fragments<BF16, STEP>([&](int pair) { return values[pair] * at_columns(writing, pair); });
-    multiply(state, ADD, written, down(BACKWARDS ? stage.q : stage.k));
+    gemm(state, ADD, written, mn_major(BACKWARDS ? stage.q : stage.k));
     if constexpr (!MAPS) {
-      finish<1>(out);
-      store<true>(&own.out, rounded<BF16>(out));
-      fence_shared_writes();
+      gemm_wait<1>(out);
+      store<true>(&own.out, to_fragments<BF16>(out));
+      fence_async_proxy();
       sync_warpgroup();
     }
-    finish<0>(state);
-    shared.events.ring.release(step);
+    gemm_wait<0>(state);
+    shared.barriers.pipeline.consumer_release(step);
     if (MAPS || !stores) return;
     if (args.out.data) args.out.store(piece.values(token, strand), own.out, piece.length - token);
     if (leads_warpgroup()) {
       if (keeps)
         bulk_store(args.kept.at(piece.tile_id + token / CHUNK, strand), address_of(&own.state), sizeof(own.state));
-      commit_stores();
+      tma_store_commit();
     }
   }
 
@@ -195,7 +195,7 @@ struct Walker {
     const i64 index = i64(shared.tour.part.number) * args.course.heads * args.course.slices + strand.number;
     float* map = args.course.maps + index * (VALUES + 1) * KEYS;
     store_map_rows(map, state);
-    map[VALUES * KEYS + thread_index() % KEYS] = power_of_2(whole_log_decay);
+    map[VALUES * KEYS + thread_index() % KEYS] = fast_exp2(whole_log_decay);
   }
 
   DEVICE void run() {
@@ -207,24 +207,24 @@ struct Walker {
     state = MAPS || !stores ? State{} : rows.first();
     for (int step = 0; step < piece.steps; ++step) take_step(warp_uniform(step));
     if (stores) MAPS ? store_map() : rows.store_last(state);
-    if (leads_warpgroup()) await_stores<0>();
+    if (leads_warpgroup()) tma_store_wait<0>();
   }
 };
 
 KERNEL(seqmix_linear_walk, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   const auto next = [&](bool is_first) {
-    return shared.tour.next<Budget::THREADS, BACKWARDS>(args.course, is_first, shared.events);
+    return shared.tour.next<Budget::THREADS, BACKWARDS>(args.course, is_first, shared.barriers);
   };
   // No piece needs the map of the one that ends the walk.
   if (!next(true) || (MAPS && (shared.tour.part.ends_walk || shared.tour.part.chunks == 0))) return;
-  if (Budget::is_helper()) {
-    Budget::become_helper();
+  if (Budget::is_producer()) {
+    Budget::become_producer();
     do {
       if (warp_uniform(warp()) == 0) load_steps(args, Piece(args, shared.tour.part), shared);
     } while (next(false));
   } else {
-    Budget::become_main();
+    Budget::become_consumer();
     do {
       Walker{args, Piece(args, shared.tour.part), shared, warpgroup()}.run();
     } while (next(false));

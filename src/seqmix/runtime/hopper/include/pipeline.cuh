@@ -1,46 +1,46 @@
 // Handing buffers between TMA and warpgroups, and moving boxes to and from global memory.
 #pragma once
-#include "products.cuh"
+#include "gemm.cuh"
 
-// One event per step of a loop, for a ring of DEPTH buffers. Step n uses buffer n % DEPTH, and its event may not
-// happen before everyone has seen that of step n - DEPTH.
+// One mbarrier per step of a loop, for a pipeline of DEPTH buffers. Step n uses buffer n % DEPTH, and its mbarrier may
+// not happen before everyone has seen that of step n - DEPTH.
 template <int DEPTH>
-struct Events {
+struct MBarriers {
   u64 barriers[DEPTH];
-  DEVICE u32 at(int step) const { return address_of(&barriers[u32(step) % DEPTH]); }
+  DEVICE u32 at(int iter) const { return address_of(&barriers[u32(iter) % DEPTH]); }
   DEVICE void init(int arrivals) {
     UNROLL for (int i = 0; i < DEPTH; ++i)
-      barrier_init(at(i), arrivals);
+      mbarrier_init(at(i), arrivals);
   }
-  DEVICE void arrive(int step) { barrier_arrive(at(step)); }
-  // Arrives, and makes the event wait for so many bytes too. Returns what the copies report to.
-  DEVICE u32 expect(int step, u32 bytes) {
-    barrier_expect(at(step), bytes);
-    return at(step);
+  DEVICE void arrive(int iter) { mbarrier_arrive(at(iter)); }
+  // Arrives, and makes the mbarrier wait for so many bytes too. Returns what the copies report to.
+  DEVICE u32 expect_tx(int iter, u32 bytes) {
+    mbarrier_expect_tx(at(iter), bytes);
+    return at(iter);
   }
-  DEVICE void wait(int step) const { barrier_wait(at(step), u32(step) / DEPTH % 2); }
+  DEVICE void wait(int iter) const { mbarrier_wait(at(iter), u32(iter) / DEPTH % 2); }
 };
 
 // Buffers that one warp fills and other warps empty. All of a warp's threads call these.
 template <int DEPTH>
-struct Ring {
-  Events<DEPTH> filled, emptied;
-  DEVICE void init(int emptying_warps) {
-    filled.init(1);
-    emptied.init(emptying_warps);
+struct Pipeline {
+  MBarriers<DEPTH> full, empty;
+  DEVICE void init(int consumer_warps) {
+    full.init(1);
+    empty.init(consumer_warps);
   }
-  DEVICE void await_room(int step) const {
-    if (step >= DEPTH) emptied.wait(step - DEPTH);
+  DEVICE void producer_acquire(int iter) const {
+    if (iter >= DEPTH) empty.wait(iter - DEPTH);
     sync_warp();
   }
   // For a buffer that the warp has filled by itself.
-  DEVICE void announce(int step) {
+  DEVICE void producer_commit(int iter) {
     sync_warp();
-    if (lane() == 0) filled.arrive(step);
+    if (lane() == 0) full.arrive(iter);
   }
-  DEVICE void release(int step) {
+  DEVICE void consumer_release(int iter) {
     sync_warp();
-    if (lane() == 0) emptied.arrive(step);
+    if (lane() == 0) empty.arrive(iter);
   }
 };
 
@@ -64,28 +64,28 @@ struct Tensor {
 
   // 64 tokens of 64 channels, for each box.
   template <int BOXES>
-  DEVICE void load(Box* boxes, Position at, u32 event) const {
+  DEVICE void load(Box* boxes, Position at, u32 mbarrier) const {
     UNROLL for (int i = 0; i < BOXES; ++i, at.channel += 64)
-      tensor_load(address_of(boxes + i), map, at, event);
+      tma_load(address_of(boxes + i), map, at, mbarrier);
   }
   template <int BOXES>
   DEVICE void prefetch(Position at) const {
     UNROLL for (int i = 0; i < BOXES; ++i, at.channel += 64)
-      tensor_prefetch(map, at);
+      tma_prefetch(map, at);
   }
 
   // The tensor must have been described for so many ROWS. What lies outside it loads as zeros.
   template <int ROWS, int CHANNELS>
-  DEVICE void load(Tile<ROWS, CHANNELS>& tile, Position at, u32 event) const {
+  DEVICE void load(Tile<ROWS, CHANNELS>& tile, Position at, u32 mbarrier) const {
     UNROLL for (int i = 0; i < tile.SLABS; ++i, at.channel += 64)
-      tensor_load(address_of(&tile.slabs[i]), map, at, event);
+      tma_load(address_of(&tile.slabs[i]), map, at, mbarrier);
   }
 
   // Stores a box's first `rows` rows. A whole warpgroup calls this, and its leader must then commit the store. TMA
   // cannot stop at the end of a packed sequence, so there the threads do the work.
   DEVICE void store(Position at, Box& box, int rows) const {
     if (rows >= 64) {
-      if (leads_warpgroup()) tensor_store(map, at, address_of(&box));
+      if (leads_warpgroup()) tma_store(map, at, address_of(&box));
       return;
     }
     char* first = row(at) + 2 * at.channel;
@@ -103,5 +103,5 @@ DEVICE void clear_tail(Box& box, int rows) {
   each_vector([&](u32 row, u32 vector) {
     if (int(row) >= rows) box.at(row, vector) = {};
   });
-  fence_shared_writes();
+  fence_async_proxy();
 }

@@ -33,17 +33,19 @@ DEVICE T from_lane(T x, int lane) {
 DEVICE u32 ballot(bool x) { return __ballot_sync(~0u, x); }
 DEVICE bool any_lane(bool x) { return __any_sync(~0u, x); }
 DEVICE void sync_warp() { __syncwarp(); }
-// Counts towards a `sync_threads` of other threads, without waiting.
-DEVICE void signal_threads(int id, int threads) {
+// Counts towards a `named_barrier_sync` of other threads, without waiting.
+DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
-DEVICE void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+DEVICE void named_barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
 template <int N>
-DEVICE void grow_registers() {
+DEVICE void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N));
 }
 template <int N>
-DEVICE void shrink_registers() {
+DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N));
 }
 
@@ -57,27 +59,27 @@ DEVICE u32 address_of(const void* shared) { return __cvta_generic_to_shared(shar
 // ---- Numbers
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
-DEVICE float power_of_2(float x) {
+DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-DEVICE float log_2(float x) {
+DEVICE float fast_log2(float x) {
   asm("lg2.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
-DEVICE float reciprocal(float x) {
+DEVICE float fast_rcp(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-DEVICE float reciprocal_root(float x) {
+DEVICE float fast_rsqrt(float x) {
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
-DEVICE float hyperbolic_tangent(float x) {
+DEVICE float fast_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
-DEVICE int count_bits(u32 x) { return __popc(x); }
+DEVICE int popcount(u32 x) { return __popc(x); }
 DEVICE int lowest_bit(u32 x) { return __ffs(x) - 1; }
 template <Format F>
 DEVICE u32 pack(float low, float high) {
@@ -106,27 +108,27 @@ DEVICE Pair widen_fp16(u32 bits) {
 
 // ---- Between blocks, through global memory
 
-DEVICE int take_number(int* counter) { return atomicAdd(counter, 1); }
+DEVICE int atomic_increment(int* counter) { return atomicAdd(counter, 1); }
 // Whoever awaits the count also sees what this thread had written, and the stores that it had completed.
-DEVICE void announce(int* count, int value) {
+DEVICE void semaphore_release(int* count, int value) {
   asm volatile("fence.proxy.async.global; st.release.gpu.global.b32 [%0], %1;" ::"l"(count), "r"(value) : "memory");
 }
-DEVICE int read_count(const int* count) {
+DEVICE int semaphore_read(const int* count) {
   int seen;
   asm volatile("ld.acquire.gpu.global.b32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
   return seen;
 }
-DEVICE void await_count(const int* count, int least) {
-  while (read_count(count) < least) continue;
+DEVICE void semaphore_wait(const int* count, int least) {
+  while (semaphore_read(count) < least) continue;
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 // By a whole warp. After one thread's loop, the compiler would no longer know that the warp's threads agree.
-DEVICE void await_count_together(const int* count, int least) {
-  while (ballot(read_count(count) < least)) continue;
+DEVICE void semaphore_wait_warp(const int* count, int least) {
+  while (ballot(semaphore_read(count) < least)) continue;
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 // Past the L1 cache, which other blocks' writes do not reach.
-DEVICE Quad load_fresh(const Quad* from) {
+DEVICE Quad load_from_l2(const Quad* from) {
   Quad x;
   asm volatile("ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(x.a), "=f"(x.b), "=f"(x.c), "=f"(x.d) : "l"(from));
   return x;
@@ -134,20 +136,20 @@ DEVICE Quad load_fresh(const Quad* from) {
 
 // ---- Barriers in shared memory
 
-DEVICE void barrier_init(u32 barrier, int arrivals) {
+DEVICE void mbarrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 // Before its memory serves as anything else, or as another barrier.
-DEVICE void barrier_retire(u32 barrier) {
+DEVICE void mbarrier_invalidate(u32 barrier) {
   asm volatile("mbarrier.inval.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
-DEVICE void barrier_arrive(u32 barrier) {
+DEVICE void mbarrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
-DEVICE void barrier_expect(u32 barrier, u32 bytes) {
+DEVICE void mbarrier_expect_tx(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
-DEVICE void barrier_wait(u32 barrier, u32 parity) {
+DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
   asm volatile(
       "{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra RETRY;}" ::"r"(
           barrier),
@@ -155,27 +157,27 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
       : "memory");
 }
 // Makes this thread's writes to shared memory visible to the tensor cores and TMA.
-DEVICE void fence_shared_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // ---- TMA
 
 #define COORDINATES "l"(&map), "r"(at.channel), "r"(at.head), "r"(at.token), "r"(at.batch)
-DEVICE void tensor_load(u32 to, const TensorMap& map, Position at, u32 barrier) {
+DEVICE void tma_load(u32 to, const TensorMap& map, Position at, u32 barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%5], [%0, {%1, %2, %3, %4}], [%6];" ::COORDINATES,
       "r"(to), "r"(barrier)
       : "memory");
 }
-DEVICE void tensor_prefetch(const TensorMap& map, Position at) {
+DEVICE void tma_prefetch(const TensorMap& map, Position at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::COORDINATES : "memory");
 }
-DEVICE void tensor_store(const TensorMap& map, Position at, u32 from) {
+DEVICE void tma_store(const TensorMap& map, Position at, u32 from) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::COORDINATES,
                "r"(from)
                : "memory");
 }
-DEVICE void tensor_add(const TensorMap& map, Position at, u32 from) {
+DEVICE void tma_reduce_add(const TensorMap& map, Position at, u32 from) {
   asm volatile(
       "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::COORDINATES,
       "r"(from)
@@ -200,19 +202,19 @@ DEVICE void bulk_add_floats(void* to, u32 from, u32 bytes) {
                "r"(bytes)
                : "memory");
 }
-DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 // Waits until all but this thread's last PENDING groups of stores have read their shared memory.
 template <int PENDING>
-DEVICE void await_stores() {
+DEVICE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 // Waits until all this thread's stores have reached global memory.
-DEVICE void complete_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+DEVICE void tma_store_complete() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 // ---- A warp's 8 x 8 matrices
 
 template <bool TRANSPOSED>
-DEVICE void load_matrices(u32* x, u32 row) {
+DEVICE void ldmatrix(u32* x, u32 row) {
 #define LOAD(mode)                                                                        \
   asm volatile("ldmatrix.sync.aligned.x4" mode ".m8n8.shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3])                           \
@@ -225,7 +227,7 @@ DEVICE void load_matrices(u32* x, u32 row) {
 #undef LOAD
 }
 template <bool TRANSPOSED>
-DEVICE void store_matrices(u32 row, const u32* x) {
+DEVICE void stmatrix(u32 row, const u32* x) {
 #define STORE(mode)                                                                                               \
   asm volatile("stmatrix.sync.aligned.x4" mode ".m8n8.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(x[0]), "r"(x[1]), \
                "r"(x[2]), "r"(x[3]), "r"(row)                                                                     \
@@ -239,10 +241,10 @@ DEVICE void store_matrices(u32 row, const u32* x) {
 
 // ---- A warpgroup's asynchronous products (wgmma)
 
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>
-DEVICE void await_products() {
+DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 // Keeps the compiler from moving a use of a register across the instructions above.
@@ -254,7 +256,7 @@ DEVICE void pin(T*& x) {
 }
 // The assembler does not see pins, and likes to put arithmetic off until after a wait. This branch, which is never
 // taken, makes it find a number first. The number must not be negative.
-DEVICE void find_first(float x) {
+DEVICE void force_evaluation(float x) {
   if (ballot(x < 0)) asm volatile("trap;");
 }
 

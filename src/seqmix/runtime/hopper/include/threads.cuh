@@ -14,19 +14,19 @@ DEVICE bool leads_warp(u32 number) { return thread_index() == 32 * number; }  //
 constexpr int BLOCK_BARRIER = 0;
 constexpr int WARPGROUP_BARRIERS = 1;
 constexpr int OWN_BARRIERS = 8;
-DEVICE void sync_warpgroup() { sync_threads(WARPGROUP_BARRIERS + thread_index() / WARPGROUP, WARPGROUP); }
+DEVICE void sync_warpgroup() { named_barrier_sync(WARPGROUP_BARRIERS + thread_index() / WARPGROUP, WARPGROUP); }
 
-// How a block's registers are dealt out, per thread, between one helping warpgroup and so many main ones.
-template <int MAIN_WARPGROUPS, int PER_HELPER>
+// How a block's registers are dealt out, per thread, between one producer warpgroup and so many main ones.
+template <int CONSUMER_WARPGROUPS, int PER_PRODUCER>
 struct RegisterBudget {
-  static constexpr int WARPGROUPS = MAIN_WARPGROUPS + 1;
+  static constexpr int WARPGROUPS = CONSUMER_WARPGROUPS + 1;
   static constexpr int THREADS = WARPGROUPS * WARPGROUP;
   static constexpr int AT_LAUNCH = 65536 / THREADS / 8 * 8;
-  static constexpr int PER_MAIN = (WARPGROUPS * AT_LAUNCH - PER_HELPER) / MAIN_WARPGROUPS / 8 * 8;
-  static_assert(PER_HELPER % 8 == 0 && PER_HELPER >= 24 && PER_HELPER <= AT_LAUNCH);
-  static_assert(PER_MAIN <= 256, "setmaxnreg takes multiples of 8, from 24 to 256");
+  static constexpr int PER_CONSUMER = (WARPGROUPS * AT_LAUNCH - PER_PRODUCER) / CONSUMER_WARPGROUPS / 8 * 8;
+  static_assert(PER_PRODUCER % 8 == 0 && PER_PRODUCER >= 24 && PER_PRODUCER <= AT_LAUNCH);
+  static_assert(PER_CONSUMER <= 256, "setmaxnreg takes multiples of 8, from 24 to 256");
 
-  DEVICE static bool is_helper() { return warpgroup() == MAIN_WARPGROUPS; }
-  DEVICE static void become_helper() { shrink_registers<PER_HELPER>(); }
-  DEVICE static void become_main() { grow_registers<PER_MAIN>(); }
+  DEVICE static bool is_producer() { return warpgroup() == CONSUMER_WARPGROUPS; }
+  DEVICE static void become_producer() { setmaxnreg_dec<PER_PRODUCER>(); }
+  DEVICE static void become_consumer() { setmaxnreg_inc<PER_CONSUMER>(); }
 };

@@ -82,7 +82,7 @@ DEVICE Fragments<F, N> fragments(Function of_pair) {
   return result;
 }
 template <Format F, int N>
-DEVICE Fragments<F, N> rounded(const Accumulator<N>& a) {
+DEVICE Fragments<F, N> to_fragments(const Accumulator<N>& a) {
   return fragments<F, N>([&](int pair) { return a[pair]; });
 }
 
@@ -120,11 +120,11 @@ struct Depth {
 DEVICE u32 pair_mask(bool first, bool second) { return (first ? 0xffff : 0) | (second ? 0xffff0000 : 0); }
 
 // Over the four threads that share a row.
-DEVICE float row_sum(float x) {
+DEVICE float quad_sum(float x) {
   x += shuffle_xor(x, 1);
   return x + shuffle_xor(x, 2);
 }
-DEVICE float row_max(float x) {
+DEVICE float quad_max(float x) {
   x = fmaxf(x, shuffle_xor(x, 1));
   return fmaxf(x, shuffle_xor(x, 2));
 }
@@ -136,7 +136,7 @@ DEVICE float warp_sum(float x) {
 // Into `sums` [64], from this thread's shares of its two rows.
 DEVICE void store_row_sums(float* sums, const float (&rows)[2]) {
   UNROLL for (int i = 0; i < 2; ++i) {
-    const float sum = row_sum(rows[i]);
+    const float sum = quad_sum(rows[i]);
     if (lane() % 4 == 0) sums[own_row(i)] = sum;
   }
 }
@@ -188,34 +188,34 @@ DEVICE float diagonal(const Accumulator<64>& a) {
 
 // ---- Between the two
 
-// Where this lane points for the `step`-th 16 columns of the registers' matrix.
+// Where this lane points for the `k_step`-th 16 columns of the registers' matrix.
 template <bool TRANSPOSED>
-DEVICE u32 matrix_row(const Box* boxes, int step) {
+DEVICE u32 matrix_row(const Box* boxes, int k_step) {
   const u32 row = TRANSPOSED ? lane() / 16 * 8 + lane() % 8 : 16 * warp() + lane() % 16;
-  const u32 vector = TRANSPOSED ? 2 * warp() + lane() / 8 % 2 : 2 * (step % 4) + lane() / 16;
-  return address_of(boxes) + (TRANSPOSED ? step * 16 * ROW_BYTES : step / 4 * BOX_BYTES) + row * ROW_BYTES +
+  const u32 vector = TRANSPOSED ? 2 * warp() + lane() / 8 % 2 : 2 * (k_step % 4) + lane() / 16;
+  return address_of(boxes) + (TRANSPOSED ? k_step * 16 * ROW_BYTES : k_step / 4 * BOX_BYTES) + row * ROW_BYTES +
          (vector ^ lane() % 8) * 16;
 }
 template <bool TRANSPOSED = false, Format F = BF16, int N = 64>
 DEVICE Fragments<F, N> load(const Box& box) {
   Fragments<F, N> result;
-  UNROLL for (int step = 0; step < N / 16; ++step)
-    load_matrices<TRANSPOSED>(result.x + 4 * step, matrix_row<TRANSPOSED>(&box, step));
+  UNROLL for (int k_step = 0; k_step < N / 16; ++k_step)
+    ldmatrix<TRANSPOSED>(result.x + 4 * k_step, matrix_row<TRANSPOSED>(&box, k_step));
   return result;
 }
 template <bool TRANSPOSED = false, Format F, int N>
 DEVICE void store(Box* boxes, const Fragments<F, N>& f, int first_column = 0) {
-  UNROLL for (int step = 0; step < N / 16; ++step)
-    store_matrices<TRANSPOSED>(matrix_row<TRANSPOSED>(boxes, first_column / 16 + step), f.x + 4 * step);
+  UNROLL for (int k_step = 0; k_step < N / 16; ++k_step)
+    stmatrix<TRANSPOSED>(matrix_row<TRANSPOSED>(boxes, first_column / 16 + k_step), f.x + 4 * k_step);
 }
 
 // A warpgroup's 64 rows of a tile, from `first_row` on.
 template <Format F, int ROWS, int N>
 DEVICE Fragments<F, N> load_rows(const Tile<ROWS, N>& tile, int first_row = 0) {
   Fragments<F, N> result;
-  UNROLL for (int step = 0; step < N / 16; ++step) {
-    const Box* rows = reinterpret_cast<const Box*>(tile.slabs[step / 4].vectors[first_row]);
-    load_matrices<false>(result.x + 4 * step, matrix_row<false>(rows, step % 4));
+  UNROLL for (int k_step = 0; k_step < N / 16; ++k_step) {
+    const Box* rows = reinterpret_cast<const Box*>(tile.slabs[k_step / 4].vectors[first_row]);
+    ldmatrix<false>(result.x + 4 * k_step, matrix_row<false>(rows, k_step % 4));
   }
   return result;
 }

@@ -64,22 +64,22 @@
 #define IF_WIDTH(n, ...)                                                   \
   if constexpr (N == n && F == BF16) IN_FORMAT(n, "bf16", __VA_ARGS__);    \
   if constexpr (N == n && F == FP16) IN_FORMAT(n, "f16", __VA_ARGS__);
-#define FROM_REGISTERS(n, ADD, A0, A1, A2, A3, B, B_IS_DOWN)                                            \
-  IF_WIDTH(n, ADD, DESCRIBE("b", B), "{" A0 ", " A1 ", " A2 ", " A3 "}, b, add, 1, 1, " B_IS_DOWN,      \
-           "r"(int(add)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(int(B_DOWN)))
-#define FROM_SHARED(n, ADD, A, B, A_IS_DOWN, B_IS_DOWN, ...)                                            \
-  IF_WIDTH(n, ADD, DESCRIBE("a", A) DESCRIBE("b", B), "a, b, add, 1, 1, " A_IS_DOWN ", " B_IS_DOWN,     \
-           "r"(int(add)), "r"(a), "r"(b), "n"(int(A_DOWN)), "n"(int(B_DOWN)))
+#define FROM_REGISTERS(n, ADD, A0, A1, A2, A3, B, TRANSPOSE_B)                                            \
+  IF_WIDTH(n, ADD, DESCRIBE("b", B), "{" A0 ", " A1 ", " A2 ", " A3 "}, b, add, 1, 1, " TRANSPOSE_B,      \
+           "r"(int(add)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(int(B_MN_MAJOR)))
+#define FROM_SHARED(n, ADD, A, B, TRANSPOSE_A, TRANSPOSE_B, ...)                                            \
+  IF_WIDTH(n, ADD, DESCRIBE("a", A) DESCRIBE("b", B), "a, b, add, 1, 1, " TRANSPOSE_A ", " TRANSPOSE_B,     \
+           "r"(int(add)), "r"(a), "r"(b), "n"(int(A_MN_MAJOR)), "n"(int(B_MN_MAJOR)))
 // clang-format on
 
 // d [64, N] = a [64, 16] b [16, N], plus d if `add`. An operand in shared memory is given by its descriptor's lower
-// word, and is DOWN if the sum runs down its columns instead of along its rows.
-template <Format F, int N, bool B_DOWN>
+// word, and is MN_MAJOR if the sum runs down its columns instead of along its rows.
+template <Format F, int N, bool B_MN_MAJOR>
 DEVICE void wgmma(float* d, const u32* a, u32 b, bool add) {
   static_assert(N % 16 == 0 && N > 0 && N <= 256);
   EACH_WIDTH(FROM_REGISTERS)
 }
-template <Format F, int N, bool A_DOWN, bool B_DOWN>
+template <Format F, int N, bool A_MN_MAJOR, bool B_MN_MAJOR>
 DEVICE void wgmma(float* d, u32 a, u32 b, bool add) {
   static_assert(N % 16 == 0 && N > 0 && N <= 256);
   EACH_WIDTH(FROM_SHARED)

@@ -19,24 +19,24 @@ DEVICE void clear_other_rows(Tile<ROWS, CHANNELS>& tile, UsableRows usable) {
   }
 }
 
-// Fills the buffers of rings. Even a product with zero would spread the NaNs of rows that are not usable. So the warp
-// itself waits for a `ragged` tile, and clears those rows before it hands the tile on.
-struct Filler {
-  Events<1>& landed;
+// Fills the buffers of pipelines. Even a product with zero would spread the NaNs of rows that are not usable. So the
+// warp itself waits for a `ragged` tile, and clears those rows before it hands the tile on.
+struct ClearingLoader {
+  MBarriers<1>& landed;
   int ragged_tiles = 0;
 
   template <class Load, class... Tiles>
-  DEVICE void fill(u32 filled, u32 bytes, Load load, bool ragged, UsableRows usable, Tiles&... tiles) {
+  DEVICE void fill(u32 full, u32 bytes, Load load, bool ragged, UsableRows usable, Tiles&... tiles) {
     if (lane() == 0) {
-      const u32 event = ragged ? landed.at(0) : filled;
-      barrier_expect(event, bytes);
-      load(event);
+      const u32 mbarrier = ragged ? landed.at(0) : full;
+      mbarrier_expect_tx(mbarrier, bytes);
+      load(mbarrier);
     }
     if (!ragged) return;
     landed.wait(ragged_tiles++);
     (clear_other_rows(tiles, usable), ...);
-    fence_shared_writes();
+    fence_async_proxy();
     sync_warp();
-    if (lane() == 0) barrier_arrive(filled);
+    if (lane() == 0) mbarrier_arrive(full);
   }
 };

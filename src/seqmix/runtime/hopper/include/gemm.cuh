@@ -1,0 +1,87 @@
+// A warpgroup's products. Each `gemm` starts one group, and `gemm_wait` waits for groups in the order of their starts.
+#pragma once
+#include "tiles.cuh"
+
+// A product's operand in shared memory. The sum runs along its rows, or MN_MAJOR its columns, and after 64 terms goes
+// on TERM_BYTES later. A right operand that runs down and is wider than 64 goes on WIDTH_BYTES later.
+template <bool MN_MAJOR, u32 TERM_BYTES, u32 WIDTH_BYTES = BOX_BYTES>
+struct Operand {
+  u32 first;  // a descriptor's lower word: the address and WIDTH_BYTES, each in 14 bits that count vectors
+
+  DEVICE explicit Operand(u32 address) : first((address / 16 & 0x3fff) | WIDTH_BYTES / 16 << 16) {}
+  // For the `k_step`-th 16 terms.
+  DEVICE u32 descriptor(int k_step) const {
+    return first + (k_step / 4 * TERM_BYTES + k_step % 4 * (MN_MAJOR ? 16 * ROW_BYTES : 32)) / 16;
+  }
+  // As a right operand, from a column on that is a multiple of 16. It must be 0 if the sum runs MN_MAJOR.
+  DEVICE Operand from_column(int column) const {
+    Operand rest = *this;
+    rest.first += column * ROW_BYTES / 16;
+    return rest;
+  }
+  // From a term on that is a multiple of 64.
+  DEVICE Operand from_term(int term) const {
+    Operand rest = *this;
+    rest.first += term / 64 * TERM_BYTES / 16;
+    return rest;
+  }
+  DEVICE Operand next_box() const {
+    Operand next = *this;
+    next.first += WIDTH_BYTES / 16;
+    return next;
+  }
+};
+
+// As a left operand `k_major(x)` is x and `mn_major(x)` its transpose. As a right operand it is the other way round.
+// Among boxes, the sum goes on STRIDE boxes later.
+DEVICE auto k_major(const Box* x, int first_row = 0) {
+  return Operand<false, BOX_BYTES>(address_of(x) + first_row * ROW_BYTES);
+}
+template <int STRIDE = 1>
+DEVICE auto mn_major(const Box* x) {
+  return Operand<true, STRIDE * BOX_BYTES>(address_of(x));
+}
+template <int ROWS, int CHANNELS>
+DEVICE auto k_major(const Tile<ROWS, CHANNELS>& x, int first_row = 0) {
+  return Operand<false, sizeof(Slab<ROWS>)>(address_of(&x) + first_row * ROW_BYTES);
+}
+template <int ROWS, int CHANNELS>
+DEVICE auto mn_major(const Tile<ROWS, CHANNELS>& x, int first_slab = 0) {
+  return Operand<true, 64 * ROW_BYTES, sizeof(Slab<ROWS>)>(address_of(&x.slabs[first_slab]));
+}
+
+enum Into { OVERWRITE, ADD };
+
+template <int N, Format F, int TERMS, bool MN_MAJOR, u32... BYTES>
+DEVICE void gemm(Accumulator<N>& d, Into into, Fragments<F, TERMS>& a, Operand<MN_MAJOR, BYTES...> b) {
+  static_assert(TERMS % 16 == 0);
+  a.pin_all();
+  if (into == ADD) d.pin_all();
+  wgmma_fence();
+  UNROLL for (int k_step = 0; k_step < TERMS / 16; ++k_step)
+    wgmma<F, N, MN_MAJOR>(d.x, a.x + 4 * k_step, b.descriptor(k_step), into == ADD || k_step > 0);
+  wgmma_commit();
+}
+
+// One more term of a sum that is under way. It joins the group that the next `wgmma_commit` closes.
+template <int TERMS, Format F = BF16, int N, bool A_MN_MAJOR, u32... A_BYTES, bool B_MN_MAJOR, u32... B_BYTES>
+DEVICE void gemm_append(Accumulator<N>& d, Into into, Operand<A_MN_MAJOR, A_BYTES...> a,
+                        Operand<B_MN_MAJOR, B_BYTES...> b) {
+  static_assert(TERMS % 16 == 0);
+  UNROLL for (int k_step = 0; k_step < TERMS / 16; ++k_step)
+    wgmma<F, N, A_MN_MAJOR, B_MN_MAJOR>(d.x, a.descriptor(k_step), b.descriptor(k_step), into == ADD || k_step > 0);
+}
+template <int TERMS, Format F = BF16, int N, class A, class B>
+DEVICE void gemm(Accumulator<N>& d, Into into, A a, B b) {
+  if (into == ADD) d.pin_all();
+  wgmma_fence();
+  gemm_append<TERMS, F>(d, into, a, b);
+  wgmma_commit();
+}
+
+// Waits for all but the last PENDING groups. Name the accumulators that this makes ready.
+template <int PENDING, class... Ready>
+DEVICE void gemm_wait(Ready&... ready) {
+  wgmma_wait<PENDING>();
+  (ready.pin_all(), ...);
+}
