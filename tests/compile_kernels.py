@@ -42,7 +42,7 @@ def cases(chip, everything):
     yield "causal_conv, dilated", half.causal_conv((1, 64, 512), 8, dilation=3).with_(seq_idx=numbers)
     yield "gated delta rule, split", half.delta_rule(1, 4096, (1, 2), (128, 128))
     yield "KDA 128", half.delta_rule(1, 64, (1, 1), (128, 128), gate="channel", **fused)
-    mamba = dict(gate="step", skip="head", dt_limit=(0.0, 1.0), state=True)
+    mamba = dict(gate="dt", skip="head", dt_limit=(0.0, 1.0), state=True)
     yield "Mamba-2", half.linear_attention(1, 4096, (1, 2), (128, 64), **mamba)
     yield "GLA", half.linear_attention(1, 64, (1, 1), (128, 128), gate="channel", beta=False, **packed)
     yield "gated_rms_norm, groups", half.gated_rms_norm((9, 1024), group_size=512, norm_before_gate=False)

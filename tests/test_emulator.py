@@ -9,11 +9,11 @@ from seqmix.verify import compare
 from tests.support.targets import BF16, over, target
 
 DELETIONS = {
-    "the wait for V": ("head_forward.cu", "shared.events.values_loaded[half].wait(chunk);"),
-    "the wait for the preparing warpgroup": ("head_forward.cu", "shared.events.prepared.wait(chunk);"),
-    "the fence before the output's store": ("head_forward.cu", "fence_shared_writes();"),
-    "the fence after the barriers' initialisation": ("course.cuh", "fence_shared_writes();"),
-    "the announcement of a state handed over": ("course.cuh", "announce(&course.counts[ticket].handed_over, 1);"),
+    "the wait for V": ("head_forward.cu", "shared.barriers.values_loaded[wg].wait(chunk);"),
+    "the wait for the preparing warpgroup": ("head_forward.cu", "shared.barriers.prepared.wait(chunk);"),
+    "the fence before the output's store": ("head_forward.cu", "fence_async_proxy();"),
+    "the fence after the barriers' initialisation": ("stream_k.cuh", "fence_async_proxy();"),
+    "the release of a partial state": ("stream_k.cuh", "semaphore_release(&params.semaphores[ticket].handed_over, 1);"),
 }
 
 

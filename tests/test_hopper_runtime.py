@@ -55,13 +55,13 @@ def variants():
     """Every kernel in each of its forms, with the bytes that it may spill. Softcap and dropout together are rare."""
     yield from zip(delta.family(False, torch.bfloat16), (0, 0, 0, 0))
     yield from zip(delta.family(True, torch.bfloat16), (8, 0, 0, 0, 32))
-    # In float16, a product needs an accumulator of its own until its unit has been applied.
+    # In float16, a product needs an accumulator of its own until its scale has been applied.
     yield from zip(delta.family(False, torch.float16), (20, 0, 48, 0))
     yield from zip(delta.family(True, torch.float16), (56, 0, 0, 0, 492))
     yield from zip(linear.family(), (0, 0, 0, 0, 84))
     for job, spilled in (("head_forward", 0), ("head_backward", 0), ("channel_forward", 8), ("channel_backward", 0)):
         yield delta.kernel(job, torch.bfloat16, "general"), spilled
-    yield from ((linear.walk(backwards, "general"), 0) for backwards in (False, True))
+    yield from ((linear.state_pass(backwards, "general"), 0) for backwards in (False, True))
     forms = [*product(HOPPER_SIZES, FEATURES), *product(OTHER_SIZES, FEATURES[:1])]
     for sizes, (dtype, softcap, drops, ranged) in forms:
         forwards = [tiling.forward(*sizes, False, far, softcap, drops) for far in (False, True)]

@@ -107,7 +107,7 @@ def mamba_arguments(case):
 
 
 def test_mambas_scan_in_a_packed_batch(make):
-    case = make.linear_attention(1, 40, (2, 4), (8, 12), gate="step", skip="channel", bounds=[0, 9, 40], scale=1.0)
+    case = make.linear_attention(1, 40, (2, 4), (8, 12), gate="dt", skip="channel", bounds=[0, 9, 40], scale=1.0)
     (tensors, options), z = mamba_arguments(case), make.normal(1, 40, 4, 12)
     out, final, states = mamba_ssm.mamba_chunk_scan_combined(
         *tensors, **options, z=z, seq_idx=(torch.arange(40) >= 9)[None].int(), cu_seqlens=case["cu_seqlens"],
@@ -119,7 +119,7 @@ def test_mambas_scan_in_a_packed_batch(make):
 
 @pytest.mark.parametrize("expanded", [True, False])
 def test_mambas_update(make, expanded):
-    case = make.linear_attention(2, 1, (2, 4), (8, 12), gate="step", skip="head", state=True, scale=1.0)
+    case = make.linear_attention(2, 1, (2, 4), (8, 12), gate="dt", skip="head", state=True, scale=1.0)
     dt, A = case["beta"][:, 0, :, None].expand(2, 4, 12), case["A"][:, None, None].expand(4, 12, 8)
     D, bias = (case[name][:, None].expand(4, 12) for name in ("D", "dt_bias"))
     state, A = case["initial_state"].mT.contiguous(), A if expanded else A.contiguous()

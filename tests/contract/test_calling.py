@@ -125,7 +125,7 @@ def test_numpys_numbers_serve_for_every_option(target):
     make, number, integer = target.make, np.float64, np.int64
     limit = tuple(np.array([0, np.inf]))
     for case, options in (
-        (make.linear_attention(gate="step"), dict(dt_limit=limit, scale=np.float32(0.5))),
+        (make.linear_attention(gate="dt"), dict(dt_limit=limit, scale=np.float32(0.5))),
         (make.delta_rule(formula="bounded", beta_logits=True), dict(beta_scale=integer(2), lower_bound=number(-3))),
         (make.attention(), dict(window=(integer(9), np.int32(0)), softcap=number(3), scale=np.float16(0.25))),
         (make.causal_conv(), dict(dilation=integer(2))),

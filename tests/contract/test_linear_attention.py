@@ -16,14 +16,14 @@ IN_BF16 = [*(target(backend, "cpu", BF16) for backend in ("eager", "triton", "ho
 @over(ALL)
 @over_gates
 def test_matches_the_definition(target, gate):
-    beta, skip = gate not in (None, "constant"), "head" if gate == "step" else None
+    beta, skip = gate not in (None, "constant"), "head" if gate == "dt" else None
     target.check(target.make.linear_attention(2, 140, (1, 2), (128, 64), gate=gate, beta=beta, skip=skip, state=True))
 
 
 @over(HALVES)
 @pytest.mark.parametrize(("softplus", "limit"), [(True, (0.1, 0.7)), (False, (0, torch.inf)), (True, None)])
 def test_mambas_step_and_skip_in_a_packed_batch(target, softplus, limit):
-    options = dict(gate="step", skip="channel", dt_softplus=softplus, dt_limit=limit, state=True, scale=1.0)
+    options = dict(gate="dt", skip="channel", dt_softplus=softplus, dt_limit=limit, state=True, scale=1.0)
     case = target.make.linear_attention(1, 240, (2, 6), (32, 80), bounds=[2, 2, 172, 172, 173, 235, 235], **options)
     target.check(case)
 
@@ -40,7 +40,7 @@ def test_head_sizes(target, gate, sizes):
 def test_many_heads_share_q_and_k(target, processors, monkeypatch):
     """With few processors, a job sums a whole group, and the backward takes half of the heads at a time."""
     monkeypatch.setattr(hardware, "describe", lambda device: hardware.H100._replace(processors=processors))
-    target.check(target.make.linear_attention(2, 130, (2, 8), (16, 16), gate="step", skip="head", state=True))
+    target.check(target.make.linear_attention(2, 130, (2, 8), (16, 16), gate="dt", skip="head", state=True))
 
 
 @over(ON_GPU)
@@ -48,7 +48,7 @@ def test_many_heads_share_q_and_k(target, processors, monkeypatch):
 @pytest.mark.parametrize("bounds", [None, [0, 9000, 9037, 9037, 9548, 11000]], ids=["dense", "packed"])
 def test_a_full_gpu_matches_eager(target, heads, size, bounds):
     shape = (1, 11000) if bounds else (10, 1000)
-    case = target.make.linear_attention(*shape, heads, (128, size), gate="step", skip="head", state=True, bounds=bounds)
+    case = target.make.linear_attention(*shape, heads, (128, size), gate="dt", skip="head", state=True, bounds=bounds)
     got, want = target.evaluate(case), compare.evaluate(case.with_(backend="eager"), dtype=torch.float32)
     for name in want:
         target.close(got[name], want[name])
@@ -56,7 +56,7 @@ def test_a_full_gpu_matches_eager(target, heads, size, bounds):
 
 @over(MAIN)
 def test_recomputing_gives_the_same_gradients(target):
-    case = target.make.linear_attention(length=140, gate="step")
+    case = target.make.linear_attention(length=140, gate="dt")
     saved, recomputed = target.evaluate(case), target.evaluate(case.with_(recompute=True))
     assert all(torch.equal(saved[name], recomputed[name]) for name in saved)
 

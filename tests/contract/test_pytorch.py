@@ -27,7 +27,7 @@ def with_every_option(make, operator, length=20):
         options |= dict(blocks=(128, 128)) if on_hopper else dict(blocks=(16, 16), alibi=True)
         return make.attention(1, (length, length), (2, 1), sizes, bounds=bounds, causal=True, **options)
     if operator == "mamba":
-        return make.linear_attention(1, length, (1, 2), sizes, gate="step", skip="head", state=True, bounds=bounds)
+        return make.linear_attention(1, length, (1, 2), sizes, gate="dt", skip="head", state=True, bounds=bounds)
     if operator == "scan":
         return make.scan((1, length, 3), state=True, bounds=bounds, log_gates=True, reverse=True)
     if operator == "conv":

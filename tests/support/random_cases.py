@@ -107,7 +107,7 @@ class Draw:
         recipe, (batch, length, bounds) = self.recipe, self.batch(self.longest)
         served = [size for size in SIZES if size % 8 == 0 or not self.on_hopper]
         sizes = recipe.choice([size for size in served if size <= 128 or not self.on_hopper]), recipe.choice(served)
-        gate = recipe.choice([None, "constant", "head", "step", "step"] + ["channel"] * (not self.on_hopper))
+        gate = recipe.choice([None, "constant", "head", "dt", "dt"] + ["channel"] * (not self.on_hopper))
         key_heads, group = recipe.choice([1, 2]), recipe.choice([1, 2, 5])
         return self.make.linear_attention(
             batch, length, (key_heads, key_heads * group), sizes, gate=gate, beta=self.chance(), state=self.chance(),

@@ -52,7 +52,7 @@ def all_calls(make, bounds, state):
     sizes, both = (128, 128) if make.device.type == "cuda" else (8, 12), dict(bounds=bounds, state=state)
     yield slow(make.delta_rule(batch, LENGTH, (1, 2), sizes, **both), "log_decay")
     yield make.delta_rule(batch, LENGTH, (2, 2), (16, 32), gate="channel", formula="softplus", **both)
-    yield make.linear_attention(batch, LENGTH, (1, 2), sizes, gate="step", skip="head", **both)
+    yield make.linear_attention(batch, LENGTH, (1, 2), sizes, gate="dt", skip="head", **both)
     yield slow(make.linear_attention(batch, LENGTH, (2, 2), (16, 32), gate="channel", **both), "log_decay")
     yield slow(make.scan((batch, LENGTH, 16), log_gates=True, **both), "gates")
     scan = make.scan((batch, LENGTH, 2, 8), reverse=True, **both)

@@ -25,19 +25,21 @@ def blackwell():
     case = HALF.delta_rule(1, 256, (1, 2), (128, 128))
     for binary in offline.binaries("sm_100", case):
         assert not miscompiles.reads_running_accumulator(binary.asm["ttgir"]), binary.name
-        if "sweep" in binary.name or (version_of(triton.__version__) < (3, 8) and "tc_gen5" in binary.asm["ttgir"]):
+        if "state_pass" in binary.name or (
+            version_of(triton.__version__) < (3, 8) and "tc_gen5" in binary.asm["ttgir"]
+        ):
             assert binary.metadata.num_stages == 1, binary.name
 
     def pipelined(*problem, choose=config.choose):
         chosen = choose(*problem)
-        return chosen._replace(sweep=dataclasses.replace(chosen.sweep, stages=2))
+        return chosen._replace(state_pass=dataclasses.replace(chosen.state_pass, stages=2))
 
     with mock.patch.object(config, "choose", pipelined):
         guarded = offline.binaries("sm_100", case)
         with mock.patch.object(launch.Kernel, "_remedy_for", lambda kernel, binary: None):
             unguarded = offline.binaries("sm_100", case)
     racing = [x.name for x in unguarded if miscompiles.reads_running_accumulator(x.asm["ttgir"])]
-    assert racing == ["seqmix_chunked_reverse_sweep"] * (version_of(triton.__version__) < (3, 9))
+    assert racing == ["seqmix_chunked_backward_state_pass"] * (version_of(triton.__version__) < (3, 9))
     assert not any(miscompiles.reads_running_accumulator(x.asm["ttgir"]) for x in guarded)
 
 

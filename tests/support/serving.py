@@ -14,7 +14,7 @@ RECURRENT = {
     "conv": lambda make, n, **more: make.causal_conv((1, n, 40), dilation=2, **more),
     "gdn": lambda make, n, **more: make.delta_rule(1, n, (1, 2), (96, 136), formula="softplus", **more),
     "kda": lambda make, n, **more: make.delta_rule(1, n, (1, 1), (32, 32), gate="channel", **more),
-    "mamba": lambda make, n, **more: make.linear_attention(1, n, (1, 3), (32, 80), gate="step", skip="head", **more),
+    "mamba": lambda make, n, **more: make.linear_attention(1, n, (1, 3), (32, 80), gate="dt", skip="head", **more),
     "gla": lambda make, n, **more: make.linear_attention(1, n, (1, 1), (32, 32), gate="channel", beta=False, **more),
 }
 over_recurrent = pytest.mark.parametrize("kind", RECURRENT)

@@ -7,8 +7,8 @@ from seqmix.bench import inputs
 from tools.fit.trials import NAMED, Trial
 
 
-def shares() -> Iterator[Trial]:
-    """Equal shares against whole walks."""
+def stream_k() -> Iterator[Trial]:
+    """Stream-K against one whole state pass for each CTA."""
     for name in (
         "gdn-train",
         "gdn-packed",
@@ -19,8 +19,10 @@ def shares() -> Iterator[Trial]:
         "ssd-nemotron",
         "ssd-granite",
     ):
-        for label, limit in (("whole walks", 0), ("equal shares", 99)):
-            yield Trial(NAMED[name], label, {f"chunked.course.{x}": limit for x in ("_BUSY", "_MOST_PACKED_WALKS")})
+        for label, limit in (("data-parallel", 0), ("Stream-K", 99)):
+            yield Trial(
+                NAMED[name], label, {f"chunked.hopper.scheduler.{x}": limit for x in ("_BUSY", "_MOST_PACKED_TILES")}
+            )
 
 
 def segments() -> Iterator[Trial]:
@@ -49,4 +51,4 @@ def steps() -> Iterator[Trial]:
         yield Trial(NAMED[f"gdn-decode-{name}"], f"{size} bytes, {warps} warps", patches)
 
 
-EXPERIMENTS = shares, segments, routes, steps
+EXPERIMENTS = stream_k, segments, routes, steps

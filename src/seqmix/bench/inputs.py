@@ -117,9 +117,7 @@ def scan(name: str, dtype: torch.dtype, shape: tuple[int, int, int], dim: int, l
 def mamba(name: str, batch: int, length: int, heads: tuple[int, int]) -> Workload:
     def build(make: Maker, shrink: int) -> Case:
         count, tokens, _ = _batch(batch, length, shrink)
-        case = make.linear_attention(
-            count, tokens, _fewer(heads, shrink), (128, 64), gate="step", skip="head", scale=1.0
-        )
+        case = make.linear_attention(count, tokens, _fewer(heads, shrink), (128, 64), gate="dt", skip="head", scale=1.0)
         formula = _decay_parameters(make, len(case["A"]))
         return case.with_(A=-formula["A_log"].exp(), dt_bias=formula["dt_bias"])
 

@@ -1,4 +1,4 @@
-"""What the delta rule and linear attention share. Each keeps a state [K, V] for each head, and walks through time a
+"""What the delta rule and linear attention share. Each keeps a state [K, V] for each head, and state passes through time a
 chunk at a time. Linear attention is the delta rule without its correction, so the two have one problem.
 
     problem     a checked call, and a checked step
@@ -10,9 +10,9 @@ chunk at a time. Linear attention is the delta rule without its correction, so t
     gates       beta and the decay on their way in, with their derivatives
     states      the states that callers give and get
     finishing   the last steps of a backward: from sums per token to the gradients of gates, q and k
-    splitting   cutting time into segments, and stitching their maps
+    splitting   cutting time into segments, and scanning their transitions
     stepping    the recurrence a token at a time
-    work        what a Hopper walk needs prepared: its list of work, and its gates' sums
-    course      launching a Hopper walk so that it fills the GPU
-    include/    the CUDA headers of those walks
+    work        what a Hopper state pass needs prepared: its list of work, and its gates' sums
+    scheduler      launching a Hopper state pass so that it fills the GPU
+    include/    the CUDA headers of those state passes
 """

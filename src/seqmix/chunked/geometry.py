@@ -54,6 +54,6 @@ class Chunks(NamedTuple):
         """For runs of so many tokens."""
         return sequences.tile_ids(self.batch, self.length, self.cu_seqlens, tokens)
 
-    def pieces(self, segment: int | None) -> int:
+    def segments(self, segment_tokens: int | None) -> int:
         """A bound on the segments of so many tokens, or the number of whole sequences."""
-        return self.sequences if segment is None else self.tile_ids(segment)
+        return self.sequences if segment_tokens is None else self.tile_ids(segment_tokens)

@@ -50,7 +50,7 @@ class Problem(NamedTuple):
     D: Tensor | None
     initial_state: Tensor | None
     cu_seqlens: Tensor | None
-    corrects: bool  # it is the delta rule
+    is_delta: bool  # it is the delta rule
     scale: float | None
     normalize_qk: bool
     beta_scale: float | None  # given when `beta` holds logits
@@ -117,7 +117,7 @@ class Step(NamedTuple):
     initial_slots: Tensor | None
     snapshot_counts: Tensor | None
     snapshot_slots: Tensor | None
-    corrects: bool
+    is_delta: bool
     scale: float | None
     normalize_qk: bool
     beta_scale: float | None

@@ -38,7 +38,7 @@ def _cases(make: Maker) -> Iterator[tuple[str, Case]]:
     yield "attention, sparse", make.attention(1, (260, 260), blocks=(128, 128), dropout=0.1, sinks=True, softcap=20.0)
     for name, gate in (("DeltaNet", None), ("Gated DeltaNet", "head"), ("KDA", "channel")):
         yield name, make.delta_rule(1, 133, (1, 2), (128, 128), gate=gate, state=True, bounds=bounds)
-    mamba = make.linear_attention(1, 133, (1, 2), (128, 64), gate="step", skip="head", state=True, bounds=bounds)
+    mamba = make.linear_attention(1, 133, (1, 2), (128, 64), gate="dt", skip="head", state=True, bounds=bounds)
     yield "Mamba-2", mamba
     yield "scan", make.scan((2, 100, 24), state=True, log_gates=True)
     yield "beta_sigmoid", make.beta_sigmoid(scale=2.0)
@@ -46,7 +46,7 @@ def _cases(make: Maker) -> Iterator[tuple[str, Case]]:
     yield "gated_rms_norm", make.gated_rms_norm()
     yield "attention_step", make.attention(2, (1, 600), (4, 2), causal=True)
     yield "delta_rule_step", make.delta_rule(2, 2, (1, 2), state=True)
-    yield "linear_attention_step", make.linear_attention(2, 2, (1, 2), gate="step", state=True)
+    yield "linear_attention_step", make.linear_attention(2, 2, (1, 2), gate="dt", state=True)
     yield "causal_conv_step", make.causal_conv((2, 2, 24), state=True)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 import seqmix
 from seqmix.compat.norms import Norm, normalized
 from seqmix.nn.projection import convolve_parts
-from seqmix.ops.linear.reference import mamba_steps
+from seqmix.ops.linear.reference import mamba_dt
 from seqmix.runtime import checks, sequences
 from seqmix.runtime.precision import wide
 
@@ -91,7 +91,7 @@ def _gates(
     if seq_idx is None:
         return {"beta": dt, "A": A, "dt_bias": bias, "dt_softplus": softplus, "dt_limit": tuple(limit)}
     checks.check_integers("seq_idx", seq_idx, dt.device, "[batch, time]", dt.shape[:2])
-    steps = mamba_steps(dt.to(wide(dt)), bias, softplus, limit)
+    steps = mamba_dt(dt.to(wide(dt)), bias, softplus, limit)
     starts = F.pad(seq_idx.diff() != 0, (1, 0))[:, : dt.shape[1], None]
     return {"beta": steps, "log_decay": (A * steps).masked_fill(starts, -math.inf)}
 
@@ -200,7 +200,7 @@ def selective_state_update(
             options |= {"beta": dt[:, None, :, 0], "A": A[:, 0, 0], "dt_bias": bias, "dt_softplus": dt_softplus}
             out = seqmix.linear_attention_step(q, k, x[:, None], state=state.mT, D=D, **options)
         else:
-            steps = mamba_steps(dt.to(wide(x)), dt_bias, dt_softplus, None).flatten(1)[:, None]
+            steps = mamba_dt(dt.to(wide(x)), dt_bias, dt_softplus, None).flatten(1)[:, None]
             pool = state.view(len(state), -1, state.shape[3], 1)
             out = seqmix.linear_attention_step(
                 q, k, x.flatten(1)[:, None, :, None], steps[..., None] * A.flatten(0, 1), state=pool, beta=steps,

@@ -13,7 +13,7 @@ from seqmix.distributed.shards import Group, find_shards, without
 from seqmix.ops.conv.api import checked_options
 from seqmix.ops.delta import api as delta_api
 from seqmix.ops.linear import api as linear_api
-from seqmix.ops.linear.reference import mamba_steps
+from seqmix.ops.linear.reference import mamba_dt
 from seqmix.ops.scan.api import checked_gates
 from seqmix.ops.scan.problem import state_shape
 from seqmix.runtime import checks, sequences
@@ -93,7 +93,7 @@ def linear_attention(
     added = seqmix.linear_attention(**mapping)[1]
     logs = log_decay
     if (A := options.get("A")) is not None and beta is not None:
-        logs = A * mamba_steps(beta.to(added.dtype), *map(options.get, ("dt_bias", "dt_softplus", "dt_limit")))
+        logs = A * mamba_dt(beta.to(added.dtype), *map(options.get, ("dt_bias", "dt_softplus", "dt_limit")))
     logs = added.new_zeros(heads) if logs is None else logs.to(added.dtype)
     logs = logs if logs.dim() == 4 else logs.expand(batch, length, heads)[..., None]
     if relay.passing is not None:  # F counts only where one sequence spans the shard, and must hold no other's NaN

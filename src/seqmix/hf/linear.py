@@ -15,7 +15,7 @@ from seqmix.compat import mamba_ssm
 from seqmix.hf import notices
 from seqmix.hf.packing import REAL, packing_of
 from seqmix.hf.recurrent import TOO_WIDE, Function, fits_heads
-from seqmix.ops.linear.reference import mamba_steps
+from seqmix.ops.linear.reference import mamba_dt
 from seqmix.runtime.precision import wide
 
 
@@ -31,7 +31,7 @@ def chunk_scan(
 ) -> Any:  # fmt: skip
     packing = packing_of(more)
     if (real := more.get(REAL)) is not None:  # with a dt of zero, padding neither decays the state nor writes to it
-        dt = mamba_steps(dt.to(wide(dt)), dt_bias, dt_softplus, dt_limit) * real[..., None]
+        dt = mamba_dt(dt.to(wide(dt)), dt_bias, dt_softplus, dt_limit) * real[..., None]
         dt_bias, dt_softplus, dt_limit = None, False, (-math.inf, math.inf)
     if hidden_states.dtype == torch.float16:  # stock returns float32, which may pass this range until it is gated
         hidden_states = hidden_states.float()

@@ -121,18 +121,18 @@ class Maker:
         gate: str | None = "head", beta: bool = True, skip: str | None = None, state: bool = False,
         bounds: Sequence[int] | None = None, **options: Any,
     ) -> Case:  # fmt: skip
-        """`gate` is None, "constant", "head", "channel" or Mamba's "step". `skip` is None, "head" or "channel"."""
+        """`gate` is None, "constant", "head", "channel" or Mamba's "dt". `skip` is None, "head" or "channel"."""
         kind = gate if gate in (None, "channel") else "head"
         like = self.delta_rule(batch, length, heads, sizes, gate=kind, state=state, bounds=bounds, normalize_qk=False)
         arguments = {
             name: x for name, x in like.arguments.items() if name not in ("beta_logits", "normalize_qk", "beta")
         }
-        if beta or gate == "step":
-            arguments["beta"] = self.normal(*like["beta"].shape) if gate == "step" else like["beta"] * 4
+        if beta or gate == "dt":
+            arguments["beta"] = self.normal(*like["beta"].shape) if gate == "dt" else like["beta"] * 4
         rates = -torch.logspace(-2, -0.5, heads[1], device=self.device, dtype=self.wide)
         if gate == "constant":
             arguments["log_decay"] = rates
-        if gate == "step":
+        if gate == "dt":
             del arguments["log_decay"]
             arguments |= {"A": rates, "dt_bias": self.normal(heads[1], wide=True) - 1, "dt_softplus": True}
         if skip is not None:

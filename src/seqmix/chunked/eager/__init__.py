@@ -37,7 +37,7 @@ def forward(p: Problem) -> list[Tensor]:
     if p.cu_seqlens is not None:
         out.zero_()
     for batch in _batches(p):
-        state = _walk(p, batch, saved, out)
+        state = _state_pass(p, batch, saved, out)
         if p.return_state:
             final[batch.numbers] = state
     return [out, final, *saved]
@@ -52,14 +52,14 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
         elif p.cu_seqlens is not None:
             gradient.zero_()
     for batch in _batches(p):
-        states, errors = kept or _new_history(p, batch.runs[-1][1].stop if batch.runs else 0, batch.size, batch.chunk)
+        states, v_new = kept or _new_history(p, batch.runs[-1][1].stop if batch.runs else 0, batch.size, batch.chunk)
         if not kept:
-            _walk(p, batch, [states, errors], None)
+            _state_pass(p, batch, [states, v_new], None)
         d_state = _state(p, grads[1] if p.return_state else None, batch.numbers)
         for where, own in reversed(batch.runs):
             x = Inputs(p, where, batch.chunk)
             d_out = x.read(grads[0])
-            *d_inputs, d_state = x.run().backward(states[own], errors[own], d_out, d_state)
+            *d_inputs, d_state = x.run().backward(states[own], v_new[own], d_out, d_state)
             x.backward(found, d_out, *d_inputs)
         if p.initial_state is not None:
             found["initial_state"][batch.numbers] = d_state.to(p.initial_state.dtype)
@@ -78,25 +78,25 @@ def step(p: Step, out: Tensor) -> None:
             for time in _runs(p, len(state), chunk, done, count):
                 x = Inputs(p, pool.tokens(time.start, time.stop), chunk)
                 run, v = x.run(), x.read(p.v)
-                states, errors = state.new_empty((len(v), *state.shape)), v.new_empty(v.shape)
-                state = run.walk(v, state, states, errors)
-                x.write_output(out, run.output(states, errors))
+                states, v_new = state.new_empty((len(v), *state.shape)), v.new_empty(v.shape)
+                state = run.state_pass(v, state, states, v_new)
+                x.write_output(out, run.output(states, v_new))
             pool.write(slots, state)
             done = count
         pool.finish(out)
 
 
-def _walk(p: Problem, batch: _Batch, history: list[Tensor], out: Tensor | None) -> Tensor:
+def _state_pass(p: Problem, batch: _Batch, history: list[Tensor], out: Tensor | None) -> Tensor:
     """Fill in `history` and `out`, where given, and return the final state."""
     state = _state(p, p.initial_state, batch.numbers)
     reused = _new_history(p, batch.runs[0][1].stop, batch.size, batch.chunk) if batch.runs and not history else []
     for where, own in batch.runs:
         x = Inputs(p, where, batch.chunk)
         run = x.run()
-        states, errors = [part[own] for part in history] or [part[: len(x.q)] for part in reused]
-        state = run.walk(x.read(p.v), state, states, errors)
+        states, v_new = [part[own] for part in history] or [part[: len(x.q)] for part in reused]
+        state = run.state_pass(x.read(p.v), state, states, v_new)
         if out is not None:
-            x.write_output(out, run.output(states, errors))
+            x.write_output(out, run.output(states, v_new))
     return state
 
 

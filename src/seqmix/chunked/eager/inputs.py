@@ -31,7 +31,7 @@ class Inputs:
         if p.log_decay is not None:
             self.g = self.read(p.log_decay.expand(p.v.shape[:3]) if p.log_decay.dim() == 1 else p.log_decay)
         if p.A is not None:
-            self._find_steps(p.A)
+            self._find_dt(p.A)
         if p.A_log is not None and self.g is not None:
             self.rate = self._per_head(p.A_log).exp()
             self.raw = self.g if p.dt_bias is None else self.g + self._per_head(p.dt_bias)
@@ -42,7 +42,7 @@ class Inputs:
             self._clear_padding(self.g)
 
     def run(self) -> Run:
-        return Run(self.q, self.k, self.beta, self.g, self.p.corrects)
+        return Run(self.q, self.k, self.beta, self.g, self.p.is_delta)
 
     def write_output(self, out: Tensor, mixed: Tensor) -> None:
         self.write(out, mixed if self.p.D is None else mixed.addcmul_(self._per_head(self.p.D), self.read(self.p.v)))
@@ -79,7 +79,7 @@ class Inputs:
         self._clear_padding(d_g)
         if p.A is not None:
             found["A"] += torch.where(d_g == 0, 0, d_g * self.beta).sum((0, 1, 3, 4))
-            d_beta = (d_beta + torch.where(d_g == 0, 0, d_g * self._per_head(p.A))) * self.step_slope
+            d_beta = (d_beta + torch.where(d_g == 0, 0, d_g * self._per_head(p.A))) * self.dt_slope
             if p.dt_bias is not None:
                 found["dt_bias"] += d_beta.sum((0, 1, 3, 4))
         if p.beta is not None:
@@ -99,15 +99,15 @@ class Inputs:
         elif p.log_decay is not None:
             self.write(found["log_decay"], d_g)
 
-    def _find_steps(self, A: Tensor) -> None:
+    def _find_dt(self, A: Tensor) -> None:
         p = self.p
         raw = self.logits if p.dt_bias is None else self.logits + self._per_head(p.dt_bias)
-        steps = F.softplus(raw, threshold=50) if p.dt_softplus else raw
-        self.step_slope = raw.sigmoid() if p.dt_softplus else torch.ones_like(raw)
-        self.beta = steps if p.least_dt is None else steps.clamp(p.least_dt, p.most_dt)
-        self.step_slope *= self.beta == steps
+        dt = F.softplus(raw, threshold=50) if p.dt_softplus else raw
+        self.dt_slope = raw.sigmoid() if p.dt_softplus else torch.ones_like(raw)
+        self.beta = dt if p.least_dt is None else dt.clamp(p.least_dt, p.most_dt)
+        self.dt_slope *= self.beta == dt
         self.g = self._per_head(A) * self.beta
-        for x in (self.beta, self.g, self.step_slope):
+        for x in (self.beta, self.g, self.dt_slope):
             self._clear_padding(x)
 
     def _per_head(self, x: Tensor) -> Tensor:

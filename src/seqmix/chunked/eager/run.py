@@ -44,8 +44,8 @@ def _add_product(x: Tensor, a: Tensor, b: Tensor, sign: int = 1) -> Tensor:
 class Run:
     """Holds the work that does not depend on the state. `g` has a last size of 1 or K, or is None."""
 
-    def __init__(self, q: Tensor, k: Tensor, beta: Tensor, g: Tensor | None, corrects: bool) -> None:
-        self.q, self.k, self.beta, self.corrects = q, k, beta, corrects
+    def __init__(self, q: Tensor, k: Tensor, beta: Tensor, g: Tensor | None, is_delta: bool) -> None:
+        self.q, self.k, self.beta, self.is_delta = q, k, beta, is_delta
         self.size = size = q.shape[-2]
         self.g = torch.zeros_like(beta) if g is None else g.clamp(min=_GATE_FLOOR)
         self.per_channel = self.g.shape[-1] > 1
@@ -56,7 +56,7 @@ class Run:
         # P, and with the correction L too.
         if self.per_channel:
             self.pairs = [torch.diag_embed((q * self.w).sum(-1))]
-            self.pairs += [torch.zeros_like(self.pairs[0])] if corrects else []
+            self.pairs += [torch.zeros_like(self.pairs[0])] if is_delta else []
             for chosen, readers, w_level, _ in self._levels():
                 for total, x in zip(self.pairs, readers):
                     total.addcmul_(chosen, x @ w_level.mT)
@@ -64,14 +64,14 @@ class Run:
             self.pair_decay = (self.g * self.below).cumsum(-2).exp_().tril_()
             weights = self.pair_decay * beta.mT
             self.pairs = [(x @ k.mT).mul_(weights) for x in self.readers]
-        if corrects:
+        if is_delta:
             self.k_in, identity = k * self.since_start, torch.eye(size, dtype=q.dtype, device=q.device)
             self.inverse = torch.linalg.solve_triangular(self.pairs[1], identity, upper=False, unitriangular=True)
 
     @property
     def readers(self) -> list[Tensor]:
         """What reads the state."""
-        return [self.q, self.k] if self.corrects else [self.q]
+        return [self.q, self.k] if self.is_delta else [self.q]
 
     # A forward with one gate per head needs neither of these, and on a CPU each costs as much as a product.
     @functools.cached_property
@@ -88,43 +88,43 @@ class Run:
             factors = (between @ self.g).exp_()
             yield chosen, [x * factors for x in self.readers], self.w * factors, factors
 
-    def walk(self, v: Tensor, state: Tensor, states: Tensor, errors: Tensor) -> Tensor:
+    def state_pass(self, v: Tensor, state: Tensor, states: Tensor, v_new: Tensor) -> Tensor:
         """Fill in each chunk's entering state and E, and return the state that leaves the last. It uses up `v`."""
         states[0] = state
-        if not self.corrects:
-            errors.copy_(v)
+        if not self.is_delta:
+            v_new.copy_(v)
         for i, (w_out, decay) in enumerate(zip(self.w_out.mT, self.decay)):
-            if self.corrects:
-                torch.matmul(self.inverse[i], _add_product(v[i], self.k_in[i], states[i], -1), out=errors[i])
+            if self.is_delta:
+                torch.matmul(self.inverse[i], _add_product(v[i], self.k_in[i], states[i], -1), out=v_new[i])
             state = torch.mul(states[i], decay, out=states[i + 1] if i + 1 < len(v) else None)
-            _add_product(state, w_out, errors[i])
+            _add_product(state, w_out, v_new[i])
         return state
 
-    def output(self, states: Tensor, errors: Tensor) -> Tensor:
+    def output(self, states: Tensor, v_new: Tensor) -> Tensor:
         read = self.q_in @ states if self.per_channel else (self.q @ states).mul_(self.since_start)
-        return _add_product(read, self.pairs[0], errors)
+        return _add_product(read, self.pairs[0], v_new)
 
-    def backward(self, states: Tensor, errors: Tensor, d_out: Tensor, d_state: Tensor) -> tuple[Tensor, ...]:
+    def backward(self, states: Tensor, v_new: Tensor, d_out: Tensor, d_state: Tensor) -> tuple[Tensor, ...]:
         """The gradients of q, k, v, beta, g and the entering state, from those of the output and the leaving state."""
-        d_errors, d_w, d_decay = self.pairs[0].mT @ d_out, torch.empty_like(self.w), []
-        d_v = torch.empty_like(d_out) if self.corrects else d_errors
+        d_v_new, d_w, d_decay = self.pairs[0].mT @ d_out, torch.empty_like(self.w), []
+        d_v = torch.empty_like(d_out) if self.is_delta else d_v_new
         for i in reversed(range(len(d_out))):
-            _add_product(d_errors[i], self.w_out[i], d_state)
-            torch.matmul(errors[i], d_state.mT, out=d_w[i])
+            _add_product(d_v_new[i], self.w_out[i], d_state)
+            torch.matmul(v_new[i], d_state.mT, out=d_w[i])
             d_decay.append(torch.linalg.vecdot(d_state, states[i]))
             d_state = _add_product(d_state * self.decay[i], self.q_in[i].mT, d_out[i])
-            if self.corrects:
-                torch.matmul(self.inverse[i].mT, d_errors[i], out=d_v[i])
+            if self.is_delta:
+                torch.matmul(self.inverse[i].mT, d_v_new[i], out=d_v[i])
                 _add_product(d_state, self.k_in[i].mT, d_v[i], -1)
 
-        shape, d_read = self.g.shape, [d_out, -d_v] if self.corrects else [d_out]
+        shape, d_read = self.g.shape, [d_out, -d_v] if self.is_delta else [d_out]
         d_readers = [(x @ states.mT).mul_(self.since_start) for x in d_read]
         d_running = sum((x * d_x).sum_to_size(shape) for x, d_x in zip(self.readers, d_readers))
         d_g = self.below @ (self.w_out * d_w).sum_to_size(shape)
         d_g += (self.decay.mT * torch.stack(d_decay[::-1])[..., None, :]).sum_to_size(*shape[:3], 1, shape[4])
-        d_running += self._add_pairs([x @ errors.mT for x in d_read], d_readers, d_w.mul_(self.until_end))
+        d_running += self._add_pairs([x @ v_new.mT for x in d_read], d_readers, d_w.mul_(self.until_end))
         d_g = (d_g + d_running + self.below.T @ d_running).masked_fill_(self.g == _GATE_FLOOR, 0)
-        d_k = d_readers[1].addcmul_(self.beta, d_w) if self.corrects else self.beta * d_w
+        d_k = d_readers[1].addcmul_(self.beta, d_w) if self.is_delta else self.beta * d_w
         return d_readers[0], d_k, d_v, torch.linalg.vecdot(self.k, d_w)[..., None], d_g, d_state
 
     def _add_pairs(self, d_pairs: list[Tensor], d_readers: list[Tensor], d_w: Tensor) -> Tensor:

@@ -1,17 +1,17 @@
-"""The Triton back end: `prepare` and `sweep`, then `reverse_sweep`, `gradients` and `finishing`."""
+"""The Triton back end: `prepare` and `state_pass`, then `backward_state_pass`, `gradients` and `finishing`."""
 
 from typing import Any
 
 import torch
 
-from seqmix.chunked import finishing, splitting, stepping
-from seqmix.chunked.gates import gate_arguments, skip_argument
 from seqmix.chunked.geometry import Chunks
 from seqmix.chunked.problem import Problem, Step, gate_kind
+from seqmix.chunked.shared_triton import decoding, finishing, splitting
+from seqmix.chunked.shared_triton.gates import gate_arguments, skip_argument
 from seqmix.chunked.triton import config, scratch
 from seqmix.chunked.triton.gradients import key_gradients, pair_gradients
 from seqmix.chunked.triton.prepare import prepare
-from seqmix.chunked.triton.sweeps import reverse_sweep, sweep
+from seqmix.chunked.triton.state_passes import backward_state_pass, forward_state_pass
 from seqmix.runtime import hardware
 from seqmix.runtime.plans.plan import Plan, Saved
 from seqmix.runtime.slots import is_prefill
@@ -26,42 +26,42 @@ def unsupported(p: Problem | Step) -> str | None:
 
 def saved_layout(p: Problem, for_backward: bool = True) -> Saved:
     """As `scratch` describes it."""
-    cfg, dtype = _configs(p).sweep, config.operand_dtype(p.v.dtype)
+    cfg, dtype = _configs(p).state_pass, config.operand_dtype(p.v.dtype)
     entries = Chunks.of(cfg, p).entries
-    layout: Saved = {"squares": ((entries, 1 + p.corrects, cfg.chunk, cfg.chunk), dtype)}
+    layout: Saved = {"squares": ((entries, 1 + p.is_delta, cfg.chunk, cfg.chunk), dtype)}
     if for_backward:
         layout["states"] = (entries, cfg.values, cfg.keys), dtype
-    if for_backward and p.corrects:
-        layout["errors"] = (entries, cfg.values, cfg.chunk), dtype
+    if for_backward and p.is_delta:
+        layout["v_new"] = (entries, cfg.values, cfg.chunk), dtype
     if cfg.gate == "channel":
-        layout["operands"] = (entries, 2 + p.corrects, cfg.chunk, cfg.keys), dtype
+        layout["operands"] = (entries, 2 + p.is_delta, cfg.chunk, cfg.keys), dtype
     return layout | {"columns": ((entries, scratch.DECAY.value * cfg.chunk + cfg.keys), torch.float32)}
 
 
 def forward(plan: Plan, p: Problem, out: Any, final: Any) -> None:
-    _Passes(plan, p, for_backward=p.save).sweep(out, final if p.return_state else None)
+    _Passes(plan, p, for_backward=p.save).forward(out, final if p.return_state else None)
 
 
 def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
     passes = _Passes(plan, p, for_backward=True)
     if not p.save:
-        passes.sweep(None, None)
+        passes.forward(None, None)
     return passes.gradients(aligned(plan, grads[0]), grads[1] if p.return_state else None)
 
 
 def step(plan: Plan, p: Step, out: Any) -> None:
     if not is_prefill(p):
-        return stepping.step(plan, p, out)
+        return decoding.step(plan, p, out)
     passes = _Passes(plan, p.as_problem(), for_backward=False, step=p)
-    passes.sweep(out, p.state)
-    stepping.finish_prefill(plan, p, out, passes.configs.sweep.chunk)
+    passes.forward(out, p.state)
+    decoding.finish_prefill(plan, p, out, passes.configs.state_pass.chunk)
 
 
 def _configs(p: Problem) -> config.Configs:
     gpu, dtype = hardware.describe(p.q.device), p.q.dtype
     precision = hardware.fp32_products(gpu) if dtype == torch.float32 or gpu.vendor != "cuda" else "tf32"
     sizes, grouped = (int(p.q.shape[3]), int(p.v.shape[3])), bool(p.v.shape[2] > p.q.shape[2])
-    return config.choose(gpu, dtype, precision, *sizes, gate_kind(p), p.normalize_qk, p.corrects, grouped)
+    return config.choose(gpu, dtype, precision, *sizes, gate_kind(p), p.normalize_qk, p.is_delta, grouped)
 
 
 class _Passes:
@@ -69,35 +69,35 @@ class _Passes:
 
     def __init__(self, plan: Plan, p: Problem, for_backward: bool, step: Step | None = None) -> None:
         self.plan, self.p, self.step, self.configs = plan, p, step, _configs(p)
-        self.chunks = Chunks.of(self.configs.sweep, p)
+        self.chunks = Chunks.of(self.configs.state_pass, p)
         self.gates, self.group, self.v = gate_arguments(plan, p), p.v.shape[2] // p.q.shape[2], aligned(plan, p.v)
         self.shared = {"q": aligned(plan, p.q), "k": aligned(plan, p.k), "group": self.group, **self.chunks.layout}
         self.pool = pool_arguments(plan, step)
-        self.scratch: dict[str, Any] = dict.fromkeys(("states", "errors", "operands"))
+        self.scratch: dict[str, Any] = dict.fromkeys(("states", "v_new", "operands"))
         self.scratch |= plan.scratch(saved_layout(p, for_backward), p.save)
 
-    def sweep(self, out: Any, final: Any) -> None:
+    def forward(self, out: Any, final: Any) -> None:
         plan, p, cfg = self.plan, self.p, self.configs.prepare
         programs = self.chunks.tile_ids(cfg.chunk) * p.q.shape[2]
         plan.launch(prepare, programs, cfg, **self.shared, **self.gates, scale=p.query_scale, **self.scratch)
-        outputs = {"out": out, "states": self.scratch["states"], "errors": self.scratch["errors"]}
+        outputs = {"out": out, "states": self.scratch["states"], "v_new": self.scratch["v_new"]}
         outputs |= snapshot_arguments(plan, self.step)
-        self._walk(sweep, {"v": self.v, **self.pool}, p.initial_state, final, outputs)
+        self._state_pass(forward_state_pass, {"v": self.v, **self.pool}, p.initial_state, final, outputs)
 
     def gradients(self, d_out: Any, d_final: Any) -> dict[str, Any]:
         plan, p, chunks, kept, cfg = self.plan, self.p, self.chunks, self.scratch, self.configs.keys
         found: dict[str, Any] = {name: p.new_gradient(name) for name in p.differentiable}
         operand = config.operand_dtype(p.v.dtype)
-        if p.corrects:  # the other gradients are found from dV, so it needs an operand's range, which float16 lacks
+        if p.is_delta:  # the other gradients are found from dV, so it needs an operand's range, which float16 lacks
             found["v"] = plan.new("d_v", p.v.shape, operand)
         d_states = plan.new("d_states", kept["states"].shape, operand)
         outputs = {"d_v": found["v"], "d_states": d_states}
-        self._walk(reverse_sweep, {"d_out": d_out}, d_final, found.get("initial_state"), outputs)
+        self._state_pass(backward_state_pass, {"d_out": d_out}, d_final, found.get("initial_state"), outputs)
 
         shares = finishing.new_shares(plan, found, p.q.shape[2] if cfg.sums_group else chunks.heads, operand)
         sums = finishing.new_sums(plan, chunks, p, cfg.parts)
         shared = self.shared | self.gates | {
-            "v": self.v, "d_out": d_out, "d_v": found["v"], "columns": kept["columns"], "errors": kept["errors"],
+            "v": self.v, "d_out": d_out, "d_v": found["v"], "columns": kept["columns"], "v_new": kept["v_new"],
             "d_pairs": plan.new("d_pairs", kept["squares"].shape, operand), "token_sums": sums["token_sums"],
         }  # fmt: skip
         plan.launch(pair_gradients, chunks.entries, self.configs.pairs, **shared, skip_sums=sums["skip_sums"])
@@ -111,20 +111,34 @@ class _Passes:
         finishing.finish_gates(plan, chunks, p, self.gates, sums, found)
         return found
 
-    def _walk(self, kernel: Kernel, inputs: dict[str, Any], first: Any, last: Any, outputs: dict[str, Any]) -> None:
-        """One of the two sweeps, over whole sequences or over segments of them."""
-        plan, p, chunks, cfg = self.plan, self.p, self.chunks, self.configs.sweep
-        pieces, sizes = chunks.sequences, (chunks.sequences, chunks.batch * chunks.length, chunks.heads)
-        segment = (0 if p.deterministic else config.segment_length(plan.gpu, cfg, *sizes)) or None
+    def _state_pass(
+        self, kernel: Kernel, inputs: dict[str, Any], first: Any, last: Any, outputs: dict[str, Any]
+    ) -> None:
+        """One of the two state passes, over whole sequences or over segments of them."""
+        plan, p, chunks, cfg = self.plan, self.p, self.chunks, self.configs.state_pass
+        segments, sizes = chunks.sequences, (chunks.sequences, chunks.batch * chunks.length, chunks.heads)
+        segment_tokens = (0 if p.deterministic else config.segment_length(plan.gpu, cfg, *sizes)) or None
         shared = self.shared | inputs | {name: self.scratch[name] for name in ("squares", "columns", "operands")}
-        shared |= {"segment": segment, "skip": skip_argument(p)}
-        if segment is not None:
-            maps, pieces = splitting.new_maps(plan, chunks, segment, p.corrects), chunks.tile_ids(segment)
-            programs = pieces * chunks.heads * ceil_div(cfg.values + cfg.keys * p.corrects, cfg.value_block)
-            plan.launch(kernel, programs, cfg, **shared, first=None, last=None, maps=maps, **dict.fromkeys(outputs))
-            first = splitting.stitch(
-                plan, chunks, maps, first, self.pool, segment=segment, corrects=p.corrects,
-                backwards=kernel is reverse_sweep,
+        shared |= {"segment_tokens": segment_tokens, "skip": skip_argument(p)}
+        if segment_tokens is not None:
+            transitions, segments = (
+                splitting.new_transitions(plan, chunks, segment_tokens, p.is_delta),
+                chunks.tile_ids(segment_tokens),
+            )
+            programs = segments * chunks.heads * ceil_div(cfg.values + cfg.keys * p.is_delta, cfg.value_block)
+            plan.launch(
+                kernel,
+                programs,
+                cfg,
+                **shared,
+                first=None,
+                last=None,
+                transitions=transitions,
+                **dict.fromkeys(outputs),
+            )
+            first = splitting.scan_segments(
+                plan, chunks, transitions, first, self.pool, segment_tokens=segment_tokens, is_delta=p.is_delta,
+                backwards=kernel is backward_state_pass,
             )  # fmt: skip
-        programs = pieces * chunks.heads * (cfg.values // cfg.value_block)
-        plan.launch(kernel, programs, cfg, **shared, first=first, last=last, maps=None, **outputs)
+        programs = segments * chunks.heads * (cfg.values // cfg.value_block)
+        plan.launch(kernel, programs, cfg, **shared, first=first, last=last, transitions=None, **outputs)

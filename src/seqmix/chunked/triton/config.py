@@ -15,9 +15,10 @@ from seqmix.runtime.triton.launch import ceil_div, power_of_two
 
 _TILE_BYTES = 16384  # of a chunk's keys
 _PREPARE_REGISTERS = 168  # so that three programs share a processor
-_RESIDENT_WARPS = 8  # of a sweep, on a processor
-# Finding the segments' maps costs more than the sweep itself, so a split must make so many pieces of so many chunks.
-_LEAST_PIECES, _LEAST_CHUNKS = 4, 8
+_RESIDENT_WARPS = 8  # of a state pass, on a processor
+# Finding the segments' transitions costs more than the state pass itself, so a split must make so many segments of so
+# many chunks.
+_LEAST_SEGMENTS, _LEAST_CHUNKS = 4, 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +26,7 @@ class Products(Geometry):
     dtype: Any  # of the products' operands, and of scratch memory
     precision: str
     gate: str
-    corrects: bool
+    is_delta: bool
     warps: int = 4
     stages: int = 1
 
@@ -39,7 +40,7 @@ class Prepare(Products):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sweep(Products):
+class StatePass(Products):
     value_block: int
 
 
@@ -54,7 +55,7 @@ class Gradients(Products):
 
 class Configs(NamedTuple):
     prepare: Prepare
-    sweep: Sweep  # in both directions
+    state_pass: StatePass  # in both directions
     pairs: Gradients
     keys: Gradients
 
@@ -67,7 +68,7 @@ def operand_dtype(dtype: torch.dtype) -> torch.dtype:
 @functools.cache
 def choose(
     gpu: Gpu, dtype: torch.dtype, precision: str, key_size: int, value_size: int, kind: GateKind, normalize: bool,
-    corrects: bool, grouped: bool,
+    is_delta: bool, grouped: bool,
 ) -> Configs:  # fmt: skip
     narrow, channel = operand_dtype(dtype) == torch.bfloat16, kind.gate == "channel"
     keys = power_of_two(key_size, 16)
@@ -79,7 +80,7 @@ def choose(
     values = ceil_div(value_size, value_block) * value_block
     shared = Geometry(key_size=key_size, value_size=value_size, keys=keys, values=values, chunk=chunk).sizes()
     shared |= {"dtype": tl.bfloat16 if narrow else tl.float32, "precision": precision, "gate": kind.gate}
-    shared["corrects"] = corrects
+    shared["is_delta"] = is_delta
     stages, tuned = 2 if narrow and gpu.roomy else 1, narrow and gpu.hopper and keys == 128
 
     whole_keys = narrow and not channel
@@ -89,25 +90,25 @@ def choose(
     )  # fmt: skip
     # With tcgen05, every Triton may miscompile a pipelined loop that decays its accumulator and also multiplies by it
     # (triton#10993).
-    sweep = Sweep(**shared, value_block=value_block, stages=1 if gpu.has_tensor_memory else stages)
+    state_pass = StatePass(**shared, value_block=value_block, stages=1 if gpu.has_tensor_memory else stages)
     if tuned and values % 128 == 0:
-        sweep = Sweep(**shared, value_block=128, warps=8, stages=2 if channel else 3)
+        state_pass = StatePass(**shared, value_block=128, warps=8, stages=2 if channel else 3)
     # A gate per channel needs the registers that narrower blocks free, but with one block of values they miscompile.
     gradient_block = min(keys, 32) if channel and (values > value_block or chunk < 64) else key_block
     parts = 1 + ceil_div(key_size, gradient_block)
     shared |= {"formula": kind.formula, "value_block": value_block, "parts": parts, "stages": stages}
-    by_key = Gradients(**shared, key_block=gradient_block, sums_group=grouped and not corrects and not channel)
-    if values == value_block and not corrects:  # a second stage would only keep other programs off the processor
+    by_key = Gradients(**shared, key_block=gradient_block, sums_group=grouped and not is_delta and not channel)
+    if values == value_block and not is_delta:  # a second stage would only keep other programs off the processor
         shared["stages"] = 1
-    return Configs(prepare, sweep, Gradients(**shared, key_block=key_block), by_key)
+    return Configs(prepare, state_pass, Gradients(**shared, key_block=key_block), by_key)
 
 
 @arithmetic
-def segment_length(gpu: Gpu, cfg: Sweep, sequences: int, tokens: int, heads: int) -> int:
+def segment_length(gpu: Gpu, cfg: StatePass, sequences: int, tokens: int, heads: int) -> int:
     """The tokens per segment if splitting time would fill the GPU better, else 0."""
     warps = sequences * heads * (cfg.values // cfg.value_block) * cfg.warps
     filling = _RESIDENT_WARPS * gpu.processors // max(warps, 1)
-    pieces = min(filling, tokens // max(sequences, 1) // (_LEAST_CHUNKS * cfg.chunk))
-    if pieces < _LEAST_PIECES or cfg.keys > 128 or not gpu.roomy:
+    segments = min(filling, tokens // max(sequences, 1) // (_LEAST_CHUNKS * cfg.chunk))
+    if segments < _LEAST_SEGMENTS or cfg.keys > 128 or not gpu.roomy:
         return 0
-    return ceil_div(tokens, sequences * pieces * cfg.chunk) * cfg.chunk
+    return ceil_div(tokens, sequences * segments * cfg.chunk) * cfg.chunk

@@ -1,6 +1,6 @@
 """The gradients of q, k and the gates, for all chunks in parallel.
 
-From the entering state S, the leaving state's gradient D, and E and dV of the two sweeps, with W = beta K:
+From the entering state S, the leaving state's gradient D, and E and dV of the two state passes, with W = beta K:
 
     dP = lower(dO E^T)                  dL = -strict_lower(dV E^T)
     dQ = e^G (dO S^T) + row(dP, W)      dK = -e^G (dV S^T) + row(dL, W) + beta dW
@@ -19,9 +19,9 @@ per token that `finishing` completes. The norms of q and k count as constants he
 import triton
 import triton.language as tl
 
-from seqmix.chunked import finishing, gates
-from seqmix.chunked.finishing import BETA, CARRIED, RUNNING, token_sums_at
-from seqmix.chunked.tiles import corner, find_chunk, load_rows, narrow, product, store_rows
+from seqmix.chunked.shared_triton import finishing, gates
+from seqmix.chunked.shared_triton.finishing import BETA, CARRIED, RUNNING, token_sums_at
+from seqmix.chunked.shared_triton.tiles import corner, find_chunk, load_rows, narrow, product, store_rows
 from seqmix.chunked.triton import scratch
 from seqmix.chunked.triton.prepare import plain_products
 from seqmix.chunked.triton.scratch import column_at
@@ -39,22 +39,22 @@ def _value_side(tensors: tl.tuple, place: tl.tuple, entry: tl.tensor, cfg: tl.co
 
 
 @triton.jit
-def _load_values(value_side: tl.tuple, errors: tl.tensor, values: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+def _load_values(value_side: tl.tuple, v_new: tl.tensor, values: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     """dO and dV as [C, values], and E as [values, C]."""
     d_out, d_out_stride, d_v, d_v_stride, v, v_stride, entry, count = value_side
     d_o = load_rows(d_out, d_out_stride, count, values, cfg.value_size, cfg)
-    if cfg.corrects:
+    if cfg.is_delta:
         d_value = load_rows(d_v, d_v_stride, count, values, cfg.value_size, cfg)
-        error = tl.load(scratch.errors_at(errors, entry, values, cfg))
+        v_new = tl.load(scratch.v_new_at(v_new, entry, values, cfg))
     else:
-        d_value, error = d_o, tl.trans(load_rows(v, v_stride, count, values, cfg.value_size, cfg))
-    return d_o, d_value, error
+        d_value, v_new = d_o, tl.trans(load_rows(v, v_stride, count, values, cfg.value_size, cfg))
+    return d_o, d_value, v_new
 
 
 @triton.jit
 def _pairs_at(d_pairs: tl.tensor, entry: tl.tensor, which: tl.constexpr, cfg: tl.constexpr) -> tl.tensor:
     """dP is 0, and dL is 1."""
-    i, square = tl.arange(0, cfg.chunk), entry * (1 + cfg.corrects) + which
+    i, square = tl.arange(0, cfg.chunk), entry * (1 + cfg.is_delta) + which
     return d_pairs + square * (cfg.chunk * cfg.chunk) + (i[:, None] * cfg.chunk + i[None, :])
 
 
@@ -62,7 +62,7 @@ def _pairs_at(d_pairs: tl.tensor, entry: tl.tensor, which: tl.constexpr, cfg: tl
 def _load_pairs(d_pairs: tl.tensor, entry: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     """dP and dL. Linear attention gets dP twice."""
     d_scores = tl.load(_pairs_at(d_pairs, entry, 0, cfg))
-    return d_scores, tl.load(_pairs_at(d_pairs, entry, 1, cfg)) if cfg.corrects else d_scores
+    return d_scores, tl.load(_pairs_at(d_pairs, entry, 1, cfg)) if cfg.is_delta else d_scores
 
 
 @kernel("seqmix_chunked_pair_gradients", "sequences", "total", "heads", "group")
@@ -71,7 +71,7 @@ def pair_gradients(
     beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
     dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
     d_out: tl.tensor, d_out_strides: tl.tuple, d_v: tl.tensor, d_v_strides: tl.tuple,
-    columns: tl.tensor, errors: tl.tensor, d_pairs: tl.tensor, token_sums: tl.tensor, skip_sums: tl.tensor,
+    columns: tl.tensor, v_new: tl.tensor, d_pairs: tl.tensor, token_sums: tl.tensor, skip_sums: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, group: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -91,12 +91,12 @@ def pair_gradients(
         d_overlaps = d_scores
         for first in range(0, cfg.values, cfg.value_block):
             values = first + tl.arange(0, cfg.value_block)
-            d_o, d_value, error = _load_values(value_side, errors, values, cfg)
-            d_scores = product(d_o, error, cfg, d_scores)
-            if cfg.corrects:
-                d_overlaps = product(d_value, error, cfg, d_overlaps)
+            d_o, d_value, v_new = _load_values(value_side, v_new, values, cfg)
+            d_scores = product(d_o, v_new, cfg, d_scores)
+            if cfg.is_delta:
+                d_overlaps = product(d_value, v_new, cfg, d_overlaps)
             if skip_sums is not None:
-                d_skip = tl.sum(d_o.to(tl.float32) * tl.trans(error).to(tl.float32), 0)
+                d_skip = tl.sum(d_o.to(tl.float32) * tl.trans(v_new).to(tl.float32), 0)
                 tl.store(skip_sums + entry * cfg.value_size + values, d_skip, values < cfg.value_size)
         d_log_beta = tl.sum(tl.where(row == column, d_overlaps, 0.0), 1)
         d_scores, d_overlaps = d_scores * q_norm[:, None], d_overlaps * -k_norm[:, None]
@@ -113,13 +113,13 @@ def pair_gradients(
             q_rows = corner(q, q_strides, batch, token, head // group)
             k_rows = corner(k, k_strides, batch, token, head // group)
             qk, kk, _, _ = plain_products((q_rows, q_strides[1], k_rows, k_strides[1], count), cfg)
-            by_beta = d_scores * qk + d_overlaps * kk if cfg.corrects else d_scores * qk
+            by_beta = d_scores * qk + d_overlaps * kk if cfg.is_delta else d_scores * qk
             own, by_beta = tl.sum(tl.where(row == column, by_beta, 0.0), 1), tl.where(row > column, by_beta, 0.0)
             by_column = tl.sum(by_beta, 0)
             running, d_beta = tl.sum(by_beta * strength[None, :], 1) - by_column * strength, by_column + own
             d_scores, d_overlaps = d_scores * strength[None, :], d_overlaps * strength[None, :]
         tl.store(_pairs_at(d_pairs, entry, 0, cfg), narrow(d_scores, cfg))
-        if cfg.corrects:
+        if cfg.is_delta:
             tl.store(_pairs_at(d_pairs, entry, 1, cfg), narrow(d_overlaps, cfg))
             d_beta = tl.where(strength > finishing.CLEAR_BETA, d_log_beta / strength, d_beta)
         tl.store(token_sums_at(token_sums, entry, 0, RUNNING, cfg), running)
@@ -130,18 +130,18 @@ def pair_gradients(
 @triton.jit
 def _state_gradients(value_side: tl.tuple, kept: tl.tuple, keys: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     """dO S^T, dV S^T and E D^T as [C, keys], and the sum of D S over values."""
-    errors, states, d_states = kept
+    v_new, states, d_states = kept
     d_q = tl.zeros([cfg.chunk, cfg.key_block], tl.float32)
     d_k, d_w, d_decay = d_q, d_q, tl.zeros([cfg.key_block], tl.float32)
     for first in range(0, cfg.values, cfg.value_block):
         values = first + tl.arange(0, cfg.value_block)
-        d_o, d_value, error = _load_values(value_side, errors, values, cfg)
+        d_o, d_value, v_new = _load_values(value_side, v_new, values, cfg)
         state = tl.load(scratch.state_at(states, value_side[6], values, keys, cfg))
         d_state = tl.load(scratch.state_at(d_states, value_side[6], values, keys, cfg))
         d_q = product(d_o, state, cfg, d_q)
-        if cfg.corrects:
+        if cfg.is_delta:
             d_k = product(d_value, state, cfg, d_k)
-        d_w = product(tl.trans(error), d_state, cfg, d_w)
+        d_w = product(tl.trans(v_new), d_state, cfg, d_w)
         if cfg.gate != "none":
             d_decay += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 0)
     return d_q, d_k, d_w, d_decay
@@ -157,7 +157,7 @@ def _add_pairs(
     w, q, k = narrow(k * earlier * writing, cfg), narrow(q * later, cfg), narrow(k * later, cfg)
     by_q, by_w = product(d_scores, w, cfg), product(tl.trans(d_scores), q, cfg)
     by_readers = by_q * q
-    if cfg.corrects:
+    if cfg.is_delta:
         by_k = product(d_overlaps, w, cfg)
         by_w += product(tl.trans(d_overlaps), k, cfg)
         d_k, by_readers = d_k + by_k * later, by_readers + by_k * k
@@ -177,7 +177,7 @@ def _with_channel_gate(
     before, after = gates.span_sums(column <= row, g, cfg), gates.span_sums(column > row, g, cfg)
     d_q, d_w = d_q * tl.exp2(before) * q_norm, d_w * tl.exp2(after)
     reading = d_q * q
-    if cfg.corrects:
+    if cfg.is_delta:
         d_k = d_k * tl.exp2(before) * -k_norm
         reading += d_k * k
     carried = narrow(d_w * k * writing, cfg)
@@ -227,7 +227,7 @@ def _of_one_head(
         d_q *= tl.load(column_at(columns, entry, scratch.QUERY_IN, cfg))[:, None]
         d_w *= tl.load(column_at(columns, entry, scratch.KEY_OUT_PER_BETA, cfg))[:, None]
         reading, d_beta = d_q * q, tl.sum(d_w * k, 1)
-        if cfg.corrects:
+        if cfg.is_delta:
             d_k *= -tl.load(column_at(columns, entry, scratch.KEY_IN, cfg))[:, None]
             reading += d_k * k
         if cfg.gate == "head":
@@ -237,9 +237,9 @@ def _of_one_head(
         d_scores, d_overlaps = _load_pairs(d_pairs, entry, cfg)
         d_k = product(tl.trans(d_scores), q, cfg, d_k + d_w * strength[:, None])
         d_q = product(d_scores, k, cfg, d_q)
-        if cfg.corrects:
+        if cfg.is_delta:
             d_k += product(d_overlaps, k, cfg) + product(tl.trans(d_overlaps), k, cfg)
-    if cfg.corrects:
+    if cfg.is_delta:
         d_beta = tl.where(strength > finishing.CLEAR_BETA, 0.0, d_beta)
     tl.store(token_sums_at(token_sums, entry, part, BETA, cfg), d_beta)
     return d_q, d_k
@@ -251,7 +251,7 @@ def key_gradients(
     beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
     dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
     d_out: tl.tensor, d_out_strides: tl.tuple, d_v: tl.tensor, d_v_strides: tl.tuple,
-    columns: tl.tensor, errors: tl.tensor, d_pairs: tl.tensor, token_sums: tl.tensor, states: tl.tensor,
+    columns: tl.tensor, v_new: tl.tensor, d_pairs: tl.tensor, token_sums: tl.tensor, states: tl.tensor,
     d_states: tl.tensor, d_queries: tl.tensor, d_keys: tl.tensor, d_log_decay: tl.tensor, d_log_decay_strides: tl.tuple,
     gate_sums: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor,
     group: tl.tensor, cfg: tl.constexpr,
@@ -272,7 +272,7 @@ def key_gradients(
             corner(q, q_strides, batch, token, first_head // group),
             corner(k, k_strides, batch, token, first_head // group),
         )
-        key_side, kept = (q, q_strides[1], k, k_strides[1], keys), (errors, states, d_states)
+        key_side, kept = (q, q_strides[1], k, k_strides[1], keys), (v_new, states, d_states)
         tensors = d_out, d_out_strides, d_v, d_v_strides, v, v_strides
         buffers = columns, d_pairs, token_sums, gate_sums, d_log_decay, d_log_decay_strides
         d_q = tl.zeros([cfg.chunk, cfg.key_block], tl.float32)

@@ -11,9 +11,9 @@ small as it. That lets it run in float16, whose three extra bits over bfloat16 i
 import triton
 import triton.language as tl
 
-from seqmix.chunked import gates
 from seqmix.chunked.geometry import NORM_EPSILON
-from seqmix.chunked.tiles import corner, find_chunk, load_rows, narrow, product
+from seqmix.chunked.shared_triton import gates
+from seqmix.chunked.shared_triton.tiles import corner, find_chunk, load_rows, narrow, product
 from seqmix.chunked.triton import scratch
 from seqmix.chunked.triton.scratch import column_at, operand_at
 from seqmix.runtime.triton.launch import kernel
@@ -83,7 +83,7 @@ def _add_pairs(
     """Add the products of the `pairs` whose decay is later[i] * earlier[j]."""
     written = tl.trans(narrow(k * earlier, cfg))
     qk = tl.where(pairs, product(narrow(q * later, cfg), written, cfg, qk), qk)
-    if cfg.corrects:
+    if cfg.is_delta:
         kk = tl.where(pairs, product(narrow(k * later, cfg), written, cfg, kk), kk)
     return qk, kk
 
@@ -107,7 +107,7 @@ def _decayed_products(
         total, g = tl.sum(g, 0), gates.summable(g, cfg)
         before, after = gates.span_sums(column <= row, g, cfg), gates.span_sums(column > row, g, cfg)
         tl.store(operand_at(operands, entry, scratch.QUERY_IN, keys, cfg), narrow(q_tile * tl.exp2(before), cfg))
-        if cfg.corrects:
+        if cfg.is_delta:
             tl.store(operand_at(operands, entry, scratch.KEY_IN, keys, cfg), narrow(k_tile * tl.exp2(before), cfg))
         tl.store(operand_at(operands, entry, scratch.KEY_OUT, keys, cfg), narrow(k_tile * tl.exp2(after), cfg))
         tl.store(scratch.column_start(columns, entry, scratch.DECAY, cfg) + keys, tl.exp2(total))
@@ -125,13 +125,13 @@ def _decayed_products(
 
 
 @triton.jit
-def _clear(states: tl.tensor, errors: tl.tensor, entry: tl.tensor, cfg: tl.constexpr) -> None:
-    """No sweep visits a spare tile id. It is zeroed so that all that the operator returns is defined."""
+def _clear(states: tl.tensor, v_new: tl.tensor, entry: tl.tensor, cfg: tl.constexpr) -> None:
+    """No state pass visits a spare tile id. It is zeroed so that all that the operator returns is defined."""
     for first in range(0, cfg.values, 16):
         values = first + tl.arange(0, 16)
         tl.store(scratch.state_at(states, entry, values, tl.arange(0, cfg.keys), cfg), 0.0)
-        if errors is not None:
-            tl.store(scratch.errors_at(errors, entry, values, cfg), 0.0)
+        if v_new is not None:
+            tl.store(scratch.v_new_at(v_new, entry, values, cfg), 0.0)
 
 
 @kernel("seqmix_chunked_prepare", "sequences", "total", "heads")
@@ -139,7 +139,7 @@ def prepare(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, scale: tl.tensor,
     beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
     dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
-    squares: tl.tensor, columns: tl.tensor, operands: tl.tensor, states: tl.tensor, errors: tl.tensor,
+    squares: tl.tensor, columns: tl.tensor, operands: tl.tensor, states: tl.tensor, v_new: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, group: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -180,9 +180,9 @@ def prepare(
         tl.store(column_at(columns, entry, scratch.KEY_NORM, cfg), k_norm)
         scores = tl.where(row >= column, qk * weights * q_norm[:, None], 0.0)
         tl.store(scratch.square_at(squares, entry, scratch.SCORES, cfg), narrow(scores, cfg))
-        if cfg.corrects:
+        if cfg.is_delta:
             inverse = _invert(tl.where(row > column, kk * weights * -k_norm[:, None], 0.0), cfg)
             tl.store(scratch.square_at(squares, entry, scratch.INVERSE, cfg), _operand(inverse, cfg))
         if states is not None and cu_seqlens is not None:
             if count <= 0:
-                _clear(states, errors, entry, cfg)
+                _clear(states, v_new, entry, cfg)

@@ -16,7 +16,7 @@ Raw q and k stay the products' operands. Norms, scale, beta and a per-head decay
 import triton
 import triton.language as tl
 
-from seqmix.chunked.tiles import narrow, product
+from seqmix.chunked.shared_triton.tiles import narrow, product
 
 SCORES, INVERSE = tl.constexpr(0), tl.constexpr(1)
 # The factors of a query and a key that read the entering state (IN), and of a key that writes to the leaving one.
@@ -30,7 +30,7 @@ def square_at(squares: tl.tensor, entry: tl.tensor, which: tl.constexpr, cfg: tl
         squares = squares.to(tl.pointer_type(tl.float16))
     i = tl.arange(0, cfg.chunk)
     return (
-        squares + (entry * (1 + cfg.corrects) + which) * (cfg.chunk * cfg.chunk) + (i[:, None] * cfg.chunk + i[None, :])
+        squares + (entry * (1 + cfg.is_delta) + which) * (cfg.chunk * cfg.chunk) + (i[:, None] * cfg.chunk + i[None, :])
     )
 
 
@@ -39,8 +39,8 @@ def solve(x: tl.tensor, inverse: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """x times the inverse. When keys repeat, an inverse rounded to bfloat16 would cause most of the error, so it is
     float16, and each row of x is scaled into that range."""
     if cfg.dtype == tl.bfloat16:
-        unit = tl.maximum(tl.max(tl.abs(x), 1), 1e-30)[:, None] * 2**-14
-        solved = tl.dot((x * (1 / unit)).to(tl.float16), inverse) * unit
+        scale = tl.maximum(tl.max(tl.abs(x), 1), 1e-30)[:, None] * 2**-14
+        solved = tl.dot((x * (1 / scale)).to(tl.float16), inverse) * scale
     else:
         solved = product(narrow(x, cfg), inverse, cfg)
     return solved
@@ -61,7 +61,7 @@ def operand_at(
     operands: tl.tensor, entry: tl.tensor, which: tl.constexpr, keys: tl.tensor, cfg: tl.constexpr
 ) -> tl.tensor:
     within = tl.arange(0, cfg.chunk)[:, None] * cfg.keys + keys[None, :]
-    return operands + (entry * (2 + cfg.corrects) + which) * (cfg.chunk * cfg.keys) + within
+    return operands + (entry * (2 + cfg.is_delta) + which) * (cfg.chunk * cfg.keys) + within
 
 
 @triton.jit
@@ -70,5 +70,5 @@ def state_at(states: tl.tensor, entry: tl.tensor, values: tl.tensor, keys: tl.te
 
 
 @triton.jit
-def errors_at(errors: tl.tensor, entry: tl.tensor, values: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    return errors + entry * (cfg.values * cfg.chunk) + (values[:, None] * cfg.chunk + tl.arange(0, cfg.chunk)[None, :])
+def v_new_at(v_new: tl.tensor, entry: tl.tensor, values: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    return v_new + entry * (cfg.values * cfg.chunk) + (values[:, None] * cfg.chunk + tl.arange(0, cfg.chunk)[None, :])

@@ -133,7 +133,7 @@ def check_tokens(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tenso
 def _checked_options(
     q: Tensor, scale: float | None, normalize_qk: bool, beta_logits: bool, beta_scale: float, lower_bound: float | None
 ) -> tuple[bool, float | None, bool, float | None, float | None, bool, None, None]:
-    """A problem's fields from `corrects` to `most_dt`."""
+    """A problem's fields from `is_delta` to `most_dt`."""
     if not beta_logits and beta_scale != 1:
         raise ValueError(f"beta_scale applies to logits and needs beta_logits=True, got beta_scale={beta_scale}")
     scale = None if scale is None else checks.check_number("scale", scale, q)

@@ -119,7 +119,7 @@ def check_tokens(
     checks.check_optional("dt_bias", dt_bias, device, "[value heads]", per_head)
     checks.check_optional("D", D, device, "[value heads] or [value heads, V]", per_head, v.shape[2:])
     if A is None and dt_bias is not None:
-        raise ValueError("dt_bias is part of Mamba's step and needs A, got A=None")
+        raise ValueError("dt_bias is part of Mamba's dt and needs A, got A=None")
     if A is not None and (beta is None or log_decay is not None):
         got = "beta=None" if beta is None else "log_decay too"
         raise ValueError(f"A needs the raw dt in beta, and takes the place of log_decay, got {got}")
@@ -128,10 +128,10 @@ def check_tokens(
 def checked_options(
     q: Tensor, scale: float | None, A: Tensor | None, dt_softplus: bool, dt_limit: Sequence[float] | None
 ) -> tuple[bool, float | None, bool, None, None, bool, float | None, float | None]:
-    """A problem's fields from `corrects` to `most_dt`."""
+    """A problem's fields from `is_delta` to `most_dt`."""
     if A is None and (dt_softplus or dt_limit is not None):
         raise ValueError(
-            f"{'dt_softplus' if dt_softplus else 'dt_limit'} is part of Mamba's step and needs A, got A=None"
+            f"{'dt_softplus' if dt_softplus else 'dt_limit'} is part of Mamba's dt and needs A, got A=None"
         )
     least = most = None
     if dt_limit is not None:

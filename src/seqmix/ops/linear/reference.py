@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def mamba_steps(dt: Tensor, bias: Tensor | None, softplus: bool | None, limit: Sequence[float] | None) -> Tensor:
-    steps = dt if bias is None else dt + bias
-    steps = F.softplus(steps, threshold=50) if softplus else steps
-    return steps if limit is None else steps.clamp(*limit)
+def mamba_dt(dt: Tensor, bias: Tensor | None, softplus: bool | None, limit: Sequence[float] | None) -> Tensor:
+    dt = dt if bias is None else dt + bias
+    dt = F.softplus(dt, threshold=50) if softplus else dt
+    return dt if limit is None else dt.clamp(*limit)
 
 
 def linear_attention(
@@ -34,7 +34,7 @@ def linear_attention(
     q = q * (key_size**-0.5 if scale is None else scale)
     beta = v.new_ones(batch, length, heads) if beta is None else beta
     if A is not None:
-        beta = mamba_steps(beta, dt_bias, dt_softplus, dt_limit)
+        beta = mamba_dt(beta, dt_bias, dt_softplus, dt_limit)
         log_decay = A * beta
     g = torch.zeros_like(beta) if log_decay is None else log_decay
     g = g if g.dim() == 4 else g.expand_as(beta)[..., None]

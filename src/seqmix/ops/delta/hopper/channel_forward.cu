@@ -32,65 +32,65 @@ struct Barriers {
 };
 
 struct Shared {
-  Box keys[2][2], gates[2][2];  // [q, k][half], and [half]
+  Box keys[2][2], gates[2][2];  // [q, k][wg], and [wg]
   Box operands[STAGES][3][2];   // S takes the place of the first two uses on its way out,
   Box values[2];                // O that of V,
   Box squares[STAGES][2];       // and E that of P and T
   Box scratch;                  // -L, and then P and T on their way out
-  Decayed::Scales scales[STAGES];
+  Decayed::ChunkScales scales[STAGES];
   Factors factors[FACTOR_STAGES];
   float own_scores[CHUNK];  // q . k of each token, which has no decay
   Steepness steepness;
   BlockSteps block_steps;
   Barriers barriers;
-  Tour tour;
+  StreamKScheduler scheduler;
   AllRows<1> whole_scores;
-  AllRows<2> whole_state, whole_errors;
-  float score_units[STAGES];
+  AllRows<2> whole_state, whole_v_new;
+  float score_scales[STAGES];
 };
 
 struct Inverter {
   const Arguments& args;
-  const Piece piece;
+  const UniformWorkTile work;
   Shared& shared;
 
   DEVICE void load_keys(int chunk) const {
-    if (chunk >= piece.chunks) return;
-    const u32 mbarrier = shared.barriers.keys_loaded.expect_tx(chunk, (MAPS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
-    args.k.load<2>(shared.keys[1], piece.keys(chunk), mbarrier);
-    if (!MAPS) args.q.load<2>(shared.keys[0], piece.keys(chunk), mbarrier);
-    bulk_load(address_of(&shared.factors[chunk % FACTOR_STAGES]), args.common.walk.factors + piece.entry(chunk),
+    if (chunk >= work.chunks) return;
+    const u32 mbarrier = shared.barriers.keys_loaded.expect_tx(chunk, (TRANSITIONS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
+    args.k.load<2>(shared.keys[1], work.keys(chunk), mbarrier);
+    if (!TRANSITIONS) args.q.load<2>(shared.keys[0], work.keys(chunk), mbarrier);
+    bulk_load(address_of(&shared.factors[chunk % FACTOR_STAGES]), args.common.state_pass.factors + work.entry(chunk),
               GATE_BYTES, mbarrier);
   }
 
   // Each buffer has room for one chunk, and is free only for a part of a step. So the loads that follow find theirs in
   // L2.
   DEVICE void prefetch(int chunk) const {
-    if (chunk > 0 && !piece.from_identity) args.v.prefetch<2>(piece.values(chunk - 1));
-    if (++chunk == piece.chunks) return;
-    args.k.prefetch<2>(piece.keys(chunk));
-    if (!MAPS) args.q.prefetch<2>(piece.keys(chunk));
+    if (chunk > 0 && !work.from_identity) args.v.prefetch<2>(work.values(chunk - 1));
+    if (++chunk == work.chunks) return;
+    args.k.prefetch<2>(work.keys(chunk));
+    if (!TRANSITIONS) args.q.prefetch<2>(work.keys(chunk));
   }
   DEVICE void load_gates(int chunk) const {
-    if (chunk >= piece.chunks) return;
+    if (chunk >= work.chunks) return;
     const GateTile tile(args.common);
-    tile.fetch(args.gates, shared.gates, piece.values(chunk),
+    tile.fetch(args.gates, shared.gates, work.values(chunk),
                shared.barriers.gates_loaded.expect_tx(chunk, tile.bytes()));
   }
 
   DEVICE void measure(int chunk) const {
     Box *q = shared.keys[0], *k = shared.keys[1];
     shared.barriers.keys_loaded.wait(chunk);
-    if (piece.rows(chunk) < CHUNK) {
-      for (int half = 0; half < 2; ++half) {
-        clear_tail(q[half], piece.rows(chunk));
-        clear_tail(k[half], piece.rows(chunk));
+    if (work.rows(chunk) < CHUNK) {
+      for (int wg = 0; wg < 2; ++wg) {
+        clear_tail(q[wg], work.rows(chunk));
+        clear_tail(k[wg], work.rows(chunk));
       }
       sync_warpgroup();
     }
     Accumulator<CHUNK> with_q, with_k;
-    find_factors(args.common.walk, shared.factors[chunk % FACTOR_STAGES], q, k, with_q, with_k);
-    if constexpr (!MAPS) {
+    find_factors(args.common.state_pass, shared.factors[chunk % FACTOR_STAGES], q, k, with_q, with_k);
+    if constexpr (!TRANSITIONS) {
       gemm_wait<0>(with_q);
       const float own_score = diagonal(with_q);
       if (leads_diagonal_row()) shared.own_scores[diagonal_row()] = own_score;
@@ -101,13 +101,13 @@ struct Inverter {
   }
 
   DEVICE void keep(int chunk) const {
-    const Walk& walk = args.common.walk;
+    const StatePass& state_pass = args.common.state_pass;
     join_squares(shared.scratch, shared.squares[chunk % STAGES][SCORES], shared.squares[chunk % STAGES][INVERSE]);
     fence_async_proxy();
     sync_warpgroup();
     if (!leads_warpgroup()) return;
-    bulk_store(walk.inverses + piece.entry(chunk), address_of(&shared.scratch), BOX_BYTES);
-    keep_factors(walk.factors[piece.entry(chunk)], shared.factors[chunk % FACTOR_STAGES]);
+    bulk_store(state_pass.inverses + work.entry(chunk), address_of(&shared.scratch), BOX_BYTES);
+    keep_factors(state_pass.factors[work.entry(chunk)], shared.factors[chunk % FACTOR_STAGES]);
     tma_store_commit();
   }
 
@@ -116,7 +116,7 @@ struct Inverter {
       load_gates(0);
       load_keys(0);
     }
-    for (int chunk = 0; chunk < piece.chunks; ++chunk) {
+    for (int chunk = 0; chunk < work.chunks; ++chunk) {
       measure(chunk);
       if (leads_warpgroup()) {
         shared.barriers.gates_read.wait(chunk);
@@ -131,17 +131,17 @@ struct Inverter {
       negated.fill([&](int pair) { return kept[pair]; });
       invert(shared.scratch, negated, shared.squares[chunk % STAGES][INVERSE]);
       sync_warpgroup();
-      if (!MAPS && args.common.walk.states) keep(chunk);
+      if (!TRANSITIONS && args.common.state_pass.states) keep(chunk);
     }
-    if (leads_warpgroup()) shared.barriers.measured.arrive(piece.chunks);
+    if (leads_warpgroup()) shared.barriers.measured.arrive(work.chunks);
   }
 };
 
-struct Walker {
+struct Mainloop {
   const Arguments& args;
-  const Piece piece;
+  const UniformWorkTile work;
   Shared& shared;
-  int half;  // this warpgroup
+  int wg;  // this warpgroup
   State state;
 
   DEVICE Decayed decayed_at(int chunk) const {
@@ -150,31 +150,32 @@ struct Walker {
 
   // After this warpgroup's stores have been awaited.
   DEVICE void load_values(int chunk) const {
-    if (chunk < 0 || piece.from_identity) return;
-    args.v.load<1>(&shared.values[half], piece.values(chunk, half),
-                   shared.barriers.values_loaded[half].expect_tx(chunk, BOX_BYTES));
+    if (chunk < 0 || work.from_identity) return;
+    args.v.load<1>(&shared.values[wg], work.values(chunk, wg),
+                   shared.barriers.values_loaded[wg].expect_tx(chunk, BOX_BYTES));
   }
 
   DEVICE void store_pairs(int chunk, Accumulator<CHUNK>& pairs) const {
     const Factors& factors = shared.factors[chunk % FACTOR_STAGES];
     const Decayed decayed = decayed_at(chunk);
-    const float unit = (decayed.unit(MAPS ? K_IN : half) * decayed.unit(K_IN)).rows[0];
+    const float scale = (decayed.scale(TRANSITIONS ? K_IN : wg) * decayed.scale(K_IN)).rows[0];
     const Depth depth;
     pairs.fill([&](int pair) {
       const int row = own_row(pair % 2);
-      const float own = MAPS || half ? 0 : shared.own_scores[row];
-      const float norm = half ? -factors.k_norm[row] : factors.q_norm[row];
-      const auto entry = [&](int below, float x) { return below > 0 ? x * unit : below == 0 ? own : 0; };
+      const float own = TRANSITIONS || wg ? 0 : shared.own_scores[row];
+      const float norm = wg ? -factors.k_norm[row] : factors.q_norm[row];
+      const auto entry = [&](int below, float x) { return below > 0 ? x * scale : below == 0 ? own : 0; };
       return Pair{entry(depth[pair], pairs[pair].x), entry(depth[pair] - 1, pairs[pair].y)} *
              at_columns(factors.writing, pair) * norm;
     });
-    if (half == 1) {
+    if (wg == 1) {
       store(&shared.scratch, to_fragments<FP16>(pairs));
-    } else if constexpr (!MAPS) {
+    } else if constexpr (!TRANSITIONS) {
       const auto scores = narrowed(shared.whole_scores, pairs);
       store(&shared.squares[chunk % STAGES][SCORES], scores);
-      keep_unit(&shared.score_units[chunk % STAGES], scores.unit);
-      if (args.common.walk.states) keep_unit(&args.common.walk.units[piece.entry(chunk)].scores, scores.unit);
+      save_scale(&shared.score_scales[chunk % STAGES], scores.scale);
+      if (args.common.state_pass.states)
+        save_scale(&args.common.state_pass.operand_scales[work.entry(chunk)].scores, scores.scale);
     }
     fence_async_proxy();
     sync_warp();
@@ -185,7 +186,7 @@ struct Walker {
   DEVICE bool prepare(int chunk) {
     const Decayed decayed = decayed_at(chunk);
     shared.barriers.gates_loaded.wait(chunk);
-    const Decays decays(args.common, piece.head, shared.gates[half], piece.rows(chunk));
+    const Decays decays(args.common, work.head, shared.gates[wg], work.rows(chunk));
     shared.steepness.vote(decays);
     if (leads_warpgroup()) tma_store_wait<1>();  // the state that was in `decayed`
     sync_block();
@@ -193,14 +194,14 @@ struct Walker {
     const Method method = shared.steepness.method();
     const bool mild = method == AT_ONCE;
     shared.barriers.keys_loaded.wait(chunk);
-    if (piece.rows(chunk) < CHUNK) shared.barriers.measured.wait(chunk);  // and the tails are clear
-    decayed.find_units<!MAPS>(shared.keys, half);
+    if (work.rows(chunk) < CHUNK) shared.barriers.measured.wait(chunk);  // and the tails are clear
+    decayed.find_scales<!TRANSITIONS>(shared.keys, wg);
 
     Accumulator<CHUNK> pairs = {};
-    const Pairer pairer{decayed, shared.keys, half};
+    const Pairer pairer{decayed, shared.keys, wg};
     if (method == BY_BLOCKS) pairer.by_blocks(pairs, decays, shared.block_steps);
     if (method == BY_LEVELS) pairer.by_levels(pairs, decays);
-    decayed.write_all<!MAPS>(shared.keys, half, decays, mild);
+    decayed.write_all<!TRANSITIONS>(shared.keys, wg, decays, mild);
     if (leads_warpgroup()) {
       tma_store_wait<0>();
       load_values(chunk - 1);
@@ -213,79 +214,78 @@ struct Walker {
   }
 
   DEVICE void advance(int chunk, bool mild) {
-    const Walk& walk = args.common.walk;
-    const bool keeps = !MAPS && walk.states;
+    const StatePass& state_pass = args.common.state_pass;
+    const bool keeps = !TRANSITIONS && state_pass.states;
     const Decayed decayed = decayed_at(chunk);
     const Factors& factors = shared.factors[chunk % FACTOR_STAGES];
-    Box& values = shared.values[half];
+    Box& values = shared.values[wg];
     Box* squares = shared.squares[chunk % STAGES];
-    if (!MAPS) state_rows(walk.course, shared.tour, half).store_snapshots(chunk * CHUNK, state);
+    if (!TRANSITIONS) state_rows(state_pass.params, shared.scheduler, wg).store_snapshots(chunk * CHUNK, state);
     if (mild) decayed.apply_decay(state);
     auto entering = narrowed(shared.whole_state, state);
     if (!mild) decayed.apply_decay(state);
 
-    Accumulator<CHUNK> errors, out;  // both transposed, like the state
-    gemm(errors, OVERWRITE, entering, k_major(decayed.boxes[K_IN]), entering.unit * decayed.unit(K_IN));
-    if constexpr (!MAPS) gemm(out, OVERWRITE, entering, k_major(decayed.boxes[Q_IN]));
-    const Unit of_out = entering.unit * decayed.unit(Q_IN);  // applied later, when more registers are free
-    if (!piece.from_identity) {
-      shared.barriers.values_loaded[half].wait(chunk);
-      if (piece.rows(chunk) < CHUNK) {
-        clear_tail(values, piece.rows(chunk));
+    Accumulator<CHUNK> v_new, out;  // both transposed, like the state
+    gemm(v_new, OVERWRITE, entering, k_major(decayed.boxes[K_IN]), entering.scale * decayed.scale(K_IN));
+    if constexpr (!TRANSITIONS) gemm(out, OVERWRITE, entering, k_major(decayed.boxes[Q_IN]));
+    const Scale of_out = entering.scale * decayed.scale(Q_IN);  // applied later, when more registers are free
+    if (!work.from_identity) {
+      shared.barriers.values_loaded[wg].wait(chunk);
+      if (work.rows(chunk) < CHUNK) {
+        clear_tail(values, work.rows(chunk));
         sync_warpgroup();
       }
     }
-    if constexpr (MAPS)
-      gemm_wait<0>(errors);
+    if constexpr (TRANSITIONS)
+      gemm_wait<0>(v_new);
     else
-      gemm_wait<0>(errors, out);
+      gemm_wait<0>(v_new, out);
     if (keeps) {
       sync_block();
-      store(decayed.boxes[half], entering);
-      if (half == 0) keep_unit(&walk.units[piece.entry(chunk)].state, entering.unit);
+      store(decayed.boxes[wg], entering);
+      if (wg == 0) save_scale(&state_pass.operand_scales[work.entry(chunk)].state, entering.scale);
       fence_async_proxy();
       sync_warpgroup();
       if (leads_warpgroup()) {
-        bulk_store(walk.states[piece.entry(chunk)].boxes[half], address_of(decayed.boxes[half]), 2 * BOX_BYTES);
+        bulk_store(state_pass.states[work.entry(chunk)].boxes[wg], address_of(decayed.boxes[wg]), 2 * BOX_BYTES);
         tma_store_commit();
       }
     }
 
     Fragments<FORMAT, CHUNK> v = {};
-    if (!piece.from_identity) v = load<true, FORMAT>(values);
-    errors.fill([&](int pair) { return v[pair] - errors[pair] * at_columns(factors.k_norm, pair); });
+    if (!work.from_identity) v = load<true, FORMAT>(values);
+    v_new.fill([&](int pair) { return v[pair] - v_new[pair] * at_columns(factors.k_norm, pair); });
     Solve solve;
-    solve.start(errors, k_major(&squares[INVERSE]));
-    if constexpr (!MAPS)
+    solve.start(v_new, k_major(&squares[INVERSE]));
+    if constexpr (!TRANSITIONS)
       out.fill([&](int pair) { return out[pair] * of_out.rows[pair % 2] * at_columns(factors.q_norm, pair); });
-    gemm_wait<0>(errors);
-    solve.result(errors);
+    gemm_wait<0>(v_new);
+    solve.result(v_new);
 
     Narrowed<FORMAT, CHUNK> read;
-    if constexpr (!MAPS) {
-      read = narrowed(shared.whole_errors, errors);
-      gemm(out, ADD, read, k_major(&squares[SCORES]), read.unit * unit_at(&shared.score_units[chunk % STAGES]));
+    if constexpr (!TRANSITIONS) {
+      read = narrowed(shared.whole_v_new, v_new);
+      gemm(out, ADD, read, k_major(&squares[SCORES]), read.scale * scale_at(&shared.score_scales[chunk % STAGES]));
     }
     auto written =
-        narrowed<CHUNK>(EachRow{}, [&](int pair) { return errors[pair] * at_columns(factors.writing, pair); });
-    gemm(state, ADD, written, mn_major(decayed.boxes[K_OUT]), written.unit * decayed.unit(K_OUT));
-    if constexpr (!MAPS) {
+        narrowed<CHUNK>(EachRow{}, [&](int pair) { return v_new[pair] * at_columns(factors.writing, pair); });
+    gemm(state, ADD, written, mn_major(decayed.boxes[K_OUT]), written.scale * decayed.scale(K_OUT));
+    if constexpr (!TRANSITIONS) {
       gemm_wait<1>(out);
       store<true>(&values, to_fragments<FORMAT>(out));
       if (keeps) {
         sync_block();
-        store(&squares[half], read);
+        store(&squares[wg], read);
       }
-      if (keeps && half == 0) keep_unit(&walk.units[piece.entry(chunk)].errors, read.unit);
+      if (keeps && wg == 0) save_scale(&state_pass.operand_scales[work.entry(chunk)].v_new, read.scale);
       fence_async_proxy();
       sync_warpgroup();
     }
     gemm_wait<0>(state);
-    if constexpr (!MAPS) {
-      if (args.out.data) args.out.store(piece.values(chunk, half), values, piece.rows(chunk));
+    if constexpr (!TRANSITIONS) {
+      if (args.out.data) args.out.store(work.values(chunk, wg), values, work.rows(chunk));
       if (leads_warpgroup()) {
-        if (keeps)
-          bulk_store(args.common.errors + 2 * piece.entry(chunk) + half, address_of(&squares[half]), BOX_BYTES);
+        if (keeps) bulk_store(args.common.v_new + 2 * work.entry(chunk) + wg, address_of(&squares[wg]), BOX_BYTES);
         tma_store_commit();
       }
     }
@@ -293,12 +293,12 @@ struct Walker {
   }
 
   DEVICE void run() {
-    state = first_state(args.common.walk.course, shared.tour, half);
+    state = first_state(args.common.state_pass.params, shared.scheduler, wg);
     bool mild = false;
-    for (int chunk = -1; chunk < piece.chunks; ++chunk) {
-      if (!PLAIN) half = warpgroup();  // found anew, or what depends on it would be kept, and spill
+    for (int chunk = -1; chunk < work.chunks; ++chunk) {
+      if (!PLAIN) wg = warpgroup();  // found anew, or what depends on it would be kept, and spill
       bool next_mild = false;
-      if (chunk + 1 < piece.chunks) {
+      if (chunk + 1 < work.chunks) {
         next_mild = prepare(chunk + 1);
       } else if (chunk >= 0) {
         sync_block();
@@ -311,26 +311,27 @@ struct Walker {
       if (chunk >= 0) advance(chunk, mild);
       mild = next_mild;
     }
-    store_last_state(args.common.walk.course, shared.tour, half, state);
+    store_last_state(args.common.state_pass.params, shared.scheduler, wg, state);
   }
 };
 
 KERNEL(seqmix_delta_channel_forward, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   const auto next = [&](bool is_first) {
-    return next_part<Budget::THREADS, /*REVERSED=*/false>(args.common.walk, shared, is_first);
+    return next_work_tile<Budget::THREADS, /*REVERSED=*/false>(args.common.state_pass, shared, is_first);
   };
   if (!next(true)) return;
   if (Budget::is_producer()) {
     Budget::become_producer();
     do {
-      Inverter{args, Piece(args.common.walk.course, shared.tour.part), shared}.run();
+      Inverter{args, UniformWorkTile(args.common.state_pass.params, shared.scheduler.work_tile), shared}.run();
       if (leads_warpgroup()) tma_store_wait<0>();
     } while (next(false));
   } else {
     Budget::become_consumer();
     do {
-      Walker{args, Piece(args.common.walk.course, shared.tour.part), shared, warpgroup()}.run();
+      Mainloop{args, UniformWorkTile(args.common.state_pass.params, shared.scheduler.work_tile), shared, warpgroup()}
+          .run();
       if (leads_warpgroup()) tma_store_wait<0>();
     } while (next(false));
   }

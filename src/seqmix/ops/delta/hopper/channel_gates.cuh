@@ -20,15 +20,15 @@ constexpr int BLOCKS = CHUNK / 16, LEVELS = 6;
 static_assert(1 << LEVELS == CHUNK, "the top level has one block");
 enum Formula { GIVEN, SOFTPLUS, BOUNDED };
 
-// A head's part of the formula, as `prepare_walks` writes it.
+// A head's part of the formula, as `prepare_state_passes` writes it.
 struct alignas(16) GateParameters {
   float dt_bias[KEY_SIZE], A_log;
 };
 static_assert(sizeof(GateParameters) == GATE_PARAMETERS_BYTES);
 
 // The arguments that all kernels with a gate per channel have, apart from tensors: see kernels.py.
-struct ChannelWalk {
-  FIELDS_OF_ChannelWalk;
+struct ChannelPass {
+  FIELDS_OF_ChannelPass;
 };
 
 // The first of this thread's two channels. The second is 8 later.
@@ -40,11 +40,11 @@ DEVICE Pair powers(Pair x) { return {fast_exp2(x.x), fast_exp2(x.y)}; }
 struct GateTile {
   bool wide;
 
-  DEVICE explicit GateTile(const ChannelWalk& common) : wide(common.wide_gates) {}
+  DEVICE explicit GateTile(const ChannelPass& common) : wide(common.wide_gates) {}
   DEVICE u32 bytes() const { return (wide ? 4 : 2) * BOX_BYTES; }
   DEVICE void fetch(const Tensor& x, Box (&boxes)[2][2], Position at, u32 mbarrier) const {
-    UNROLL for (int half = 0; half < 2; ++half, at.channel += wide ? 128 : 64)
-      wide ? x.load<2>(boxes[half], at, mbarrier) : x.load<1>(boxes[half], at, mbarrier);
+    UNROLL for (int wg = 0; wg < 2; ++wg, at.channel += wide ? 128 : 64)
+      wide ? x.load<2>(boxes[wg], at, mbarrier) : x.load<1>(boxes[wg], at, mbarrier);
   }
   DEVICE void prefetch(const Tensor& x, Position at) const { wide ? x.prefetch<4>(at) : x.prefetch<2>(at); }
 
@@ -73,8 +73,8 @@ struct GateTile {
     } else
       store<true>(boxes, to_fragments<BF16>(a));
   }
-  DEVICE void send(const Tensor& x, Box (&boxes)[2], Position at, int half, int rows) const {
-    for (int i = 0; i <= wide; ++i) x.store({at.batch, at.token, at.head, 64 * ((half << wide) + i)}, boxes[i], rows);
+  DEVICE void send(const Tensor& x, Box (&boxes)[2], Position at, int wg, int rows) const {
+    for (int i = 0; i <= wide; ++i) x.store({at.batch, at.token, at.head, 64 * ((wg << wide) + i)}, boxes[i], rows);
   }
 };
 
@@ -93,7 +93,7 @@ struct GateFormula {
   static constexpr float SERIES_BELOW = 0.03f;  // 1 + e would round a smaller e away
   float rate = 1, lower_bound, bias[2] = {};
 
-  DEVICE GateFormula(const ChannelWalk& common, int head) : lower_bound(common.lower_bound) {
+  DEVICE GateFormula(const ChannelPass& common, int head) : lower_bound(common.lower_bound) {
     if (FORMULA == GIVEN) return;
     const GateParameters& own = common.parameters[head];
     rate = fast_exp2(own.A_log * LOG2_E);
@@ -118,7 +118,7 @@ struct GateFormula {
   }
 };
 template <class Use>
-DEVICE void with_formula(const ChannelWalk& common, int head, Use use) {
+DEVICE void with_formula(const ChannelPass& common, int head, Use use) {
 #ifdef ONLY_FORMULA
   return use(GateFormula<Formula(ONLY_FORMULA)>(common, head));
 #endif
@@ -171,7 +171,7 @@ struct Decays {
   Accumulator<CHUNK> running;
   float total[2];
 
-  DEVICE Decays(const ChannelWalk& common, int head, Box (&gates)[2], int rows)
+  DEVICE Decays(const ChannelPass& common, int head, Box (&gates)[2], int rows)
       : running(GateTile(common).read(gates)), total{} {
     with_formula(common, head, [&](auto formula) {
       UNROLL for (int i = 0; i < 32; ++i)

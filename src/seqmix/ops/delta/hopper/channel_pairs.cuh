@@ -1,6 +1,6 @@
 // The products of a chunk's pairs of tokens, with a decay per channel inside the sums, for channel_forward.cu.
 #pragma once
-#include "channel_walk.cuh"
+#include "channel_operands.cuh"
 
 // `Blocks::step` for each key channel, in FORMAT. The last row is all ones.
 struct alignas(4) BlockSteps {
@@ -11,9 +11,9 @@ struct alignas(4) BlockSteps {
 struct Pairer {
   const Decayed& decayed;
   const Box (&keys)[2][2];
-  const int half;
+  const int wg;
 
-  DEVICE const Box* rows() const { return decayed.boxes[MAPS ? K_IN : half]; }
+  DEVICE const Box* rows() const { return decayed.boxes[TRANSITIONS ? K_IN : wg]; }
 
   template <int N>
   DEVICE void find(Accumulator<N>& pairs, Use columns, int first = 0) const {
@@ -24,12 +24,12 @@ struct Pairer {
   // A warp's rows are one block. They go back from its middle to that of each earlier block, and meet that block there.
   DEVICE void by_blocks(Accumulator<CHUNK>& pairs, const Decays& decays, BlockSteps& steps) const {
     const Blocks blocks(decays);
-    decayed.write<MAPS, K_OUT>(keys, half, [&](int use, int pair) {
+    decayed.write<TRANSITIONS, K_OUT>(keys, wg, [&](int use, int pair) {
       return powers(blocks.since_middle(decays, pair) * (use == K_OUT ? -1.f : 1.f));
     });
     UNROLL for (int i = 0; i < 2 * BLOCKS; ++i) {
       const u32 step = pack<FORMAT>(i / 2 + 1 < BLOCKS ? blocks.step(i / 2, i % 2) : 1, 0);
-      if (lane() % 4 == 0) steps.factors[i / 2][64 * half + own_row(i % 2)] = step;
+      if (lane() % 4 == 0) steps.factors[i / 2][64 * wg + own_row(i % 2)] = step;
     }
     publish();
 
@@ -52,7 +52,7 @@ struct Pairer {
 
   DEVICE void by_levels(Accumulator<CHUNK>& pairs, const Decays& decays) const {
     NO_UNROLL for (Level level = {0}; level.number < LEVELS; ++level.number) {
-      decayed.write<MAPS, K_IN>(keys, half, [&](int, int pair) { return decays.level_factors(level, pair); });
+      decayed.write<TRANSITIONS, K_IN>(keys, wg, [&](int, int pair) { return decays.level_factors(level, pair); });
       publish();
       UNROLL for (int first = 0; first < CHUNK; first += 32) {  // there are no registers for all columns at once
         Accumulator<32> all;

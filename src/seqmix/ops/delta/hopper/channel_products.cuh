@@ -16,24 +16,24 @@ template <class Pairs>
 struct Term {
   DecayedHalf& x;
   Pairs pairs;
-  Unit unit;  // of the pairs
+  Scale scale;  // of the pairs
 };
 template <class Pairs>
-Term(DecayedHalf&, Pairs, Unit) -> Term<Pairs>;
+Term(DecayedHalf&, Pairs, Scale) -> Term<Pairs>;
 
 // For factors that all tokens take around one point.
 struct WholeProducts {
   template <class... Terms>
   DEVICE void sum(Accumulator<CHUNK>& d, Terms... terms) const {
     Into into = OVERWRITE;
-    ((gemm(d, into, terms.x, terms.pairs, terms.x.unit * terms.unit), into = ADD), ...);
+    ((gemm(d, into, terms.x, terms.pairs, terms.x.scale * terms.scale), into = ADD), ...);
     gemm_wait<0>(d);
   }
 };
 
 // For factors around the middle of each token's own block. A block of the operand reaches its own block of the result,
 // and the later ones along the pairs or the earlier ones MN_MAJOR them. So the blocks come one at a time, farthest
-// first, and before each, the sums that it reaches are taken to its middle. It takes no units.
+// first, and before each, the sums that it reaches are taken to its middle. It takes no scales.
 struct BlockProducts {
   bool one_middle;
   float steps[BLOCKS - 1][2];

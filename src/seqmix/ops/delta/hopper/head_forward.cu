@@ -15,7 +15,7 @@ struct Arguments {
 constexpr u32 KEY_STAGES = 3, STAGES = 2;
 
 using Budget = RegisterBudget<2, SCALED ? 104 : 120>;
-// The state's warps that take a side job. The preparing warpgroup sets the pace, so it takes none.
+// The state's warps that take a side task. The preparing warpgroup sets the pace, so it takes none.
 enum Role { LOADS_KEYS = 1, KEEPS_INVERSE = 5, PREFETCHES = 6 };
 
 struct Barriers {
@@ -37,49 +37,49 @@ struct Shared {
   SavedState state;
   Factors factors[KEY_STAGES];
   Barriers barriers;
-  Tour tour;
+  StreamKScheduler scheduler;
   AllRows<1> whole_scores;
   AllRows<2> whole_state[2];
-  float score_units[STAGES];
+  float score_scales[STAGES];
 };
 
-DEVICE void load_keys(const Arguments& args, const Piece& piece, Shared& shared, int chunk) {
-  if (chunk >= piece.chunks) return;
+DEVICE void load_keys(const Arguments& args, const UniformWorkTile& work, Shared& shared, int chunk) {
+  if (chunk >= work.chunks) return;
   const int stage = chunk % KEY_STAGES;
-  const u32 mbarrier = shared.barriers.keys_loaded.expect_tx(chunk, (MAPS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
-  args.k.load<2>(shared.k[stage], piece.keys(chunk), mbarrier);
-  if (!MAPS) args.q.load<2>(shared.q[stage], piece.keys(chunk), mbarrier);
-  bulk_load(address_of(&shared.factors[stage]), args.walk.factors + piece.entry(chunk), GATE_BYTES, mbarrier);
+  const u32 mbarrier = shared.barriers.keys_loaded.expect_tx(chunk, (TRANSITIONS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
+  args.k.load<2>(shared.k[stage], work.keys(chunk), mbarrier);
+  if (!TRANSITIONS) args.q.load<2>(shared.q[stage], work.keys(chunk), mbarrier);
+  bulk_load(address_of(&shared.factors[stage]), args.state_pass.factors + work.entry(chunk), GATE_BYTES, mbarrier);
 }
 
-DEVICE void load_values(const Arguments& args, const Piece& piece, Shared& shared, int half, int chunk) {
-  if (chunk >= piece.chunks || piece.from_identity) return;
-  const u32 mbarrier = shared.barriers.values_loaded[half].expect_tx(chunk, BOX_BYTES);
-  args.v.load<1>(&shared.v[half][chunk % STAGES], piece.values(chunk, half), mbarrier);
+DEVICE void load_values(const Arguments& args, const UniformWorkTile& work, Shared& shared, int wg, int chunk) {
+  if (chunk >= work.chunks || work.from_identity) return;
+  const u32 mbarrier = shared.barriers.values_loaded[wg].expect_tx(chunk, BOX_BYTES);
+  args.v.load<1>(&shared.v[wg][chunk % STAGES], work.values(chunk, wg), mbarrier);
 }
 
-DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& shared) {
+DEVICE void prepare_chunks(const Arguments& args, const UniformWorkTile& work, Shared& shared) {
   if (leads_warpgroup()) {
-    load_keys(args, piece, shared, 0);
-    load_keys(args, piece, shared, 1);
+    load_keys(args, work, shared, 0);
+    load_keys(args, work, shared, 1);
   }
-  for (int chunk = 0; chunk < piece.chunks; ++chunk) {
+  for (int chunk = 0; chunk < work.chunks; ++chunk) {
     Box* q = shared.q[chunk % KEY_STAGES];
     Box* k = shared.k[chunk % KEY_STAGES];
     Factors& factors = shared.factors[chunk % KEY_STAGES];
     if (chunk >= STAGES) shared.barriers.consumed.wait(chunk - STAGES);
     shared.barriers.keys_loaded.wait(chunk);
-    if (piece.rows(chunk) < CHUNK) {
-      for (int half = 0; half < 2; ++half) {
-        clear_tail(q[half], piece.rows(chunk));
-        clear_tail(k[half], piece.rows(chunk));
+    if (work.rows(chunk) < CHUNK) {
+      for (int wg = 0; wg < 2; ++wg) {
+        clear_tail(q[wg], work.rows(chunk));
+        clear_tail(k[wg], work.rows(chunk));
       }
       sync_warpgroup();
     }
 
     Accumulator<CHUNK> with_q, with_k;
-    if constexpr (MAPS) with_q = {};
-    find_factors(args.walk, factors, q, k, with_q, with_k);
+    if constexpr (TRANSITIONS) with_q = {};
+    find_factors(args.state_pass, factors, q, k, with_q, with_k);
     sync_warpgroup();
     gemm_wait<0>(with_q);
 
@@ -90,10 +90,10 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
       with_q.set(pair, depth.at_least(0, pair, with_q[pair] * weight * factors.q_norm[row]));
       with_k.set(pair, depth.at_least(1, pair, with_k[pair] * weight * -factors.k_norm[row]));
     }
-    if constexpr (!MAPS) {
+    if constexpr (!TRANSITIONS) {
       const auto scores = narrowed(shared.whole_scores, with_q);
       store(&shared.scores[chunk % STAGES], scores);
-      keep_unit(&shared.score_units[chunk % STAGES], scores.unit);
+      save_scale(&shared.score_scales[chunk % STAGES], scores.scale);
     }
     store(&shared.scratch, to_fragments<FP16>(with_k));
     invert(shared.scratch, diagonal_block(with_k), shared.inverse[chunk % STAGES]);
@@ -102,26 +102,26 @@ DEVICE void prepare_chunks(const Arguments& args, const Piece& piece, Shared& sh
   }
 }
 
-DEVICE void keep_inverse(const Arguments& args, const Piece& piece, Shared& shared, int chunk) {
-  bulk_store(args.walk.inverses + piece.entry(chunk), address_of(&shared.inverse[chunk % STAGES]), BOX_BYTES);
-  keep_factors(args.walk.factors[piece.entry(chunk)], shared.factors[chunk % KEY_STAGES]);
+DEVICE void keep_inverse(const Arguments& args, const UniformWorkTile& work, Shared& shared, int chunk) {
+  bulk_store(args.state_pass.inverses + work.entry(chunk), address_of(&shared.inverse[chunk % STAGES]), BOX_BYTES);
+  keep_factors(args.state_pass.factors[work.entry(chunk)], shared.factors[chunk % KEY_STAGES]);
   tma_store_commit();
 }
 
-DEVICE void prefetch(const Arguments& args, const Piece& piece, int chunk) {
-  if (chunk < piece.chunks && !piece.from_identity) args.v.prefetch<2>(piece.values(chunk));
+DEVICE void prefetch(const Arguments& args, const UniformWorkTile& work, int chunk) {
+  if (chunk < work.chunks && !work.from_identity) args.v.prefetch<2>(work.values(chunk));
 }
 
-DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& shared, int half) {
-  const bool keeps_states = !MAPS && args.walk.states;
-  if (leads_warpgroup()) load_values(args, piece, shared, half, 0);
-  State state = first_state(args.walk.course, shared.tour, half);
-  for (int chunk = 0; chunk < piece.chunks; ++chunk) {
+DEVICE void carry_state(const Arguments& args, const UniformWorkTile& work, Shared& shared, int wg) {
+  const bool keeps_states = !TRANSITIONS && args.state_pass.states;
+  if (leads_warpgroup()) load_values(args, work, shared, wg, 0);
+  State state = first_state(args.state_pass.params, shared.scheduler, wg);
+  for (int chunk = 0; chunk < work.chunks; ++chunk) {
     const Box* q = shared.q[chunk % KEY_STAGES];
     const Box* k = shared.k[chunk % KEY_STAGES];
     const Factors& factors = shared.factors[chunk % KEY_STAGES];
-    Box& values = shared.v[half][chunk % STAGES];
-    if (!MAPS) state_rows(args.walk.course, shared.tour, half).store_snapshots(chunk * CHUNK, state);
+    Box& values = shared.v[wg][chunk % STAGES];
+    if (!TRANSITIONS) state_rows(args.state_pass.params, shared.scheduler, wg).store_snapshots(chunk * CHUNK, state);
     auto entering = narrowed(shared.whole_state[chunk % 2], state);
     shared.barriers.keys_loaded.wait(chunk);
     const float decay = factors.decay();
@@ -129,46 +129,47 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
     state.pin_all();
     shared.barriers.prepared.wait(chunk);
 
-    Accumulator<CHUNK> errors, out;  // both transposed, like the state
-    gemm(errors, OVERWRITE, entering, k_major(k), entering.unit);
-    if constexpr (!MAPS) gemm(out, OVERWRITE, entering, k_major(q), entering.unit);
-    if (leads_warp(KEEPS_INVERSE) && keeps_states && piece.slice == 0) keep_inverse(args, piece, shared, chunk);
-    if (leads_warp(PREFETCHES)) prefetch(args, piece, chunk + 2);
+    Accumulator<CHUNK> v_new, out;  // both transposed, like the state
+    gemm(v_new, OVERWRITE, entering, k_major(k), entering.scale);
+    if constexpr (!TRANSITIONS) gemm(out, OVERWRITE, entering, k_major(q), entering.scale);
+    if (leads_warp(KEEPS_INVERSE) && keeps_states && work.slice == 0) keep_inverse(args, work, shared, chunk);
+    if (leads_warp(PREFETCHES)) prefetch(args, work, chunk + 2);
     if (leads_warpgroup()) tma_store_wait<0>();
-    if (!piece.from_identity) {
-      shared.barriers.values_loaded[half].wait(chunk);
-      if (piece.rows(chunk) < CHUNK) clear_tail(values, piece.rows(chunk));
+    if (!work.from_identity) {
+      shared.barriers.values_loaded[wg].wait(chunk);
+      if (work.rows(chunk) < CHUNK) clear_tail(values, work.rows(chunk));
     }
     sync_warpgroup();  // the last chunk's output and state have left
-    if (leads_warpgroup()) load_values(args, piece, shared, half, chunk + 1);
+    if (leads_warpgroup()) load_values(args, work, shared, wg, chunk + 1);
     if (leads_warp(LOADS_KEYS)) {
       if (chunk > 0) shared.barriers.consumed.wait(chunk - 1);
-      load_keys(args, piece, shared, chunk + 2);
+      load_keys(args, work, shared, chunk + 2);
     }
-    if constexpr (MAPS)
-      gemm_wait<0>(errors);
+    if constexpr (TRANSITIONS)
+      gemm_wait<0>(v_new);
     else
-      gemm_wait<0>(errors, out);
-    if (keeps_states) store(shared.state.boxes[half], entering);
-    if (keeps_states && half == 0) keep_unit(&args.walk.units[piece.slice_entry(chunk)].state, entering.unit);
+      gemm_wait<0>(v_new, out);
+    if (keeps_states) store(shared.state.boxes[wg], entering);
+    if (keeps_states && wg == 0)
+      save_scale(&args.state_pass.operand_scales[work.slice_entry(chunk)].state, entering.scale);
 
     Fragments<FORMAT, CHUNK> v = {};
-    if (!piece.from_identity) v = load<true, FORMAT>(values);
-    errors.fill([&](int pair) { return v[pair] - errors[pair] * at_columns(factors.k_in, pair); });
+    if (!work.from_identity) v = load<true, FORMAT>(values);
+    v_new.fill([&](int pair) { return v[pair] - v_new[pair] * at_columns(factors.k_in, pair); });
     Solve solve;
-    solve.start(errors, k_major(&shared.inverse[chunk % STAGES]));
-    if constexpr (!MAPS) out.fill([&](int pair) { return out[pair] * at_columns(factors.q_in, pair); });
-    gemm_wait<0>(errors);
-    solve.result(errors);
+    solve.start(v_new, k_major(&shared.inverse[chunk % STAGES]));
+    if constexpr (!TRANSITIONS) out.fill([&](int pair) { return out[pair] * at_columns(factors.q_in, pair); });
+    gemm_wait<0>(v_new);
+    solve.result(v_new);
 
-    if constexpr (!MAPS) {
-      auto read = narrowed(EachRow{}, errors);
-      const Unit unit = read.unit * unit_at(&shared.score_units[chunk % STAGES]);
-      gemm(out, ADD, read, k_major(&shared.scores[chunk % STAGES]), unit);
+    if constexpr (!TRANSITIONS) {
+      auto read = narrowed(EachRow{}, v_new);
+      const Scale scale = read.scale * scale_at(&shared.score_scales[chunk % STAGES]);
+      gemm(out, ADD, read, k_major(&shared.scores[chunk % STAGES]), scale);
     }
-    auto written = narrowed<CHUNK>(EachRow{}, [&](int pair) { return errors[pair] * at_columns(factors.k_out, pair); });
-    gemm(state, ADD, written, mn_major(k), written.unit);
-    if constexpr (!MAPS) {
+    auto written = narrowed<CHUNK>(EachRow{}, [&](int pair) { return v_new[pair] * at_columns(factors.k_out, pair); });
+    gemm(state, ADD, written, mn_major(k), written.scale);
+    if constexpr (!TRANSITIONS) {
       gemm_wait<1>(out);
       store<true>(&values, to_fragments<FORMAT>(out));
       fence_async_proxy();
@@ -177,33 +178,33 @@ DEVICE void carry_state(const Arguments& args, const Piece& piece, Shared& share
     gemm_wait<0>(state);
     if (leads_warp(KEEPS_INVERSE)) tma_store_wait<0>();
     if (lane() == 0) shared.barriers.consumed.arrive(chunk);
-    if constexpr (!MAPS) {
-      if (args.out.data) args.out.store(piece.values(chunk, half), values, piece.rows(chunk));
+    if constexpr (!TRANSITIONS) {
+      if (args.out.data) args.out.store(work.values(chunk, wg), values, work.rows(chunk));
       if (leads_warpgroup()) {
-        Box* kept = args.walk.states[piece.slice_entry(chunk)].boxes[half];
-        if (keeps_states) bulk_store(kept, address_of(shared.state.boxes[half]), 2 * BOX_BYTES);
+        Box* kept = args.state_pass.states[work.slice_entry(chunk)].boxes[wg];
+        if (keeps_states) bulk_store(kept, address_of(shared.state.boxes[wg]), 2 * BOX_BYTES);
         tma_store_commit();
       }
     }
   }
-  store_last_state(args.walk.course, shared.tour, half, state);
+  store_last_state(args.state_pass.params, shared.scheduler, wg, state);
 }
 
 KERNEL(seqmix_delta_head_forward, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   const auto next = [&](bool is_first) {
-    return next_part<Budget::THREADS, /*REVERSED=*/false>(args.walk, shared, is_first);
+    return next_work_tile<Budget::THREADS, /*REVERSED=*/false>(args.state_pass, shared, is_first);
   };
   if (!next(true)) return;
   if (Budget::is_producer()) {
     Budget::become_producer();
     do {
-      prepare_chunks(args, Piece(args.walk.course, shared.tour.part), shared);
+      prepare_chunks(args, UniformWorkTile(args.state_pass.params, shared.scheduler.work_tile), shared);
     } while (next(false));
   } else {
     Budget::become_consumer();
     do {
-      carry_state(args, Piece(args.walk.course, shared.tour.part), shared, warpgroup());
+      carry_state(args, UniformWorkTile(args.state_pass.params, shared.scheduler.work_tile), shared, warpgroup());
       if (leads_warpgroup()) tma_store_wait<0>();
     } while (next(false));
   }

@@ -25,12 +25,13 @@ DEVICE void sum_radial(float* sums, const Accumulator<64>& gradient, const Fragm
 }
 
 // Removes the part of a gradient that would only change the row's norm, and zeroes the rows past the end.
-DEVICE void stage_gradient(const Walk& walk, Box& box, const Accumulator<64>& gradient, const Fragments<FORMAT, 64>& x,
-                           const float (&radial)[2][CHUNK], const float* norms, float scale, int rows) {
+DEVICE void stage_gradient(const StatePass& state_pass, Box& box, const Accumulator<64>& gradient,
+                           const Fragments<FORMAT, 64>& x, const float (&radial)[2][CHUNK], const float* norms,
+                           float scale, int rows) {
   constexpr u32 MINUS_ZEROS = 0x80008000;  // adding them changes no bit
   float along_x[2];
   UNROLL for (int i = 0; i < 2; ++i) {
-    const float norm = scale == 0 || !walk.normalize ? 0 : norms[own_row(i)] * fast_rcp(scale);
+    const float norm = scale == 0 || !state_pass.normalize ? 0 : norms[own_row(i)] * fast_rcp(scale);
     along_x[i] = (radial[0][own_row(i)] + radial[1][own_row(i)]) * norm * norm;
   }
   auto result = fragments<FORMAT, 64>([&](int pair) { return gradient[pair] - x[pair] * along_x[pair % 2]; });
@@ -57,30 +58,30 @@ DEVICE void store_token_gradients(const Sums& sums, const Factors& factors, Toke
   tokens.beta[token] = beta > CLEAR_BETA ? sums.own[1][token] * fast_rcp(beta) : columns + sums.own[0][token] + carried;
 }
 
-// The blocks of a team share q and k, and sum their gradients in global memory, in one order. The first stores each
-// chunk's, and each of the others adds its own once the one before has. Only a warpgroup's leader waits or tells.
-struct Turns {
-  const Course& course;
-  const Tour& tour;
-  const int half;
+// The blocks of a CTA group share q and k, and sum their gradients in global memory, in one order. The first stores
+// each chunk's, and each of the others adds its own once the one before has. Only a warpgroup's leader waits or tells.
+struct GradientSemaphore {
+  const SchedulerParams& params;
+  const StreamKScheduler& scheduler;
+  const int wg;
 
-  DEVICE int member() const { return tour.member; }
-  DEVICE void take(int step) const {
-    if (warp_uniform(warp() == 0 && member() > 0))
-      semaphore_wait_warp(&course.counts[tour.ticket - 1].chunks_done[half], tour.chunks_before + step + 1);
+  DEVICE int cta_rank() const { return scheduler.cta_rank; }
+  DEVICE void acquire(int iter) const {
+    if (warp_uniform(warp() == 0 && cta_rank() > 0))
+      semaphore_wait_warp(&params.semaphores[scheduler.ticket - 1].chunks_done[wg], scheduler.chunks_before + iter + 1);
   }
-  // Tells that so many steps' sums are done. It waits for them, so it comes well after the last has started.
-  DEVICE void pass(int steps) const {
-    if (leads_warpgroup() && member() + 1 < course.team) {
+  // Tells that so many iterations' sums are done. It waits for them, so it comes well after the last has started.
+  DEVICE void release(int iters) const {
+    if (leads_warpgroup() && cta_rank() + 1 < params.cta_group_size) {
       tma_store_complete();
-      semaphore_release(&course.counts[tour.ticket].chunks_done[half], tour.chunks_before + steps);
+      semaphore_release(&params.semaphores[scheduler.ticket].chunks_done[wg], scheduler.chunks_before + iters);
     }
     sync_warp();
   }
   DEVICE void store(const Tensor& sums, Position at, Box& box, int rows) const {
-    at.head = tour.bundle;
-    at.channel = 64 * half;
-    if (warp_uniform(member()) == 0) return sums.store(at, box, rows);
+    at.head = scheduler.work_group;
+    at.channel = 64 * wg;
+    if (warp_uniform(cta_rank()) == 0) return sums.store(at, box, rows);
     if (leads_warpgroup()) tma_reduce_add(sums.map, at, address_of(&box));
   }
 };

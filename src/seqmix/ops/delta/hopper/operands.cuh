@@ -1,7 +1,7 @@
 // Rounding what a kernel has computed to a product's 16-bit operand.
 //
-// States and gradients outgrow float16 at both ends. So a float16 operand is divided by a unit that brings its largest
-// element to 2^14, and the product is multiplied by that unit in float32. In bfloat16 all of this compiles to nothing.
+// States and gradients outgrow float16 at both ends. So a float16 operand is divided by a scale that brings its largest
+// element to 2^14, and the product is multiplied by that scale in float32. In bfloat16 all of this compiles to nothing.
 #pragma once
 #include "pipeline.cuh"
 
@@ -19,19 +19,19 @@ DEVICE void publish() {
 
 constexpr bool SCALED = FORMAT == FP16;
 constexpr float LARGEST_OPERAND = 16384;  // which leaves two bits below float16's limit
-constexpr float LEAST_TOP = 1e-30f;       // so that a tile of zeros has a unit too
+constexpr float LEAST_TOP = 1e-30f;       // so that a tile of zeros has a scale too
 
 // For this thread's two rows.
-struct Unit {
+struct Scale {
   float rows[2] = {1, 1};
-  DEVICE Unit operator*(Unit other) const { return {rows[0] * other.rows[0], rows[1] * other.rows[1]}; }
+  DEVICE Scale operator*(Scale other) const { return {rows[0] * other.rows[0], rows[1] * other.rows[1]}; }
 };
-DEVICE Unit unit_at(const float* kept) { return SCALED ? Unit{*kept, *kept} : Unit{}; }
-DEVICE void keep_unit(float* kept, Unit unit) {
-  if (SCALED && leads_warpgroup()) *kept = unit.rows[0];
+DEVICE Scale scale_at(const float* kept) { return SCALED ? Scale{*kept, *kept} : Scale{}; }
+DEVICE void save_scale(float* kept, Scale scale) {
+  if (SCALED && leads_warpgroup()) *kept = scale.rows[0];
 }
 
-// Who shares a unit. A left operand's rows can each have their own, but any other operand needs one for all.
+// Who shares a scale. A left operand's rows can each have their own, but any other operand needs one for all.
 struct EachRow {
   DEVICE void gather(const float (&)[2]) const {}
   DEVICE float largest(float own) const { return quad_max(own); }
@@ -57,7 +57,7 @@ struct AllRows {
 
 // For the elements of a tile in registers.
 template <int N, class Sharing, class Tile>
-DEVICE Unit unit_of(Sharing&& share, const Tile& x) {
+DEVICE Scale scale_of(Sharing&& share, const Tile& x) {
   float top[2] = {LEAST_TOP, LEAST_TOP};
   UNROLL for (int pair = 0; pair < N / 4; ++pair)
     top[pair % 2] = fmaxf(fmaxf(top[pair % 2], fabsf(x[pair].x)), fabsf(x[pair].y));
@@ -67,8 +67,8 @@ DEVICE Unit unit_of(Sharing&& share, const Tile& x) {
 
 template <Format F, int N>
 struct Narrowed : Fragments<F, N> {
-  Unit unit;
-  DEVICE Pair value(int pair) const { return (*this)[pair] * unit.rows[pair % 2]; }
+  Scale scale;
+  DEVICE Pair value(int pair) const { return (*this)[pair] * scale.rows[pair % 2]; }
 };
 
 template <int N, Format F = FORMAT, class Sharing, class Function>
@@ -78,9 +78,9 @@ DEVICE Narrowed<F, N> narrowed(Sharing&& share, Function of_pair) {
   } else {
     Accumulator<N> x;
     x.fill(of_pair);
-    const Unit unit = unit_of<N>(share, x);
-    const float up[2] = {fast_rcp(unit.rows[0]), fast_rcp(unit.rows[1])};
-    return {fragments<F, N>([&](int pair) { return x[pair] * up[pair % 2]; }), unit};
+    const Scale scale = scale_of<N>(share, x);
+    const float up[2] = {fast_rcp(scale.rows[0]), fast_rcp(scale.rows[1])};
+    return {fragments<F, N>([&](int pair) { return x[pair] * up[pair % 2]; }), scale};
   }
 }
 template <Format F = FORMAT, int N, class Sharing>
@@ -96,16 +96,16 @@ DEVICE void start_gemm(Accumulator<N>& d, Into into, A& a, B b) {
   else
     gemm<TERMS, FORMAT>(d, into, a, b);
 }
-// For operands whose units multiply to `unit`. In float16 this waits for the product, and so for all earlier ones.
+// For operands whose scales multiply to `scale`. In float16 this waits for the product, and so for all earlier ones.
 template <int TERMS = 0, int N, class A, class B>
-DEVICE void gemm(Accumulator<N>& d, Into into, A&& a, B b, Unit unit) {
+DEVICE void gemm(Accumulator<N>& d, Into into, A&& a, B b, Scale scale) {
   if constexpr (!SCALED) return start_gemm<TERMS>(d, into, a, b);
   UNROLL for (int first = 0; first < N / 4; first += 16, b = b.next_box()) {
-    Accumulator<64> part;
-    start_gemm<TERMS>(part, OVERWRITE, a, b);
-    gemm_wait<0>(part);
+    Accumulator<64> term_sums;
+    start_gemm<TERMS>(term_sums, OVERWRITE, a, b);
+    gemm_wait<0>(term_sums);
     UNROLL for (int pair = 0; pair < 16; ++pair) {
-      const Pair term = part[pair] * unit.rows[pair % 2];
+      const Pair term = term_sums[pair] * scale.rows[pair % 2];
       d.set(first + pair, into == ADD ? d[first + pair] + term : term);
     }
   }
@@ -123,6 +123,6 @@ struct Solve {
     gemm(x, OVERWRITE, operand, inverse);
   }
   DEVICE void result(Accumulator<CHUNK>& x) const {
-    x.fill([&](int pair) { return x[pair] * operand.unit.rows[pair % 2]; });
+    x.fill([&](int pair) { return x[pair] * operand.scale.rows[pair % 2]; });
   }
 };

@@ -1,12 +1,12 @@
 """The Hopper kernels' sizes, and how they deal out the work. `scripts/fit recurrence-segments` fits it on an H100."""
 
-from seqmix.chunked import course
 from seqmix.chunked.geometry import Geometry
+from seqmix.chunked.hopper import scheduler
 from seqmix.chunked.problem import Problem, Step
 from seqmix.runtime.plans.symbols import arithmetic
 from seqmix.runtime.triton.launch import ceil_div
 
-KEYS, VALUES, CHUNK = 128, 64, 128  # of a strand's state, and between two states that are kept
+KEYS, VALUES, CHUNK = 128, 64, 128  # of a V slice's state, and between two states that are kept
 _LEAST_SEGMENT = 2 * CHUNK
 _FULL = 0.9  # of the processors: so many blocks count as filling the GPU
 
@@ -18,26 +18,26 @@ def geometry(p: Problem | Step) -> Geometry:
 
 
 @arithmetic
-def segment_length(processors: int, count: int, tokens: int, tracks: int, packed: bool) -> int:
+def segment_length(processors: int, count: int, tokens: int, state_tiles: int, packed: bool) -> int:
     """The tokens per segment if splitting time may fill the GPU better, else 0."""
     if packed and count > 1:
-        return course.packed_segment(processors, count, tokens, tracks, CHUNK)
+        return scheduler.packed_segment(processors, count, tokens, state_tiles, CHUNK)
     length = tokens // max(count, 1)
-    pieces = min(processors // max(count * tracks, 1), length // _LEAST_SEGMENT)
-    return ceil_div(length, pieces * CHUNK) * CHUNK if pieces > 1 else 0
+    segments = min(processors // max(count * state_tiles, 1), length // _LEAST_SEGMENT)
+    return ceil_div(length, segments * CHUNK) * CHUNK if segments > 1 else 0
 
 
-def halves(processors: int, key_heads: int, walks: int) -> bool:
+def halves(processors: int, key_heads: int, passes: int) -> bool:
     """Whether a backward takes half of the heads at a time. That halves the states' gradients that it must hold."""
-    return key_heads % 2 == 0 and walks >= 2 * _FULL * processors
+    return key_heads % 2 == 0 and passes >= 2 * _FULL * processors
 
 
 @arithmetic
-def members(processors: int, chunks: int, strands: int) -> int:
-    """Of the `strands` that share q and k, those whose gradients one job sums: all, unless that leaves few jobs."""
-    divisors = [n for n in range(strands, 0, -1) if strands % n == 0]
-    return next((n for n in divisors if chunks * (strands // n) >= _FULL * processors), 1)
+def members(processors: int, chunks: int, v_slices: int) -> int:
+    """Of the `v_slices` that share q and k, those whose gradients one work tile sums: all, unless that leaves few work tiles."""
+    divisors = [n for n in range(v_slices, 0, -1) if v_slices % n == 0]
+    return next((n for n in divisors if chunks * (v_slices // n) >= _FULL * processors), 1)
 
 
 def slower(p: Problem | Step, direction: str) -> str | None:
-    return course.slower_step(p) if isinstance(p, Step) else None
+    return scheduler.slower_step(p) if isinstance(p, Step) else None

@@ -1,16 +1,16 @@
 // Linear attention's gradients of q, k and the gates, for all chunks in parallel, from each chunk's entering state S
 // and its leaving state's gradient D. chunked/triton/gradients.py has the equations.
 //
-// A job is one chunk of one bundle of strands that share q and k. It takes its strands one after another, and sums
-// their gradients in registers. One warpgroup finds dQ and the other dK, as mirror images with their own tokens as
-// rows:
+// A work tile is one chunk of one work group of V slices that share q and k. It takes its V slices one after another,
+// and sums their gradients in registers. One warpgroup finds dQ and the other dK, as mirror images with their own
+// tokens as rows:
 //
 //   dQ += e^G (dO S^T) + (dO V^T * decay) W        dK += beta (e^(G_C - G) (V D^T) + (V dO^T * decay) Q)
 //
 // So each sums only along rows, and both find every pair's term of the gates' gradient from the same numbers.
-#include "strands.cuh"
+#include "v_slices.cuh"
 
-// Per token of a chunk and strand: see chunked/finishing.py.
+// Per token of a chunk and V slice: see chunked/shared_triton/finishing.py.
 struct TokenGradients {
   float running[CHUNK], carried[CHUNK], beta[CHUNK];
 };
@@ -28,7 +28,7 @@ struct Stage {
   Tile<CHUNK, VALUES> v, d_out;
   SavedState state, d_state;
 };
-// Per token of one strand: the parts of q . dQ and of k . dK, the latter without beta. Those of pairs lack the scale.
+// Per token of one V slice: the parts of q . dQ and of k . dK, the latter without beta. Those of pairs lack the scale.
 struct Sums {
   float through_state[2][CHUNK], through_pairs[2][CHUNK];
   float own[CHUNK];  // of k . dK, through the key's own query
@@ -40,71 +40,72 @@ struct Shared {
   Gates gates[STAGES];
   Sums sums[STAGES];
   Pipeline<1> keys;
-  Pipeline<STAGES> strands;
+  Pipeline<STAGES> v_slices;
   MBarriers<STAGES> summed;
   MBarriers<1> landed;
 };
 
-struct Job {
-  Work chunk;
-  int tile_id, bundle;
-  int number, first_step;  // among this block's jobs, and among their strands
+struct GradientTile {
+  Segment chunk;
+  int tile_id, work_group;
+  int number, first_iter;  // among this block's work tiles, and among their V slices
 
   DEVICE Position keys(const Arguments& args) const {
-    return {chunk.batch, chunk.start, bundle * args.members / (args.course.group * args.course.slices), 0};
+    return {chunk.batch, chunk.start, work_group * args.members / (args.params.group * args.params.slices), 0};
   }
-  DEVICE Strand strand(const Arguments& args, int member) const {
-    return {args.course, bundle * args.members + member};
+  DEVICE VSlice v_slice(const Arguments& args, int member) const {
+    return {args.params, work_group * args.members + member};
   }
 };
 
-// A block takes every `blocks`-th job.
+// A block takes every `blocks`-th work tile.
 template <class Take>
-DEVICE void each_job(const Arguments& args, Take take) {
-  for (int index = block_index(), number = 0; index < args.course.tile_ids * args.bundles; index += args.blocks) {
-    const int tile_id = index / args.bundles;
-    const Work listed = args.course.chunk(tile_id);
-    const Work chunk = {warp_uniform(listed.batch), warp_uniform(listed.start), warp_uniform(listed.length)};
+DEVICE void each_work_tile(const Arguments& args, Take take) {
+  for (int index = block_index(), number = 0; index < args.params.tile_ids * args.work_groups; index += args.blocks) {
+    const int tile_id = index / args.work_groups;
+    const Segment listed = args.params.chunk(tile_id);
+    const Segment chunk = {warp_uniform(listed.batch), warp_uniform(listed.start), warp_uniform(listed.length)};
     if (chunk.length == 0) continue;
-    take(Job{chunk, tile_id, args.first_bundle + index % args.bundles, number, number * args.members});
+    take(GradientTile{chunk, tile_id, args.first_work_group + index % args.work_groups, number, number * args.members});
     ++number;
   }
 }
 
-// q and k have room only when the job before has ended. Until then they go to the L2 cache, and its first strand to its
-// buffer.
-DEVICE void load_jobs(const Arguments& args, Shared& shared) {
+// q and k have room only when the work tile before has ended. Until then they go to the L2 cache, and its first V slice
+// to its buffer.
+DEVICE void load_work_tiles(const Arguments& args, Shared& shared) {
   ClearingLoader loader{shared.landed};
-  each_job(args, [&](const Job& job) {
-    const UsableRows usable = {job.chunk.length, nullptr};
-    const bool ragged = args.course.work && job.chunk.length < CHUNK;  // TMA pads a dense sequence
+  each_work_tile(args, [&](const GradientTile& work) {
+    const UsableRows usable = {work.chunk.length, nullptr};
+    const bool ragged = args.params.segment_table && work.chunk.length < CHUNK;  // TMA pads a dense sequence
     if (lane() == 0) {
-      args.q.prefetch<2>(job.keys(args));
-      args.k.prefetch<2>(job.keys(args));
+      args.q.prefetch<2>(work.keys(args));
+      args.k.prefetch<2>(work.keys(args));
     }
     NO_UNROLL for (int member = 0; member < args.members; ++member) {
-      const int step = job.first_step + member;
-      const Strand strand = job.strand(args, member);
-      Stage& stage = shared.stages[step % STAGES];
-      const auto load_strand = [&](u32 mbarrier) {
-        const Position at = {job.chunk.batch, job.chunk.start, strand.head, strand.first_value};
-        const Gates* gates = args.gates + i64(job.tile_id) * args.course.heads + strand.head;
-        bulk_load(address_of(&shared.gates[step % STAGES]), gates, sizeof(Gates), mbarrier);
+      const int iter = work.first_iter + member;
+      const VSlice v_slice = work.v_slice(args, member);
+      Stage& stage = shared.stages[iter % STAGES];
+      const auto load_v_slice = [&](u32 mbarrier) {
+        const Position at = {work.chunk.batch, work.chunk.start, v_slice.head, v_slice.first_value};
+        const Gates* gates = args.gates + i64(work.tile_id) * args.params.heads + v_slice.head;
+        bulk_load(address_of(&shared.gates[iter % STAGES]), gates, sizeof(Gates), mbarrier);
         args.v.load(stage.v, at, mbarrier);
         args.d_out.load(stage.d_out, at, mbarrier);
-        bulk_load(address_of(&stage.state), args.states.at(job.tile_id, strand), sizeof(SavedState), mbarrier);
-        bulk_load(address_of(&stage.d_state), args.d_states.at(job.tile_id, strand), sizeof(SavedState), mbarrier);
+        bulk_load(address_of(&stage.state), args.states.at(work.tile_id, v_slice), sizeof(SavedState), mbarrier);
+        bulk_load(address_of(&stage.d_state), args.d_states.at(work.tile_id, v_slice), sizeof(SavedState), mbarrier);
       };
-      shared.strands.producer_acquire(step);
-      loader.fill(shared.strands.full.at(step), sizeof(Stage) + sizeof(Gates), load_strand, ragged, usable, stage.v,
+      shared.v_slices.producer_acquire(iter);
+      loader.fill(shared.v_slices.full.at(iter), sizeof(Stage) + sizeof(Gates), load_v_slice, ragged, usable, stage.v,
                   stage.d_out);
       if (member > 0) continue;
       const auto load_keys = [&](u32 mbarrier) {
-        args.q.load(shared.q, job.keys(args), mbarrier);
-        args.k.load(shared.k, job.keys(args), mbarrier);
+        args.q.load(shared.q, work.keys(args), mbarrier);
+        args.k.load(shared.k, work.keys(args), mbarrier);
       };
-      shared.keys.producer_acquire(job.number);
-      loader.fill(shared.keys.full.at(job.number), 2 * sizeof(shared.q), load_keys, ragged, usable, shared.q, shared.k);
+      shared.keys.producer_acquire(work.number);
+      loader.fill(shared.keys.full.at(work.number), 2 * sizeof(shared.q), load_keys, ragged, usable, shared.q,
+                  shared.k);
     }
   });
 }
@@ -121,18 +122,18 @@ DEVICE void add_products(float (&sums)[8], Slab<ROWS>& a, Slab<ROWS>& b) {
   }
 }
 
-DEVICE void sum_tokens(const Arguments& args, Shared& shared, const Job& job, Strand strand, int step) {
-  Stage& stage = shared.stages[step % STAGES];
+DEVICE void sum_tokens(const Arguments& args, Shared& shared, const GradientTile& work, VSlice v_slice, int iter) {
+  Stage& stage = shared.stages[iter % STAGES];
   float terms[8] = {}, by_decay = 0;
   for (int i = 0; i < SavedState::SLABS; ++i) add_products(terms, stage.state.slabs[i], stage.d_state.slabs[i]);
   UNROLL for (float term : terms)
     by_decay += term;
-  const Gates& gates = shared.gates[step % STAGES];
+  const Gates& gates = shared.gates[iter % STAGES];
   by_decay = warp_sum(by_decay) * fast_exp2(gates.log_decay[CHUNK - 1]);
 
-  const Sums& sums = shared.sums[step % STAGES];
-  TokenGradients& tokens = args.token_sums[i64(job.tile_id) * args.states.strands + strand.number];
-  shared.summed.wait(step);
+  const Sums& sums = shared.sums[iter % STAGES];
+  TokenGradients& tokens = args.token_sums[i64(work.tile_id) * args.states.v_slices + v_slice.number];
+  shared.summed.wait(iter);
   UNROLL for (int token = lane(); token < CHUNK; token += 32) {
     const float beta = gates.beta[token], carried = sums.through_state[1][token];
     const float pairs = sums.through_pairs[0][token] - beta * sums.through_pairs[1][token];
@@ -143,15 +144,16 @@ DEVICE void sum_tokens(const Arguments& args, Shared& shared, const Job& job, St
   }
 }
 
-DEVICE void sum_skip(const Arguments& args, Shared& shared, const Job& job, Strand strand, int step) {
+DEVICE void sum_skip(const Arguments& args, Shared& shared, const GradientTile& work, VSlice v_slice, int iter) {
   float terms[8] = {};
-  add_products(terms, shared.stages[step % STAGES].v.slabs[0], shared.stages[step % STAGES].d_out.slabs[0]);
-  const int value = strand.first_value + 8 * lane();
-  float* sums = args.skip_sums + (i64(job.tile_id) * args.course.heads + strand.head) * args.course.value_size + value;
+  add_products(terms, shared.stages[iter % STAGES].v.slabs[0], shared.stages[iter % STAGES].d_out.slabs[0]);
+  const int value = v_slice.first_value + 8 * lane();
+  float* sums =
+      args.skip_sums + (i64(work.tile_id) * args.params.heads + v_slice.head) * args.params.value_size + value;
   UNROLL for (int i = 0; i < 8; ++i) {
     terms[i] += shuffle_xor(terms[i], 8);
     terms[i] += shuffle_xor(terms[i], 16);
-    if (lane() < 8 && value < args.course.value_size) sums[i] = terms[i];
+    if (lane() < 8 && value < args.params.value_size) sums[i] = terms[i];
   }
 }
 
@@ -229,11 +231,11 @@ struct Consumer {
       dots[lower] += apart[lower] * to_middle[lower];
   }
 
-  DEVICE void take_strand(int step) {
-    const Stage& stage = shared.stages[u32(step) % STAGES];
-    const Gates& gates = shared.gates[u32(step) % STAGES];
-    Sums& sums = shared.sums[u32(step) % STAGES];
-    shared.strands.full.wait(step);
+  DEVICE void take_v_slice(int iter) {
+    const Stage& stage = shared.stages[u32(iter) % STAGES];
+    const Gates& gates = shared.gates[u32(iter) % STAGES];
+    Sums& sums = shared.sums[u32(iter) % STAGES];
+    shared.v_slices.full.wait(iter);
     UNROLL for (int block = 0; block < 2; ++block) {
       float edge[2], by_state[2], by_pairs[2];
       UNROLL for (int lower = 0; lower < 2; ++lower) {
@@ -257,21 +259,21 @@ struct Consumer {
       gemm_wait<0>(gradients[block]);
     }
     sync_warp();
-    if (lane() == 0) shared.summed.arrive(step);
+    if (lane() == 0) shared.summed.arrive(iter);
   }
 
   DEVICE void run() {
-    each_job(args, [&](const Job& job) {
+    each_work_tile(args, [&](const GradientTile& work) {
       gradients[0] = gradients[1] = {};
-      shared.keys.full.wait(job.number);
+      shared.keys.full.wait(work.number);
       find_products();
-      for (int step = job.first_step; step < job.first_step + args.members; ++step) take_strand(step);
-      shared.keys.consumer_release(job.number);
-      const int vectors = args.course.key_size / 8, shares = args.states.strands / args.members;
+      for (int iter = work.first_iter; iter < work.first_iter + args.members; ++iter) take_v_slice(iter);
+      shared.keys.consumer_release(work.number);
+      const int vectors = args.params.key_size / 8, shares = args.states.v_slices / args.members;
       UNROLL for (int block = 0; block < 2; ++block) {
-        const i64 token = i64(job.chunk.batch) * args.course.length + job.chunk.start + 64 * block;
-        Vector* first = (BY_KEY ? args.d_k : args.d_q) + (token * shares + job.bundle) * vectors;
-        store_rows(first, i64(shares) * vectors, job.chunk.length - 64 * block, args.course.key_size,
+        const i64 token = i64(work.chunk.batch) * args.params.length + work.chunk.start + 64 * block;
+        Vector* first = (BY_KEY ? args.d_k : args.d_q) + (token * shares + work.work_group) * vectors;
+        store_rows(first, i64(shares) * vectors, work.chunk.length - 64 * block, args.params.key_size,
                    to_fragments<BF16>(gradients[block]));
       }
     });
@@ -280,17 +282,17 @@ struct Consumer {
 
 DEVICE void produce(const Arguments& args, Shared& shared) {
   const int role = warp_uniform(warp());
-  if (role == LOADS) return load_jobs(args, shared);
+  if (role == LOADS) return load_work_tiles(args, shared);
   if (role != SUMS_TOKENS && (role != SUMS_SKIP || !args.skip_sums)) return;
-  each_job(args, [&](const Job& job) {
+  each_work_tile(args, [&](const GradientTile& work) {
     NO_UNROLL for (int member = 0; member < args.members; ++member) {
-      const int step = job.first_step + member;
-      shared.strands.full.wait(step);
+      const int iter = work.first_iter + member;
+      shared.v_slices.full.wait(iter);
       if (role == SUMS_TOKENS)
-        sum_tokens(args, shared, job, job.strand(args, member), step);
+        sum_tokens(args, shared, work, work.v_slice(args, member), iter);
       else
-        sum_skip(args, shared, job, job.strand(args, member), step);
-      shared.strands.consumer_release(step);
+        sum_skip(args, shared, work, work.v_slice(args, member), iter);
+      shared.v_slices.consumer_release(iter);
     }
   });
 }
@@ -299,7 +301,7 @@ KERNEL(seqmix_linear_gradients, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
     shared.keys.init(CONSUMER_WARPS);
-    shared.strands.init(args.skip_sums ? 2 : 1);  // the warp that sums the tokens first waits for the consumers
+    shared.v_slices.init(args.skip_sums ? 2 : 1);  // the warp that sums the tokens first waits for the consumers
     shared.summed.init(CONSUMER_WARPS);
     shared.landed.init(1);
     fence_async_proxy();

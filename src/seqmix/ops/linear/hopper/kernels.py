@@ -3,17 +3,17 @@
 import functools
 from pathlib import Path
 
-from seqmix.chunked import course
+from seqmix.chunked.hopper import scheduler
 from seqmix.ops.linear.hopper.config import CHUNK
 from seqmix.runtime.hopper.launch import NUMBERS, Kernel
 from seqmix.runtime.hopper.structs import Struct
 
-_KEPT = Struct("Kept", states="SavedState*", first_strand="int", strands="int")
-_WALK = Struct(
+_SAVED_STATES = Struct("SavedStates", states="SavedState*", first_v_slice="int", v_slices="int")
+_STATE_PASS = Struct(
     "Arguments",
     **dict.fromkeys(("q", "k", "values", "out"), "Tensor"),  # v and the output, or their gradients. out may be absent.
-    course=course.COURSE,
-    kept=_KEPT,  # the state that opens each chunk, in the walk's direction. Its states are null if none is kept.
+    params=scheduler.SCHEDULER_PARAMS,
+    kept=_SAVED_STATES,  # the state that opens each chunk, in the state pass's direction. Its states are null if none is kept.
     gates="const Gates*",  # for each chunk id and head
     skip=NUMBERS,
     skip_by_channel="int",
@@ -23,36 +23,41 @@ _WALK = Struct(
 _GRADIENTS = Struct(
     "Arguments",
     **dict.fromkeys(("q", "k", "v", "d_out"), "Tensor"),
-    course=course.COURSE,  # whose work has a piece for each chunk id
-    states=_KEPT,  # of all strands
-    d_states=_KEPT,
+    params=scheduler.SCHEDULER_PARAMS,  # whose work has a segment for each chunk id
+    states=_SAVED_STATES,  # of all V slices
+    d_states=_SAVED_STATES,
     gates="const Gates*",
-    d_q="Vector*",  # these two are contiguous, with a head for each bundle
+    d_q="Vector*",  # these two are contiguous, with a head for each work group
     d_k="Vector*",
-    token_sums="TokenGradients*",  # for each chunk id and strand
+    token_sums="TokenGradients*",  # for each chunk id and V slice
     skip_sums="float*",  # [chunk id, head, V], or null
-    first_bundle="int",
-    bundles="int",
-    members="int",  # the strands in a bundle
+    first_work_group="int",
+    work_groups="int",
+    members="int",  # the V slices in a work group
     blocks="int",
     scale="float",
 )
 
 
-def _kernel(job: str, arguments: Struct, macros: dict[str, int]) -> Kernel:
-    return Kernel(f"seqmix_linear_{job}", Path(__file__).parent / f"{job}.cu", arguments, macros, (course.INCLUDE,))
+def _kernel(name: str, arguments: Struct, macros: dict[str, int]) -> Kernel:
+    return Kernel(
+        f"seqmix_linear_{name}", Path(__file__).parent / f"{name}.cu", arguments, macros, (scheduler.INCLUDE,)
+    )
 
 
 @functools.cache
-def walk(backwards: bool, form: course.Form) -> Kernel:
-    return _kernel("walk", _WALK, course.macros(CHUNK, form) | {"BACKWARDS": backwards})
+def state_pass(backwards: bool, form: scheduler.Form) -> Kernel:
+    return _kernel("state_pass", _STATE_PASS, scheduler.macros(CHUNK, form) | {"BACKWARDS": backwards})
 
 
 @functools.cache
 def gradients() -> Kernel:
-    return _kernel("gradients", _GRADIENTS, course.macros(CHUNK, "plain"))
+    return _kernel("gradients", _GRADIENTS, scheduler.macros(CHUNK, "plain"))
 
 
 def family() -> list[Kernel]:
     """The usual ones."""
-    return [*(walk(backwards, form) for backwards in (False, True) for form in course.USUAL_FORMS), gradients()]
+    return [
+        *(state_pass(backwards, form) for backwards in (False, True) for form in scheduler.USUAL_FORMS),
+        gradients(),
+    ]

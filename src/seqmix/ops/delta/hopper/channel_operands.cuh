@@ -1,4 +1,4 @@
-// What KDA's two walks share: the decayed q and k that meet the state, and the form in which P and T are kept.
+// What KDA's two state passes share: the decayed q and k that meet the state, and the form in which P and T are kept.
 #pragma once
 #include "channel_gates.cuh"
 
@@ -7,23 +7,23 @@ enum Square { SCORES, INVERSE };
 
 // A chunk's q and k with their decays, [tokens, channels]. The two warpgroups write it together, and then `publish`.
 struct Decayed {
-  struct alignas(16) Scales {
-    float decay[KEY_SIZE];  // of the state: half of the chunk's if that is mild, and else all of it
-    float units[2];         // of q and of k
+  struct alignas(16) ChunkScales {
+    float decay[KEY_SIZE];    // of the state: half of the chunk's if that is mild, and else all of it
+    float operand_scales[2];  // of q and of k
     AllRows<2> whole[2];
   };
-  Box (&boxes)[3][2];  // [use][half]
-  Scales& scales;
+  Box (&boxes)[3][2];  // [use][wg]
+  ChunkScales& scales;
 
-  DEVICE Unit unit(int use) const { return unit_at(&scales.units[use != Q_IN]); }
+  DEVICE Scale scale(int use) const { return scale_at(&scales.operand_scales[use != Q_IN]); }
 
-  // In float16, this comes first. The units leave room for a mild chunk's largest factor. `keys` is [q, k][half].
+  // In float16, this comes first. The scales leave room for a mild chunk's largest factor. `keys` is [q, k][wg].
   template <bool WITH_Q>
-  DEVICE void find_units(const Box (&keys)[2][2], int half) const {
+  DEVICE void find_scales(const Box (&keys)[2][2], int wg) const {
     if constexpr (SCALED) {
       UNROLL for (int i = !WITH_Q; i < 2; ++i) {
-        const Unit unit = unit_of<CHUNK>(scales.whole[i], load<true, FORMAT>(keys[i][half]));
-        if (thread_index() == 0) scales.units[i] = unit.rows[0] * fast_exp2(-MILD / 2);
+        const Scale scale = scale_of<CHUNK>(scales.whole[i], load<true, FORMAT>(keys[i][wg]));
+        if (thread_index() == 0) scales.operand_scales[i] = scale.rows[0] * fast_exp2(-MILD / 2);
       }
       sync_block();
     }
@@ -31,31 +31,32 @@ struct Decayed {
 
   // The uses from FIRST to LAST. Sixteen tokens at a time, which needs few registers.
   template <int FIRST, int LAST, class Function>
-  DEVICE void write(const Box (&keys)[2][2], int half, Function factor) const {
-    const float up[2] = {SCALED ? fast_rcp(scales.units[0]) : 1, SCALED ? fast_rcp(scales.units[1]) : 1};
-    UNROLL for (int step = 0; step < 4; ++step) {
+  DEVICE void write(const Box (&keys)[2][2], int wg, Function factor) const {
+    const float up[2] = {SCALED ? fast_rcp(scales.operand_scales[0]) : 1,
+                         SCALED ? fast_rcp(scales.operand_scales[1]) : 1};
+    UNROLL for (int k_step = 0; k_step < 4; ++k_step) {
       Fragments<FORMAT, 16> raw[2];
       UNROLL for (int i = FIRST != Q_IN; i < 2; ++i)
-        ldmatrix<true>(raw[i].x, matrix_row<true>(&keys[i][half], step));
+        ldmatrix<true>(raw[i].x, matrix_row<true>(&keys[i][wg], k_step));
       Accumulator<16> factors;
       UNROLL for (int use = FIRST; use <= LAST; ++use) {
-        if (use != K_IN || FIRST == K_IN) factors.fill([&](int pair) { return factor(use, 4 * step + pair); });
+        if (use != K_IN || FIRST == K_IN) factors.fill([&](int pair) { return factor(use, 4 * k_step + pair); });
         const auto decayed = [&](int pair) { return raw[use != Q_IN][pair] * up[use != Q_IN] * factors[pair]; };
-        store<true>(&boxes[use][half], fragments<FORMAT, 16>(decayed), 16 * step);
+        store<true>(&boxes[use][wg], fragments<FORMAT, 16>(decayed), 16 * k_step);
       }
     }
   }
   template <bool WITH_Q>
-  DEVICE void write_all(const Box (&keys)[2][2], int half, const Decays& decays, bool mild) const {
+  DEVICE void write_all(const Box (&keys)[2][2], int wg, const Decays& decays, bool mild) const {
     write<!WITH_Q, K_OUT>(
-        keys, half, [&](int use, int pair) { return use == K_OUT ? decays.out(mild, pair) : decays.in(mild, pair); });
+        keys, wg, [&](int use, int pair) { return use == K_OUT ? decays.out(mild, pair) : decays.in(mild, pair); });
     if (lane() % 4 == 0) {
       UNROLL for (int i = 0; i < 2; ++i)
-        scales.decay[64 * half + own_row(i)] = fast_exp2(decays.total[i] * (mild ? 0.5f : 1));
+        scales.decay[64 * wg + own_row(i)] = fast_exp2(decays.total[i] * (mild ? 0.5f : 1));
     }
   }
 
-  // A walk calls this before and after a mild chunk. In any other, it does between reading and writing the state.
+  // A state pass calls this before and after a mild chunk. In any other, it does between reading and writing the state.
   DEVICE void apply_decay(State& state) const {
     state.fill([&](int pair) { return state[pair] * at_columns(scales.decay, pair); });
     state.pin_all();

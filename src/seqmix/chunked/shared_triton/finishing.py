@@ -14,10 +14,10 @@ import torch
 import triton
 import triton.language as tl
 
-from seqmix.chunked import gates, tiles
 from seqmix.chunked.geometry import NORM_EPSILON, Chunks, Geometry
 from seqmix.chunked.problem import gate_kind, rate_name
-from seqmix.chunked.tiles import corner
+from seqmix.chunked.shared_triton import gates, tiles
+from seqmix.chunked.shared_triton.tiles import corner
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.triton.launch import ceil_div, kernel
 from seqmix.runtime.triton.sums import sum_shares

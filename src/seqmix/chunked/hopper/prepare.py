@@ -1,4 +1,4 @@
-"""What a Hopper walk needs prepared, all in one launch: its list of work, and each chunk's gates.
+"""What a Hopper state pass needs prepared, all in one launch: its list of work, and each chunk's gates.
 
 With `finishing`, this holds all that depends on the dtype and formula of beta and of a gate per head.
 """
@@ -9,18 +9,18 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from seqmix.chunked import gates, tiles
 from seqmix.chunked.geometry import Chunks, Geometry
 from seqmix.chunked.problem import gate_kind
+from seqmix.chunked.shared_triton import gates, tiles
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.triton.launch import ceil_div, kernel
 from seqmix.runtime.triton.sequences import first_tile_id, locate_all, span
 
-# The fields of the records `Work`, `Units` and `GateParameters`, whose sizes their headers assert.
-WORK_INTS, UNIT_FLOATS, FORMULA_TAIL = tl.constexpr(8), tl.constexpr(3), tl.constexpr(4)
+# The fields of the records `Segment`, `OperandScales` and `GateParameters`, whose sizes their headers assert.
+SEGMENT_INTS, OPERAND_SCALES, FORMULA_TAIL = tl.constexpr(8), tl.constexpr(3), tl.constexpr(4)
 _CLEARED = tl.constexpr(1024)  # elements at a time
-_LISTED = tl.constexpr(32)  # pieces that a program describes
-# Among more pieces the order hardly matters, and finding it takes quadratic time.
+_LISTED = tl.constexpr(32)  # segments that a program describes
+# Among more segments the order hardly matters, and finding it takes quadratic time.
 _MOST_SORTED = tl.constexpr(1024)
 
 
@@ -36,44 +36,49 @@ class _Config(Geometry):
 
 
 @triton.jit
-def _describe(layout: tl.tuple, piece: tl.tensor, segment: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """The fields of `Work` for a vector of pieces: segments, or without `segment` whole sequences.
+def _describe(layout: tl.tuple, segment: tl.tensor, segment_tokens: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """The fields of `Segment` for a vector of segments: segments, or without `segment_tokens` whole sequences.
 
-    A spare piece takes no sequence's chunk ids, so that these rise with the pieces.
+    A spare segment takes no sequence's chunk ids, so that these rise with the segments.
     """
-    if segment is None:
-        sequence, offset, most = piece, tl.zeros_like(piece), layout[2]
+    if segment_tokens is None:
+        sequence, offset, most = segment, tl.zeros_like(segment), layout[2]
     else:
-        sequence, number = locate_all(layout, piece, segment)
-        offset, most = number * segment, segment
+        sequence, number = locate_all(layout, segment, segment_tokens)
+        offset, most = number * segment_tokens, segment_tokens
     batch, start, length = span(layout, sequence)
     tile_id = first_tile_id(layout, sequence, cfg.chunk) + offset // cfg.chunk
-    if segment is not None:
+    if segment_tokens is not None:
         tile_id = tl.minimum(tile_id, first_tile_id(layout, sequence + 1, cfg.chunk))
-        tile_id = tl.where(piece < first_tile_id(layout, sequence, segment), 0, tile_id)
+        tile_id = tl.where(segment < first_tile_id(layout, sequence, segment_tokens), 0, tile_id)
     closes = ((offset < length) | (offset == 0)) & (length - offset <= most)
     tokens = tl.minimum(tl.maximum(length - offset, 0), most)
-    return batch, start + offset, tokens, tile_id, piece, sequence, offset, closes
+    return batch, start + offset, tokens, tile_id, segment, sequence, offset, closes
 
 
 @triton.jit
-def _list_work(
-    work: tl.tensor, layout: tl.tuple, pieces: tl.tensor, records: tl.tensor, segment: tl.tensor, cfg: tl.constexpr
+def _list_segments(
+    segment_table: tl.tensor,
+    layout: tl.tuple,
+    segments: tl.tensor,
+    records: tl.tensor,
+    segment_tokens: tl.tensor,
+    cfg: tl.constexpr,
 ) -> None:
     """If it `sorts`, longest first, so that the blocks which start last are the shortest. Spare records are zeroed."""
-    piece = tl.program_id(0) * _LISTED + tl.arange(0, _LISTED)
-    fields, rank = _describe(layout, tl.minimum(piece, pieces - 1), segment, cfg), piece
-    if (pieces <= (_MOST_SORTED if cfg.sorts else 0)) & (tl.program_id(0) * _LISTED < pieces):
-        tokens, ahead = fields[2][:, None], tl.zeros_like(piece)
-        for first in range(0, pieces, _LISTED):
+    segment = tl.program_id(0) * _LISTED + tl.arange(0, _LISTED)
+    fields, rank = _describe(layout, tl.minimum(segment, segments - 1), segment_tokens, cfg), segment
+    if (segments <= (_MOST_SORTED if cfg.sorts else 0)) & (tl.program_id(0) * _LISTED < segments):
+        tokens, ahead = fields[2][:, None], tl.zeros_like(segment)
+        for first in range(0, segments, _LISTED):
             other = first + tl.arange(0, _LISTED)
-            other_tokens = _describe(layout, tl.minimum(other, pieces - 1), segment, cfg)[2][None, :]
-            earlier = (other_tokens > tokens) | ((other_tokens == tokens) & (other[None, :] < piece[:, None]))
-            ahead += tl.sum((earlier & (other[None, :] < pieces)).to(tl.int32), 1)
-        rank = tl.where(piece < pieces, ahead, piece)
-    for i in tl.static_range(WORK_INTS):
-        value = tl.where(piece < pieces, fields[i].to(tl.int32), 0)
-        tl.store(work + rank.to(tl.int64) * WORK_INTS + i, value, piece < records)
+            other_tokens = _describe(layout, tl.minimum(other, segments - 1), segment_tokens, cfg)[2][None, :]
+            earlier = (other_tokens > tokens) | ((other_tokens == tokens) & (other[None, :] < segment[:, None]))
+            ahead += tl.sum((earlier & (other[None, :] < segments)).to(tl.int32), 1)
+        rank = tl.where(segment < segments, ahead, segment)
+    for i in tl.static_range(SEGMENT_INTS):
+        value = tl.where(segment < segments, fields[i].to(tl.int32), 0)
+        tl.store(segment_table + rank.to(tl.int64) * SEGMENT_INTS + i, value, segment < records)
 
 
 @triton.jit
@@ -98,28 +103,36 @@ def _copy_parameters(
 
 
 @kernel(
-    "seqmix_chunked_prepare_walks", "counters", "listers", "pieces", "segment", "entries", "sequences", "total", "heads"
+    "seqmix_chunked_prepare_state_passes",
+    "counters",
+    "listers",
+    "segments",
+    "segment_tokens",
+    "entries",
+    "sequences",
+    "total",
+    "heads",
 )
 def _prepare(
     beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
     dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
-    factors: tl.tensor, inverses: tl.tensor, states: tl.tensor, errors: tl.tensor, units: tl.tensor,
-    parameters: tl.tensor, work: tl.tensor, chunk_work: tl.tensor,
-    counts: tl.tensor, counters: tl.tensor, listers: tl.tensor, pieces: tl.tensor, segment: tl.tensor,
+    factors: tl.tensor, inverses: tl.tensor, states: tl.tensor, v_new: tl.tensor, operand_scales: tl.tensor,
+    parameters: tl.tensor, segment_table: tl.tensor, chunk_table: tl.tensor,
+    semaphores: tl.tensor, counters: tl.tensor, listers: tl.tensor, segments: tl.tensor, segment_tokens: tl.tensor,
     entries: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The first `listers` programs list the work, and zero the `counts`. Then one for each few entries writes
+    """The first `listers` programs list the work, and zero the `semaphores`. Then one for each few entries writes
     their G and beta.
 
     A spare entry is zeroed, so that all that the operator returns is defined.
     """
     layout, number = (cu_seqlens, sequences, total), tl.program_id(0) - listers
     if number < 0:
-        _list_work(work, layout, pieces, entries // heads, segment, cfg)
-        if counts is not None:
+        _list_segments(segment_table, layout, segments, entries // heads, segment_tokens, cfg)
+        if semaphores is not None:
             for first in range(tl.program_id(0) * 256, counters, listers * 256):
-                tl.store(counts + first + tl.arange(0, 256), 0, first + tl.arange(0, 256) < counters)
+                tl.store(semaphores + first + tl.arange(0, 256), 0, first + tl.arange(0, 256) < counters)
         return
     entry = number.to(tl.int64) * cfg.together
     tile_id, head = number // (heads // cfg.together), number % (heads // cfg.together) * cfg.together
@@ -137,32 +150,32 @@ def _prepare(
         _clear(factors, number, cfg.together * cfg.factors * cfg.chunk)
         _clear(inverses, number, cfg.together * cfg.chunk * cfg.chunk)
         _clear(states, number, cfg.together * cfg.slices * cfg.values * cfg.keys)
-        _clear(errors, number, cfg.together * cfg.values * cfg.chunk)
-    _clear(units, number, cfg.together * cfg.slices * UNIT_FLOATS)
+        _clear(v_new, number, cfg.together * cfg.values * cfg.chunk)
+    _clear(operand_scales, number, cfg.together * cfg.slices * OPERAND_SCALES)
     if parameters is not None:
         if tile_id == 0:
             for member in range(cfg.together):
                 _copy_parameters(parameters, rate, dt_bias, head + member, cfg)
-    if chunk_work is not None:
-        if head == 0:  # only a `Work`'s start and length count here
-            column, rows = tl.arange(0, WORK_INTS), tl.minimum(tl.maximum(count, 0), cfg.chunk)
+    if chunk_table is not None:
+        if head == 0:  # only a `Segment`'s start and length count here
+            column, rows = tl.arange(0, SEGMENT_INTS), tl.minimum(tl.maximum(count, 0), cfg.chunk)
             record = tl.where(column == 1, token.to(tl.int32), tl.where(column == 2, rows, 0))
-            tl.store(chunk_work + tile_id.to(tl.int64) * WORK_INTS + column, record)
+            tl.store(chunk_table + tile_id.to(tl.int64) * SEGMENT_INTS + column, record)
 
 
-def prepare_walks(
-    plan: Plan, chunks: Chunks, p: Any, arguments: dict[str, Any], scratch: dict[str, Any], *, segment: int | None,
-    sorts: bool, counts: Any,
+def prepare_state_passes(
+    plan: Plan, chunks: Chunks, p: Any, arguments: dict[str, Any], scratch: dict[str, Any], *, segment_tokens: int | None,
+    sorts: bool, semaphores: Any,
 ) -> None:  # fmt: skip
-    """Also zeroes `counts`, if given. `arguments` are the `gate_arguments`."""
+    """Also zeroes `semaphores`, if given. `arguments` are the `gate_arguments`."""
     sizes, factors = chunks.geometry, scratch["factors"].shape[1]
     program = gates.heads_together(chunks.heads)
     cfg = _Config(**sizes.sizes(), **gate_kind(p)._asdict(), **program, factors=factors, sorts=sorts)
-    names = "factors", "inverses", "states", "errors", "units", "parameters", "work", "chunk_work"
+    names = "factors", "inverses", "states", "v_new", "operand_scales", "parameters", "segment_table", "chunk_table"
     listers = ceil_div(chunks.tile_ids(cfg.chunk), _LISTED.value)
     plan.launch(
         _prepare, listers + chunks.entries // cfg.together, cfg, **arguments,
-        **{name: scratch.get(name) for name in names}, counts=counts,
-        counters=counts and counts.shape[0], listers=listers, pieces=chunks.pieces(segment), segment=segment,
+        **{name: scratch.get(name) for name in names}, semaphores=semaphores,
+        counters=semaphores and semaphores.shape[0], listers=listers, segments=chunks.segments(segment_tokens), segment_tokens=segment_tokens,
         entries=chunks.entries, **chunks.layout,
     )  # fmt: skip

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from seqmix.chunked.problem import gate_kind
-from seqmix.chunked.tiles import corner, load_rows, narrow, product
+from seqmix.chunked.shared_triton.tiles import corner, load_rows, narrow, product
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.triton.arithmetic import LOG2_E
 from seqmix.runtime.triton.rows import aligned

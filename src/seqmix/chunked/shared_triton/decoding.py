@@ -9,10 +9,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from seqmix.chunked import gates
 from seqmix.chunked.geometry import NORM_EPSILON
 from seqmix.chunked.problem import Step, gate_kind
-from seqmix.chunked.tiles import corner
+from seqmix.chunked.shared_triton import gates
+from seqmix.chunked.shared_triton.tiles import corner
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.slots import needs_checking
 from seqmix.runtime.triton.launch import ceil_div, kernel, power_of_two
@@ -44,7 +44,7 @@ class _Config:
     value_block: int
     gate: str
     formula: str
-    corrects: bool
+    is_delta: bool
     normalize: bool
     eviction: str
     prefilled: int  # the chunk of the prefill that this finishes, or 0 for a whole step
@@ -79,8 +79,8 @@ def _advance(
     of its snapshots from the edge of a chunk to its count."""
     given = beta, beta_strides, log_decay, log_decay_strides, rate, dt_bias, beta_scale, lower_bound, dt_limit
     layout, blocks, program = (cu_seqlens, sequences, total), tl.cdiv(cfg.value_size, cfg.value_block), tl.program_id(0)
-    walk, head = program // blocks // heads, program // blocks % heads
-    sequence = walk % sequences if cfg.prefilled else walk
+    state_pass, head = program // blocks // heads, program // blocks % heads
+    sequence = state_pass % sequences if cfg.prefilled else state_pass
     batch, start, length = span(layout, sequence)
     first, own = own_slots((slots, initial_slots, pool_size), sequence, length)
     if cfg.checks_slots:
@@ -89,9 +89,9 @@ def _advance(
     if cfg.prefilled:
         first, end = own * 0 - 1, tl.where(own < 0, length, 0)
         if snapshot_counts is not None:
-            if walk >= sequences:
+            if state_pass >= sequences:
                 taken = snapshot_counts, snapshot_slots, snapshots
-                count, own = snapshot_at(taken, sequence, walk // sequences - 1, own, length, pool_size)
+                count, own = snapshot_at(taken, sequence, state_pass // sequences - 1, own, length, pool_size)
                 first, end, is_bad_snapshot = own, count % cfg.prefilled, (own >= 0) & (count == 0)
                 start += count - end
                 end += is_bad_snapshot.to(tl.int32)  # one token, so that it is stored
@@ -120,7 +120,7 @@ def _advance(
             state *= tl.exp2(tl.reshape(g, g.numel))[:, None]
         position, key_norm, written = batch * total + token, _norm(key, cfg), value.to(tl.float32)
         target = store_slot(token_slots, own, position, token == start + length - 1, pool_size)
-        if cfg.corrects:
+        if cfg.is_delta:
             written -= tl.sum(state * key[:, None], 0) * key_norm
         state += key[:, None] * (strength * key_norm * written)[None, :]
         if target >= 0:
@@ -137,7 +137,7 @@ def step(plan: Plan, p: Step, out: Any) -> None:
 
 
 def finish_prefill(plan: Plan, p: Step, out: Any, chunk: int) -> None:
-    """What the walks over chunks leave undone."""
+    """What the state passes over chunks leave undone."""
     if p.slots is not None or p.snapshot_counts is not None:
         _launch(plan, p, out, chunk)
 
@@ -151,13 +151,13 @@ def _launch(plan: Plan, p: Step, out: Any, prefilled: int) -> None:
     cfg = _Config(
         key_size=key_size, value_size=value_size, keys=keys,
         value_block=min(tile_bytes // width // keys, power_of_two(value_size, 16)), **gate_kind(p)._asdict(),
-        corrects=p.corrects, normalize=p.normalize_qk, eviction="evict_first" if streams else "", prefilled=prefilled,
+        is_delta=p.is_delta, normalize=p.normalize_qk, eviction="evict_first" if streams else "", prefilled=prefilled,
         checks_slots=not needs_checking(p), warps=warps,
     )  # fmt: skip
-    walks = layout["sequences"] * (1 if p.snapshot_counts is None else 1 + snapshots["snapshots"])
-    walkers = walks * heads * ceil_div(value_size, cfg.value_block)
+    passes = layout["sequences"] * (1 if p.snapshot_counts is None else 1 + snapshots["snapshots"])
+    programs = passes * heads * ceil_div(value_size, cfg.value_block)
     plan.launch(
-        _advance, walkers, cfg, q=readable(plan, p.q), k=readable(plan, p.k), v=readable(plan, p.v),
+        _advance, programs, cfg, q=readable(plan, p.q), k=readable(plan, p.k), v=readable(plan, p.v),
         **gates.gate_arguments(plan, p), skip=gates.skip_argument(p), scale=p.query_scale, pool=p.state, out=out,
         **pool_arguments(plan, p), token_slots=plan.dense(p.token_slots), **snapshots,
         **layout, heads=heads, group=heads // p.q.shape[2],

@@ -45,7 +45,7 @@ def store_snapshots(
     states: tl.tensor, strides: tl.tuple, snapshots: tl.tuple, owner: tl.tuple, chunk: tl.tensor, head: tl.tensor,
     values: tl.tensor, state: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The state that enters a chunk goes to each snapshot that is taken in it. `stepping.finish_prefill` adds the rest.
+    """The state that enters a chunk goes to each snapshot that is taken in it. `decoding.finish_prefill` adds the rest.
 
     `owner` is (sequence, its slot, its length, the pool's size).
     """

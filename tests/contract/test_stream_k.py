@@ -1,4 +1,4 @@
-"""On Hopper, walks are cut so that each processor gets an equal share. That must change no bit."""
+"""On Hopper, Stream-K cuts state passes so that each SM gets an equal share. That must change no bit."""
 
 import pytest
 import torch
@@ -12,21 +12,21 @@ CASES = {
     "gdn": lambda make: make.delta_rule(3, 200, (1, 2), state=True),
     "gdn-packed-slices": lambda make: make.delta_rule(1, 480, (1, 1), (96, 192), state=True, bounds=BOUNDS),
     "kda-packed": lambda make: make.delta_rule(1, 480, (2, 2), gate="channel", state=True, bounds=BOUNDS),
-    "linear": lambda make: make.linear_attention(5, 300, (1, 2), state=True, gate="step"),
+    "linear": lambda make: make.linear_attention(5, 300, (1, 2), state=True, gate="dt"),
     "linear-packed": lambda make: make.linear_attention(1, 480, (1, 3), state=True, bounds=BOUNDS),
 }
 
 
 def on_processors(count, monkeypatch):
     monkeypatch.setattr(hardware, "describe", lambda device: hardware.H100._replace(processors=count))
-    for limit in ("_BUSY", "_MOST_PACKED_WALKS"):
-        monkeypatch.setattr(f"seqmix.chunked.course.{limit}", 99)
+    for limit in ("_BUSY", "_MOST_PACKED_TILES"):
+        monkeypatch.setattr(f"seqmix.chunked.hopper.scheduler.{limit}", 99)
     executor.forget()
 
 
 @over([target("hopper", "cpu", BF16), ON_GPU[1], FP16_ON_GPU[1]])
 @pytest.mark.parametrize("name", CASES)
-def test_cut_walks_give_the_bits_of_whole_ones(target, name, monkeypatch):
+def test_cut_state_passes_give_the_bits_of_whole_ones(target, name, monkeypatch):
     case = CASES[name](target.make).with_(deterministic=True)
     whole = target.evaluate(case)
     on_processors(4, monkeypatch)
@@ -43,15 +43,14 @@ def test_segments_are_shared_out_too(target, name, monkeypatch):
 
 
 @over([target("hopper", "cpu", FP16), FP16_ON_GPU[1]])
-def test_a_team_sums_in_float16(target):
+def test_a_cta_group_sums_in_float16(target):
     target.check(target.make.delta_rule(1, 100, (1, 3), bounds=[0, 30, 100]))
 
 
 @over([target("hopper", "cpu", BF16), ON_GPU[1]])
 @pytest.mark.parametrize("name", ["gdn-packed-slices", "linear-packed"])
-def test_boundaries_that_fall_leave_no_block_waiting(target, name, monkeypatch):
+def test_boundaries_that_fall_leave_no_block_waiting(target, name, monkeypatch, unchecked):
     on_processors(4, monkeypatch)
-    monkeypatch.setattr("seqmix.runtime.sequences.check_boundaries", lambda *given: None)
     case = CASES[name](target.make)
     results = target.evaluate(case.with_(cu_seqlens=target.make.boundaries([400, 90, 9999, -5, 200])))
-    assert results["out"].cpu().shape == case["v"].shape
+    assert results["out"].isnan().all()

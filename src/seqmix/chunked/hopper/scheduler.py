@@ -1,0 +1,219 @@
+"""Launching a Hopper state pass so that it fills the GPU. include/stream_k.cuh describes segments, state tiles and CTA groups."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from seqmix.chunked.geometry import Chunks
+from seqmix.chunked.hopper import prepare
+from seqmix.chunked.problem import Problem, Step
+from seqmix.chunked.shared_triton import splitting
+from seqmix.runtime.hopper.launch import INTEGERS, NUMBER_DTYPES, NUMBERS, integers
+from seqmix.runtime.hopper.structs import Struct
+from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.slots import is_prefill
+from seqmix.runtime.triton.fills import fill
+from seqmix.runtime.triton.launch import ceil_div
+from seqmix.runtime.triton.slots import pool_arguments
+
+# What a state pass is compiled for. A plain one takes whole state passes and one layout of states, and is spared the
+# code for the rest. "transitions" finds a segment's affine transition instead of its results.
+Form = Literal["plain", "general", "snapshots", "transitions"]
+USUAL_FORMS: tuple[Form, ...] = "plain", "transitions"  # the others are compiled at first need
+
+INCLUDE = Path(__file__).parent / "include"
+SNAPSHOT_TOKENS = 64  # a state pass stores snapshots at multiples of this
+_SEMAPHORE_INTS, _PARTIAL_STATE_FLOATS = 4, 2 * 64 * 128  # for each block
+# `scripts/fit recurrence-stream-k` fits these on an H100. A dense batch's state passes are shared out if whole ones would
+# keep the GPU less busy than this. A packed batch's are if each CTA group has at most so many: more balance well
+# enough.
+_BUSY, _MOST_PACKED_TILES = 0.92, 3
+# The delta rule's CTA groups sum dq and dk in 16 bits, where each member adds a rounding.
+_LARGEST_CTA_GROUP = 4
+# A packed batch's lengths are not known on the host, so only a sequence that is so much longer than a processor's share
+# of the work is cut, into segments of at least so many tokens, and only among so many state passes for each processor.
+_PACKED_EXCESS, _PACKED_LEAST_TOKENS, _PACKED_MOST_TILES = 1.25, 512, 8
+
+STATES = Struct("States", numbers=NUMBERS, slot_stride="i64", head_stride="i64", key_stride="i64", value_stride="i64")
+POOL = Struct(
+    "Pool",
+    **dict.fromkeys(("slots", "initial_slots", "snapshot_counts", "snapshot_slots"), INTEGERS),
+    size="int",  # -1 outside a step
+    snapshots="int",  # of each sequence
+)
+SCHEDULER_PARAMS = Struct(
+    "SchedulerParams",
+    segment_table="const Segment*",  # null if the segments are the whole sequences of a dense batch
+    semaphores="Semaphores*",  # for each block. Null if none waits for another.
+    partial_states="PartialState*",  # [block][warpgroup]
+    transitions="float*",
+    first=STATES,
+    last=STATES,
+    pool=POOL,
+    first_by_segment="int",  # and else by slot
+    segments="int",
+    state_tiles="int",
+    cta_group_size="int",
+    cta_groups="int",
+    tile_ids="int",
+    length="int",
+    heads="int",
+    group="int",
+    slices="int",
+    key_size="int",
+    value_size="int",
+)
+
+
+def macros(chunk: int, form: Form) -> dict[str, int]:
+    """For the headers in INCLUDE."""
+    sizes = {"CHUNK": chunk, "SEGMENT_BYTES": 4 * prepare.SEGMENT_INTS.value}
+    sizes["SNAPSHOT_TOKENS"] = SNAPSHOT_TOKENS if form == "snapshots" else 1
+    return sizes | {"TRANSITIONS": form == "transitions", "PLAIN": form == "plain"}
+
+
+def unsupported_step(p: Problem | Step) -> str | None:
+    if isinstance(p, Problem):
+        return None
+    if p.token_slots is not None:
+        return "it has no token_slots"
+    return None if p.state.dtype in NUMBER_DTYPES else f"it needs a state of at most 32 bits, got {p.state.dtype}"
+
+
+def slower_step(p: Step) -> str | None:
+    return None if is_prefill(p) else "Triton is faster on so few tokens"
+
+
+def choose_cta_group_size(tiles_per_key_head: int) -> int:
+    return max(n for n in range(1, _LARGEST_CTA_GROUP + 1) if tiles_per_key_head % n == 0)
+
+
+def packed_segment(processors: int, count: int, tokens: int, state_tiles: int, chunk: int) -> int:
+    """The tokens per segment for several packed sequences, or 0."""
+    share = int(_PACKED_EXCESS * tokens * state_tiles) // processors
+    segment_tokens = ceil_div(max(share, _PACKED_LEAST_TOKENS), chunk) * chunk
+    return (
+        segment_tokens
+        if count * state_tiles <= _PACKED_MOST_TILES * processors and tokens >= 2 * segment_tokens - chunk
+        else 0
+    )
+
+
+class Scheduler:
+    """Adds the state passes of one call to a plan. `listed` is where `prepare_state_passes` lists the segments.
+
+    A CTA group takes state tiles that read the same q and k, which the L2 cache then fetches once.
+    """
+
+    def __init__(
+        self, plan: Plan, chunks: Chunks, p: Problem, step: Step | None, listed: Any, *, segment_tokens: int, state_tiles: int,
+        cta_group_size: int,
+    ) -> None:  # fmt: skip
+        self.plan, self.chunks, self.p, self.step = plan, chunks, p, step
+        self.segment_tokens, self.state_tiles, self.cta_group_size = segment_tokens or None, state_tiles, cta_group_size
+        self.listed = None if self.segment_tokens is None and chunks.cu_seqlens is None else listed
+        self.segments, cta_groups = chunks.segments(self.segment_tokens), max(plan.gpu.processors // cta_group_size, 1)
+        work_groups = self.segments * (state_tiles // cta_group_size)
+        if chunks.cu_seqlens is None:
+            uneven = work_groups < _BUSY * (ceil_div(work_groups, cta_groups) * cta_groups)
+        else:
+            uneven = work_groups <= _MOST_PACKED_TILES * cta_groups
+        self.cta_groups = cta_groups if uneven and work_groups > cta_groups and chunks.length > 0 else 0
+
+    def prepare(self, arguments: dict[str, Any], scratch: dict[str, Any]) -> Any:
+        """Returns the counts for the forward state pass."""
+        semaphores, sorts = (
+            self._new_semaphores() if self.cta_groups else None,
+            self.chunks.cu_seqlens is not None and not self.cta_groups,
+        )
+        prepare.prepare_state_passes(
+            self.plan, self.chunks, self.p, arguments, scratch, segment_tokens=self.segment_tokens, sorts=sorts, semaphores=semaphores,
+        )  # fmt: skip
+        return semaphores
+
+    def zeroed_semaphores(self, orders_sums: bool) -> Any:
+        """For a later state pass."""
+        if not (self.cta_groups or orders_sums):
+            return None
+        fill(self.plan, 0, semaphores := self._new_semaphores())
+        return semaphores
+
+    def state_pass(
+        self,
+        launch: Callable[[Any, dict[str, Any], Form], None],
+        first: Any,
+        last: Any,
+        semaphores: Any,
+        backwards: bool,
+    ) -> None:
+        """From the states `first` to `last`. `launch` takes the blocks, a SCHEDULER_PARAMS and the form."""
+        plan, p, chunks = self.plan, self.p, self.chunks
+        first = first if first is None or first.dtype in NUMBER_DTYPES else plan.copy(first, torch.float32)
+        if self.segment_tokens is not None:
+            transitions = splitting.new_transitions(plan, chunks, self.segment_tokens, p.is_delta)
+            launch(
+                self.segments * self.state_tiles * (1 + p.is_delta),
+                self.value(first=_states(first), transitions=transitions),
+                "transitions",
+            )
+            first = splitting.scan_segments(
+                plan, chunks, transitions, first, pool_arguments(plan, self.step), segment_tokens=self.segment_tokens, is_delta=p.is_delta,
+                backwards=backwards,
+            )  # fmt: skip
+        partial_states = plan.new("partial_states", (self._blocks, _PARTIAL_STATE_FLOATS)) if self.cta_groups else None
+        states = {"first": _states(first), "last": _states(last), "first_by_segment": self.segment_tokens is not None}
+        launch(
+            self._blocks,
+            self.value(**states, semaphores=semaphores, partial_states=partial_states),
+            self._form(first, last),
+        )
+
+    def _form(self, *states: Any) -> Form:
+        if self.step is not None and self.step.snapshot_counts is not None:
+            return "snapshots"
+        return "general" if self.cta_groups or not all(map(_is_plain, states)) else "plain"
+
+    def value(self, **changes: Any) -> dict[str, Any]:
+        """Of SCHEDULER_PARAMS."""
+        chunks, sizes, step = self.chunks, self.chunks.geometry, self.step
+        pool: dict[str, Any] = {
+            name: integers(self.plan, step and getattr(step, name)) for name, x in POOL.fields.items() if x is INTEGERS
+        }
+        pool["size"] = -1 if step is None else step.state.shape[0]
+        pool["snapshots"] = 0 if step is None or step.snapshot_counts is None else step.snapshot_counts.shape[1]
+        return {
+            "segment_table": self.listed,
+            **dict.fromkeys(("semaphores", "partial_states", "transitions")),
+            **dict.fromkeys(("first", "last"), _states(None)),
+            "pool": pool,
+            "first_by_segment": False,
+            "segments": self.segments,
+            "state_tiles": self.state_tiles,
+            "cta_group_size": self.cta_group_size,
+            "cta_groups": self.cta_groups,
+            "tile_ids": chunks.tile_ids(sizes.chunk),
+            "length": chunks.length,
+            "heads": chunks.heads,
+            "group": chunks.heads // self.p.q.shape[2],
+            "slices": sizes.slices,
+            "key_size": sizes.key_size,
+            "value_size": sizes.value_size,
+        } | changes
+
+    @property
+    def _blocks(self) -> Any:
+        return self.cta_groups * self.cta_group_size or self.segments * self.state_tiles
+
+    def _new_semaphores(self) -> Any:
+        return self.plan.new("semaphores", (self._blocks * _SEMAPHORE_INTS,), torch.int32)
+
+
+def _is_plain(x: Any) -> bool:
+    return x is None or (x.dtype == torch.float32 and (*x.shape[2:], *x.stride()[2:]) == (128, 128, 128, 1))
+
+
+def _states(x: Any) -> dict[str, Any]:
+    strides = dict(zip(list(STATES.fields)[1:], (0, 0, 0, 0) if x is None else x.stride()))
+    return {"numbers": {"data": x, "format": 0 if x is None else NUMBER_DTYPES.index(x.dtype)}, **strides}
