@@ -59,8 +59,13 @@ def variants():
     yield from zip(delta.family(False, torch.float16), (20, 0, 48, 0))
     yield from zip(delta.family(True, torch.float16), (56, 0, 0, 0, 492))
     yield from zip(linear.family(), (0, 0, 0, 0, 84))
-    for job, spilled in (("head_forward", 0), ("head_backward", 0), ("channel_forward", 8), ("channel_backward", 0)):
-        yield delta.kernel(job, torch.bfloat16, "general"), spilled
+    for kernel_name, spilled in (
+        ("head_forward", 0),
+        ("head_backward", 0),
+        ("channel_forward", 8),
+        ("channel_backward", 0),
+    ):
+        yield delta.kernel(kernel_name, torch.bfloat16, "general"), spilled
     yield from ((linear.state_pass(backwards, "general"), 0) for backwards in (False, True))
     forms = [*product(HOPPER_SIZES, FEATURES), *product(OTHER_SIZES, FEATURES[:1])]
     for sizes, (dtype, softcap, drops, ranged) in forms:
@@ -93,7 +98,7 @@ def attention_layouts():
             found += [(tiling.forward(*sizes, aligned, False, crowded), False, 8)]
             for tiles, *records in found:
                 buffers = [n for name, n in vars(tiles).items() if name in ("outer", "inner") or "stages" in name]
-                key = tiles.job, *buffers, *(-(-n // 64) for n in sizes), *records
+                key = tiles.kernel_name, *buffers, *(-(-n // 64) for n in sizes), *records
                 widest[key] = attention.Variant(torch.bfloat16, *sizes, False, False, *records), tiles
     return [attention.kernel(*form) for form in widest.values()]
 

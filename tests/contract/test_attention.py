@@ -189,7 +189,7 @@ def test_returned_probabilities_explain_the_output(target):
 @over([target("hopper", "cpu", BF16), ON_GPU[1]])
 @pytest.mark.parametrize("sizes", HOPPER_SIZES, ids=str)
 def test_one_block_takes_job_after_job(target, sizes, monkeypatch):
-    """With ragged tiles, and jobs that have nothing to walk."""
+    """With ragged tiles, and work tiles that have nothing to walk."""
     monkeypatch.setattr(hardware, "describe", lambda device: hardware.H100._replace(processors=1))
     options = dict(**PACKED, heads=(2, 1), sizes=sizes, causal=True, softcap=3.0, dropout=0.25, sinks=True)
     target.check(target.make.attention(**options))

@@ -17,7 +17,7 @@ ROUTES = {
     "no-keys": (dict(lengths=(60, 1100), heads=(1, 1), bounds=[0, 20, 60], bounds_k=[0, 0, 1100]), {"forward"}),
     "few-keys": (dict(**PACKED, heads=(2, 1), **OPTIONS), {"backward"}),
     "wide-heads": (dict(lengths=(20, 300), heads=(2, 1), sizes=(256, 256)), set()),
-    # Several waves of jobs, which walk the group's heads in both directions.
+    # Several waves of work tiles, which walk the group's heads in both directions.
     "large-group": (dict(lengths=(330, 330), heads=(3, 1), sizes=(192, 128), causal=True), set()),
     "tiny": (dict(lengths=(9, 9)), {"forward", "backward"}),
     "long": (dict(lengths=(70, 520), heads=(1, 1), sizes=(128, 128)), set()),

@@ -5,7 +5,7 @@ import sys
 from tools.fit import attention, conv, recurrence, scan, trials
 
 EXPERIMENTS = {
-    f"{module.__name__.rpartition('.')[2]}-{function.__name__}": function
+    f"{module.__name__.rpartition('.')[2]}-{function.__name__.replace('_', '-')}": function
     for module in (attention, recurrence, scan, conv)
     for function in module.EXPERIMENTS
 }

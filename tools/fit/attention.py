@@ -47,16 +47,16 @@ def tiles() -> Iterator[Trial]:
 
 
 def order() -> Iterator[Trial]:
-    """The order of the jobs, and whether they take turns at dQ."""
+    """The order of the work tiles, and whether a semaphore orders their sums of dQ."""
     config = "ops.attention.hopper.config"
     for name in ("causal", "full", "long-gqa", "packed", "window", "short", "sft", "narrow"):
         workload = NAMED[f"attn-{name}"]
         yield Trial(workload, "as fitted", {}, HOPPER)
-        for label, keys in (("no turns", 0), ("turns", 2**30)):
+        for label, keys in (("dQ in any order", 0), ("dQ in order", 2**30)):
             yield Trial(workload, label, {f"{config}._MOST_ORDERED_KEYS": keys}, HOPPER)
         yield Trial(workload, "no waves", {f"{config}.wave": lambda p: 0}, HOPPER)
         for mebibytes in (16, 64):
-            yield Trial(workload, f"sections of {mebibytes} MiB", {f"{config}._SECTION_BYTES": mebibytes << 20}, HOPPER)
+            yield Trial(workload, f"an L2 swizzle of {mebibytes} MiB", {f"{config}._L2_BYTES": mebibytes << 20}, HOPPER)
 
 
 def routes() -> Iterator[Trial]:

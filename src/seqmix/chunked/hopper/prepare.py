@@ -164,8 +164,8 @@ def _prepare(
 
 
 def prepare_state_passes(
-    plan: Plan, chunks: Chunks, p: Any, arguments: dict[str, Any], scratch: dict[str, Any], *, segment_tokens: int | None,
-    sorts: bool, semaphores: Any,
+    plan: Plan, chunks: Chunks, p: Any, arguments: dict[str, Any], scratch: dict[str, Any], *,
+    segment_tokens: int | None, sorts: bool, semaphores: Any,
 ) -> None:  # fmt: skip
     """Also zeroes `semaphores`, if given. `arguments` are the `gate_arguments`."""
     sizes, factors = chunks.geometry, scratch["factors"].shape[1]
@@ -176,6 +176,6 @@ def prepare_state_passes(
     plan.launch(
         _prepare, listers + chunks.entries // cfg.together, cfg, **arguments,
         **{name: scratch.get(name) for name in names}, semaphores=semaphores,
-        counters=semaphores and semaphores.shape[0], listers=listers, segments=chunks.segments(segment_tokens), segment_tokens=segment_tokens,
-        entries=chunks.entries, **chunks.layout,
+        counters=semaphores and semaphores.shape[0], listers=listers, segments=chunks.segments(segment_tokens),
+        segment_tokens=segment_tokens, entries=chunks.entries, **chunks.layout,
     )  # fmt: skip

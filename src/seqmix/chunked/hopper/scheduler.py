@@ -1,4 +1,4 @@
-"""Launching a Hopper state pass so that it fills the GPU. include/stream_k.cuh describes segments, state tiles and CTA groups."""
+"""The host's side of the state passes' tile scheduler. include/stream_k.cuh describes the schedule."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -18,19 +18,19 @@ from seqmix.runtime.triton.fills import fill
 from seqmix.runtime.triton.launch import ceil_div
 from seqmix.runtime.triton.slots import pool_arguments
 
-# What a state pass is compiled for. A plain one takes whole state passes and one layout of states, and is spared the
-# code for the rest. "transitions" finds a segment's affine transition instead of its results.
+# What a state pass is compiled for. A "plain" one has no Stream-K and one layout of states, and is spared the code for
+# the rest. A "transitions" one finds each segment's affine transition instead of its results.
 Form = Literal["plain", "general", "snapshots", "transitions"]
 USUAL_FORMS: tuple[Form, ...] = "plain", "transitions"  # the others are compiled at first need
 
 INCLUDE = Path(__file__).parent / "include"
 SNAPSHOT_TOKENS = 64  # a state pass stores snapshots at multiples of this
 _SEMAPHORE_INTS, _PARTIAL_STATE_FLOATS = 4, 2 * 64 * 128  # for each block
-# `scripts/fit recurrence-stream-k` fits these on an H100. A dense batch's state passes are shared out if whole ones would
-# keep the GPU less busy than this. A packed batch's are if each CTA group has at most so many: more balance well
-# enough.
+# `scripts/fit recurrence-stream-k` fits these on an H100. A dense batch gets Stream-K if a data-parallel schedule would
+# keep the GPU less busy than this. A packed batch gets it if each CTA group has at most so many work tiles, since more
+# balance well enough.
 _BUSY, _MOST_PACKED_TILES = 0.92, 3
-# The delta rule's CTA groups sum dq and dk in 16 bits, where each member adds a rounding.
+# The delta rule's CTA groups sum dq and dk in 16 bits, where each CTA adds a rounding.
 _LARGEST_CTA_GROUP = 4
 # A packed batch's lengths are not known on the host, so only a sequence that is so much longer than a processor's share
 # of the work is cut, into segments of at least so many tokens, and only among so many state passes for each processor.
@@ -102,18 +102,18 @@ def packed_segment(processors: int, count: int, tokens: int, state_tiles: int, c
 
 
 class Scheduler:
-    """Adds the state passes of one call to a plan. `listed` is where `prepare_state_passes` lists the segments.
+    """Adds the state passes of one call to a plan. `segment_table` is where `prepare_state_passes` lists the segments.
 
     A CTA group takes state tiles that read the same q and k, which the L2 cache then fetches once.
     """
 
     def __init__(
-        self, plan: Plan, chunks: Chunks, p: Problem, step: Step | None, listed: Any, *, segment_tokens: int, state_tiles: int,
-        cta_group_size: int,
+        self, plan: Plan, chunks: Chunks, p: Problem, step: Step | None, segment_table: Any, *, segment_tokens: int,
+        state_tiles: int, cta_group_size: int,
     ) -> None:  # fmt: skip
         self.plan, self.chunks, self.p, self.step = plan, chunks, p, step
         self.segment_tokens, self.state_tiles, self.cta_group_size = segment_tokens or None, state_tiles, cta_group_size
-        self.listed = None if self.segment_tokens is None and chunks.cu_seqlens is None else listed
+        self.segment_table = None if self.segment_tokens is None and chunks.cu_seqlens is None else segment_table
         self.segments, cta_groups = chunks.segments(self.segment_tokens), max(plan.gpu.processors // cta_group_size, 1)
         work_groups = self.segments * (state_tiles // cta_group_size)
         if chunks.cu_seqlens is None:
@@ -123,18 +123,19 @@ class Scheduler:
         self.cta_groups = cta_groups if uneven and work_groups > cta_groups and chunks.length > 0 else 0
 
     def prepare(self, arguments: dict[str, Any], scratch: dict[str, Any]) -> Any:
-        """Returns the counts for the forward state pass."""
+        """Add the launch that comes before the forward state pass. Returns that pass's semaphores."""
         semaphores, sorts = (
             self._new_semaphores() if self.cta_groups else None,
             self.chunks.cu_seqlens is not None and not self.cta_groups,
         )
         prepare.prepare_state_passes(
-            self.plan, self.chunks, self.p, arguments, scratch, segment_tokens=self.segment_tokens, sorts=sorts, semaphores=semaphores,
+            self.plan, self.chunks, self.p, arguments, scratch, segment_tokens=self.segment_tokens, sorts=sorts,
+            semaphores=semaphores,
         )  # fmt: skip
         return semaphores
 
     def zeroed_semaphores(self, orders_sums: bool) -> Any:
-        """For a later state pass."""
+        """Semaphores for a state pass after the first, or None if its CTAs never wait for each other."""
         if not (self.cta_groups or orders_sums):
             return None
         fill(self.plan, 0, semaphores := self._new_semaphores())
@@ -155,18 +156,18 @@ class Scheduler:
             transitions = splitting.new_transitions(plan, chunks, self.segment_tokens, p.is_delta)
             launch(
                 self.segments * self.state_tiles * (1 + p.is_delta),
-                self.value(first=_states(first), transitions=transitions),
+                self.params(first=_states(first), transitions=transitions),
                 "transitions",
             )
             first = splitting.scan_segments(
-                plan, chunks, transitions, first, pool_arguments(plan, self.step), segment_tokens=self.segment_tokens, is_delta=p.is_delta,
-                backwards=backwards,
+                plan, chunks, transitions, first, pool_arguments(plan, self.step), segment_tokens=self.segment_tokens,
+                is_delta=p.is_delta, backwards=backwards,
             )  # fmt: skip
         partial_states = plan.new("partial_states", (self._blocks, _PARTIAL_STATE_FLOATS)) if self.cta_groups else None
         states = {"first": _states(first), "last": _states(last), "first_by_segment": self.segment_tokens is not None}
         launch(
             self._blocks,
-            self.value(**states, semaphores=semaphores, partial_states=partial_states),
+            self.params(**states, semaphores=semaphores, partial_states=partial_states),
             self._form(first, last),
         )
 
@@ -175,8 +176,8 @@ class Scheduler:
             return "snapshots"
         return "general" if self.cta_groups or not all(map(_is_plain, states)) else "plain"
 
-    def value(self, **changes: Any) -> dict[str, Any]:
-        """Of SCHEDULER_PARAMS."""
+    def params(self, **changes: Any) -> dict[str, Any]:
+        """The values of SCHEDULER_PARAMS."""
         chunks, sizes, step = self.chunks, self.chunks.geometry, self.step
         pool: dict[str, Any] = {
             name: integers(self.plan, step and getattr(step, name)) for name, x in POOL.fields.items() if x is INTEGERS
@@ -184,7 +185,7 @@ class Scheduler:
         pool["size"] = -1 if step is None else step.state.shape[0]
         pool["snapshots"] = 0 if step is None or step.snapshot_counts is None else step.snapshot_counts.shape[1]
         return {
-            "segment_table": self.listed,
+            "segment_table": self.segment_table,
             **dict.fromkeys(("semaphores", "partial_states", "transitions")),
             **dict.fromkeys(("first", "last"), _states(None)),
             "pool": pool,

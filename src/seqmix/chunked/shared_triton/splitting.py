@@ -78,8 +78,8 @@ def new_transitions(plan: Plan, chunks: Chunks, segment_tokens: int, is_delta: b
 
 
 def scan_segments(
-    plan: Plan, chunks: Chunks, transitions: Any, first: Any, pool: dict[str, Any], *, segment_tokens: int, is_delta: bool,
-    backwards: bool,
+    plan: Plan, chunks: Chunks, transitions: Any, first: Any, pool: dict[str, Any], *, segment_tokens: int,
+    is_delta: bool, backwards: bool,
 ) -> Any:  # fmt: skip
     """From the segments' transitions and the state that opens each sequence, the state that opens each segment."""
     # Fetching transitions ahead pays on long chains. A packed batch has many short ones, which it would crowd out.
@@ -93,7 +93,7 @@ def scan_segments(
     cfg = _Config(**sizes.sizes(), is_delta=is_delta, precision=precision, stages=stages, value_block=block)
     starts = plan.new("starts", (transitions.shape[0], chunks.heads, cfg.key_size, cfg.value_size))
     plan.launch(
-        _scan_segments, rows // block, cfg, transitions=transitions, first=first, starts=starts, **pool, segment_tokens=segment_tokens,
-        backwards=int(backwards), **chunks.layout,
+        _scan_segments, rows // block, cfg, transitions=transitions, first=first, starts=starts, **pool,
+        segment_tokens=segment_tokens, backwards=int(backwards), **chunks.layout,
     )  # fmt: skip
     return starts

@@ -80,7 +80,7 @@ class _Passes:
         plan, p, cfg = self.plan, self.p, self.configs.prepare
         programs = self.chunks.tile_ids(cfg.chunk) * p.q.shape[2]
         plan.launch(prepare, programs, cfg, **self.shared, **self.gates, scale=p.query_scale, **self.scratch)
-        outputs = {"out": out, "states": self.scratch["states"], "v_new": self.scratch["v_new"]}
+        outputs = {"out": out, "states": self.scratch["states"], "saved_v_new": self.scratch["v_new"]}
         outputs |= snapshot_arguments(plan, self.step)
         self._state_pass(forward_state_pass, {"v": self.v, **self.pool}, p.initial_state, final, outputs)
 
@@ -97,7 +97,7 @@ class _Passes:
         shares = finishing.new_shares(plan, found, p.q.shape[2] if cfg.sums_group else chunks.heads, operand)
         sums = finishing.new_sums(plan, chunks, p, cfg.parts)
         shared = self.shared | self.gates | {
-            "v": self.v, "d_out": d_out, "d_v": found["v"], "columns": kept["columns"], "v_new": kept["v_new"],
+            "v": self.v, "d_out": d_out, "d_v": found["v"], "columns": kept["columns"], "saved_v_new": kept["v_new"],
             "d_pairs": plan.new("d_pairs", kept["squares"].shape, operand), "token_sums": sums["token_sums"],
         }  # fmt: skip
         plan.launch(pair_gradients, chunks.entries, self.configs.pairs, **shared, skip_sums=sums["skip_sums"])

@@ -39,13 +39,13 @@ def _value_side(tensors: tl.tuple, place: tl.tuple, entry: tl.tensor, cfg: tl.co
 
 
 @triton.jit
-def _load_values(value_side: tl.tuple, v_new: tl.tensor, values: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+def _load_values(value_side: tl.tuple, saved_v_new: tl.tensor, values: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     """dO and dV as [C, values], and E as [values, C]."""
     d_out, d_out_stride, d_v, d_v_stride, v, v_stride, entry, count = value_side
     d_o = load_rows(d_out, d_out_stride, count, values, cfg.value_size, cfg)
     if cfg.is_delta:
         d_value = load_rows(d_v, d_v_stride, count, values, cfg.value_size, cfg)
-        v_new = tl.load(scratch.v_new_at(v_new, entry, values, cfg))
+        v_new = tl.load(scratch.v_new_at(saved_v_new, entry, values, cfg))
     else:
         d_value, v_new = d_o, tl.trans(load_rows(v, v_stride, count, values, cfg.value_size, cfg))
     return d_o, d_value, v_new
@@ -71,7 +71,7 @@ def pair_gradients(
     beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
     dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
     d_out: tl.tensor, d_out_strides: tl.tuple, d_v: tl.tensor, d_v_strides: tl.tuple,
-    columns: tl.tensor, v_new: tl.tensor, d_pairs: tl.tensor, token_sums: tl.tensor, skip_sums: tl.tensor,
+    columns: tl.tensor, saved_v_new: tl.tensor, d_pairs: tl.tensor, token_sums: tl.tensor, skip_sums: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, group: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -91,7 +91,7 @@ def pair_gradients(
         d_overlaps = d_scores
         for first in range(0, cfg.values, cfg.value_block):
             values = first + tl.arange(0, cfg.value_block)
-            d_o, d_value, v_new = _load_values(value_side, v_new, values, cfg)
+            d_o, d_value, v_new = _load_values(value_side, saved_v_new, values, cfg)
             d_scores = product(d_o, v_new, cfg, d_scores)
             if cfg.is_delta:
                 d_overlaps = product(d_value, v_new, cfg, d_overlaps)
@@ -130,12 +130,12 @@ def pair_gradients(
 @triton.jit
 def _state_gradients(value_side: tl.tuple, kept: tl.tuple, keys: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     """dO S^T, dV S^T and E D^T as [C, keys], and the sum of D S over values."""
-    v_new, states, d_states = kept
+    saved_v_new, states, d_states = kept
     d_q = tl.zeros([cfg.chunk, cfg.key_block], tl.float32)
     d_k, d_w, d_decay = d_q, d_q, tl.zeros([cfg.key_block], tl.float32)
     for first in range(0, cfg.values, cfg.value_block):
         values = first + tl.arange(0, cfg.value_block)
-        d_o, d_value, v_new = _load_values(value_side, v_new, values, cfg)
+        d_o, d_value, v_new = _load_values(value_side, saved_v_new, values, cfg)
         state = tl.load(scratch.state_at(states, value_side[6], values, keys, cfg))
         d_state = tl.load(scratch.state_at(d_states, value_side[6], values, keys, cfg))
         d_q = product(d_o, state, cfg, d_q)
@@ -251,7 +251,7 @@ def key_gradients(
     beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
     dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
     d_out: tl.tensor, d_out_strides: tl.tuple, d_v: tl.tensor, d_v_strides: tl.tuple,
-    columns: tl.tensor, v_new: tl.tensor, d_pairs: tl.tensor, token_sums: tl.tensor, states: tl.tensor,
+    columns: tl.tensor, saved_v_new: tl.tensor, d_pairs: tl.tensor, token_sums: tl.tensor, states: tl.tensor,
     d_states: tl.tensor, d_queries: tl.tensor, d_keys: tl.tensor, d_log_decay: tl.tensor, d_log_decay_strides: tl.tuple,
     gate_sums: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor,
     group: tl.tensor, cfg: tl.constexpr,
@@ -272,7 +272,7 @@ def key_gradients(
             corner(q, q_strides, batch, token, first_head // group),
             corner(k, k_strides, batch, token, first_head // group),
         )
-        key_side, kept = (q, q_strides[1], k, k_strides[1], keys), (v_new, states, d_states)
+        key_side, kept = (q, q_strides[1], k, k_strides[1], keys), (saved_v_new, states, d_states)
         tensors = d_out, d_out_strides, d_v, d_v_strides, v, v_strides
         buffers = columns, d_pairs, token_sums, gate_sums, d_log_decay, d_log_decay_strides
         d_q = tl.zeros([cfg.chunk, cfg.key_block], tl.float32)

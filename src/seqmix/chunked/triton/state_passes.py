@@ -88,8 +88,8 @@ def _columns_at(
 
 @triton.jit
 def _store_transition(
-    transitions: tl.tensor, index: tl.tensor, values: tl.tensor, state: tl.tensor, columns: tl.tensor, entries: tl.tuple,
-    cfg: tl.constexpr,
+    transitions: tl.tensor, index: tl.tensor, values: tl.tensor, state: tl.tensor, columns: tl.tensor,
+    entries: tl.tuple, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """`entries` is the range (first, end, step) of the segment's chunks in scratch memory."""
     tl.store(transition_at(transitions, index, values, cfg), state, values[:, None] < cfg.values + cfg.keys)
@@ -115,13 +115,13 @@ def forward_state_pass(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     skip: tl.tensor, skip_strides: tl.tuple, squares: tl.tensor, columns: tl.tensor, operands: tl.tensor,
     first: tl.tensor, first_strides: tl.tuple, last: tl.tensor, last_strides: tl.tuple, transitions: tl.tensor,
-    out: tl.tensor, out_strides: tl.tuple, states: tl.tensor, v_new: tl.tensor, segment_tokens: tl.tensor,
+    out: tl.tensor, out_strides: tl.tuple, states: tl.tensor, saved_v_new: tl.tensor, segment_tokens: tl.tensor,
     slots: tl.tensor, initial_slots: tl.tensor, pool_size: tl.tensor,
     snapshot_counts: tl.tensor, snapshot_slots: tl.tensor, snapshots: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, group: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    """State pass forward from the states `first`. Writes whichever of last, transitions, out, states and errors are given."""
+    """Carry the states `first` forward. Writes whichever of last, transitions, out, states and v_new are given."""
     layout = cu_seqlens, sequences, total
     segment, sequence, head, values, begin, end = _assign(layout, segment_tokens, heads, transitions, cfg)
     batch, start, length = span(layout, sequence)
@@ -161,8 +161,8 @@ def forward_state_pass(
             o = product(narrow(v_new, cfg), tl.trans(tl.load(square_at(squares, entry, scratch.SCORES, cfg))), cfg, o)
         written = narrow(v_new * tl.load(column_at(columns, entry, scratch.KEY_OUT, cfg))[None, :], cfg)
         state = product(written, k_out, cfg, _decayed(state, columns, entry, cfg))
-        if v_new is not None:
-            tl.store(scratch.v_new_at(v_new, entry, values, cfg), narrow(v_new, cfg))
+        if saved_v_new is not None:
+            tl.store(scratch.v_new_at(saved_v_new, entry, values, cfg), narrow(v_new, cfg))
         if out is not None:
             first_out = corner(out, out_strides, batch, start + offset, head)
             tl.store(_columns_at(first_out, out_strides[1], count, values, cfg)[0], o, mask)
@@ -183,7 +183,7 @@ def backward_state_pass(
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, group: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    """State pass backward from the state gradients `first`. `d_states` gets the gradient of each chunk's leaving state."""
+    """Carry the state gradients `first` back. `d_states` gets the gradient of each chunk's leaving state."""
     layout = cu_seqlens, sequences, total
     segment, sequence, head, values, begin, end = _assign(layout, segment_tokens, heads, transitions, cfg)
     batch, start, length = span(layout, sequence)

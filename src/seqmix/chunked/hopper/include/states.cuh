@@ -1,4 +1,5 @@
-// A warpgroup's part of a state, on its way into and out of a state pass: 64 value channels by 128 keys, transposed.
+// The prologue and epilogue of a state pass: loading and storing a warpgroup's part of a state, which is 64 value
+// channels by 128 keys, transposed.
 #pragma once
 #include "stream_k.cuh"
 
@@ -45,8 +46,8 @@ struct StateRows {
     }
   }
 
-  // The state after so many of the part's tokens goes to each snapshot that is taken within the next SNAPSHOT_TOKENS.
-  // `decoding.finish_prefill` adds the rest.
+  // Stores the state after `tokens` of the work tile's tokens to each snapshot that is taken within the next
+  // SNAPSHOT_TOKENS. `decoding.finish_prefill` then advances it to the snapshot's exact count.
   DEVICE void store_snapshots(int tokens, const State& state) const {
     if constexpr (SNAPSHOT_TOKENS > 1) {
       const Pool& pool = params.pool;
@@ -73,8 +74,8 @@ struct StateRows {
       visit(i, at + (i / 4 * 8 + i % 2) * KEY_STRIDE + i / 2 % 2 * 8 * VALUE_STRIDE);
   }
 
-  // The address moves on step by step, and is pinned, or 64 offsets would be found ahead of a state pass and fill
-  // registers.
+  // Visits the address of each element that this thread holds. The address advances incrementally and is pinned.
+  // Otherwise the compiler would hoist 64 offsets out of the main loop, and run out of registers.
   template <class Element, class Visit>
   DEVICE void each_element(const States& states, int slot, Visit visit) const {
     u32 key = own_column(0);
@@ -108,7 +109,7 @@ struct StateRows {
   }
 };
 
-// Into 64 rows of a transition, which splitting.py describes.
+// Stores a state into 64 rows of a segment's transition, which splitting.py describes.
 DEVICE void store_transition_rows(float* rows, const State& state) {
   UNROLL for (int pair = 0; pair < State::PAIRS; ++pair) {
     *reinterpret_cast<Pair*>(rows + own_row(pair % 2) * 128 + own_column(pair)) = state[pair];

@@ -1,29 +1,32 @@
-// Which parts of which state passes a block takes. scheduler.py explains the macros and the arguments.
+// The tile scheduler of the recurrences' state passes. scheduler.py explains the macros and the arguments.
 //
-// A state pass is one state tile of one segment. A segment is a sequence or a segment of one, and a state tile is what
-// one block holds the state of. Unless there are `cta_groups`, each block takes one whole state pass.
+// A segment is a whole sequence, or a part of one if time is split. A state tile is the part of the states that one CTA
+// holds. By default the schedule is data-parallel: each CTA takes one state tile through one segment.
 //
-// With more state passes than processors, that would leave the last wave partly idle. So a CTA group of blocks takes
-// neighbouring state tiles side by side, such work groups of state passes lie end to end on a line, and each CTA group
-// gets an equal share of the line. A CTA group goes through its share from the end. So of a state pass that is cut, one
-// CTA group takes the first chunks at once, and hands the state to the next, which takes the rest last of all. That
-// changes no bit of the results.
+// With more of those than SMs, the last wave would be partly idle, so the host may ask for Stream-K by giving
+// `cta_groups`. The CTAs of a group run side by side on neighbouring state tiles, which form a work group. All work
+// groups' chunks are laid end to end on a line, and each CTA group gets an equal share of that line.
+//
+// A CTA group works through its share from the end. Where a share's edge cuts a segment, one group therefore computes
+// the first chunks at once and hands over a `PartialState`, and the next group needs that state only for its last work
+// tile. The cut changes no bit of the results.
 #pragma once
 #include "pipeline.cuh"
 
-// A segment, as `prepare_state_passes` writes it. `tile_id` is its first chunk's, and `offset` its first token's in its
-// sequence.
+// One record of the segment table, which `prepare_state_passes` writes. `tile_id` is the id of the segment's first
+// chunk, and `offset` is the position of its first token in its sequence. It `closes` the sequence if it holds the last
+// token.
 struct Segment {
   int batch, start, length, tile_id, number, sequence, offset, closes;
 };
 static_assert(sizeof(Segment) == SEGMENT_BYTES);
 
-// [slots, heads, K, V].
+// The caller's states [slots, heads, K, V], with any strides.
 struct States {
   FIELDS_OF_States;
 };
 
-// As in runtime/triton/slots.py.
+// The slots of a step's sequences, as runtime/slots.py describes them.
 struct Pool {
   FIELDS_OF_Pool;
 
@@ -40,11 +43,11 @@ struct Pool {
   }
 };
 
-// What blocks tell each other. They start at zero.
+// One record for each CTA, through which CTAs wait for each other. All fields start at zero.
 struct Semaphores {
-  int tickets;  // only the first record's counts
+  int tickets;  // the counter from which CTAs draw their tickets. Only the first record's is used.
   int handed_over;
-  int chunks_done[2];  // by each warpgroup, for kernels whose CTA groups take turns
+  int chunks_done[2];  // for each warpgroup, in kernels whose CTA groups add to dQ and dK in order
 };
 // A warpgroup's state between two CTA groups, in the order of its accumulator.
 struct PartialState {
@@ -59,14 +62,16 @@ struct SchedulerParams {
     return segment_table ? segment_table[number]
                          : Segment{number, 0, length, number * dense_chunks(), number, number, 0, true};
   }
-  // For a kernel over all chunks, whose `segment` lists those. Only the first three fields count.
+  // Finds a chunk for a kernel that runs over all chunks, whose table has a record for each. Only `batch`, `start` and
+  // `length` are filled in.
   DEVICE Segment chunk(int tile_id) const {
     if (segment_table) return segment_table[tile_id];
     const int start = tile_id % dense_chunks() * CHUNK;
     return {tile_id / dense_chunks(), start, min(length - start, CHUNK)};
   }
 
-  // A state pass's room on the line is its chunk ids, and so much more for the time that starting it takes.
+  // On the line, a work group takes one unit for each of its chunk ids, and this many more for the time that starting
+  // it takes.
   static constexpr int START_COST = 1;
   DEVICE int work_groups() const { return state_tiles / cta_group_size; }
   DEVICE int line_start(int number) const {
@@ -75,28 +80,28 @@ struct SchedulerParams {
   }
 };
 
-// What a block state passes without a pause. The fields of `Segment` are cut down to it.
+// A run of chunks that a CTA takes one state tile through without a pause. The fields of `Segment` describe this run.
 struct WorkTile : Segment {
   int state_tile, chunks;
-  int first, last;  // in the scheduler's states of those names, or -1
+  int first, last;  // the slots in `params.first` and `params.last`, or -1 for none
   int own_slot;
   bool takes_over, hands_over;
-  bool opens_sequence, ends_sequence;  // of the whole sequence, in the kernel's direction
+  bool opens_sequence, ends_sequence;  // in the kernel's direction of time
   bool from_identity;
 };
 
-// A block's way through its parts. It lives in shared memory, where the first thread keeps it.
+// Hands a CTA its work tiles. It lives in shared memory, and only the first thread writes it.
 struct StreamKScheduler {
   WorkTile work_tile;
   bool has_work;
-  int ticket;  // a block only ever waits for one with a lower ticket, which has started
+  int ticket;  // a CTA only ever waits for one with a lower ticket, which has already started
   int chunks_before;
-  int work_group, cta_rank;     // the part's state tile, as its CTA group's and its place in that
-  int low, high, last_segment;  // what is left of its share, and the last segment in that
+  int work_group, cta_rank;     // the state tile's work group, and this CTA's rank in its CTA group
+  int low, high, last_segment;  // the part of the line that is left to do, and the last segment in it
 
-  // All the block's THREADS call this, and it returns whether `work_tile` is to be walked. Each part gets new
-  // `barriers`, so all of a part's loads and stores must have been awaited. With TRANSITIONS, each state pass has
-  // BLOCKS_PER_TRANSITION blocks.
+  // Moves on to the next work tile, and returns whether there is one. All THREADS of the CTA must call this. The
+  // `barriers` are initialised anew, so all loads and stores of the last work tile must have finished. With
+  // TRANSITIONS, each state tile of a segment has BLOCKS_PER_TRANSITION CTAs.
   template <int THREADS, bool REVERSED, int BLOCKS_PER_TRANSITION = 1, class Barriers>
   DEVICE bool next(const SchedulerParams& params, bool is_first, Barriers& barriers) {
     if (!is_first && (TRANSITIONS || PLAIN || params.cta_groups == 0)) return false;
@@ -124,7 +129,7 @@ struct StreamKScheduler {
  private:
   static constexpr int WHOLE = 1 << 30;
 
-  // The state pass's steps from `begin` up to `end`, or to its last if that is WHOLE.
+  // Makes a work tile of a segment's units on the line from `begin` up to `end`, or to its last if `end` is WHOLE.
   template <bool REVERSED>
   DEVICE void open(const SchedulerParams& params, const Segment segment, int state_tile, int begin, int end) {
     const int chunks = (segment.length + CHUNK - 1) / CHUNK;

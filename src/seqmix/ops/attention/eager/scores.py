@@ -87,14 +87,14 @@ class Batch:
                 begin, end = int(firsts.where(firsts < ends, keys).min()), int(ends.where(firsts < ends, 0).max())
             yield self._band(rows, slice(begin, max(begin, end)))
 
-    def _in_blocks(self, rows: slice, reach: slice) -> Tensor:
+    def _in_blocks(self, rows: slice, seen: slice) -> Tensor:
         """The keys within reach whose blocks any of the rows sees."""
         p = self.p
         assert p.blocks is not None
         own = self.own(p.blocks[:, :, rows.start // p.block_queries : (rows.stop - 1) // p.block_queries + 1])
         used = own.flatten(0, 2).any(0).nonzero()
-        keys = (used * p.block_keys + torch.arange(min(p.block_keys, reach.stop))).flatten()
-        return keys[(keys >= reach.start) & (keys < reach.stop)]
+        keys = (used * p.block_keys + torch.arange(min(p.block_keys, seen.stop))).flatten()
+        return keys[(keys >= seen.start) & (keys < seen.stop)]
 
     def _visible(self, rows: slice, i: Tensor, j: Tensor, ahead: Tensor) -> Tensor:
         p = self.p
@@ -112,14 +112,14 @@ class Batch:
                 visible = visible & self.own(p.blocks[:, :, pairs[0], pairs[1]])
         return visible
 
-    def _band(self, rows: slice, reach: slice) -> Band:
+    def _band(self, rows: slice, seen: slice) -> Band:
         p, device, heads = self.p, self.q.device, self.q.shape[1]
         i = torch.arange(rows.start, rows.stop, device=device)
         columns: slice | Tensor
         if p.blocks is not None and self.q.is_cpu:
-            columns = j = self._in_blocks(rows, reach)
+            columns = j = self._in_blocks(rows, seen)
         else:
-            columns, j = reach, torch.arange(reach.start, reach.stop, device=device)
+            columns, j = seen, torch.arange(seen.start, seen.stop, device=device)
         scores = self.times(self.q[:, :, rows] * p.score_scale, self.k[:, :, columns].mT)
         ahead = j - (i + self.k.shape[2] - self.q.shape[2])[:, None]
         capped = None
@@ -140,11 +140,11 @@ class Batch:
         p, scores = self.p, band.scores
         sink = scores.new_full((1,), -torch.inf) if p.sinks is None else p.sinks.to(scores.dtype)
         sink = sink[:, None, None].expand(*scores.shape[:3], 1)
-        top = torch.maximum(scores.amax(-1, keepdim=True), sink) if scores.shape[3] else sink
-        top = top.masked_fill(top == -torch.inf, 0)
-        weights = (scores - top).exp_()
-        total = weights.sum(-1, keepdim=True) + (sink - top).exp()
-        return weights.div_(total.masked_fill(total == 0, 1)), top + total.log()
+        row_max = torch.maximum(scores.amax(-1, keepdim=True), sink) if scores.shape[3] else sink
+        row_max = row_max.masked_fill(row_max == -torch.inf, 0)
+        weights = (scores - row_max).exp_()
+        row_sum = weights.sum(-1, keepdim=True) + (sink - row_max).exp()
+        return weights.div_(row_sum.masked_fill(row_sum == 0, 1)), row_max + row_sum.log()
 
 
 def _covered(ranges: Tensor, keys: int) -> Tensor:

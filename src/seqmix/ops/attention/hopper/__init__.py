@@ -53,7 +53,7 @@ def cuda_kernels(p: Problem | Step) -> list[Kernel]:
 def forward(plan: Plan, p: Problem, out: Any, lse: Any) -> None:
     tiles = _forward_tiles(p)
     common = common_of(plan, p, tiles, ranges.plan_tables(plan, p))
-    if common["tile_ids"] * common["tracks"] > plan.gpu.processors:
+    if common["tile_ids"] * common["batch_heads"] > plan.gpu.processors:
         common["counter"] = zeroed_counter(plan)
     plan.launch(
         kernel(_variant(p), tiles), common["blocks_launched"], q=for_tma(plan, p.q),
@@ -68,8 +68,11 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
     cfg = rows.Config(*variant[1:3], tiling.width(variant.key_size), power_of_two(variant.value_size))
     tile_ids, fused = sequences.tile_ids(batch, queries, p.cu_seqlens, 64), len(all_tiles) == 1
     ordered_keys, tables = config.ordered_keys(p) if fused else config.NEVER_ORDERED, ranges.plan_tables(plan, p)
-    has_turns, needs_passes = ordered_keys != config.NEVER_ORDERED, fused and ordered_keys != config.ALWAYS_ORDERED
-    order = {"query_tiles": tables["query_tiles"] if has_turns and needs_passes else None, "ordered_keys": ordered_keys}
+    has_semaphore, needs_passes = ordered_keys != config.NEVER_ORDERED, fused and ordered_keys != config.ALWAYS_ORDERED
+    order = {
+        "query_tiles": tables["query_tiles"] if has_semaphore and needs_passes else None,
+        "ordered_keys": ordered_keys,
+    }
     inputs = {
         "q": for_tma(plan, p.q),
         "k": for_tma(plan, p.k),
@@ -78,7 +81,7 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
     }
     statistics = plan.new("statistics", (heads, tile_ids, 2, 64))
     sums = plan.new("sums", (heads, tile_ids, cfg.width, 64)) if fused else None
-    turns = plan.new("turns", (heads, tile_ids), torch.int32) if has_turns else None
+    dq_semaphore = plan.new("dq_semaphore", (heads, tile_ids), torch.int32) if has_semaphore else None
     delta = None if p.sinks is None else plan.new("delta", lse.shape)
     counters = plan.new("counters", (rows.COUNTERS.value,), torch.int32)
 
@@ -86,8 +89,8 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
     plan.launch(
         rows.prepare_rows, heads * tile_ids + 1, cfg, out=for_tma(plan, kept[0]), d_out=inputs["d_out"], lse=lse,
         d_lse=plan.dense(grads[1]), delta=delta, statistics=statistics, d_q=found["q"],
-        sums=sums if needs_passes else None, turns=turns, counters=counters, **order, heads=heads, tile_ids=tile_ids,
-        **layout,
+        sums=sums if needs_passes else None, dq_semaphore=dq_semaphore, counters=counters, **order, heads=heads,
+        tile_ids=tile_ids, **layout,
     )  # fmt: skip
     for tiles in all_tiles:
         common = common_of(plan, p, tiles, tables) | {"counter": counters, "ordered_keys": ordered_keys}
@@ -95,9 +98,9 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
         arguments = inputs | {name: InRows(inputs[name], key_rows) for name in "kv"}
         arguments |= {"statistics": statistics, "common": common, "scale": p.score_scale}
         if tiles.by_key:
-            arguments = {"walk": arguments | {"d_k": result(found["k"]), "d_v": result(found["v"])}}
+            arguments = {"backward": arguments | {"d_k": result(found["k"]), "d_v": result(found["v"])}}
         if fused:
-            arguments |= {"sums": sums, "turns": turns}
+            arguments |= {"sums": sums, "dq_semaphore": dq_semaphore}
         if fused or not tiles.by_key:
             arguments["d_q"] = result(found["q"])
         plan.launch(kernel(variant, tiles), common["blocks_launched"], **arguments)
@@ -117,7 +120,7 @@ def _variant(p: Problem) -> Variant:
 
 def _forward_tiles(p: Problem) -> tiling.Tiles:
     form = _variant(p)
-    return tiling.forward(*form[1:3], p.blocks is not None, config.walks_far(p), form.softcap, form.dropout)
+    return tiling.forward(*form[1:3], p.blocks is not None, config.has_long_rows(p), form.softcap, form.dropout)
 
 
 def _backward_tiles(p: Problem) -> tuple[tiling.Tiles, ...]:

@@ -38,7 +38,7 @@ def common_of(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: dict[str, Any
     key_side = _side(p.cu_seqlens_k, keys, p.right, mask_columns, 1, block_keys)
     outer, inner = (key_side, query_side) if tiles.by_key else (query_side, key_side)
     tile_ids = sequences.tile_ids(1, outer["total"], outer["bounds"], tiles.outer)
-    tracks = batch * (key_heads if tiles.by_key else heads)
+    batch_heads = batch * (key_heads if tiles.by_key else heads)
     cap = p.score_scale if p.softcap is None else p.softcap
     return {
         "outer": outer,
@@ -54,9 +54,9 @@ def common_of(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: dict[str, Any
         "heads": heads,
         "group": heads // key_heads,
         "tile_ids": tile_ids,
-        "tracks": tracks,
-        "section": sym_min(config.section(p, keys, tiles.by_key), tracks),
-        "blocks_launched": sym_min(tile_ids * tracks, plan.gpu.processors),
+        "batch_heads": batch_heads,
+        "l2_swizzle": sym_min(config.l2_swizzle(p, keys, tiles.by_key), batch_heads),
+        "blocks_launched": sym_min(tile_ids * batch_heads, plan.gpu.processors),
         "query_tile_ids": sequences.tile_ids(batch, queries, p.cu_seqlens, 64),
         "wave": config.wave(p) if tiles.by_key else 0,
         "ordered_keys": config.NEVER_ORDERED,

@@ -1,4 +1,4 @@
-"""The order of the Hopper kernels' jobs, and the calls that Triton runs faster.
+"""The order of the Hopper kernels' work tiles, and the calls that Triton runs faster.
 
 `scripts/fit attention-order` and `scripts/fit attention-routes` fit them on an H100.
 """
@@ -7,26 +7,25 @@ from seqmix.ops.attention.problem import Problem
 from seqmix.runtime import hardware, sequences
 from seqmix.runtime.plans.symbols import sym_max, sym_min
 
-# The bytes that the jobs of one section of heads may share in the L2 cache, and the fewest key heads in a section.
-_SECTION_BYTES, _LEAST_SECTION = 2**25, 4
+# The bytes that the work tiles of one section of heads may share in the L2 cache, and the fewest key heads in a
+# section.
+_L2_BYTES, _LEAST_SWIZZLE = 2**25, 4
 _MOST_ORDERED_KEYS, _FAR_KEYS = 2048, 2048
 NEVER_ORDERED, ALWAYS_ORDERED = -(2**31), 2**31 - 1
 
 
-def section(p: Problem, keys: int, by_key: bool) -> int:
-    """The tracks that run together. `keys` is the length of their time axis."""
+def l2_swizzle(p: Problem, keys: int, by_key: bool) -> int:
+    """The batch-heads that run together. `keys` is the length of their time axis."""
     size, value_size = p.q.shape[3], p.v.shape[3]
     channels = size + value_size + (2 * size if by_key else 0)  # the backward also adds to dq, in float32
-    walked = 2 * (p.q.shape[1] if by_key else keys) * channels
-    return sym_max(_SECTION_BYTES // sym_max(walked, 1), _LEAST_SECTION) * (
-        1 if by_key else p.q.shape[2] // p.k.shape[2]
-    )
+    streamed = 2 * (p.q.shape[1] if by_key else keys) * channels
+    return sym_max(_L2_BYTES // sym_max(streamed, 1), _LEAST_SWIZZLE) * (1 if by_key else p.q.shape[2] // p.k.shape[2])
 
 
 def wave(p: Problem) -> int:
-    """`wave` of jobs.cuh. In a packed batch, jobs keep in step less well, which pays only with grouped heads.
+    """The `wave` of `BlockRange`. A packed batch keeps in step less well, so there it pays only with grouped heads.
 
-    Jobs that take turns must all walk one way. With waves, the order of dK's and dV's sums depends on the batch.
+    Work tiles that take turns must all walk one way. With waves, the order of dK's and dV's sums depends on the batch.
     """
     pays = p.right == 0 and (p.cu_seqlens is None or p.q.shape[2] > p.k.shape[2])
     return hardware.describe(p.q.device).processors if pays and ordered_keys(p) == NEVER_ORDERED else 0
@@ -38,23 +37,23 @@ def _keys_seen(p: Problem) -> float:
 
 
 def ordered_keys(p: Problem) -> int:
-    """The most keys that a tile of queries may span for the jobs to take turns at its dQ.
+    """The most keys that a tile of queries may span for the work tiles to take turns at its dQ.
 
-    Turns spare two passes over dQ, which long chains of them outweigh. Under a block mask, jobs advance unevenly and
-    would wait for each other. What `key_ranges` span is known only on the device.
+    Turns spare two passes over dQ, which long chains of them outweigh. Under a block mask, work tiles advance unevenly
+    and would wait for each other. What `key_ranges` span is known only on the device.
     """
     if p.deterministic or (p.blocks is None and _keys_seen(p) <= _MOST_ORDERED_KEYS):
         return ALWAYS_ORDERED
     return _MOST_ORDERED_KEYS if p.blocks is None and p.key_ranges is not None else NEVER_ORDERED
 
 
-def walks_far(p: Problem) -> bool:
-    """Whether the forward's jobs are long enough for taller tiles. A deterministic call must keep to one kernel."""
+def has_long_rows(p: Problem) -> bool:
+    """Whether each query sees enough keys for taller forward tiles. A deterministic call must keep to one kernel."""
     return not p.deterministic and p.blocks is None and _keys_seen(p) >= _FAR_KEYS
 
 
-def _jobs(p: Problem, by_key: bool) -> float:
-    """Jobs per processor."""
+def _waves(p: Problem, by_key: bool) -> float:
+    """Work tiles per processor."""
     (batch, length, heads, _), bounds = (p.k if by_key else p.q).shape, p.cu_seqlens
     return heads * sequences.tile_ids(batch, length, bounds, 128) / hardware.describe(p.q.device).processors
 
@@ -72,7 +71,7 @@ def _forward_is_slower(p: Problem) -> bool:
     """For heads of 64, Triton's tiles are half as tall, and several share a processor."""
     if p.q.shape[3] > 64 or p.deterministic:  # which must keep to one kernel, whatever the batch
         return False
-    return _mean_length(p, p.q.shape[1]) <= 64 or _jobs(p, False) <= 1
+    return _mean_length(p, p.q.shape[1]) <= 64 or _waves(p, False) <= 1
 
 
 def _backward_is_slower(p: Problem) -> bool:
@@ -80,5 +79,5 @@ def _backward_is_slower(p: Problem) -> bool:
     size, group = p.q.shape[3], p.q.shape[2] // p.k.shape[2]
     if p.deterministic:
         return False
-    idle = _jobs(p, True) <= (1 if size <= 64 else 0.5 if group > 1 else 0)
+    idle = _waves(p, True) <= (1 if size <= 64 else 0.5 if group > 1 else 0)
     return idle or _mean_length(p, p.k.shape[1]) <= 64

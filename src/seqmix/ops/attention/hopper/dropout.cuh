@@ -1,6 +1,6 @@
 // `seqmix.ops.attention.dropout` defines the dropout mask, and gives its constants as macros.
 #pragma once
-#include "sight.cuh"
+#include "attention_mask.cuh"
 
 // The two keys for one head of one sequence.
 struct DropoutKeys {

@@ -1,9 +1,10 @@
-// Attention's forward pass. Each consumer warpgroup owns 64 queries and walks the keys with an online softmax:
+// Attention's forward pass, persistent and warp-specialised. Each consumer warpgroup owns 64 queries, and loops over
+// the keys with an online softmax:
 //
 //   m' = max(m, rowmax(S))      P = 2^(S - m')      l' = l 2^(m - m') + rowsum(P)      O' = O 2^(m - m') + P V
 //
-// A sink is the starting m, with l = 1. S, m, l and O are float32, and P is rounded to the inputs' format. A step's
-// softmax overlaps the product P V of the step before, even if that belongs to the job before.
+// A sink is the starting m, with l = 1. S, m, l and O are float32, and P is rounded to the inputs' format. An
+// iteration's softmax overlaps the product P V of the iteration before, even if that belongs to the work tile before.
 #include "scores.cuh"
 
 // See kernels.py.
@@ -15,247 +16,247 @@ constexpr int CONSUMERS = OUTER / 64;
 using Budget = RegisterBudget<CONSUMERS, PRODUCER_REGISTERS>;
 enum Role { SCHEDULES, LOADS_QUERIES, LOADS_KEYS, LOADS_VALUES };  // of the producer warpgroup's warps
 
-using KeysOnWay = KeyStream<QK_WIDTH, STAGES>;
-using ValuesOnWay = KeyStream<V_WIDTH, STAGES>;
+using KPipeline = KVPipeline<QK_WIDTH, STAGES>;
+using VPipeline = KVPipeline<V_WIDTH, STAGES>;
 
 struct Shared {
   Tile<64, QK_WIDTH> q[CONSUMERS];
-  KeysOnWay::Keys k[STAGES];
-  ValuesOnWay::Keys v[STAGES];
-  Schedule<STAGES> schedule;
+  KPipeline::Keys k[STAGES];
+  VPipeline::Keys v[STAGES];
+  TileScheduler<STAGES> scheduler;
   Pipeline<1> queries[CONSUMERS];
-  KeysOnWay::Barriers key_barriers;
-  ValuesOnWay::Barriers value_barriers;
+  KPipeline::Barriers key_barriers;
+  VPipeline::Barriers value_barriers;
 
-  DEVICE KeysOnWay keys() { return {k, key_barriers}; }
-  DEVICE ValuesOnWay values() { return {v, value_barriers}; }
+  DEVICE KPipeline keys() { return {k, key_barriers}; }
+  DEVICE VPipeline values() { return {v, value_barriers}; }
 };
 
 // A thread's share of two rows' running softmax.
-struct Softmax {
-  // The maximum m is left as it is until a score exceeds it by so much. So most steps neither share their maxima among
-  // threads nor rescale O.
+struct OnlineSoftmax {
+  // The maximum m is left as it is until a score exceeds it by so much. So most iterations neither share their maxima
+  // among threads nor rescale O.
   static constexpr float SLACK = 6;
-  float top[2], total[2];
+  float row_max[2], row_sum[2];
 
   DEVICE void reset(float sink) {
-    top[0] = top[1] = sink;
-    total[0] = total[1] = lane() % 4 == 0;
+    row_max[0] = row_max[1] = sink;
+    row_sum[0] = row_sum[1] = lane() % 4 == 0;
   }
 
   // Makes room for a row's scores. Returns whether any m of the warp rose, and if so sets what O must be multiplied by.
-  DEVICE bool raise(const Scores& s, int lower, float to_base_2, float& rescale) {
-    float most[4];
+  DEVICE bool update_max(const Scores& s, int lower, float to_base_2, float& rescale) {
+    float maxima[4];
     UNROLL for (int i = 0; i < INNER / 4; ++i) {
       const float x = s.x[i / 2 * 4 + 2 * lower + i % 2];
-      most[i % 4] = i < 4 ? x : fmaxf(most[i % 4], x);
+      maxima[i % 4] = i < 4 ? x : fmaxf(maxima[i % 4], x);
     }
-    const float own = fmaxf(fmaxf(most[0], most[1]), fmaxf(most[2], most[3])) * to_base_2;
-    if (!any_lane(own > top[lower] + SLACK)) return false;
-    if (lower) force_evaluation(total[0]);  // or the upper row's weights would be put off until after this branch
+    const float own = fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3])) * to_base_2;
+    if (!any_lane(own > row_max[lower] + SLACK)) return false;
+    if (lower) force_evaluation(row_sum[0]);  // or the upper row's weights would be put off until after this branch
     const float highest = quad_max(own);
-    if (highest > top[lower] + SLACK) {
-      rescale = fast_exp2(top[lower] - highest);
-      top[lower] = highest;
-      total[lower] *= rescale;
+    if (highest > row_max[lower] + SLACK) {
+      rescale = fast_exp2(row_max[lower] - highest);
+      row_max[lower] = highest;
+      row_sum[lower] *= rescale;
     }
     return true;
   }
 
   // From a row's scores to its weights.
-  DEVICE void absorb(Scores& s, int lower, float to_base_2) {
-    const float shift = top[lower] == minus_infinity() ? 0 : top[lower];
+  DEVICE void exponentiate(Scores& s, int lower, float to_base_2) {
+    const float shift = row_max[lower] == minus_infinity() ? 0 : row_max[lower];
     Pair sum = {};
     UNROLL for (int pair = lower; pair < s.PAIRS; pair += 2) {
       s.set(pair, {fast_exp2(s[pair].x * to_base_2 - shift), fast_exp2(s[pair].y * to_base_2 - shift)});
       sum = pair == lower ? s[pair] : sum + s[pair];
     }
-    total[lower] += sum.x + sum.y;
+    row_sum[lower] += sum.x + sum.y;
   }
 };
 
-// The warpgroups start their products in turn, so that one's softmax falls beside another's products.
-struct Turns {
-  const int consumer;
+// Ping-pong scheduling: the warpgroups issue their GEMMs in turn, so that one's softmax overlaps another's GEMMs.
+struct PingPong {
+  const int wg;
 
-  DEVICE explicit Turns(int consumer) : consumer(consumer) {
-    if (consumer == CONSUMERS - 1) pass();
+  DEVICE explicit PingPong(int wg) : wg(wg) {
+    if (wg == CONSUMERS - 1) pass_turn();
   }
-  DEVICE void take() const { named_barrier_sync(OWN_BARRIERS + consumer, 2 * WARPGROUP); }
-  DEVICE void pass() const { named_barrier_arrive(OWN_BARRIERS + (consumer + 1) % CONSUMERS, 2 * WARPGROUP); }
+  DEVICE void wait_turn() const { named_barrier_sync(OWN_BARRIERS + wg, 2 * WARPGROUP); }
+  DEVICE void pass_turn() const { named_barrier_arrive(OWN_BARRIERS + (wg + 1) % CONSUMERS, 2 * WARPGROUP); }
 };
 
 struct Consumer {
   const Arguments& args;
   Shared& shared;
-  const int consumer;
+  const int wg;
   const Common& common = args.common;
-  const Turns turns{consumer};
-  int number = 0;         // of the job whose scores come next
-  int step = 0, end = 0;  // the next step, and the one after that job's last
+  const PingPong ping_pong{wg};
+  int number = 0;         // of the work tile whose scores come next
+  int iter = 0, end = 0;  // the next iteration, and the one after that work tile's last
   RowMask mask;
-  Softmax softmax;
+  OnlineSoftmax softmax;
   Scores s;
   Fragments<FORMAT, QK_WIDTH> q;  // if HOLDS_QUERIES
   Fragments<FORMAT, INNER> weights;
   Accumulator<V_WIDTH> out;
 
-  DEVICE void open_job() {
-    shared.queries[consumer].full.wait(number);
-    if constexpr (HOLDS_QUERIES) q = load_rows<FORMAT>(shared.q[consumer]);
+  DEVICE void begin_work_tile() {
+    shared.queries[wg].full.wait(number);
+    if constexpr (HOLDS_QUERIES) q = load_rows<FORMAT>(shared.q[wg]);
   }
-  DEVICE void open_softmax() {
-    const Job& job = shared.schedule.job(number);
-    mask = RowMask(common, job, 64 * consumer);
-    softmax.reset(args.sinks.data ? args.sinks[job.at.head] * LOG2_E : minus_infinity());
+  DEVICE void reset_softmax() {
+    const WorkTile& work = shared.scheduler.work_tile(number);
+    mask = RowMask(common, work, 64 * wg);
+    softmax.reset(args.sinks.data ? args.sinks[work.at.head] * LOG2_E : minus_infinity());
   }
 
-  DEVICE void start_scores() {
+  DEVICE void issue_qk() {
     if constexpr (HOLDS_QUERIES)
-      gemm(s, OVERWRITE, q, k_major(shared.keys().tile(step)));
+      gemm(s, OVERWRITE, q, k_major(shared.keys().tile(iter)));
     else
-      gemm<QK_WIDTH, FORMAT>(s, OVERWRITE, k_major(shared.q[consumer]), k_major(shared.keys().tile(step)));
+      gemm<QK_WIDTH, FORMAT>(s, OVERWRITE, k_major(shared.q[wg]), k_major(shared.keys().tile(iter)));
   }
-  DEVICE void start_output() {
-    shared.values().wait(step - 1);
-    gemm(out, ADD, weights, mn_major(shared.values().tile(step - 1)));
+  DEVICE void issue_pv() {
+    shared.values().wait(iter - 1);
+    gemm(out, ADD, weights, mn_major(shared.values().tile(iter - 1)));
   }
 
   // The exponentials take longest, so all else goes beside them: the lower row's maximum beside the upper row's, and
   // the rounding beside the lower row's. `free_weights` comes between the two.
   template <class FreeWeights>
-  DEVICE void weigh(bool opens, const RowMask::Edge& edge, FreeWeights free_weights) {
-    shared.keys().consumer_release(step);
-    if (HOLDS_QUERIES ? opens : step + 1 == end) shared.queries[consumer].consumer_release(number);
+  DEVICE void softmax_step(bool opens, const RowMask::Edge& edge, FreeWeights free_weights) {
+    shared.keys().consumer_release(iter);
+    if (HOLDS_QUERIES ? opens : iter + 1 == end) shared.queries[wg].consumer_release(number);
     cap_scores(common, s);
-    mask.apply(common, s, shared.schedule.step(step), edge);
+    mask.apply(common, s, shared.scheduler.inner_tile(iter), edge);
     float rescale[2] = {1, 1};
-    bool rose = softmax.raise(s, 0, common.to_base_2, rescale[0]);
-    softmax.absorb(s, 0, common.to_base_2);
-    rose |= softmax.raise(s, 1, common.to_base_2, rescale[1]);
+    bool rose = softmax.update_max(s, 0, common.to_base_2, rescale[0]);
+    softmax.exponentiate(s, 0, common.to_base_2);
+    rose |= softmax.update_max(s, 1, common.to_base_2, rescale[1]);
     free_weights();
     if (!opens && rose) out.fill([&](int pair) { return out[pair] * rescale[pair % 2]; });
-    softmax.absorb(s, 1, common.to_base_2);
+    softmax.exponentiate(s, 1, common.to_base_2);
     if constexpr (DROPOUT) {
-      const DropoutKeys dropout = shared.schedule.step(step).dropout;
+      const DropoutKeys dropout = shared.scheduler.inner_tile(iter).dropout;
       UNROLL for (int i = 0; i < INNER / 2; ++i)
         s.x[i] = dropout.keeps(common, mask.row, edge.token + own_column(0), i) ? s.x[i] : 0;
     }
     weights = to_fragments<FORMAT>(s);
   }
 
-  // A step with no other before it.
-  DEVICE void take_first_step() {
-    shared.keys().wait(step);
-    start_scores();
-    const auto edge = mask.edge(shared.schedule.step(step));
+  // The first iteration, which has no earlier P V to overlap with.
+  DEVICE void prologue() {
+    shared.keys().wait(iter);
+    issue_qk();
+    const auto edge = mask.edge(shared.scheduler.inner_tile(iter));
     gemm_wait<0>(s);
-    weigh(true, edge, [] {});
-    ++step;
+    softmax_step(true, edge, [] {});
+    ++iter;
   }
 
-  // If it OPENS a job, it closes the one before.
+  // One iteration. If it OPENS a work tile, it also runs the epilogue of the one before.
   template <bool OPENS>
-  DEVICE void take_step() {
-    if (OPENS) open_job();
-    shared.keys().wait(step);
-    turns.take();
-    start_scores();
+  DEVICE void iterate() {
+    if (OPENS) begin_work_tile();
+    shared.keys().wait(iter);
+    ping_pong.wait_turn();
+    issue_qk();
     RowMask::Edge edge;
-    if (!OPENS) edge = mask.edge(shared.schedule.step(step));
-    start_output();
-    turns.pass();
+    if (!OPENS) edge = mask.edge(shared.scheduler.inner_tile(iter));
+    issue_pv();
+    ping_pong.pass_turn();
     float factors[2];
     if (OPENS) {
-      store_statistics(number - 1, factors);
-      open_softmax();
-      edge = mask.edge(shared.schedule.step(step));
+      store_lse(number - 1, factors);
+      reset_softmax();
+      edge = mask.edge(shared.scheduler.inner_tile(iter));
     }
     gemm_wait<1>(s);
-    weigh(OPENS, edge, [&] {
+    softmax_step(OPENS, edge, [&] {
       gemm_wait<0>(out);
-      shared.values().consumer_release(step - 1);
+      shared.values().consumer_release(iter - 1);
     });
-    if (OPENS) store_output(number - 1, factors);
-    ++step;
+    if (OPENS) epilogue(number - 1, factors);
+    ++iter;
   }
 
   // Stores the lse, and finds what O must be multiplied by.
-  DEVICE void store_statistics(int closed, float (&factors)[2]) const {
-    const Job& job = shared.schedule.job(closed);
-    float* lse = args.lse + (i64(job.at.batch) * common.heads + job.at.head) * common.outer.total + job.at.token;
+  DEVICE void store_lse(int closed, float (&factors)[2]) const {
+    const WorkTile& work = shared.scheduler.work_tile(closed);
+    float* lse = args.lse + (i64(work.at.batch) * common.heads + work.at.head) * common.outer.total + work.at.token;
     UNROLL for (int lower = 0; lower < 2; ++lower) {
-      const float sum = quad_sum(softmax.total[lower]);
-      const float total = PAGED && job.sight.first_key < 0 ? as_float(~0u) : sum;  // NaN, for a bad length or page
-      const int row = 64 * consumer + own_row(lower);
-      factors[lower] = total == 0 ? 0 : common.keep_scale * fast_rcp(total);
-      if (lane() % 4 == 0 && row < job.rows) lse[row] = (softmax.top[lower] + fast_log2(total)) * (1 / LOG2_E);
+      const float sum = quad_sum(softmax.row_sum[lower]);
+      const float row_sum = PAGED && work.mask.first_key < 0 ? as_float(~0u) : sum;  // NaN, for a bad length or page
+      const int row = 64 * wg + own_row(lower);
+      factors[lower] = row_sum == 0 ? 0 : common.keep_scale * fast_rcp(row_sum);
+      if (lane() % 4 == 0 && row < work.rows) lse[row] = (softmax.row_max[lower] + fast_log2(row_sum)) * (1 / LOG2_E);
     }
   }
-  DEVICE void store_output(int closed, const float (&factors)[2]) {
-    const Job& job = shared.schedule.job(closed);
-    args.out.store<V_SIZE>(later(job.at, 64 * consumer), job.rows - 64 * consumer, out, factors);
-    shared.schedule.jobs.consumer_release(closed);
+  DEVICE void epilogue(int closed, const float (&factors)[2]) {
+    const WorkTile& work = shared.scheduler.work_tile(closed);
+    args.out.store<V_SIZE>(later(work.at, 64 * wg), work.rows - 64 * wg, out, factors);
+    shared.scheduler.work_pipeline.consumer_release(closed);
     out = {};
     // After those branches, the compiler no longer knows that a warp's threads agree on these.
     number = warp_uniform(number);
-    step = warp_uniform(step);
+    iter = warp_uniform(iter);
     end = warp_uniform(end);
   }
 
-  // Takes jobs as long as they have steps, with no pause between them.
-  DEVICE void stream_jobs(int steps) {
-    end = step + steps;
-    take_first_step();
+  // Takes work tiles as long as they have iterations, with no pause between them.
+  DEVICE void mainloop(int iters) {
+    end = iter + iters;
+    prologue();
     while (true) {
-      while (step < end) take_step<false>();
-      steps = shared.schedule.await_job(number + 1);
-      if (steps <= 0) break;
+      while (iter < end) iterate<false>();
+      iters = shared.scheduler.wait_work_tile(number + 1);
+      if (iters <= 0) break;
       ++number;
-      end += steps;
-      take_step<true>();
+      end += iters;
+      iterate<true>();
     }
-    start_output();
+    issue_pv();
     gemm_wait<0>(out);
-    shared.values().consumer_release(step - 1);
+    shared.values().consumer_release(iter - 1);
   }
 
   DEVICE void run() {
     out = {};
-    for (int steps; (steps = shared.schedule.await_job(number)) >= 0; ++number) {
-      open_job();
-      open_softmax();
-      if (steps > 0)
-        stream_jobs(steps);
+    for (int iters; (iters = shared.scheduler.wait_work_tile(number)) >= 0; ++number) {
+      begin_work_tile();
+      reset_softmax();
+      if (iters > 0)
+        mainloop(iters);
       else
-        shared.queries[consumer].consumer_release(number);
+        shared.queries[wg].consumer_release(number);
       float factors[2];
-      store_statistics(number, factors);
-      store_output(number, factors);
+      store_lse(number, factors);
+      epilogue(number, factors);
     }
-    if (consumer == 0) turns.take();
+    if (wg == 0) ping_pong.wait_turn();
   }
 };
 
 DEVICE void produce(const Arguments& args, Shared& shared) {
   const int role = warp_uniform(warp());
   if (role == SCHEDULES) {
-    list_jobs(args.common, shared.schedule);
+    run_scheduler(args.common, shared.scheduler);
   } else if (role == LOADS_QUERIES) {
     const auto prefetch = [&](Position at) { args.q.prefetch<Tile<64, QK_WIDTH>::SLABS>(at); };
-    const auto load = [&](int consumer, Position at, u32 mbarrier) { args.q.load(shared.q[consumer], at, mbarrier); };
-    load_queries(shared.schedule, shared.queries, sizeof(shared.q[0]), prefetch, load);
+    const auto load = [&](int wg, Position at, u32 mbarrier) { args.q.load(shared.q[wg], at, mbarrier); };
+    load_queries(shared.scheduler, shared.queries, sizeof(shared.q[0]), prefetch, load);
   } else if (role == LOADS_KEYS) {
-    shared.keys().load(args.common, args.k, shared.schedule, /*clears=*/false, /*frees_steps=*/false);
+    shared.keys().load(args.common, args.k, shared.scheduler, /*clears=*/false, /*frees_inner_tiles=*/false);
   } else {
-    shared.values().load(args.common, args.v, shared.schedule, /*clears=*/true, /*frees_steps=*/true);
+    shared.values().load(args.common, args.v, shared.scheduler, /*clears=*/true, /*frees_inner_tiles=*/true);
   }
 }
 
 KERNEL(seqmix_attention_hopper_forward, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
-    shared.schedule.init(4 * CONSUMERS + 3);  // and the loading warps
+    shared.scheduler.init(4 * CONSUMERS + 3);  // and the producer warps
     for (auto& pipeline : shared.queries) pipeline.init(4);
     shared.key_barriers.init(4 * CONSUMERS);
     shared.value_barriers.init(4 * CONSUMERS);

@@ -36,7 +36,7 @@ CACHE = Struct(
 )
 COMMON = Struct(
     "Common",
-    outer=SIDE,  # of which a job owns a tile
+    outer=SIDE,  # of which a work tile owns a tile
     inner=SIDE,  # which it walks
     cache=CACHE,  # only if PAGED
     counter="int*",  # [by query, by key]: the tickets taken, from zero. If it is null, a block's ticket is its index.
@@ -48,12 +48,12 @@ COMMON = Struct(
     sequences="int",
     heads="int",
     group="int",
-    tile_ids="int",  # of the outer side, in one track
-    tracks="int",  # a track is a head with all its tiles: of a packed batch, or of one dense sequence
-    section="int",  # the tracks that run together
+    tile_ids="int",  # of the outer side, in one batch-head
+    batch_heads="int",  # a batch-head is a head with all its tiles: of a packed batch, or of one dense sequence
+    l2_swizzle="int",  # the batch-heads that run together
     blocks_launched="int",
     query_tile_ids="int",  # for tiles of 64, in the whole batch
-    wave="int",  # by key: the jobs that run at once, if they are to keep in step, and else 0
+    wave="int",  # by key: the work tiles that run at once, if they are to keep in step, and else 0
     ordered_keys="int",  # by key: see config.py
     mask_planes="int",
     mask_heads="int",
@@ -69,7 +69,7 @@ _BACKWARD_INPUTS: dict[str, Any] = {
     "common": COMMON,
     "scale": "float",
 }
-_KEY_WALK = Struct("KeyWalk", **_BACKWARD_INPUTS, d_k=RESULT, d_v=RESULT)
+_BACKWARD = Struct("BackwardArguments", **_BACKWARD_INPUTS, d_k=RESULT, d_v=RESULT)
 _ARGUMENTS = {
     "forward": Struct(
         "Arguments",
@@ -81,12 +81,12 @@ _ARGUMENTS = {
     ),
     "backward": Struct(
         "Arguments",
-        walk=_KEY_WALK,
+        backward=_BACKWARD,
         d_q=RESULT,
         sums="Sums*",  # these two [heads][query tile ids]
-        turns="int*",  # the last that has been taken. They start at zero.
+        dq_semaphore="int*",  # the last that has been taken. They start at zero.
     ),
-    "key_gradients": Struct("Arguments", walk=_KEY_WALK),
+    "key_gradients": Struct("Arguments", backward=_BACKWARD),
     "query_gradients": Struct("Arguments", **_BACKWARD_INPUTS, d_q=RESULT),
 }
 
@@ -120,5 +120,5 @@ def kernel(variant: Variant, tiles: Tiles) -> Kernel:
         "BY_KEY": tiles.by_key,
         **{name.upper(): value for name, value in vars(tiles).items()},
     }
-    path = Path(__file__).parent / f"{tiles.job}.cu"
-    return Kernel(f"seqmix_attention_hopper_{tiles.job}", path, _ARGUMENTS[tiles.job], macros)
+    path = Path(__file__).parent / f"{tiles.kernel_name}.cu"
+    return Kernel(f"seqmix_attention_hopper_{tiles.kernel_name}", path, _ARGUMENTS[tiles.kernel_name], macros)

@@ -1,9 +1,9 @@
-// dK and dV for heads that are too wide for backward.cu. One warpgroup cannot hold both, so two share 64 keys, and walk
-// the queries of all their heads on tiles [keys, queries]:
+// dK and dV for heads that are too wide for backward.cu. One warpgroup cannot hold both, so two share 64 keys, and loop
+// over the queries of all their heads on tiles [keys, queries]:
 //
 //   the first     P = 2^(K Q^T - lse)        dV += P dO
 //   the second    dS = P (V dO^T - delta)    dK += dS Q
-#include "by_key.cuh"
+#include "backward_common.cuh"
 
 // See kernels.py.
 struct Arguments {
@@ -24,56 +24,56 @@ struct Shared {
 
 template <bool FINDS_VALUES>
 struct Consumer {
-  const KeyWalk& args;
+  const BackwardArguments& args;
   Shared& shared;
   Operands& operands = shared.operands;
   Records& records = shared.records;
   Accumulator<FINDS_VALUES ? V_WIDTH : QK_WIDTH> sums;
 
-  DEVICE void take_step(const Weigher& weigher, int number, int step, bool closes) {
-    const u32 stage = u32(step) % STAGES;
-    EightColumns* factors = shared.factors[u32(step) % HANDED_STAGES];
+  DEVICE void iterate(const SoftmaxBackward& softmax, int number, int iter, bool closes) {
+    const u32 stage = u32(iter) % STAGES;
+    EightColumns* factors = shared.factors[u32(iter) % HANDED_STAGES];
     auto& handed = shared.handed[warp()];
     Scores s;
-    records.queries.full.wait(step);
+    records.queries.full.wait(iter);
     if constexpr (FINDS_VALUES) {
       gemm<QK_WIDTH, FORMAT>(s, OVERWRITE, k_major(operands.k), k_major(operands.q[stage]));
-      auto weights = weigher.weigh(s, records.schedule.step(step), stage);
+      auto weights = softmax.probabilities(s, records.scheduler.inner_tile(iter), stage);
       if (closes) records.keys.consumer_release(number);
-      handed.producer_acquire(step);
+      handed.producer_acquire(iter);
       write_columns(factors, s);
-      handed.producer_commit(step);
+      handed.producer_commit(iter);
       gemm(sums, ADD, weights, mn_major(operands.d_out[stage]));
     } else {
       Scores d_weights;
       gemm<V_WIDTH, FORMAT>(d_weights, OVERWRITE, k_major(operands.v), k_major(operands.d_out[stage]));
-      handed.full.wait(step);
+      handed.full.wait(iter);
       UNROLL for (int i = 0; i < INNER / 8; ++i) {
         const Quad x = factors[i].own();
         s.set(2 * i, {x.a, x.b});
         s.set(2 * i + 1, {x.c, x.d});
       }
-      handed.consumer_release(step);
-      auto d_scores = weigher.score_gradients<0>(s, d_weights, stage);
+      handed.consumer_release(iter);
+      auto d_scores = softmax.score_gradients<0>(s, d_weights, stage);
       if (closes) records.keys.consumer_release(number);
       gemm(sums, ADD, d_scores, mn_major(operands.q[stage]));
     }
     gemm_wait<0>(sums);
-    records.queries.consumer_release(step);
+    records.queries.consumer_release(iter);
   }
 
   DEVICE void run() {
-    for (int number = 0, step = 0, steps; (steps = records.schedule.await_job(number)) >= 0; ++number) {
-      const Job& job = records.schedule.job(number);
-      const Weigher weigher(args.common, records, job, 0);
+    for (int number = 0, iter = 0, iters; (iters = records.scheduler.wait_work_tile(number)) >= 0; ++number) {
+      const WorkTile& work = records.scheduler.work_tile(number);
+      const SoftmaxBackward softmax(args.common, records, work, 0);
       sums = {};
       records.keys.full.wait(number);
-      for (const int end = step + steps; step < end; ++step) take_step(weigher, number, step, step + 1 == end);
-      if (steps == 0) records.keys.consumer_release(number);
+      for (const int end = iter + iters; iter < end; ++iter) iterate(softmax, number, iter, iter + 1 == end);
+      if (iters == 0) records.keys.consumer_release(number);
       const float factor = FINDS_VALUES ? args.common.keep_scale : args.scale;
       (FINDS_VALUES ? args.d_v : args.d_k)
-          .store<(FINDS_VALUES ? V_SIZE : QK_SIZE)>(job.at, job.rows, sums, {factor, factor});
-      records.schedule.jobs.consumer_release(number);
+          .store<(FINDS_VALUES ? V_SIZE : QK_SIZE)>(work.at, work.rows, sums, {factor, factor});
+      records.scheduler.work_pipeline.consumer_release(number);
     }
   }
 };
@@ -89,13 +89,13 @@ KERNEL(seqmix_attention_hopper_key_gradients, Budget::THREADS, Shared, Arguments
   if (Budget::is_producer()) {
     Budget::become_producer();
     const int role = warp_uniform(warp());
-    if (role == SCHEDULES) list_jobs(args.walk.common, shared.records.schedule);
-    if (role == LOADS) Loader{args.walk, shared.operands, shared.records, /*frees_steps=*/true}.run();
+    if (role == SCHEDULES) run_scheduler(args.backward.common, shared.records.scheduler);
+    if (role == LOADS) Loader{args.backward, shared.operands, shared.records, /*frees_inner_tiles=*/true}.run();
   } else {
     Budget::become_consumer();
     if (warpgroup() == 0)
-      Consumer<true>{args.walk, shared}.run();
+      Consumer<true>{args.backward, shared}.run();
     else
-      Consumer<false>{args.walk, shared}.run();
+      Consumer<false>{args.backward, shared}.run();
   }
 }

@@ -46,8 +46,8 @@ def form(p: Step) -> tuple[Variant, tiling.Tiles]:
 def step(plan: Plan, p: Step, out: Any, lse: Any) -> None:
     (variant, tiles), most_short = form(p), step_config.most_short(p) or 0  # if this back end is forced, none is short
     common = common_of(plan, as_problem(p), tiles, dict.fromkeys(("row_ranges", "query_tiles", "key_tiles")))
-    common["section"] = sym_min(config.section(as_problem(p), p.capacity, False), common["tracks"])
-    if common["tile_ids"] * common["tracks"] > plan.gpu.processors:
+    common["l2_swizzle"] = sym_min(config.l2_swizzle(as_problem(p), p.capacity, False), common["batch_heads"])
+    if common["tile_ids"] * common["batch_heads"] > plan.gpu.processors:
         common["counter"] = zeroed_counter(plan)
     begin_step(plan, p, out, lse, most_short)
     common["cache"] = {

@@ -33,7 +33,7 @@ def _assign(layout: tl.tuple, program: tl.tensor, heads: tl.tensor, tile_ids: tl
 
 @triton.jit
 def _is_ordered(query_tiles: tl.tensor, tile_id: tl.tensor, ordered_keys: tl.tensor) -> tl.tensor:
-    """`is_ordered` of sight.cuh, for a call where only some tiles are. Other calls give no `query_tiles`."""
+    """`is_ordered` of attention_mask.cuh, for a call where only some tiles are. Other calls give no `query_tiles`."""
     if query_tiles is None:
         ordered = False
     else:
@@ -54,13 +54,14 @@ def _store_channels(
 @kernel("seqmix_attention_prepare_rows", "ordered_keys", "sequences", "total", "heads", "tile_ids")
 def prepare_rows(
     out: tl.tensor, out_strides: tl.tuple, d_out: tl.tensor, d_out_strides: tl.tuple, lse: tl.tensor, d_lse: tl.tensor,
-    delta: tl.tensor, statistics: tl.tensor, d_q: tl.tensor, d_q_strides: tl.tuple, sums: tl.tensor, turns: tl.tensor,
-    counters: tl.tensor, query_tiles: tl.tensor, ordered_keys: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor,
-    total: tl.tensor, heads: tl.tensor, tile_ids: tl.tensor, cfg: tl.constexpr,
+    delta: tl.tensor, statistics: tl.tensor, d_q: tl.tensor, d_q_strides: tl.tuple, sums: tl.tensor,
+    dq_semaphore: tl.tensor, counters: tl.tensor, query_tiles: tl.tensor, ordered_keys: tl.tensor,
+    cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, tile_ids: tl.tensor,
+    cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write `Statistics`, and zero whichever of `sums` and `turns` is given. `delta`, if given, is shaped like lse.
+    """Write `Statistics`, and zero whichever of `sums` and `dq_semaphore` is given.
 
-    The last program zeroes the counters.
+    `delta`, if given, is shaped like lse. The last program zeroes the counters.
     """
     layout, program = (cu_seqlens, sequences, total), tl.program_id(0)
     if program == heads * tile_ids:
@@ -85,9 +86,9 @@ def prepare_rows(
             zeroes = not _is_ordered(query_tiles, program // heads, ordered_keys)
             for channel in tl.static_range(0, cfg.width, 16):
                 tl.store(sums + (entry * cfg.width + channel) * 64 + tl.arange(0, 16 * 64), 0.0, zeroes)
-        if turns is not None:
-            tl.store(turns + entry, 0)
-            if tl.max((tl.abs(o) > 0).to(tl.int32)) == 0:  # perhaps no job meets these queries
+        if dq_semaphore is not None:
+            tl.store(dq_semaphore + entry, 0)
+            if tl.max((tl.abs(o) > 0).to(tl.int32)) == 0:  # perhaps no work tile meets these queries
                 d_qs = tiles.result_matrix(d_q, d_q_strides, layout, sequence, head, cfg.key_size)
                 for channel in tl.static_range(0, cfg.key_size, 64):
                     _store_channels(d_qs, first, channel, tl.zeros([64, 64], tl.float32), cfg)

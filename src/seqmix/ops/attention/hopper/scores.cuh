@@ -1,10 +1,11 @@
 // What attention's consumer warpgroups share: masks and the softcap on a tile [64 outer, INNER], and storing a result.
 #pragma once
-#include "loads.cuh"
+#include "producers.cuh"
 
 using Scores = Accumulator<INNER>;
 
-// Per query, as `prepare_rows` writes them. The lse is in base 2, and is infinite where a row has no weights.
+// The lse and delta of 64 queries, as `prepare_rows` writes them. The lse is in base 2, and is infinite where a row has
+// no weights.
 struct alignas(16) Statistics {
   float lse[64], delta[64];
 };
@@ -35,36 +36,36 @@ DEVICE void confine_row(Scores& s, int lower, Range seen) {
   }
 }
 
-// The masks of a consumer's 64 rows of a job, where each row sees one range. By key, ranges need `confine_keys`.
+// The masks of a consumer's 64 rows of a work tile, where each row sees one range. By key, ranges need `confine_keys`.
 struct RowMask {
-  const Job* job;
+  const WorkTile* work;
   int row;    // this thread's upper one, within the sequence
   Range all;  // what both of its rows see
 
   RowMask() = default;
-  DEVICE RowMask(const Common& common, const Job& job, int first_row)
-      : job(&job), row(job.first + first_row + own_row(0)) {
+  DEVICE RowMask(const Common& common, const WorkTile& work, int first_row)
+      : work(&work), row(work.first + first_row + own_row(0)) {
     const Range upper = seen(common, 0);
     const Range lower = seen(common, 1);
     all = {max(upper.first, lower.first), min(upper.end, lower.end)};
   }
   // A query past the sequence's end is never stored, and may see what it likes. Such a key must not reach dQ.
   DEVICE Range seen(const Common& common, int lower) const {
-    if (row + 8 * lower < job->sight.outer.length) return job->sight.of_row(common, row + 8 * lower);
+    if (row + 8 * lower < work->mask.outer.length) return work->mask.of_row(common, row + 8 * lower);
     return {0, BY_KEY ? 0 : 1 << 30};
   }
 
-  // What a step must mask in this warp's rows. It can be found while the scores are on their way.
+  // What an iteration must mask in this warp's rows. A consumer finds it while the GEMM of the scores is in flight.
   struct Edge {
     int token;
     bool cuts_rows, has_dead_keys;
   };
-  DEVICE Edge edge(const Step& step) const {
-    const bool cuts_rows = !(RANGED && BY_KEY) && any_lane(!all.holds(step.token, INNER));
-    return {step.token, cuts_rows, HAS_DEAD_KEYS && any_lane(step.partial)};
+  DEVICE Edge edge(const InnerTile& record) const {
+    const bool cuts_rows = !(RANGED && BY_KEY) && any_lane(!all.holds(record.token, INNER));
+    return {record.token, cuts_rows, HAS_DEAD_KEYS && any_lane(record.partial)};
   }
 
-  DEVICE void apply(const Common& common, Scores& s, const Step& step, const Edge& edge) const {
+  DEVICE void apply(const Common& common, Scores& s, const InnerTile& record, const Edge& edge) const {
     if (edge.cuts_rows) {
       UNROLL for (int lower = 0; lower < 2; ++lower) {
         const Range own = seen(common, lower);
@@ -73,7 +74,7 @@ struct RowMask {
     }
     if (edge.has_dead_keys) {
       UNROLL for (int i = 0; i < INNER / 2; ++i) {
-        const u32 bits = step.live[i / 16] >> own_column(0);
+        const u32 bits = record.live[i / 16] >> own_column(0);
         s.x[i] = bits >> (i % 16 / 4 * 8 + i % 2) & 1 ? s.x[i] : minus_infinity();
       }
     }
@@ -97,7 +98,7 @@ DEVICE float score_gradient(const Common& common, float factor, float d_weight, 
   return factor * (d_weight - delta);
 }
 
-// A contiguous result [batch, time, heads, SIZE]: see kernels.py.
+// The epilogue's target: a contiguous result [batch, time, heads, SIZE]. See kernels.py.
 struct Result {
   FIELDS_OF_Result;
 

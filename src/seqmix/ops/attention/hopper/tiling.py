@@ -12,24 +12,24 @@ _ROOM, _BOX = 224, 8
 
 @dataclass(frozen=True, kw_only=True)
 class Tiles:
-    job: ClassVar[str]  # the name of the kernel's source
+    kernel_name: ClassVar[str]  # the name of the kernel's source
     by_key: ClassVar[bool] = False
-    outer: int = 128  # the tokens that a job owns
+    outer: int = 128  # the tokens that a work tile owns
     inner: int = 64  # and those of a step
     stages: int = 2
     producer_registers: int = 40
-    adds_d_q: bool = False  # to that of other jobs
+    adds_d_q: bool = False  # to that of other work tiles
 
 
 @dataclass(frozen=True, kw_only=True)
 class Forward(Tiles):
-    job = "forward"
+    kernel_name = "forward"
     holds_queries: bool  # in registers
 
 
 @dataclass(frozen=True, kw_only=True)
 class Backward(Tiles):
-    job, by_key = "backward", True
+    kernel_name, by_key = "backward", True
     adds_d_q: bool = True
     score_stages: int  # of dS
     sum_stages: int  # of dQ
@@ -41,14 +41,14 @@ class Backward(Tiles):
 
 @dataclass(frozen=True, kw_only=True)
 class KeyGradients(Tiles):
-    job, by_key = "key_gradients", True
+    kernel_name, by_key = "key_gradients", True
     outer: int = 64
     reads_early: int = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class QueryGradients(Tiles):
-    job = "query_gradients"
+    kernel_name = "query_gradients"
     value_stages: int
 
 
@@ -63,7 +63,7 @@ def _kibibytes(size: int) -> int:
 
 
 def forward(key_size: int, value_size: int, aligned: bool, far: bool, softcap: bool, dropout: bool = False) -> Forward:
-    """With `aligned`, tiles do not straddle a mask's blocks. With `far`, jobs walk many keys.
+    """With `aligned`, tiles do not straddle a mask's blocks. With `far`, work tiles walk many keys.
 
     A softcap and dropout take registers of their own.
     """

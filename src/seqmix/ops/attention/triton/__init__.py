@@ -91,9 +91,9 @@ def _shared_arguments(plan: Plan, p: Problem) -> dict[str, Any]:
 
 def _launch(plan: Plan, kernel: Kernel, cfg: config.Config, p: Problem, **arguments: Any) -> None:
     (batch, length, heads, _), bounds = (p.k.shape, p.cu_seqlens_k) if cfg.by_key else (p.q.shape, p.cu_seqlens)
-    section = max(math.gcd(int(heads), 8), math.gcd(int(heads), 6))
+    l2_swizzle = max(math.gcd(int(heads), 8), math.gcd(int(heads), 6))
     programs = sequences.tile_ids(batch, length, bounds, cfg.outer) * heads
-    plan.launch(kernel, programs, cfg, **arguments, section=section, **_tile_lists(plan, p.blocks, cfg))
+    plan.launch(kernel, programs, cfg, **arguments, l2_swizzle=l2_swizzle, **_tile_lists(plan, p.blocks, cfg))
 
 
 def _tile_lists(plan: Plan, mask: Any, cfg: config.Config) -> dict[str, Any]:

@@ -17,16 +17,16 @@ from seqmix.runtime.triton.launch import kernel
 
 @triton.jit
 def _score_gradients(
-    products: tl.tensor, d_weights: tl.tensor, lse: tl.tensor, delta: tl.tensor, walk: masks.Walk, rule: scores.Rule,
-    token: tl.tensor, edge: tl.constexpr, cfg: tl.constexpr,
+    products: tl.tensor, d_weights: tl.tensor, lse: tl.tensor, delta: tl.tensor, block_range: masks.BlockRange,
+    rule: scores.Rule, token: tl.tensor, edge: tl.constexpr, cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """The weights, those that dropout kept, dS, and the softcap's derivative. `lse` is in base 2."""
-    s, derivative = scores.score(products, rule, walk.first, token, cfg)
+    s, derivative = scores.score(products, rule, block_range.first, token, cfg)
     weights = tl.exp2(s - lse)
     if edge:
-        weights = tl.where(masks.visible(walk, token, cfg), weights, 0.0)
+        weights = tl.where(masks.visible(block_range, token, cfg), weights, 0.0)
     if cfg.dropout:
-        used = tl.where(scores.kept(rule, walk.first, token, cfg), weights, 0.0)
+        used = tl.where(scores.kept(rule, block_range.first, token, cfg), weights, 0.0)
         d_scores = used * (d_weights * rule.keep_scale) - weights * delta
     else:
         used, d_scores = weights, weights * (d_weights - delta)
@@ -34,24 +34,24 @@ def _score_gradients(
 
 
 @triton.jit
-def _walk_keys(
-    sums: tl.tuple, own: tl.tuple, keys: tiles.Matrix, values: tiles.Matrix, walk: masks.Walk, run: masks.Run,
-    rule: scores.Rule, edge: tl.constexpr, cfg: tl.constexpr,
+def _dq_mainloop(
+    sums: tl.tuple, own: tl.tuple, keys: tiles.Matrix, values: tiles.Matrix, block_range: masks.BlockRange,
+    run: masks.Run, rule: scores.Rule, edge: tl.constexpr, cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Beside dQ, ALiBi needs three sums per row: of -dS distance, of P distance, and of P dP, which is dO . O."""
     d_q, d_slope, mean_distance, exact = sums
     q, d_o, lse, delta = own
-    for step in range(masks.step_count(run, edge)):
-        token = masks.step_token(walk, run, step, edge, cfg)
-        k = parts.load_keys(keys, walk.ranges, token, cfg.inner, cfg.key_size, edge, cfg)
-        v = parts.load_keys(values, walk.ranges, token, cfg.inner, cfg.value_size, edge, cfg)
+    for i in range(masks.tile_count(run, edge)):
+        token = masks.tile_token(block_range, run, i, edge, cfg)
+        k = parts.load_keys(keys, block_range.ranges, token, cfg.inner, cfg.key_size, edge, cfg)
+        v = parts.load_keys(values, block_range.ranges, token, cfg.inner, cfg.value_size, edge, cfg)
         products = parts.pair_products(q, k, cfg)
         d_weights = parts.pair_products(d_o, v, cfg)
         weights, used, d_scores, derivative = _score_gradients(
-            products, d_weights, lse[:, None], delta[:, None], walk, rule, token, edge, cfg
+            products, d_weights, lse[:, None], delta[:, None], block_range, rule, token, edge, cfg
         )
         if cfg.alibi:
-            distances = scores.distances(rule, walk.first, token, cfg)
+            distances = scores.distances(rule, block_range.first, token, cfg)
             d_slope -= tl.sum(d_scores * distances, 1)
             mean_distance += tl.sum(weights * distances, 1)
             exact += tl.sum(used * d_weights, 1) * rule.keep_scale
@@ -61,31 +61,31 @@ def _walk_keys(
 
 @triton.jit
 def _run_of_keys(
-    sums: tl.tuple, own: tl.tuple, keys: tiles.Matrix, values: tiles.Matrix, walk: masks.Walk, run: masks.Run,
-    rule: scores.Rule, cfg: tl.constexpr,
+    sums: tl.tuple, own: tl.tuple, keys: tiles.Matrix, values: tiles.Matrix, block_range: masks.BlockRange,
+    run: masks.Run, rule: scores.Rule, cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     if not cfg.fine_mask:
-        sums = _walk_keys(sums, own, keys, values, walk, run, rule, False, cfg)
-    return _walk_keys(sums, own, keys, values, walk, run, rule, True, cfg)
+        sums = _dq_mainloop(sums, own, keys, values, block_range, run, rule, False, cfg)
+    return _dq_mainloop(sums, own, keys, values, block_range, run, rule, True, cfg)
 
 
 @triton.jit
-def _walk_queries(
-    sums: tl.tuple, own: tl.tuple, inner: tl.tuple, walk: masks.Walk, run: masks.Run, rule: scores.Rule,
+def _dkv_mainloop(
+    sums: tl.tuple, own: tl.tuple, inner: tl.tuple, block_range: masks.BlockRange, run: masks.Run, rule: scores.Rule,
     edge: tl.constexpr, cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     d_k, d_v = sums
     k, v = own
     queries, d_outs, rows = inner
-    for step in range(masks.step_count(run, edge)):
-        token = masks.step_token(walk, run, step, edge, cfg)
+    for i in range(masks.tile_count(run, edge)):
+        token = masks.tile_token(block_range, run, i, edge, cfg)
         q = parts.load(queries, token, cfg.inner, cfg.key_size, edge, cfg.thrifty)
         d_o = parts.load(d_outs, token, cfg.inner, cfg.value_size, edge, cfg.thrifty)
         lse, delta = tl.split(tl.load(rows + 2 * token + (2 * tl.arange(0, cfg.inner)[:, None] + tl.arange(0, 2))))
         products = parts.pair_products(k, q, cfg)
         d_weights = parts.pair_products(v, d_o, cfg)
         _, used, d_scores, derivative = _score_gradients(
-            products, d_weights, lse[None, :], delta[None, :], walk, rule, token, edge, cfg
+            products, d_weights, lse[None, :], delta[None, :], block_range, rule, token, edge, cfg
         )
         d_v = parts.add_weighted(d_v, used, d_o, cfg)
         d_k = parts.add_weighted(d_k, d_scores * derivative, q, cfg)
@@ -94,12 +94,12 @@ def _walk_queries(
 
 @triton.jit
 def _run_of_queries(
-    sums: tl.tuple, own: tl.tuple, inner: tl.tuple, walk: masks.Walk, run: masks.Run, rule: scores.Rule,
+    sums: tl.tuple, own: tl.tuple, inner: tl.tuple, block_range: masks.BlockRange, run: masks.Run, rule: scores.Rule,
     cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    sums = _walk_queries(sums, own, inner, walk, run, rule, True, cfg)
+    sums = _dkv_mainloop(sums, own, inner, block_range, run, rule, True, cfg)
     if not cfg.fine_mask:
-        sums = _walk_queries(sums, own, inner, walk, run, rule, False, cfg)
+        sums = _dkv_mainloop(sums, own, inner, block_range, run, rule, False, cfg)
     return sums
 
 
@@ -112,7 +112,7 @@ def query_gradients(
     scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor, slopes_stride: tl.tensor,
     seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, left: tl.tensor, right: tl.tensor,
     cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor, total_k: tl.tensor,
-    heads: tl.tensor, group: tl.tensor, section: tl.tensor, lists: tl.tensor, blocks: tl.tensor,
+    heads: tl.tensor, group: tl.tensor, l2_swizzle: tl.tensor, lists: tl.tensor, blocks: tl.tensor,
     mask_planes: tl.tensor, mask_heads: tl.tensor, outer_blocks: tl.tensor, inner_blocks: tl.tensor,
     row_ranges: tl.tensor, query_tiles: tl.tensor, key_tiles: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -120,7 +120,7 @@ def query_gradients(
     layout, layout_k = (cu_seqlens, sequences, total_q), (cu_seqlens_k, sequences, total_k)
     sparse = masks.Blocks(lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks)
     options = scores.Options(scale, softcap, slopes, slopes_stride, seed, threshold, keep_scale)
-    sequence, head, first = tiles.assign(layout, heads, section, cfg)
+    sequence, head, first = tiles.assign(layout, heads, l2_swizzle, cfg)
     key_lead, value_lead = parts.leads(head // group, cfg)
     queries = tiles.aligned_matrix(q, q_strides, layout, sequence, head, key_lead)
     if first < queries.rows:
@@ -146,17 +146,19 @@ def query_gradients(
         tl.store(pairs, own[2])
         tl.store(pairs + 1, row_sums)
         own_ranges = ranges.of_sequence(row_ranges, query_tiles, key_tiles, layout, layout_k, sequence)
-        walk = masks.plan_walk(first, queries.rows, keys.rows, left, right, sparse, own_ranges, sequence, head, cfg)
+        block_range = masks.find_block_range(
+            first, queries.rows, keys.rows, left, right, sparse, own_ranges, sequence, head, cfg
+        )
         rule = scores.make_rule(options, keys.rows - queries.rows, sequence, heads, head, cfg)
         zeros = tl.zeros([cfg.outer], tl.float32)
         sums = parts.zeros(cfg.outer, cfg.key_size), zeros, zeros, zeros
         if cfg.ranged:
-            start = walk.run.begin
-            while start < walk.run.end:
-                run = masks.next_run(walk, start, cfg)
-                sums, start = _run_of_keys(sums, own, keys, values, walk, run, rule, cfg), run.end
+            start = block_range.run.begin
+            while start < block_range.run.end:
+                run = masks.next_run(block_range, start, cfg)
+                sums, start = _run_of_keys(sums, own, keys, values, block_range, run, rule, cfg), run.end
         else:
-            sums = _run_of_keys(sums, own, keys, values, walk, walk.run, rule, cfg)
+            sums = _run_of_keys(sums, own, keys, values, block_range, block_range.run, rule, cfg)
         d_query, d_slope, mean_distance, exact = sums
         target = tiles.result_matrix(d_q, d_q_strides, layout, sequence, head, cfg.key_size, key_lead)
         parts.store(target, first, parts.scaled(d_query, scale), cfg.key_size)
@@ -174,14 +176,14 @@ def key_gradients(
     scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor, slopes_stride: tl.tensor,
     seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, left: tl.tensor, right: tl.tensor,
     cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor, total_k: tl.tensor,
-    heads: tl.tensor, group: tl.tensor, section: tl.tensor, lists: tl.tensor, blocks: tl.tensor,
+    heads: tl.tensor, group: tl.tensor, l2_swizzle: tl.tensor, lists: tl.tensor, blocks: tl.tensor,
     mask_planes: tl.tensor, mask_heads: tl.tensor, outer_blocks: tl.tensor, inner_blocks: tl.tensor,
     row_ranges: tl.tensor, query_tiles: tl.tensor, key_tiles: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     layout, layout_k = (cu_seqlens, sequences, total_q), (cu_seqlens_k, sequences, total_k)
     sparse = masks.Blocks(lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks)
     options = scores.Options(scale, softcap, slopes, slopes_stride, seed, threshold, keep_scale)
-    sequence, key_head, first = tiles.assign(layout_k, heads // group, section, cfg)
+    sequence, key_head, first = tiles.assign(layout_k, heads // group, l2_swizzle, cfg)
     key_lead, value_lead = parts.leads(key_head * group, cfg)
     keys = tiles.aligned_matrix(k, k_strides, layout_k, sequence, key_head, key_lead)
     if first < keys.rows:
@@ -195,15 +197,17 @@ def key_gradients(
             queries = tiles.aligned_matrix(q, q_strides, layout, sequence, head, key_lead)
             d_outs = tiles.aligned_matrix(d_out, d_out_strides, layout, sequence, head, value_lead)
             inner = queries, d_outs, tiles.statistics_start(statistics, layout, sequence, head, tile_ids, cfg)
-            walk = masks.plan_walk(first, queries.rows, keys.rows, left, right, sparse, own_ranges, sequence, head, cfg)
+            block_range = masks.find_block_range(
+                first, queries.rows, keys.rows, left, right, sparse, own_ranges, sequence, head, cfg
+            )
             rule = scores.make_rule(options, keys.rows - queries.rows, sequence, heads, head, cfg)
             if cfg.ranged:
-                start = walk.run.begin
-                while start < walk.run.end:
-                    run = masks.next_run(walk, start, cfg)
-                    sums, start = _run_of_queries(sums, own, inner, walk, run, rule, cfg), run.end
+                start = block_range.run.begin
+                while start < block_range.run.end:
+                    run = masks.next_run(block_range, start, cfg)
+                    sums, start = _run_of_queries(sums, own, inner, block_range, run, rule, cfg), run.end
             else:
-                sums = _run_of_queries(sums, own, inner, walk, walk.run, rule, cfg)
+                sums = _run_of_queries(sums, own, inner, block_range, block_range.run, rule, cfg)
         # The products of a gradient that is not stored are dead code, and the compiler drops them.
         if d_k is not None:
             target = tiles.result_matrix(d_k, d_k_strides, layout_k, sequence, key_head, cfg.key_size, key_lead)

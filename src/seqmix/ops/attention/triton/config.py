@@ -10,7 +10,7 @@ from seqmix.runtime.hardware import Gpu
 
 @dataclass(frozen=True)
 class Config:
-    """A program owns a tile of `outer` tokens of one side, and walks the other side `inner` tokens at a time."""
+    """A program owns a tile of `outer` tokens of one side, and visits the other side `inner` tokens at a time."""
 
     outer: int
     inner: int

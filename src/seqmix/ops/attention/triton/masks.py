@@ -36,7 +36,7 @@ class Blocks(NamedTuple):
     columns: tl.tensor
 
 
-class Walk(NamedTuple):
+class BlockRange(NamedTuple):
     """What one outer tile sees. A mask that the call lacks is 0."""
 
     run: Run
@@ -63,24 +63,24 @@ def _allowed(
 
 
 @triton.jit
-def _reach(own: ranges.Ranges, first: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+def _seen_by_tile(own: ranges.Ranges, first: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     """First and end of the inner tokens that meet the outer tile."""
     token = first + tl.arange(0, cfg.outer)
     if cfg.by_key:
         at, inside = own.key_tiles + token // ranges.TILE * ranges.FIELDS, ranges.is_live(own, token)
-        reach = tl.min(tl.load(at + 2, inside, other=ranges.FAR)), tl.max(tl.load(at + 3, inside, other=0))
+        seen = tl.min(tl.load(at + 2, inside, other=ranges.FAR)), tl.max(tl.load(at + 3, inside, other=0))
     else:
         firsts, ends = ranges.load_ranges(own, token)
-        reach = ranges.summarize(firsts, ends, token < own.queries)[:2]
-    return reach
+        seen = ranges.summarize(firsts, ends, token < own.queries)[:2]
+    return seen
 
 
 @triton.jit
-def plan_walk(
+def find_block_range(
     first: tl.tensor, queries: tl.tensor, keys: tl.tensor, left: tl.tensor, right: tl.tensor, blocks: Blocks,
     own_ranges: ranges.Ranges, sequence: tl.tensor, head: tl.tensor, cfg: tl.constexpr,
-) -> Walk:  # fmt: skip
-    """The walk of the outer tile that starts at token `first`."""
+) -> BlockRange:  # fmt: skip
+    """The visit of the outer tile that starts at token `first`."""
     if cfg.by_key:
         outer_length, inner_length, before, after = keys, queries, right, left
     else:
@@ -88,7 +88,7 @@ def plan_walk(
     low, high = first + inner_length - outer_length - before, first + inner_length - outer_length + after + 1
     last = tl.minimum(cfg.outer, outer_length - first) - 1
     if cfg.ranged:
-        first_seen, end_seen = _reach(own_ranges, first, cfg)
+        first_seen, end_seen = _seen_by_tile(own_ranges, first, cfg)
     else:
         first_seen, end_seen = tl.maximum(low, 0), tl.maximum(tl.minimum(high + last, inner_length), 0)
     begin = first_seen // cfg.inner
@@ -111,18 +111,18 @@ def plan_walk(
         own_blocks = Blocks(counts + inner_tiles + 1, allowed, blocks.planes, blocks.heads, blocks.rows, blocks.columns)
     else:
         own_blocks = 0
-    return Walk(Run(begin, clear_begin, clear_end, end), first, low, high, inner_length, own_blocks, own_ranges)
+    return BlockRange(Run(begin, clear_begin, clear_end, end), first, low, high, inner_length, own_blocks, own_ranges)
 
 
 @triton.jit
-def _classify(walk: Walk, token: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+def _classify(block_range: BlockRange, token: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     """For the inner tiles that start at these tokens: whether any pair may count, and whether all do."""
-    own, outer = walk.ranges, walk.first + tl.arange(0, cfg.outer)
+    own, outer = block_range.ranges, block_range.first + tl.arange(0, cfg.outer)
     if cfg.by_key:
         tl.static_assert(cfg.inner <= ranges.TILE)
         any_first, any_end = ranges.load_query_tiles(own, token, 0)
         all_first, all_end = ranges.load_query_tiles(own, token, 2)
-        key, end_key = walk.first, walk.first + cfg.outer
+        key, end_key = block_range.first, block_range.first + cfg.outer
         any_live, all_live = True, tl.min(ranges.is_live(own, outer).to(tl.int32)) != 0
     else:
         firsts, ends = ranges.load_ranges(own, outer)
@@ -137,12 +137,12 @@ def _classify(walk: Walk, token: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def next_run(walk: Walk, start: tl.tensor, cfg: tl.constexpr) -> Run:
+def next_run(block_range: BlockRange, start: tl.tensor, cfg: tl.constexpr) -> Run:
     """With key ranges, the first run from `start` on. It may be empty, but it ends after `start`."""
-    place, limit = start + tl.arange(0, _SCANNED), tl.minimum(start + _SCANNED, walk.run.end)
-    tile = tl.load(walk.blocks.lists + place, place < limit, other=0) if cfg.outer_block > 0 else place
-    touched, clear = _classify(walk, tile * cfg.inner, cfg)
-    clear &= (place >= walk.run.clear_begin) & (place < walk.run.clear_end)
+    place, limit = start + tl.arange(0, _SCANNED), tl.minimum(start + _SCANNED, block_range.run.end)
+    tile = tl.load(block_range.blocks.lists + place, place < limit, other=0) if cfg.outer_block > 0 else place
+    touched, clear = _classify(block_range, tile * cfg.inner, cfg)
+    clear &= (place >= block_range.run.clear_begin) & (place < block_range.run.clear_end)
     begin = tl.minimum(tl.min(tl.where(touched, place, limit)), limit)
     end = tl.minimum(tl.min(tl.where(~touched & (place > begin), place, limit)), limit)
     clear_begin = tl.minimum(tl.min(tl.where(clear & (place >= begin), place, end)), end)
@@ -153,38 +153,44 @@ def next_run(walk: Walk, start: tl.tensor, cfg: tl.constexpr) -> Run:
 
 
 @triton.jit
-def step_count(run: Run, edge: tl.constexpr) -> tl.tensor:
+def tile_count(run: Run, edge: tl.constexpr) -> tl.tensor:
     return run.end - run.begin - (run.clear_end - run.clear_begin) if edge else run.clear_end - run.clear_begin
 
 
 @triton.jit
-def step_token(walk: Walk, run: Run, step: tl.tensor, edge: tl.constexpr, cfg: tl.constexpr) -> tl.tensor:
-    """The first token of the `step`-th edge tile, or clear tile."""
+def tile_token(block_range: BlockRange, run: Run, i: tl.tensor, edge: tl.constexpr, cfg: tl.constexpr) -> tl.tensor:
+    """The first token of the `i`-th edge tile, or clear tile."""
     if edge:
-        tile = run.begin + step + tl.where(run.begin + step < run.clear_begin, 0, run.clear_end - run.clear_begin)
+        tile = run.begin + i + tl.where(run.begin + i < run.clear_begin, 0, run.clear_end - run.clear_begin)
     else:
-        tile = run.clear_begin + step
+        tile = run.clear_begin + i
     if cfg.outer_block > 0:
-        tile = tl.load(walk.blocks.lists + tile)
+        tile = tl.load(block_range.blocks.lists + tile)
     return tile * cfg.inner
 
 
 @triton.jit
-def visible(walk: Walk, token: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+def visible(block_range: BlockRange, token: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Which pairs [outer, inner] of an edge tile count."""
     outer, inner = tl.arange(0, cfg.outer)[:, None], tl.arange(0, cfg.inner)[None, :]
     if cfg.ranged:
-        query, key = (token + inner, walk.first + outer) if cfg.by_key else (walk.first + outer, token + inner)
-        first, end = ranges.load_ranges(walk.ranges, query)
-        mask = (key >= first) & (key < end) & ranges.is_live(walk.ranges, key)
+        query, key = (
+            (token + inner, block_range.first + outer) if cfg.by_key else (block_range.first + outer, token + inner)
+        )
+        first, end = ranges.load_ranges(block_range.ranges, query)
+        mask = (key >= first) & (key < end) & ranges.is_live(block_range.ranges, key)
     else:
-        mask = (inner >= walk.low - token + outer) & (inner < tl.minimum(walk.high + outer, walk.inner_length) - token)
+        mask = (inner >= block_range.low - token + outer) & (
+            inner < tl.minimum(block_range.high + outer, block_range.inner_length) - token
+        )
     if cfg.fine_mask:
-        row = (walk.first + outer) // cfg.outer_block
+        row = (block_range.first + outer) // cfg.outer_block
         column = (token if cfg.inner_block % cfg.inner == 0 else token + inner) // cfg.inner_block
         if cfg.outer_block % cfg.outer == 0:
-            row = walk.first // cfg.outer_block
-        mask &= _allowed(walk.blocks.allowed, row, column, walk.blocks.rows, walk.blocks.columns, cfg)
+            row = block_range.first // cfg.outer_block
+        mask &= _allowed(
+            block_range.blocks.allowed, row, column, block_range.blocks.rows, block_range.blocks.columns, cfg
+        )
     return mask
 
 

@@ -48,19 +48,19 @@ def sink_gradient(plan: Plan, p: Problem, lse: Any, delta: Any) -> Any:
     return d_sinks
 
 
-def slope_gradient(plan: Plan, p: Problem, shares: Any) -> Any:
-    plan.call(sum_slopes, d_slopes := p.new_gradient("alibi_slopes"), shares, p.cu_seqlens)
+def slope_gradient(plan: Plan, p: Problem, partials: Any) -> Any:
+    plan.call(sum_slopes, d_slopes := p.new_gradient("alibi_slopes"), partials, p.cu_seqlens)
     return d_slopes
 
 
-def sum_slopes(d_slopes: Tensor, shares: Tensor, cu_seqlens: Tensor | None) -> None:
+def sum_slopes(d_slopes: Tensor, partials: Tensor, cu_seqlens: Tensor | None) -> None:
     """Over everything if the sequences share their slopes, and otherwise over each sequence."""
     count, heads = d_slopes.shape
     if count == 1:
-        d_slopes.copy_(shares.sum((0, 2)))
+        d_slopes.copy_(partials.sum((0, 2)))
     elif cu_seqlens is None or count == 0:
-        d_slopes.copy_(shares.sum(2)[:count])
+        d_slopes.copy_(partials.sum(2)[:count])
     else:
-        tokens = torch.arange(shares.shape[2], device=shares.device)
+        tokens = torch.arange(partials.shape[2], device=partials.device)
         owner = torch.bucketize(tokens, cu_seqlens[1:-1].long().contiguous(), right=True)
-        d_slopes.copy_(shares.new_zeros(count, heads).index_put_((owner,), shares[0].T, accumulate=True))
+        d_slopes.copy_(partials.new_zeros(count, heads).index_put_((owner,), partials[0].T, accumulate=True))

@@ -37,8 +37,8 @@ def _real(
 
 
 @triton.jit
-def _share_row(position: tl.tensor, sequence: tl.tensor, query: tl.tensor, room: tl.tensor) -> tl.tensor:
-    """A query's row among the shares. Each sequence has `room` for so many, or with 0 its place in [batch, time]."""
+def _partial_row(position: tl.tensor, sequence: tl.tensor, query: tl.tensor, room: tl.tensor) -> tl.tensor:
+    """A query's row among the partial results. Each sequence has `room` rows, or if that is 0, one for each token."""
     return tl.where(room > 0, sequence.to(tl.int64) * room + query, position)
 
 
@@ -51,11 +51,11 @@ def _attend_rows(
     k_cache, k_strides, v_cache, v_strides, table, key_mask, key_mask_strides, sequence, key_head = source
     scale, softcap, slopes, slope_at, left, right = rule
     if cfg.quantized and q.dtype == tl.bfloat16:  # keys reach float16 in one instruction, so q goes there too
-        unit = tl.exp2(tl.floor(tl.log2(tl.maximum(tl.max(tl.abs(q.to(tl.float32)), 1), 1e-30))) - 13)[:, None]
-        q, scale = (q * (1 / unit)).to(tl.float16), scale * unit
+        q_scale = tl.exp2(tl.floor(tl.log2(tl.maximum(tl.max(tl.abs(q.to(tl.float32)), 1), 1e-30))) - 13)[:, None]
+        q, scale = (q * (1 / q_scale)).to(tl.float16), scale * q_scale
     in_key = tl.arange(0, cfg.keys)[None, :] < cfg.key_size
     in_value = tl.arange(0, cfg.values)[None, :] < cfg.value_size
-    top, sums = tl.full([cfg.rows], float("-inf"), tl.float32), tl.zeros([cfg.rows], tl.float32)
+    row_max, row_sum = tl.full([cfg.rows], float("-inf"), tl.float32), tl.zeros([cfg.rows], tl.float32)
     out = tl.zeros([cfg.rows, cfg.values], tl.float32)
     for first in range(begin, end, cfg.inner):
         position = first + tl.arange(0, cfg.inner)
@@ -73,21 +73,21 @@ def _attend_rows(
         _, _, visible = cache.find(table, sequence, position[None, :], end, cfg)
         visible = _real(key_mask, key_mask_strides, sequence, position[None, :], visible)
         s = tl.where(visible & (ahead >= -left) & (ahead <= right), s * LOG2_E, float("-inf"))
-        new_top = tl.maximum(top, tl.max(s, 1))
-        shift = tl.where(new_top == float("-inf"), 0.0, new_top)
-        weights, rescale = tl.exp2(s - shift[:, None]), tl.exp2(top - shift)
-        top, sums = new_top, sums * rescale + tl.sum(weights, 1)
+        new_max = tl.maximum(row_max, tl.max(s, 1))
+        shift = tl.where(new_max == float("-inf"), 0.0, new_max)
+        weights, rescale = tl.exp2(s - shift[:, None]), tl.exp2(row_max - shift)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
         out = tl.dot(weights.to(v.dtype), v, out * rescale[:, None], input_precision=cfg.precision)
-    return out * tl.where(sums == 0, 0.0, 1 / sums)[:, None], (top + tl.log2(sums))[:, None]
+    return out * tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None], (row_max + tl.log2(row_sum))[:, None]
 
 
 @triton.jit
 def _with_sink(logs: tl.tensor, most: tl.tensor, sinks: tl.tensor, head: tl.tensor) -> tl.tuple:
-    """From shares' lse in base 2 and the greatest of them: their weights, the sink's, and the shift of both."""
+    """From the splits' lse in base 2 and their maximum: the splits' weights, the sink's, and the shift of both."""
     sink = float("-inf") if sinks is None else tl.load(sinks + head).to(tl.float32) * LOG2_E
-    top = tl.maximum(most, sink)
-    top = tl.where(top == float("-inf"), 0.0, top)
-    return tl.exp2(logs - top), tl.exp2(sink - top), top
+    row_max = tl.maximum(most, sink)
+    row_max = tl.where(row_max == float("-inf"), 0.0, row_max)
+    return tl.exp2(logs - row_max), tl.exp2(sink - row_max), row_max
 
 
 @kernel(
@@ -97,14 +97,14 @@ def _with_sink(logs: tl.tensor, most: tl.tensor, sinks: tl.tensor, head: tl.tens
 def _attend(
     q: tl.tensor, q_strides: tl.tuple, k_cache: tl.tensor, k_cache_strides: tl.tuple, k_scale: tl.tensor,
     k_scale_stride: tl.tensor, k_factor: tl.tensor, v_cache: tl.tensor, v_cache_strides: tl.tuple, v_scale: tl.tensor,
-    v_scale_stride: tl.tensor, v_factor: tl.tensor, shares: tl.tensor, share_lse: tl.tensor, out: tl.tensor,
+    v_scale_stride: tl.tensor, v_factor: tl.tensor, partials: tl.tensor, partial_lse: tl.tensor, out: tl.tensor,
     lse: tl.tensor, starts: tl.tensor, key_mask: tl.tensor, key_mask_strides: tl.tuple, slopes: tl.tensor,
     slopes_stride: tl.tensor, sinks: tl.tensor, scale: tl.tensor, softcap: tl.tensor, left: tl.tensor, right: tl.tensor,
     lengths: tl.tensor, pages: tl.tensor, width: tl.tensor, count: tl.tensor, capacity: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, appended: tl.tensor, key_heads: tl.tensor,
     group: tl.tensor, tiles: tl.tensor, splits: tl.tensor, room: tl.tensor, most_short: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes `shares` [rows, heads, splits, DV] and their lse in base 2, or without them `out` and `lse`.
+    """Writes `partials` [rows, heads, splits, DV] and their lse in base 2, or without them `out` and `lse`.
 
     A short sequence has `tiles` programs for each split and key head, which go round its tiles.
     """
@@ -130,37 +130,39 @@ def _attend(
         begin = tl.maximum(first_key, keys - queries + first_row // members - left)
         end = tl.minimum(keys, keys - queries + (first_row + cfg.rows - 1) // members + right + 1)
         share = tl.cdiv(tl.maximum(end - begin, 0), splits * cfg.inner) * cfg.inner
-        walked = begin + split * share, tl.minimum(begin + (split + 1) * share, end)
+        key_range = begin + split * share, tl.minimum(begin + (split + 1) * share, end)
 
         at = rows_at(q, q_strides, batch, start + query, head, cfg.keys)
         q_tile = tl.load(at, (row < rows) & (tl.arange(0, cfg.keys)[None, :] < cfg.key_size), other=0.0)
         rule = scale, softcap, slopes, sequence * slopes_stride + head, left, right
-        mean, logs = _attend_rows(q_tile, keys - queries + query, walked, source, rule, cfg)
+        mean, logs = _attend_rows(q_tile, keys - queries + query, key_range, source, rule, cfg)
         mean *= cache.load_scale(v_scale, v_scale_stride, v_factor, key_head)
-        valid = fits & cache.has_pages(table, sequence, walked[0], walked[1], cfg)
+        valid = fits & cache.has_pages(table, sequence, key_range[0], key_range[1], cfg)
         logs, position = tl.where(valid, logs, float("nan")), batch * total + start + query
         channel = tl.arange(0, cfg.values)[None, :]
         stored = (row < rows) & (channel < cfg.value_size)
-        if shares is None:
-            weight, of_sink, top = _with_sink(logs, logs, sinks, head)
+        if partials is None:
+            weight, of_sink, row_max = _with_sink(logs, logs, sinks, head)
             whole = weight + of_sink
             tl.store(
                 out + (position * heads + head) * cfg.value_size + channel,
                 mean * (weight / tl.where(whole == 0, 1.0, whole)),
                 stored,
             )
-            tl.store(lse + (batch * heads + head) * total + start + query, (top + tl.log2(whole)) / LOG2_E, row < rows)
+            tl.store(
+                lse + (batch * heads + head) * total + start + query, (row_max + tl.log2(whole)) / LOG2_E, row < rows
+            )
         else:
-            index = (_share_row(position, sequence, query, room) * heads + head) * splits + split
-            tl.store(shares + index * cfg.value_size + channel, mean, stored)
-            tl.store(share_lse + index, logs, row < rows)
+            index = (_partial_row(position, sequence, query, room) * heads + head) * splits + split
+            tl.store(partials + index * cfg.value_size + channel, mean, stored)
+            tl.store(partial_lse + index, logs, row < rows)
 
 
 @kernel("seqmix_attention_combine", "sequences", "total", "heads", "tiles", "splits", "room", "most_short")
 def _combine(
-    shares: tl.tensor, share_lse: tl.tensor, sinks: tl.tensor, out: tl.tensor, lse: tl.tensor, cu_seqlens: tl.tensor,
-    sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, tiles: tl.tensor, splits: tl.tensor, room: tl.tensor,
-    most_short: tl.tensor, cfg: tl.constexpr,
+    partials: tl.tensor, partial_lse: tl.tensor, sinks: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, tiles: tl.tensor,
+    splits: tl.tensor, room: tl.tensor, most_short: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """A sequence has `tiles` programs for each head, which go round its queries."""
     head, program = tl.program_id(0) % heads, tl.program_id(0) // heads
@@ -168,15 +170,15 @@ def _combine(
     batch, start, queries = span((cu_seqlens, sequences, total), program // tiles)
     for query in range(program % tiles, tl.where(queries <= most_short, queries, 0), tiles):
         position = batch * total + start + query
-        index = (_share_row(position, program // tiles, query, room) * heads + head) * splits + split
-        logs = tl.load(share_lse + index, split < splits, other=float("-inf"))
+        index = (_partial_row(position, program // tiles, query, room) * heads + head) * splits + split
+        logs = tl.load(partial_lse + index, split < splits, other=float("-inf"))
         inside = (split[:, None] < splits) & (channel[None, :] < cfg.value_size)
-        parts = tl.load(shares + index[:, None] * cfg.value_size + channel[None, :], inside, other=0.0)
-        weights, of_sink, top = _with_sink(logs, tl.max(logs), sinks, head)
+        parts = tl.load(partials + index[:, None] * cfg.value_size + channel[None, :], inside, other=0.0)
+        weights, of_sink, row_max = _with_sink(logs, tl.max(logs), sinks, head)
         whole = tl.sum(weights) + of_sink
         mean = tl.sum(parts * weights[:, None], 0) / tl.where(whole == 0, 1.0, whole)
         tl.store(out + (position * heads + head) * cfg.value_size + channel, mean, channel < cfg.value_size)
-        tl.store(lse + (batch * heads + head) * total + start + query, (top + tl.log2(whole)) / LOG2_E)
+        tl.store(lse + (batch * heads + head) * total + start + query, (row_max + tl.log2(whole)) / LOG2_E)
 
 
 def step(plan: Plan, p: Step, out: Any, lse: Any) -> None:
@@ -186,8 +188,8 @@ def step(plan: Plan, p: Step, out: Any, lse: Any) -> None:
         cfg = step_config.choose(plan.gpu, p, short=False)
         tiles = sequences.tile_ids(p.q.shape[0], p.q.shape[1], p.cu_seqlens, cfg.rows)
         whole = {
-            "shares": None,
-            "share_lse": None,
+            "partials": None,
+            "partial_lse": None,
             "splits": 1,
             "room": 0,
             "most_short": most_short,
@@ -209,13 +211,13 @@ def begin_step(plan: Plan, p: Step, out: Any, lse: Any, most_short: int | None) 
     tiles = ceil_div(queries * (heads // key_heads), cfg.rows)
     splits = step_config.splits(plan.gpu, p, count * key_heads * tiles)
     room = most_short if most_short is not None and count * most_short < total else 0
-    shared = {"shares": None, "share_lse": None, "out": out, "lse": lse, "splits": splits, "room": room}
+    shared = {"partials": None, "partial_lse": None, "out": out, "lse": lse, "splits": splits, "room": room}
     shared["most_short"] = UNLIMITED if most_short is None else most_short
     if splits > 1:
         rows = (count * room if room else batch * total) * heads
         shared |= {
-            "shares": plan.new("shares", (rows, splits, cfg.value_size)),
-            "share_lse": plan.new("share_lse", (rows, splits)),
+            "partials": plan.new("partials", (rows, splits, cfg.value_size)),
+            "partial_lse": plan.new("partial_lse", (rows, splits)),
         }
     plan.launch(_attend, count * key_heads * tiles * splits, cfg, **_arguments(plan, p), **shared, tiles=tiles)
     if splits > 1:

@@ -15,7 +15,7 @@ _LEAST_SPLIT_KEYS, _PROGRAMS_PER_PROCESSOR = 256, 3
 _FP8_PROGRAMS = 8  # for each processor. Widening the keys takes time, which more programs of fewer warps hide.
 _TILE_BYTES = 16384  # of keys. A short sequence has twice that where there is room, in two stages.
 _LONG_ROWS = 128
-_MANY_KEYS = 4096  # which a few tiles of queries walk sooner in splits
+_MANY_KEYS = 4096  # which a few tiles of queries visit sooner in splits
 
 
 @dataclass(frozen=True, kw_only=True)

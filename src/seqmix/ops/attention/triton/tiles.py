@@ -20,14 +20,17 @@ class Matrix(NamedTuple):
 
 
 @triton.jit
-def assign(layout: tl.tuple, heads: tl.tensor, section: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+def assign(layout: tl.tuple, heads: tl.tensor, l2_swizzle: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     """This program's sequence, head and first outer token.
 
     A section of heads, few enough to share the L2 cache, runs together. Its tiles go in order of falling work under a
     causal mask, so that the last programs to start are short.
     """
     program, tile_ids = tl.program_id(0), tl.num_programs(0) // heads
-    tile_id, head = program // section % tile_ids, program // (section * tile_ids) * section + program % section
+    tile_id, head = (
+        program // l2_swizzle % tile_ids,
+        program // (l2_swizzle * tile_ids) * l2_swizzle + program % l2_swizzle,
+    )
     sequence, number = locate(layout, tile_id if cfg.by_key else tile_ids - 1 - tile_id, cfg.outer)
     return sequence, head, number * cfg.outer
 

@@ -1,4 +1,7 @@
-"""The delta rule's Hopper back end. Each direction is one state pass, and KDA's backward adds a kernel over all chunks."""
+"""The delta rule's Hopper back end.
+
+Each direction is one state pass, and KDA's backward adds a kernel over all chunks.
+"""
 
 from typing import Any
 
@@ -67,9 +70,9 @@ def _by_head(
     plan, cta_group_size = passes.plan, passes.scheduler.cta_group_size
     shares = finishing.new_shares(plan, found, passes.scheduler.state_tiles // cta_group_size, passes.p.v.dtype)
     passes.state_pass(
-        "backward", d_final, found.get("initial_state"), passes.scheduler.zeroed_semaphores(orders_sums=cta_group_size > 1),
-        v=for_tma(plan, passes.p.v), d_out=d_out, d_q=shares["q"], d_k=shares["k"], d_v=found["v"],
-        token_sums=sums["token_sums"],
+        "backward", d_final, found.get("initial_state"),
+        passes.scheduler.zeroed_semaphores(orders_sums=cta_group_size > 1), v=for_tma(plan, passes.p.v), d_out=d_out,
+        d_q=shares["q"], d_k=shares["k"], d_v=found["v"], token_sums=sums["token_sums"],
     )  # fmt: skip
     return shares
 
@@ -97,8 +100,8 @@ def _by_channel(
     )
     plan.launch(
         kernel("channel_gradients", p.v.dtype, "plain", gate_kind(p).formula), blocks,
-        **passes.shared(passes.scheduler.value(segment_table=scratch.get("chunk_table"))), **both, token_sums=sums["token_sums"],
-        gate_sums=sums["gate_sums"], d_v=operand, d_q=shares["q"], d_k=shares["k"],
+        **passes.shared(passes.scheduler.params(segment_table=scratch.get("chunk_table"))), **both,
+        token_sums=sums["token_sums"], gate_sums=sums["gate_sums"], d_v=operand, d_q=shares["q"], d_k=shares["k"],
         d_gates=d_gates.view(torch.bfloat16), entries=entries, blocks=blocks,
     )  # fmt: skip
     return shares

@@ -1,5 +1,5 @@
-// The part of KDA's backward pass that state passes through time. Per chunk, last to first, with D the gradient of the
-// leaving state, P and T as the forward kept them, and decays as in docs/delta-rule.md:
+// The state pass of KDA's backward. Per chunk, last to first, with D the gradient of the leaving state, P and T as the
+// forward kept them, and decays as in docs/delta-rule.md:
 //
 //   dV = T^T (P^T dO + W D)        D <- y D + Q^T dO - K^T dV
 //

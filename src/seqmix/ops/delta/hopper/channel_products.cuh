@@ -31,9 +31,10 @@ struct WholeProducts {
   }
 };
 
-// For factors around the middle of each token's own block. A block of the operand reaches its own block of the result,
-// and the later ones along the pairs or the earlier ones MN_MAJOR them. So the blocks come one at a time, farthest
-// first, and before each, the sums that it reaches are taken to its middle. It takes no scales.
+// GEMMs for factors that are taken around the middle of each token's own block. A block of the operand reaches its own
+// block of the result, and the later blocks if the pairs are K-major, or the earlier ones if they are MN_MAJOR. So the
+// blocks come one at a time, farthest first, and before each, the sums that it reaches are taken to its middle. This
+// takes no operand scales.
 struct BlockProducts {
   bool one_middle;
   float steps[BLOCKS - 1][2];

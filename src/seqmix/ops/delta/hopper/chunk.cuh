@@ -58,7 +58,7 @@ struct StatePass {
   FIELDS_OF_StatePass;
 };
 
-// What a state pass needs of its `WorkTile` at every chunk.
+// The fields of a `WorkTile` that every chunk needs, in uniform registers.
 struct UniformWorkTile {
   const SchedulerParams& params;
   int batch, start, length, tile_id, chunks, head, slice, key_head;
@@ -160,8 +160,8 @@ DEVICE bool skips_transition(const StatePass& state_pass, const StreamKScheduler
   return true;
 }
 
-// Moves a block on to its next part, if it has one. `Shared` has a `scheduler`, and the `barriers` that each part needs
-// anew.
+// Moves a CTA on to its next work tile, if it has one. `Shared` has a `scheduler`, and the `barriers` that each work
+// tile needs anew.
 template <int THREADS, bool REVERSED, class Shared>
 DEVICE bool next_work_tile(const StatePass& state_pass, Shared& shared, bool is_first) {
   const bool has_work =

@@ -66,7 +66,7 @@ struct Mainloop {
 
   DEVICE GradientSemaphore semaphore() const { return {args.state_pass.params, shared.scheduler, wg}; }
 
-  // For a scale that both warpgroups know.
+  // Saves an operand's scale that both warpgroups know.
   DEVICE void keep(float& kept, Scale scale) const {
     if (wg == 0) save_scale(&kept, scale);
   }
@@ -364,7 +364,7 @@ KERNEL(seqmix_delta_head_backward, 2 * WARPGROUP, Shared, Arguments) {
     return next_work_tile<2 * WARPGROUP, /*REVERSED=*/true>(args.state_pass, shared, is_first);
   };
   if (!next(true)) return;
-  do {  // in any other form of this loop, the compiler loses state tile of what a warp's threads agree on
+  do {  // in any other form of this loop, the compiler no longer knows what a warp's threads agree on
     Mainloop{args, UniformWorkTile(args.state_pass.params, shared.scheduler.work_tile), shared, warpgroup()}.run();
   } while (next(false));
 }

@@ -1,4 +1,4 @@
-// How the results of head_backward.cu leave the chip.
+// The epilogue of each chunk in head_backward.cu.
 #pragma once
 #include "chunk.cuh"
 
@@ -70,7 +70,8 @@ struct GradientSemaphore {
     if (warp_uniform(warp() == 0 && cta_rank() > 0))
       semaphore_wait_warp(&params.semaphores[scheduler.ticket - 1].chunks_done[wg], scheduler.chunks_before + iter + 1);
   }
-  // Tells that so many iterations' sums are done. It waits for them, so it comes well after the last has started.
+  // Signals that the sums of `iters` iterations are done. It waits for their stores, so call it well after the last has
+  // started.
   DEVICE void release(int iters) const {
     if (leads_warpgroup() && cta_rank() + 1 < params.cta_group_size) {
       tma_store_complete();

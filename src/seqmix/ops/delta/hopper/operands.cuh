@@ -21,7 +21,7 @@ constexpr bool SCALED = FORMAT == FP16;
 constexpr float LARGEST_OPERAND = 16384;  // which leaves two bits below float16's limit
 constexpr float LEAST_TOP = 1e-30f;       // so that a tile of zeros has a scale too
 
-// For this thread's two rows.
+// The float32 factor that undoes an operand's scaling, for this thread's two rows.
 struct Scale {
   float rows[2] = {1, 1};
   DEVICE Scale operator*(Scale other) const { return {rows[0] * other.rows[0], rows[1] * other.rows[1]}; }
@@ -55,7 +55,7 @@ struct AllRows {
   }
 };
 
-// For the elements of a tile in registers.
+// Finds the scale for the elements of a tile in registers.
 template <int N, class Sharing, class Tile>
 DEVICE Scale scale_of(Sharing&& share, const Tile& x) {
   float top[2] = {LEAST_TOP, LEAST_TOP};

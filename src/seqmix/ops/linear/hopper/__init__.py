@@ -1,4 +1,7 @@
-"""Linear attention's Hopper back end. Each direction is one state pass, and the backward adds a kernel over all chunks."""
+"""Linear attention's Hopper back end.
+
+Each direction is one state pass, and the backward adds a kernel over all chunks.
+"""
 
 from typing import Any
 
@@ -94,7 +97,7 @@ class _StatePasses:
         if p.initial_state is not None and p.initial_state.dtype == torch.float64:
             found["initial_state"] = plan.new("d_initial_state", p.state_shape)
         # A packed batch's segments are listed for the forward's scheduler.
-        halves = self.scheduler.listed is None and config.halves(
+        halves = self.scheduler.segment_table is None and config.halves(
             processors, self.key_heads, chunks.batch * self.scheduler.state_tiles
         )
         rounds, tile_ids, members = 1 + halves, chunks.tile_ids(CHUNK), self.v_slices // self.key_heads
@@ -126,8 +129,9 @@ class _StatePasses:
                 own_scheduler, d_final, found.get("initial_state"), own_scheduler.zeroed_semaphores(False), True, own
             )
             plan.launch(
-                kernels.gradients(), blocks, **inputs, params=own_scheduler.value(segment_table=self.scratch.get("chunk_table")),
-                states=self.states, d_states=kept, gates=self.scratch["factors"], d_q=shares["q"], d_k=shares["k"],
+                kernels.gradients(), blocks, **inputs,
+                params=own_scheduler.params(segment_table=self.scratch.get("chunk_table")), states=self.states,
+                d_states=kept, gates=self.scratch["factors"], d_q=shares["q"], d_k=shares["k"],
                 token_sums=sums["token_sums"], skip_sums=sums["skip_sums"], first_work_group=number * work_groups,
                 work_groups=work_groups, members=members, blocks=blocks, scale=p.query_scale,
             )  # fmt: skip

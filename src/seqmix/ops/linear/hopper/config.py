@@ -34,7 +34,7 @@ def halves(processors: int, key_heads: int, passes: int) -> bool:
 
 @arithmetic
 def members(processors: int, chunks: int, v_slices: int) -> int:
-    """Of the `v_slices` that share q and k, those whose gradients one work tile sums: all, unless that leaves few work tiles."""
+    """How many of the `v_slices` that share q and k one work tile sums: all, unless that leaves SMs idle."""
     divisors = [n for n in range(v_slices, 0, -1) if v_slices % n == 0]
     return next((n for n in divisors if chunks * (v_slices // n) >= _FULL * processors), 1)
 

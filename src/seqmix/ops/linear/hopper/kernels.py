@@ -13,7 +13,7 @@ _STATE_PASS = Struct(
     "Arguments",
     **dict.fromkeys(("q", "k", "values", "out"), "Tensor"),  # v and the output, or their gradients. out may be absent.
     params=scheduler.SCHEDULER_PARAMS,
-    kept=_SAVED_STATES,  # the state that opens each chunk, in the state pass's direction. Its states are null if none is kept.
+    kept=_SAVED_STATES,  # the state that enters each chunk. Its `states` are null if none is saved.
     gates="const Gates*",  # for each chunk id and head
     skip=NUMBERS,
     skip_by_channel="int",

@@ -1,5 +1,5 @@
-// Linear attention's state pass through time, in either direction. Per iteration of 64 tokens, with W = beta K, P =
-// lower<Q, W> and decays as in docs/linear-attention.md:
+// Linear attention's state pass, in either direction. Per subchunk of 64 tokens, with W = beta K, P = lower<Q, W>, and
+// decays as in docs/linear-attention.md:
 //
 //   forward      O = Q S + P V + D V            S' = y S + W^T V
 //   BACKWARDS    dV = W dS + P^T dO + D dO      dS' = y dS + Q^T dO
@@ -46,7 +46,7 @@ struct Shared {
   StreamKScheduler scheduler;
 };
 
-// What a state pass needs of its `WorkTile` at every iteration.
+// The fields of a `WorkTile` that every subchunk needs, in uniform registers.
 struct UniformWorkTile {
   const SchedulerParams& params;
   int batch, start, length, tile_id, iters, key_head, first_v_slice, v_slices;

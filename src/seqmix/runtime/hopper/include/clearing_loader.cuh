@@ -1,11 +1,11 @@
-// A loading warp that hands on only the rows which a kernel may use.
+// TMA loads for a producer warp, after which the rows that a kernel must not use are zero.
 #pragma once
 #include "pipeline.cuh"
 
 // The rows of a tile that a kernel may use. The others belong to the next sequence, or are keys that are not live.
 struct UsableRows {
   int count;
-  const u32* bits;  // which decide instead, if given
+  const u32* bits;  // a bit for each usable row. If given, it replaces `count`.
 
   DEVICE bool has(int row) const { return bits ? bits[row / 32] >> row % 32 & 1 : row < count; }
 };
@@ -19,8 +19,8 @@ DEVICE void clear_other_rows(Tile<ROWS, CHANNELS>& tile, UsableRows usable) {
   }
 }
 
-// Fills the buffers of pipelines. Even a product with zero would spread the NaNs of rows that are not usable. So the
-// warp itself waits for a `ragged` tile, and clears those rows before it hands the tile on.
+// Fills a pipeline's stages. Even a product with zero would spread the NaNs of rows that are not usable. So for a
+// `ragged` tile the producer warp waits for the copy itself, and zeroes those rows before it marks the stage as full.
 struct ClearingLoader {
   MBarriers<1>& landed;
   int ragged_tiles = 0;

@@ -1,25 +1,27 @@
-// A warpgroup's products. Each `gemm` starts one group, and `gemm_wait` waits for groups in the order of their starts.
+// A warpgroup's GEMMs. Each `gemm` commits one group of wgmma instructions, and `gemm_wait` waits for groups in that
+// order.
 #pragma once
 #include "tiles.cuh"
 
-// A product's operand in shared memory. The sum runs along its rows, or MN_MAJOR its columns, and after 64 terms goes
-// on TERM_BYTES later. A right operand that runs down and is wider than 64 goes on WIDTH_BYTES later.
+// The descriptor of an operand in shared memory. The GEMM's K axis runs along the operand's rows, or down its columns
+// if it is MN_MAJOR, and goes on TERM_BYTES later after every 64 terms. An MN-major B operand that is wider than 64
+// goes on WIDTH_BYTES later.
 template <bool MN_MAJOR, u32 TERM_BYTES, u32 WIDTH_BYTES = BOX_BYTES>
 struct Operand {
   u32 first;  // a descriptor's lower word: the address and WIDTH_BYTES, each in 14 bits that count vectors
 
   DEVICE explicit Operand(u32 address) : first((address / 16 & 0x3fff) | WIDTH_BYTES / 16 << 16) {}
-  // For the `k_step`-th 16 terms.
+  // The descriptor of the `k_step`-th 16 terms.
   DEVICE u32 descriptor(int k_step) const {
     return first + (k_step / 4 * TERM_BYTES + k_step % 4 * (MN_MAJOR ? 16 * ROW_BYTES : 32)) / 16;
   }
-  // As a right operand, from a column on that is a multiple of 16. It must be 0 if the sum runs MN_MAJOR.
+  // The B operand from `column` on, which must be a multiple of 16, and 0 if the operand is MN-major.
   DEVICE Operand from_column(int column) const {
     Operand rest = *this;
     rest.first += column * ROW_BYTES / 16;
     return rest;
   }
-  // From a term on that is a multiple of 64.
+  // The operand from `term` on along the K axis, which must be a multiple of 64.
   DEVICE Operand from_term(int term) const {
     Operand rest = *this;
     rest.first += term / 64 * TERM_BYTES / 16;
@@ -32,8 +34,8 @@ struct Operand {
   }
 };
 
-// As a left operand `k_major(x)` is x and `mn_major(x)` its transpose. As a right operand it is the other way round.
-// Among boxes, the sum goes on STRIDE boxes later.
+// As the A operand, `k_major(x)` is x and `mn_major(x)` is its transpose. As the B operand it is the other way round.
+// Among boxes, the K axis goes on STRIDE boxes later.
 DEVICE auto k_major(const Box* x, int first_row = 0) {
   return Operand<false, BOX_BYTES>(address_of(x) + first_row * ROW_BYTES);
 }
@@ -63,7 +65,7 @@ DEVICE void gemm(Accumulator<N>& d, Into into, Fragments<F, TERMS>& a, Operand<M
   wgmma_commit();
 }
 
-// One more term of a sum that is under way. It joins the group that the next `wgmma_commit` closes.
+// Adds one more GEMM to an accumulator that is in flight. It joins the group that the next `wgmma_commit` closes.
 template <int TERMS, Format F = BF16, int N, bool A_MN_MAJOR, u32... A_BYTES, bool B_MN_MAJOR, u32... B_BYTES>
 DEVICE void gemm_append(Accumulator<N>& d, Into into, Operand<A_MN_MAJOR, A_BYTES...> a,
                         Operand<B_MN_MAJOR, B_BYTES...> b) {

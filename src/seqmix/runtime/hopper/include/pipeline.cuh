@@ -1,9 +1,9 @@
-// Handing buffers between TMA and warpgroups, and moving boxes to and from global memory.
+// Producer-consumer pipelines on mbarriers, and TMA copies between global and shared memory.
 #pragma once
 #include "gemm.cuh"
 
-// One mbarrier per step of a loop, for a pipeline of DEPTH buffers. Step n uses buffer n % DEPTH, and its mbarrier may
-// not happen before everyone has seen that of step n - DEPTH.
+// An mbarrier for each of a pipeline's DEPTH stages. Iteration n uses stage n % DEPTH, and its phase must not complete
+// before every waiter has seen that of iteration n - DEPTH.
 template <int DEPTH>
 struct MBarriers {
   u64 barriers[DEPTH];
@@ -13,7 +13,8 @@ struct MBarriers {
       mbarrier_init(at(i), arrivals);
   }
   DEVICE void arrive(int iter) { mbarrier_arrive(at(iter)); }
-  // Arrives, and makes the mbarrier wait for so many bytes too. Returns what the copies report to.
+  // Arrives, and makes the phase also wait for `bytes` of copies. Returns the mbarrier's address, which the copies
+  // take.
   DEVICE u32 expect_tx(int iter, u32 bytes) {
     mbarrier_expect_tx(at(iter), bytes);
     return at(iter);
@@ -21,7 +22,8 @@ struct MBarriers {
   DEVICE void wait(int iter) const { mbarrier_wait(at(iter), u32(iter) / DEPTH % 2); }
 };
 
-// Buffers that one warp fills and other warps empty. All of a warp's threads call these.
+// The barriers of stages that one producer warp fills and consumer warps empty. All of a warp's threads call the
+// methods.
 template <int DEPTH>
 struct Pipeline {
   MBarriers<DEPTH> full, empty;
@@ -33,7 +35,8 @@ struct Pipeline {
     if (iter >= DEPTH) empty.wait(iter - DEPTH);
     sync_warp();
   }
-  // For a buffer that the warp has filled by itself.
+  // Marks a stage as full after the producer warp has written it with ordinary stores. TMA's copies use
+  // `full.expect_tx`.
   DEVICE void producer_commit(int iter) {
     sync_warp();
     if (lane() == 0) full.arrive(iter);
@@ -62,7 +65,7 @@ struct Tensor {
     return data + at.batch * batch_stride + at.token * token_stride + at.head * head_stride;
   }
 
-  // 64 tokens of 64 channels, for each box.
+  // Loads BOXES boxes that lie side by side, each of 64 tokens by 64 channels.
   template <int BOXES>
   DEVICE void load(Box* boxes, Position at, u32 mbarrier) const {
     UNROLL for (int i = 0; i < BOXES; ++i, at.channel += 64)
@@ -74,7 +77,7 @@ struct Tensor {
       tma_prefetch(map, at);
   }
 
-  // The tensor must have been described for so many ROWS. What lies outside it loads as zeros.
+  // Loads a tile. The tensor map must have a box of ROWS tokens. What lies outside the tensor loads as zeros.
   template <int ROWS, int CHANNELS>
   DEVICE void load(Tile<ROWS, CHANNELS>& tile, Position at, u32 mbarrier) const {
     UNROLL for (int i = 0; i < tile.SLABS; ++i, at.channel += 64)

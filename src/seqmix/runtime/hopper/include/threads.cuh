@@ -16,7 +16,8 @@ constexpr int WARPGROUP_BARRIERS = 1;
 constexpr int OWN_BARRIERS = 8;
 DEVICE void sync_warpgroup() { named_barrier_sync(WARPGROUP_BARRIERS + thread_index() / WARPGROUP, WARPGROUP); }
 
-// How a block's registers are dealt out, per thread, between one producer warpgroup and so many main ones.
+// How `setmaxnreg` divides a CTA's registers between one producer warpgroup and the consumer warpgroups. Counts are per
+// thread.
 template <int CONSUMER_WARPGROUPS, int PER_PRODUCER>
 struct RegisterBudget {
   static constexpr int WARPGROUPS = CONSUMER_WARPGROUPS + 1;

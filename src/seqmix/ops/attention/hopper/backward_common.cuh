@@ -3,8 +3,8 @@
 #include "scores.cuh"
 
 // See kernels.py.
-struct KeyWalk {
-  FIELDS_OF_KeyWalk;
+struct BackwardArguments {
+  FIELDS_OF_BackwardArguments;
 };
 
 constexpr int CONSUMER_WARPS = 8;
@@ -17,17 +17,17 @@ struct Operands {
   Tile<INNER, V_WIDTH> d_out[STAGES];
 };
 
-// The small things. They are kept apart from the tiles, whose alignment would waste room.
+// Records and barriers. They are kept apart from the tiles, whose alignment would waste shared memory.
 struct Records {
   Statistics statistics[STAGES];
-  QueryRanges ranges[RANGED ? STAGES : 1];  // of a partial step
-  Schedule<STAGES> schedule;
+  QueryRanges ranges[RANGED ? STAGES : 1];  // of a partial iteration
+  TileScheduler<STAGES> scheduler;
   Pipeline<1> keys;
   Pipeline<STAGES> queries;
   MBarriers<1> landed;
 
   DEVICE void init() {
-    schedule.init(CONSUMER_WARPS + 1);  // and the loading warp
+    scheduler.init(CONSUMER_WARPS + 1);  // and the producer warp
     keys.init(CONSUMER_WARPS);
     queries.init(CONSUMER_WARPS);
     landed.init(1);
@@ -35,30 +35,30 @@ struct Records {
 };
 
 struct Loader {
-  const KeyWalk& args;
+  const BackwardArguments& args;
   Operands& operands;
   Records& records;
-  const bool frees_steps;
+  const bool frees_inner_tiles;
   ClearingLoader loader{records.landed};
 
   DEVICE void load_keys(int number) {
-    const Job& job = records.schedule.job(number);
+    const WorkTile& work = records.scheduler.work_tile(number);
     const auto start = [&](u32 mbarrier) {
-      args.k.load(operands.k, job.at, mbarrier);
-      args.v.load(operands.v, job.at, mbarrier);
+      args.k.load(operands.k, work.at, mbarrier);
+      args.v.load(operands.v, work.at, mbarrier);
     };
-    const bool ragged = RANGED ? !job.all_live : args.common.packed() && job.rows < OUTER;
+    const bool ragged = RANGED ? !work.all_live : args.common.packed() && work.rows < OUTER;
     records.keys.producer_acquire(number);
     loader.fill(records.keys.full.at(number), sizeof(operands.k) + sizeof(operands.v), start, ragged,
-                {job.rows, RANGED ? job.live : nullptr}, operands.k, operands.v);
-    records.schedule.jobs.consumer_release(number);
+                {work.rows, RANGED ? work.live : nullptr}, operands.k, operands.v);
+    records.scheduler.work_pipeline.consumer_release(number);
   }
 
-  DEVICE void load_queries(int step) {
-    records.queries.producer_acquire(step);
-    if (frees_steps && step >= STAGES) records.schedule.steps.consumer_release(step - STAGES);
-    const Step& record = records.schedule.await_step(step);
-    const u32 stage = u32(step) % STAGES;
+  DEVICE void load_queries(int iter) {
+    records.queries.producer_acquire(iter);
+    if (frees_inner_tiles && iter >= STAGES) records.scheduler.inner_pipeline.consumer_release(iter - STAGES);
+    const InnerTile& record = records.scheduler.wait_inner_tile(iter);
+    const u32 stage = u32(iter) % STAGES;
     const u32 range_bytes = RANGED && record.partial ? sizeof(QueryRanges) : 0;
     const auto start = [&](u32 mbarrier) {
       args.q.load(operands.q[stage], record.at, mbarrier);
@@ -69,28 +69,28 @@ struct Loader {
       bulk_load(address_of(&records.ranges[stage]), ranges, range_bytes, mbarrier);
     };
     const u32 bytes = sizeof(operands.q[0]) + sizeof(operands.d_out[0]) + sizeof(Statistics) + range_bytes;
-    loader.fill(records.queries.full.at(step), bytes, start, args.common.packed() && record.rows < INNER,
+    loader.fill(records.queries.full.at(iter), bytes, start, args.common.packed() && record.rows < INNER,
                 {record.rows, nullptr}, operands.q[stage], operands.d_out[stage]);
   }
 
-  // A job's keys have room only when the job before has ended. Until then they go to the L2 cache, and its first
-  // queries to their buffer.
+  // A work tile's keys have room only when the work tile before has ended. Until then they go to the L2 cache, and its
+  // first queries to their buffer.
   DEVICE void run() {
-    for (int number = 0, step = 0, steps; (steps = records.schedule.await_job(number)) >= 0; ++number) {
+    for (int number = 0, iter = 0, iters; (iters = records.scheduler.wait_work_tile(number)) >= 0; ++number) {
       if (lane() == 0) {
-        args.k.prefetch<Tile<OUTER, QK_WIDTH>::SLABS>(records.schedule.job(number).at);
-        args.v.prefetch<Tile<OUTER, V_WIDTH>::SLABS>(records.schedule.job(number).at);
+        args.k.prefetch<Tile<OUTER, QK_WIDTH>::SLABS>(records.scheduler.work_tile(number).at);
+        args.v.prefetch<Tile<OUTER, V_WIDTH>::SLABS>(records.scheduler.work_tile(number).at);
       }
-      NO_UNROLL for (int i = 0; i < max(steps, 1); ++i) {
-        if (i < steps) load_queries(step++);
+      NO_UNROLL for (int i = 0; i < max(iters, 1); ++i) {
+        if (i < iters) load_queries(iter++);
         if (i == 0) load_keys(number);
       }
     }
   }
 };
 
-// A statistic of a step's queries, at this thread's columns. If it is read EARLY, that is while a product is on its
-// way.
+// The lse or delta of an inner tile's queries, at this thread's columns. If it is read EARLY, that is while a GEMM is
+// in flight.
 template <bool EARLY>
 struct Columns {
   const float* all;
@@ -103,18 +103,18 @@ struct Columns {
   DEVICE Pair operator[](int pair) const { return EARLY ? own[pair / 2] : at_columns(all, pair); }
 };
 
-// For a consumer's 64 keys of a job, from `first_row` on.
-struct Weigher {
+// Recomputes P and finds dS, for a consumer's 64 keys of a work tile from `first_row` on.
+struct SoftmaxBackward {
   const Common& common;
   const Records& records;
   const int first_row;
   const RowMask mask;
 
-  DEVICE Weigher(const Common& common, const Records& records, const Job& job, int first_row)
-      : common(common), records(records), first_row(first_row), mask(common, job, first_row) {}
+  DEVICE SoftmaxBackward(const Common& common, const Records& records, const WorkTile& work, int first_row)
+      : common(common), records(records), first_row(first_row), mask(common, work, first_row) {}
 
   DEVICE void confine_keys(Scores& s, const QueryRanges& ranges) const {
-    const u32 bits = mask.job->live[first_row / 32 + warp() / 2] >> own_row(0) % 32;
+    const u32 bits = mask.work->live[first_row / 32 + warp() / 2] >> own_row(0) % 32;
     const int keys[2] = {bits & 1 ? mask.row : -1, bits >> 8 & 1 ? mask.row + 8 : -1};
     UNROLL for (int i = 0; i < INNER / 2; ++i) {
       const Range own = ranges.of[own_column(i / 2) + i % 2];
@@ -123,7 +123,7 @@ struct Weigher {
   }
 
   // Waits for the scores. Returns the weights that dropout kept, and leaves in `s` the factors of dS.
-  DEVICE Fragments<FORMAT, INNER> weigh(Scores& s, const Step& record, u32 stage) const {
+  DEVICE Fragments<FORMAT, INNER> probabilities(Scores& s, const InnerTile& record, u32 stage) const {
     const auto edge = mask.edge(record);
     const int token = edge.token;
     const Columns<(READS_EARLY > 0)> all_lse(records.statistics[stage].lse);

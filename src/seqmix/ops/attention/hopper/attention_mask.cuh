@@ -1,7 +1,7 @@
 // The rule for what a query sees: sequences, the window, key ranges, the key mask and the block mask.
 //
-// A kernel owns OUTER tokens of one side at a time, and walks the other side INNER tokens at a time. The outer side is
-// the keys if BY_KEY, and else the queries. Tokens count from the start of their sequence.
+// A work tile has OUTER tokens of one side, and its main loop takes INNER tokens of the other side at a time. The outer
+// side is the keys if BY_KEY, and else the queries. Tokens count from the start of their sequence.
 #pragma once
 #include "pipeline.cuh"
 
@@ -50,7 +50,7 @@ struct Side {
   }
 };
 
-// A step's table of keys: see kernels.py. A key's token is its position in its sequence's cache.
+// The page table and lengths of a KV cache: see kernels.py. A key's token is its position in its sequence's cache.
 struct Cache {
   FIELDS_OF_Cache;
 
@@ -63,12 +63,12 @@ struct Cache {
   DEVICE int first_key(int sequence, int keys) const {
     return starts.data ? max(min(starts[sequence], i64(keys)), i64(0)) : 0;
   }
-  // Or -1 if there is none.
+  // The page that holds a key, or -1 if there is none.
   DEVICE int page(int sequence, int key) const {
     const i64 number = pages.data ? pages[i64(sequence) * width + key / page_size] : sequence;
     return number >= 0 && number < count ? number : -1;
   }
-  // By a whole warp. A sequence that names no page at all is padding.
+  // A sequence that names no page at all is padding. A whole warp must call this.
   DEVICE bool is_padding(int sequence) const {
     bool names_page = false;
     NO_UNROLL for (int i = lane(); i < width; i += 32)
@@ -90,14 +90,14 @@ struct Liveness {
   bool any, all;
 };
 
-// What one sequence's tokens see.
-struct Sight {
+// The mask of one sequence.
+struct AttentionMask {
   int sequence;
   Span outer, inner;
   int query_tile_id, key_tile_id;  // of the sequence's first tiles of 64
   int first_key;                   // if PAGED: the first that any query sees, or -1 if the result must be NaN
 
-  DEVICE static Sight of(const Common& common, int sequence) {
+  DEVICE static AttentionMask of(const Common& common, int sequence) {
     if (PAGED) {
       const Span queries = common.outer.span(sequence);
       const int keys = common.cache.keys(sequence, queries.length);
@@ -143,7 +143,8 @@ struct Sight {
     const KeyTile& tile = key_tile(common, key);
     return tile.live[0] | tile.live[1];
   }
-  // By query: of the words that hold the bits of an inner tile. No read waits for another.
+  // Whether any or all keys of an inner tile are live, judged by the whole words that hold their bits. No read waits
+  // for another.
   DEVICE Liveness liveness(const Common& common, int key) const {
     u32 any = 0, all = ~0u;
     UNROLL for (int offset = 0; offset < INNER + 31; offset += 32) {
@@ -162,7 +163,7 @@ struct Sight {
     return window_of_outer(common, row, 1);
   }
 
-  // Brings the outer tile's ranges near, or its consumers would wait for them.
+  // Prefetches the outer tile's key ranges into L1, since its consumers would otherwise wait for them.
   DEVICE void prefetch_rows(const Common& common, int first) const {
     const int row = first + 16 * lane();
     if (RANGED && !BY_KEY && row < min(first + OUTER, outer.length))
@@ -170,7 +171,7 @@ struct Sight {
   }
 
   // A bound on the inner tokens that the outer tile from `first` on sees.
-  DEVICE Range reach(const Common& common, int first) const {
+  DEVICE Range block_range(const Common& common, int first) const {
     const Range window = window_of_outer(common, first, OUTER);
     if (!RANGED) return {PAGED ? max(window.first, first_key) : window.first, window.end};
     Range whole = {inner.length, 0};
@@ -182,8 +183,8 @@ struct Sight {
     return whole;
   }
 
-  // Whether a pair of tiles that the window allows is walked, for one query head. If so, it is within `reach`.
-  // By query, it must also have some `liveness`.
+  // Whether a work tile must visit an inner tile that the window allows, for one query head. If so, the tile lies
+  // within `block_range`. Unless BY_KEY, it must also have some `liveness`.
   DEVICE bool meets(const Common& common, int head, int first, int token) const {
     if (RANGED) {
       bool seen = false;
@@ -203,7 +204,7 @@ struct Sight {
     return common.blocks[plane * common.outer.mask_size * common.inner.mask_size + within];
   }
 
-  // By key: whether the jobs take turns at the dQ of a tile of queries.
+  // Whether the key tiles add to the dQ of a tile of queries in order, through its semaphore.
   DEVICE bool is_ordered(const Common& common, int token) const {
     const Range keys = RANGED ? query_tile(common, token).any : Range{};
     return keys.end - keys.first <= common.ordered_keys;
