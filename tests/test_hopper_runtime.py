@@ -24,6 +24,7 @@ from seqmix.runtime import backends
 from seqmix.runtime.hardware import H100
 from seqmix.runtime.hopper import compiler, launch
 from seqmix.runtime.hopper.structs import Struct
+from seqmix.softmax.scores import Terms
 from seqmix.verify.cases import Maker
 from tests.support import emulator
 from tests.support.targets import GPU, HOPPER_SIZES
@@ -51,14 +52,24 @@ def source(tmp_path, monkeypatch):
     return compiler.Source(tmp_path / "fill.cu", ("VALUE=1",))
 
 
+def family(kernel, *jobs):
+    """A data-parallel state pass and its transitions, for each direction."""
+    return [kernel(job, form) for job in jobs for form in ("plain", "transitions")]
+
+
+def delta_family(gate, dtype):
+    passes = family(lambda job, form: delta.kernel(f"{gate}_{job}", dtype, form), "forward", "backward")
+    return [*passes, delta.kernel("channel_gradients", dtype, "plain", "softplus")] if gate == "channel" else passes
+
+
 def variants():
     """Every kernel in each of its forms, with the bytes that it may spill. Softcap and dropout together are rare."""
-    yield from zip(delta.family(False, torch.bfloat16), (0, 0, 0, 0))
-    yield from zip(delta.family(True, torch.bfloat16), (8, 0, 0, 0, 32))
+    yield from zip(delta_family("head", torch.bfloat16), (0, 0, 0, 0))
+    yield from zip(delta_family("channel", torch.bfloat16), (8, 0, 0, 0, 32))
     # In float16, a product needs an accumulator of its own until its scale has been applied.
-    yield from zip(delta.family(False, torch.float16), (20, 0, 48, 0))
-    yield from zip(delta.family(True, torch.float16), (56, 0, 0, 0, 492))
-    yield from zip(linear.family(), (0, 0, 0, 0, 84))
+    yield from zip(delta_family("head", torch.float16), (20, 0, 48, 0))
+    yield from zip(delta_family("channel", torch.float16), (56, 0, 0, 0, 492))
+    yield from zip([*family(linear.state_pass, False, True), linear.gradients()], (0, 0, 0, 0, 84))
     for kernel_name, spilled in (
         ("head_forward", 0),
         ("head_backward", 0),
@@ -71,7 +82,7 @@ def variants():
     for sizes, (dtype, softcap, drops, ranged) in forms:
         forwards = [tiling.forward(*sizes, False, far, softcap, drops) for far in (False, True)]
         for tiles in dict.fromkeys([*forwards, *tiling.backward(*sizes, softcap or drops, ranged)]):
-            kernel = attention.kernel(attention.Variant(dtype, *sizes, softcap, drops, ranged), tiles)
+            kernel = attention.kernel(attention.Variant(dtype, *sizes, Terms(softcap=softcap), drops, ranged), tiles)
             # An option may cost a few words. The fused backward of 192 channels has no register to spare.
             crowded = (softcap and drops) or (sizes == (192, 128) and tiles.by_key and (softcap or drops))
             yield kernel, 128 if crowded else 12 if drops or ranged else 0
@@ -99,7 +110,7 @@ def attention_layouts():
             for tiles, *records in found:
                 buffers = [n for name, n in vars(tiles).items() if name in ("outer", "inner") or "stages" in name]
                 key = tiles.kernel_name, *buffers, *(-(-n // 64) for n in sizes), *records
-                widest[key] = attention.Variant(torch.bfloat16, *sizes, False, False, *records), tiles
+                widest[key] = attention.Variant(torch.bfloat16, *sizes, Terms(), False, *records), tiles
     return [attention.kernel(*form) for form in widest.values()]
 
 
@@ -159,7 +170,7 @@ def test_the_compiler_checks_the_layout_that_the_host_packs(source):
 
 def test_without_nvrtc_triton_serves_and_a_warning_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    monkeypatch.setattr(launch, "uncompilable", launch.compile_side_by_side)
+    monkeypatch.setattr(compiler, "unavailable", compiler._not_installed.__wrapped__)
     monkeypatch.setattr(backends, "preferred", lambda names, x: names)
     monkeypatch.setattr(backends, "_warned", set())
     case = Maker(torch.bfloat16, "cuda" if GPU else "cpu").delta_rule(sizes=(128, 128))

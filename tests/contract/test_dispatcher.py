@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import seqmix
-from seqmix.chunked.problem import Problem
+from seqmix.runtime.registration import OPERATORS
 from seqmix.verify import compare, steps
 from tests.support.samples import SAMPLES, over_operators, sample
 from tests.support.targets import MAIN, ON_GPU, over
@@ -255,7 +255,7 @@ def test_a_compiled_call_recomputes_only_on_request(operator, recompute):
 
     def note_saving(graph, _):
         for node in graph.graph.find_nodes(op="call_function", target=getattr(torch.ops.seqmix, case.operator).default):
-            found.append(Problem(*node.args).save)
+            found.append(OPERATORS[node.target].unflatten(*node.args).save)
         return graph
 
     torch.compiler.reset()

@@ -1,4 +1,4 @@
-from collections import namedtuple
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -15,8 +15,13 @@ from seqmix.verify import compare
 from tests.support.samples import over_operators, per_token, sample, tokens_of
 from tests.support.targets import MAIN, ON_GPU, over
 
-Boundaries = namedtuple("Boundaries", "cu_seqlens packings")
 BAD_BOUNDARIES = [[0, 90, 20, 130], [-5, 20, 64, 130], [0, 20, 64, 2**31 - 1], [0, 20, 0, 130], [0, 20, 64, -2]]
+
+
+@dataclass
+class Boundaries:
+    cu_seqlens: torch.Tensor
+    LEAD, packings = "cu_seqlens", (sequences.Packing("cu_seqlens", 8, {}),)
 
 
 @over(MAIN)
@@ -138,10 +143,10 @@ def test_the_host_and_the_device_agree_on_valid_boundaries(target, bounds, repea
     plan = Plan(bounds.device)
     scope = Scope()
     given = Buffer.given(scope, "bounds", bounds)
-    problem = Boundaries(given, [sequences.Packing("cu_seqlens", 8, {})])
+    problem = Boundaries(cu_seqlens=given)
     indices = CheckedIndices(plan, problem, {})
     plan.results = {"canonical": indices.problem.cu_seqlens, "validity": indices.validity}
-    canonical, validity = Writer(plan, scope, None).function(["bounds"])(bounds)
+    canonical, validity = Writer(plan, scope, None).function(["bounds"], "a test")(bounds)
     assert validity.item() == valid
     assert torch.equal(canonical, sequences.canonical(bounds).int() * valid)
 

@@ -49,7 +49,8 @@ def opcheck(case):
     with mock.patch.object(Operator, "__call__", autospec=True, side_effect=Operator.__call__) as spy:
         case(**{name: x.requires_grad_() for name, x in case.floats.items()})
     registered, problem = spy.call_args.args
-    assert set(torch.library.opcheck(registered.op, tuple(problem)).values()) == {"SUCCESS"}
+    problem = registered.flatten(problem)
+    assert set(torch.library.opcheck(registered.op, problem).values()) == {"SUCCESS"}
     with torch.no_grad():
         problem = [x.detach() if isinstance(x, torch.Tensor) else x for x in problem]
         outputs = registered.op(*problem)

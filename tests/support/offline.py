@@ -12,7 +12,7 @@ import seqmix
 from seqmix.runtime import backends, hardware
 from seqmix.runtime.explain import plans_of
 from seqmix.runtime.hardware import Gpu
-from seqmix.runtime.hopper import launch
+from seqmix.runtime.hopper import compiler
 from seqmix.runtime.triton.launch import Kernel
 
 CHIPS = {
@@ -43,7 +43,7 @@ def planning_for(chip):
     with (
         mock.patch.object(hardware, "_describe", lambda device: CHIPS[chip][1]),
         mock.patch.object(backends, "unavailable", lambda name, device: None),
-        mock.patch.object(launch, "uncompilable", lambda *kernels: None),
+        mock.patch.object(compiler, "unavailable", lambda: None),
     ):
         yield
 
@@ -62,6 +62,6 @@ def binaries(chip, case):
     triton.runtime.driver.set_active(_Driver(chip))
     leaves = {} if case.operator.endswith("_step") else {name: x.requires_grad_() for name, x in case.floats.items()}
     with planning_for(chip):
-        _, planned = plans_of(getattr(seqmix, case.operator), **{"backend": "triton"} | case.arguments | leaves)
+        planned = plans_of(getattr(seqmix, case.operator), **{"backend": "triton"} | case.arguments | leaves)
     nodes = [node for direction in planned.values() for node in direction.plan.nodes]
     return [node.kernel.compile(node)[0] for node in nodes if isinstance(getattr(node, "kernel", None), Kernel)]

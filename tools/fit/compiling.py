@@ -8,10 +8,15 @@ from seqmix.verify.cases import Case
 
 
 def compile_case(case: Case) -> None:
-    """Both directions. Planning itself compiles the CUDA kernels."""
+    """Both directions."""
     if not case.operator.endswith("_step"):
         case = case.with_(**{name: x.detach().requires_grad_() for name, x in case.floats.items()})
-    planned = plans_of(getattr(seqmix, case.operator), **case.arguments)[1]
+    planned = plans_of(getattr(seqmix, case.operator), **case.arguments)
     plans: list[Any] = [x.plan for x in planned.values()]
-    for launch in [node for plan in plans for node in plan.nodes if getattr(node, "config", None)]:
-        launch.kernel.compile(launch)[0][(1, 1, 1)]  # indexing builds the launcher too
+    launches = [launch for plan in plans for launch in plan.launches]
+    compiling = [launch.kernel.start_compiling() for launch in launches]
+    for launch, future in zip(launches, compiling):
+        if future is None:
+            launch.kernel.compile(launch)[0][(1, 1, 1)]  # indexing builds the launcher too
+        else:
+            future.result()

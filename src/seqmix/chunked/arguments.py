@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from seqmix.runtime import checks, private, sequences
-from seqmix.runtime.slots import Places
+from seqmix.runtime.slots import StatePool
 
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int]:
@@ -27,12 +27,17 @@ def check_sequences(q: Tensor, v: Tensor, initial_state: Tensor | None, cu_seqle
         checks.check_optional("initial_state", initial_state, q.device, "[sequences, value heads, K, V]", shape)
 
 
-def check_step(q: Tensor, v: Tensor, state: Tensor, out: Tensor | None, places: Places) -> None:
+def check_step(q: Tensor, v: Tensor, pool: StatePool, cu_seqlens: Tensor | None, out: Tensor | None) -> None:
+    state = pool.state
     checks.check_float("state", state, q.device)
     shape = *state.shape[:1], v.shape[2], q.shape[3], v.shape[3]
     checks.check_shape("state", state, "[slots, value heads, K, V]", shape)
     checks.check_out(out, v, v.shape)
-    places.check(state, q)
+    pool.check(q, cu_seqlens)
+
+
+def checked_scale(scale: float | None, q: Tensor) -> float | None:
+    return None if scale is None else checks.check_number("scale", scale, q)
 
 
 def saves(tensors: Sequence[Tensor | None], recompute: bool) -> bool:

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from seqmix.runtime import sequences
+from seqmix.runtime.plans.buffers import Array
+from seqmix.runtime.plans.plan import Arguments
+from seqmix.runtime.plans.symbols import Size
 
 NORM_EPSILON = 1e-6  # of q and k
 
@@ -19,7 +22,7 @@ class Geometry:
     chunk: int
     slices: int = 1  # into which V is cut, each of `values` channels with scratch memory of its own
 
-    def sizes(self) -> dict[str, Any]:
+    def sizes(self) -> Arguments:
         return {name: getattr(self, name) for name in Geometry.__dataclass_fields__}
 
 
@@ -27,10 +30,10 @@ class Chunks(NamedTuple):
     """Where a call's sequences lie. Scratch memory has an entry for each chunk id and value head."""
 
     geometry: Geometry
-    batch: Any
-    length: Any
-    heads: Any
-    cu_seqlens: Any
+    batch: Size
+    length: Size
+    heads: Size
+    cu_seqlens: Array | None
 
     @classmethod
     def of(cls, geometry: Geometry, p: Any) -> "Chunks":
@@ -46,7 +49,7 @@ class Chunks(NamedTuple):
         return self.tile_ids(self.geometry.chunk) * self.heads
 
     @property
-    def layout(self) -> dict[str, Any]:
+    def layout(self) -> Arguments:
         """As kernels take it."""
         return {"cu_seqlens": self.cu_seqlens, "sequences": self.sequences, "total": self.length, "heads": self.heads}
 

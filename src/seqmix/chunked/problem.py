@@ -1,71 +1,70 @@
-"""Checked calls of the delta rule and of linear attention."""
+"""What the shared back ends need of a call of the delta rule or of linear attention.
 
-from typing import Any, NamedTuple
+Each of the two operators subclasses `Problem` and `Step`, with a `Rule` of its own.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
-from seqmix.runtime import checks, sequences, slots
+from seqmix.chunked.gates import Discretization, Gate, GateKind, Update
+from seqmix.runtime import checks, fields, protocols, sequences
 from seqmix.runtime.backends import in_package
 from seqmix.runtime.precision import wide
-from seqmix.runtime.registration import present
+from seqmix.runtime.slots import PoolStep
 
 MAX_KEY_SIZE, MAX_VALUE_SIZE = 256, 512
 PORTABLE = in_package("seqmix.chunked", "triton", "eager")
-STEP_FORMULAS = "step", "soft_step"
 
 
-class GateKind(NamedTuple):
-    """A configuration's fields of these names."""
+class Rule(Protocol):
+    """The group that says how a token changes the state, and how the output is read."""
 
-    gate: str  # "none", "head" or "channel"
-    formula: str  # of the log decay: "given", "constant", "softplus", "bounded", or one of STEP_FORMULAS
+    @property
+    def is_delta(self) -> bool:
+        """Whether a token writes its value less what the state recalls for its key."""
+
+    @property
+    def update(self) -> Update: ...
+
+    @property
+    def gate(self) -> Gate: ...
+
+    @property
+    def discretization(self) -> Discretization:
+        """If it has an A, it takes the place of both `update` and `gate`."""
+
+    @property
+    def D(self) -> Tensor | None:
+        """Mamba's skip connection."""
+
+    @property
+    def normalize_qk(self) -> bool: ...
 
 
-def gate_kind(p: Any) -> GateKind:
-    if p.A is not None:
-        return GateKind("head", "soft_step" if p.dt_softplus else "step")
-    if p.log_decay is None:
-        return GateKind("none", "given")
-    if p.log_decay.dim() == 1:
-        return GateKind("head", "constant")
-    gate = "head" if p.log_decay.dim() == 3 else "channel"
-    return GateKind(gate, "given" if p.A_log is None else "softplus" if p.lower_bound is None else "bounded")
+def gate_kind(rule: Rule) -> GateKind:
+    return rule.gate.kind if rule.discretization.A is None else rule.discretization.kind
 
 
-def rate_name(p: Any) -> str | None:
+def rate_name(rule: Rule) -> str | None:
     """The argument with one number per head that the log decay is made from, if there is one."""
-    formula = gate_kind(p).formula
-    return {"given": None, "constant": "log_decay"}.get(formula, "A" if formula in STEP_FORMULAS else "A_log")
+    if rule.discretization.A is not None:
+        return "A"
+    return {"given": None, "constant": "log_decay"}.get(rule.gate.kind.formula, "A_log")
 
 
-class Problem(NamedTuple):
+@dataclass(kw_only=True, eq=False)
+class Tokens(protocols.Problem):
+    """The fields that training and decoding share."""
+
     q: Tensor
     k: Tensor
     v: Tensor
-    beta: Tensor | None  # with `A`, Mamba's dt
-    log_decay: Tensor | None
-    A_log: Tensor | None
-    A: Tensor | None
-    dt_bias: Tensor | None
-    D: Tensor | None
-    initial_state: Tensor | None
+    rule: Rule
     cu_seqlens: Tensor | None
-    is_delta: bool  # it is the delta rule
     scale: float | None
-    normalize_qk: bool
-    beta_scale: float | None  # given when `beta` holds logits
-    lower_bound: float | None
-    dt_softplus: bool
-    least_dt: float | None  # these two are given together
-    most_dt: float | None
-    return_state: bool
-    save: bool  # keep the forward's intermediates for the backward
-    deterministic: bool
     backend: str
-
-    @property
-    def differentiable(self) -> list[str]:
-        return present(self, "q", "k", "v", "beta", "log_decay", "initial_state", "A_log", "A", "dt_bias", "D")
 
     @property
     def query_scale(self) -> float:
@@ -76,79 +75,40 @@ class Problem(NamedTuple):
         batch, _, heads, value_size = self.v.shape
         return sequences.count(batch, self.cu_seqlens), heads, self.q.shape[3], value_size
 
+    def check_extent(self) -> None:
+        checks.check_extent("q", self.state_shape[0], self.q.shape[1])
+
+
+@dataclass(kw_only=True, eq=False)
+class Problem(Tokens):
+    initial_state: Tensor | None
+    return_state: bool
+    save: bool  # keep the forward's intermediates for the backward
+    deterministic: bool
+
     @property
     def packings(self) -> list[sequences.Packing]:
-        per_token = [name for name in present(self, "beta", "log_decay") if getattr(self, name).dim() > 1]
-        return sequences.packings(self.cu_seqlens, self.q.shape[1], dict.fromkeys(["out", *"qkv", *per_token], 1))
+        if self.cu_seqlens is None:
+            return []
+        per_token = [name for name, x in fields.tensors(self).items() if x.dim() > 2 and name != "initial_state"]
+        return sequences.packings(self.cu_seqlens, self.q.shape[1], dict.fromkeys(["out", *per_token], 1))
 
     def new_results(self) -> list[Tensor]:
         """The output, and the final state (empty unless asked for)."""
         v = self.v
         return [v.new_empty(v.shape), v.new_empty(self.state_shape if self.return_state else 0, dtype=wide(v))]
 
-    def new_gradient(self, name: str) -> Tensor:
-        x = getattr(self, name)
-        return x.new_empty(x.shape)
 
-    def check_extent(self) -> None:
-        checks.check_extent("q", self.state_shape[0], self.q.shape[1])
-
-    def check_values(self) -> None:
-        sequences.check_packings(self)
-
-
-class Step(NamedTuple):
-    """A step. The fields that `Problem` or `slots.Places` has too mean the same."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    beta: Tensor | None
-    log_decay: Tensor | None
-    A_log: Tensor | None
-    A: Tensor | None
-    dt_bias: Tensor | None
-    D: Tensor | None
-    state: Tensor  # [slots, HV, K, V], with any strides
-    out: Tensor | None
-    slots: Tensor | None
-    token_slots: Tensor | None
-    cu_seqlens: Tensor | None
-    initial_slots: Tensor | None
-    snapshot_counts: Tensor | None
-    snapshot_slots: Tensor | None
-    is_delta: bool
-    scale: float | None
-    normalize_qk: bool
-    beta_scale: float | None
-    lower_bound: float | None
-    dt_softplus: bool
-    least_dt: float | None
-    most_dt: float | None
-    backend: str
-
-    @property
-    def query_scale(self) -> float:
-        return self.q.shape[3] ** -0.5 if self.scale is None else self.scale
-
-    @property
-    def written(self) -> list[Tensor]:
-        return [self.state]
-
-    @property
-    def packings(self) -> list[sequences.Packing]:
-        return sequences.packings(self.cu_seqlens, self.q.shape[1], {"out": 1})
+@dataclass(kw_only=True, eq=False)
+class Step(Tokens, PoolStep):
+    """Its pool is [slots, HV, K, V]."""
 
     def new_results(self) -> list[Tensor]:
         return [self.v.new_empty(self.v.shape)]
 
-    def check_extent(self) -> None:
-        checks.check_extent("q", *self.q.shape[:2])
-
-    def check_values(self) -> None:
-        slots.check_values(self)
-
     def as_problem(self) -> Problem:
         """The forward that a prefill's kernels run, with the pool for its initial state."""
-        shared = {name: x for name, x in self._asdict().items() if name in Problem._fields}
-        return Problem(**shared, initial_state=self.state, return_state=True, save=False, deterministic=False)
+        return Problem(
+            q=self.q, k=self.k, v=self.v, rule=self.rule, cu_seqlens=self.cu_seqlens, scale=self.scale,
+            initial_state=self.pool.state, return_state=True, save=False, deterministic=False, backend=self.backend,
+        )  # fmt: skip

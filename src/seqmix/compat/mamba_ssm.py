@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import seqmix
+from seqmix.chunked.gates import mamba_dt
 from seqmix.compat.norms import Norm, normalized
 from seqmix.nn.projection import convolve_parts
-from seqmix.ops.linear.reference import mamba_dt
 from seqmix.runtime import checks, sequences
 from seqmix.runtime.precision import wide
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 import seqmix
+from seqmix.chunked.gates import mamba_dt
 from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.distributed.relay import Relay
 from seqmix.distributed.shards import Group, find_shards, without
 from seqmix.ops.conv.api import checked_options
 from seqmix.ops.delta import api as delta_api
 from seqmix.ops.linear import api as linear_api
-from seqmix.ops.linear.reference import mamba_dt
 from seqmix.ops.scan.api import checked_gates
 from seqmix.ops.scan.problem import state_shape
 from seqmix.runtime import checks, sequences

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 import seqmix
+from seqmix.chunked.gates import mamba_dt
 from seqmix.compat import mamba_ssm
 from seqmix.hf import notices
 from seqmix.hf.packing import REAL, packing_of
 from seqmix.hf.recurrent import TOO_WIDE, Function, fits_heads
-from seqmix.ops.linear.reference import mamba_dt
 from seqmix.runtime.precision import wide
 
 

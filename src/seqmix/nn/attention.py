@@ -7,7 +7,8 @@ from torch import Tensor, nn
 import seqmix
 from seqmix.nn.cache import Cache, checked_count, new_cache
 from seqmix.nn.parts import Layout, Mixer, carried, checked_size
-from seqmix.ops.attention.api import checked_dropout, checked_window
+from seqmix.ops.attention.dropout import checked_dropout
+from seqmix.ops.attention.masks import checked_window
 from seqmix.ops.attention.problem import MAX_HEAD_SIZE
 from seqmix.runtime import checks, sequences
 

@@ -14,10 +14,10 @@ from seqmix.nn import projection
 from seqmix.nn.cache import Cache, check_cache, commit
 from seqmix.ops.conv.problem import MAX_WIDTH
 from seqmix.runtime import checks, private, sequences
-from seqmix.runtime.slots import Places
 
 Layout = dict[str, Any]  # the operators' keywords for where the sequences lie
 _MOST_STEPPED = 8
+_PLACES = "slots", "token_slots", "cu_seqlens", "initial_slots", "snapshot_counts", "snapshot_slots"
 
 
 class Batch(NamedTuple):
@@ -119,7 +119,7 @@ class Mixer(nn.Module):
 def step_places(x: Tensor, layout: Layout, cache: Cache | None) -> dict[str, Any] | None:
     """The keywords with which steps serve a call, or None. Outside `serve` they take a few tokens, with no gradient."""
     if "batch" in layout:
-        return {name: getattr(layout["batch"], name) for name in Places._fields}
+        return {name: getattr(layout["batch"], name) for name in _PLACES}
     few = x.shape[1] <= _MOST_STEPPED and layout["cu_seqlens"] is None
     return {} if cache is not None and few and not torch.is_grad_enabled() else None
 

@@ -6,11 +6,12 @@ import importlib.util
 import os
 import warnings
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from seqmix.runtime.hopper import launch
+from seqmix.runtime.hopper import compiler
+from seqmix.runtime.protocols import Problem
 
 NAMES = ("hopper", "triton", "eager")
 DIRECTIONS = ("forward", "backward")
@@ -68,19 +69,22 @@ def in_package(package: str, *names: str) -> dict[str, str]:
     return {name: f"{package}.{name}" for name in names}
 
 
-def preferred(names: tuple[str, ...], x: Any) -> tuple[str, ...]:
+def preferred(names: tuple[str, ...], x: torch.Tensor) -> tuple[str, ...]:
     """The back ends that a call on `x` may take unasked. Triton's interpreter serves only when it is forced."""
     return names if x.device.type == "cuda" else ("eager",)
 
 
-def choose(modules: dict[str, str], problem: Any) -> Route:
-    """For each direction, the first of these back ends that serves, or the one that `problem.backend` forces."""
+def choose(modules: dict[str, str], problem: Problem) -> Route:
+    """For each direction, the first of these back ends that serves, or the one that `problem.backend` forces.
+
+    This compiles nothing.
+    """
     forced, names = problem.backend, tuple(modules)
     if forced and forced not in names:
         raise ValueError(f"backend must be one of {names} for this operator, got {forced!r}")
     chosen: dict[str, str] = {}
     refusals: dict[str, dict[str, str]] = {direction: {} for direction in DIRECTIONS}
-    allowed = (forced,) if forced else preferred(names, problem[0])
+    allowed = (forced,) if forced else preferred(names, problem.lead)
     for name in names:
         open_directions = [direction for direction in DIRECTIONS if direction not in chosen]
         if not open_directions:
@@ -88,7 +92,7 @@ def choose(modules: dict[str, str], problem: Any) -> Route:
         if name in allowed:
             reasons = _refusals(name, modules[name], problem, open_directions)
         else:
-            reason = f"{forced} is forced" if forced else f"it needs tensors on a GPU, got {problem[0].device}"
+            reason = f"{forced} is forced" if forced else f"it needs tensors on a GPU, got {problem.lead.device}"
             reasons = dict.fromkeys(open_directions, reason)
         for direction in open_directions:
             if direction in reasons:
@@ -101,17 +105,16 @@ def choose(modules: dict[str, str], problem: Any) -> Route:
     return Route(chosen["forward"], chosen["backward"], refusals)
 
 
-def _refusals(name: str, module: str, problem: Any, directions: list[str]) -> dict[str, str]:
+def _refusals(name: str, module: str, problem: Problem, directions: list[str]) -> dict[str, str]:
     """Why a back end does not take each direction that it does not: it cannot, it would be slower, or NVRTC failed."""
-    if reason := unavailable(name, problem[0].device) or load(module).unsupported(problem):
+    if reason := unavailable(name, problem.lead.device) or load(module).unsupported(problem):
         return dict.fromkeys(directions, reason)
     backend, reasons = load(module), {}
     if hasattr(backend, "slower") and not problem.backend:
         reasons = {direction: why for direction in directions if (why := backend.slower(problem, direction))}
-    if hasattr(backend, "cuda_kernels") and len(reasons) < len(directions):
-        if reason := launch.uncompilable(*backend.cuda_kernels(problem)):
-            warn_once("seqmix", f"using Triton instead of the faster hopper back end: {reason}")
-            return dict.fromkeys(directions, reason)
+    if name == "hopper" and len(reasons) < len(directions) and (reason := compiler.unavailable()):
+        warn_once("seqmix", f"using Triton instead of the faster hopper back end: {reason}")
+        return dict.fromkeys(directions, reason)
     return reasons
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from seqmix.runtime.plans.executor import Planned, stand_ins
+from seqmix.runtime.fields import Flat
+from seqmix.runtime.plans.executor import Planned
 from seqmix.runtime.plans.plan import Launch, Plan
-from seqmix.runtime.plans.symbols import Scope
 from seqmix.runtime.registration import OPERATORS, Registered
 
 
@@ -27,6 +27,7 @@ class Explanation:
     operator: str
     forward: Direction
     backward: Direction | None  # None for a decoding step
+    plan: str  # whether the forward would need a new plan, and why it does or once did
 
     def __str__(self) -> str:
         lines = [f"seqmix.{self.operator}"]
@@ -35,42 +36,43 @@ class Explanation:
                 lines.append(f"  {name}: {direction.backend}")
                 lines += [f"    runs {kernel}" for kernel in direction.kernels]
                 lines += [f"    not {backend}: {reason}" for backend, reason in direction.refused.items()]
-        return "\n".join(lines)
+        return "\n".join([*lines, f"  plan: {self.plan}"])
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """The route that `function(*args, **kwargs)` would take in each direction, and why faster ones refuse it.
 
-    `function` is one of seqmix's operators or decoding steps. The arguments are checked, but nothing runs or changes.
+    `function` is one of seqmix's operators or decoding steps. The arguments are checked, but nothing is compiled, runs
+    or changes.
     """
-    operator, directions = plans_of(function, *args, **kwargs)
+    operator, leaves = _reached(function, args, kwargs)
     found = [
         Direction(getattr(route, name), _kernels(plan), dict(route.refusals[name]))
-        for name, (route, plan, _) in directions.items()
+        for name, (route, plan, _) in operator.plan_all(leaves).items()
     ]
-    return Explanation(operator.name, found[0], found[1] if len(found) > 1 else None)
+    program = operator.executor.find(leaves)
+    if not isinstance(program, str):
+        plan = f"cached. It was made because {program.reason}"
+    else:
+        plan = "none is needed" if found[0].backend == "eager" else f"new, because {program}"
+    return Explanation(operator.name, found[0], found[1] if len(found) > 1 else None, plan)
 
 
-def plans_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Registered, dict[str, Planned]]:
-    """The backward is that of a loss of all results, with contiguous gradients."""
+def plans_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Planned]:
+    """Each direction of the call."""
+    operator, leaves = _reached(function, args, kwargs)
+    return operator.plan_all(leaves)
+
+
+def _reached(function: Callable[..., Any], args: Flat, kwargs: dict[str, Any]) -> tuple[Registered[Any], Flat]:
     if not getattr(function, "__module__", "").startswith("seqmix.ops."):
         raise TypeError(f"function must be one of seqmix's operators, such as seqmix.attention, got {function!r}")
     try:
         with _Stopper():
             function(*args, **kwargs)
     except _Reached as reached:
-        operator, fields = reached.args
-    fields = stand_ins(Scope(), operator.problem._fields, fields)
-    forward = operator.plan_forward(*fields)
-    if not hasattr(operator, "plan_backward"):
-        return operator, {"forward": forward}
-    if not isinstance(plan := forward.plan, Plan):
-        return operator, {"forward": forward, "backward": forward}
-    results = list(plan.results.values())
-    saved = [] if plan.saved_bytes is None else [plan.new("saved", (plan.saved_bytes,), torch.uint8)]
-    grads = [x if i == 0 or len(x.shape) > 1 else None for i, x in enumerate(results)]
-    backward = operator.plan_backward(forward.route, *fields, *results[operator.first_kept :], *saved, *grads)
-    return operator, {"forward": forward, "backward": backward}
+        return reached.args
+    raise TypeError(f"function must reach one of seqmix's operators, got {function!r}, which did not")
 
 
 def _kernels(plan: Any) -> tuple[str, ...]:
@@ -79,7 +81,7 @@ def _kernels(plan: Any) -> tuple[str, ...]:
 
 
 class _Reached(Exception):
-    """Carries an operator and its problem's fields."""
+    """Carries an operator and its problem's leaves."""
 
 
 class _Stopper(TorchFunctionMode):

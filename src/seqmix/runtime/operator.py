@@ -1,4 +1,4 @@
-"""An operator with a gradient. docs/architecture.md says what its problem and its back ends must have."""
+"""An operator with a gradient."""
 
 import functools
 from collections.abc import Sequence
@@ -7,24 +7,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqmix.runtime import backends, private, sequences, transforms
+from seqmix.runtime import backends, fields, private, sequences, transforms
 from seqmix.runtime.backends import Route
-from seqmix.runtime.plans.executor import Executor, Planned
+from seqmix.runtime.fields import Flat
+from seqmix.runtime.plans.buffers import Arrays, Buffer
+from seqmix.runtime.plans.executor import Executor, Planned, stand_ins
 from seqmix.runtime.plans.plan import Plan, saved_bytes
-from seqmix.runtime.registration import LIBRARY, OPERATORS, Registered, define
+from seqmix.runtime.plans.symbols import Scope
+from seqmix.runtime.protocols import EagerBackend, Gradients, PlanningBackend
+from seqmix.runtime.registration import LIBRARY, OPERATORS, P, Registered, define
 
 _SAVED_ALIGNMENT = 16
 
 
-class Operator(Registered):
+class Operator(Registered[P]):
     """The ops `seqmix::<name>` and `seqmix::<name>_backward`, and the quicker way round them.
 
     A forward gives the `results`, and then what its back end saves. The backward gets `kept`, which is the saved
     tensors after the results if it `keeps_results`, and `grads`, with None for a result that the loss does not use.
+    A problem with a true field `save` has its back end save intermediates.
     """
 
     def __init__(
-        self, name: str, problem: Any, modules: dict[str, str], *, results: tuple[str, ...], keeps_results: bool
+        self, name: str, problem: type[P], modules: dict[str, str], *, results: tuple[str, ...], keeps_results: bool
     ) -> None:
         super().__init__(name, problem, modules)
         self.result_names, self.results = results, len(results)
@@ -39,170 +44,197 @@ class Operator(Registered):
         self._apply, self._transformable = private.unchecked_apply(self._function()), transforms.function(self)
         OPERATORS[self.op] = self
 
-    def __call__(self, problem: Any) -> Sequence[Tensor]:
+    def __call__(self, problem: P) -> Sequence[Tensor]:
         """Run the operator. The results come first."""
+        leaves = self.flatten(problem)
         if private.in_forward_mode() and (torch.compiler.is_compiling() or not private.in_transform()):
-            self.refuse_tangents(problem)  # under `torch.func`, `_transformable` does
+            self.refuse_tangents(leaves)  # under `torch.func`, `_transformable` does
         if torch.compiler.is_compiling():
-            return self.op(*problem)[: self.results]
-        tensors = problem[: self.tensors]
+            return self.op(*leaves)[: self.results]
+        tensors = leaves[: self.tensors]
         if private.is_watched(tensors):
-            return (self._transformable.apply if private.in_transform() else self.op)(*problem)[: self.results]
+            return (self._transformable.apply if private.in_transform() else self.op)(*leaves)[: self.results]
         if torch.is_grad_enabled():
             for x in tensors:
                 if x is not None and x.requires_grad:
-                    return self._apply(problem, *tensors)
-        return self._run(problem)[0][: self.results]
+                    return self._apply(leaves, *tensors)
+        return self._run(leaves)[0][: self.results]
 
     # ---- Planning, on stand-ins
 
-    def plan_forward(self, *fields: Any) -> Planned:
-        problem = self.problem(*fields)
+    def plan_forward(self, *leaves: Any) -> Planned:
+        problem = self.unflatten(*leaves)
         route = self.route(problem)
-        backend = self.backend(route.forward)
         if route.forward == "eager":
             return Planned(route, functools.partial(self._eager_forward, route))
-        plan, results = Plan(problem[0].device), dict(zip(self.result_names, problem.new_results()))
+        backend: PlanningBackend[P] = self.backend(route.forward)
+        plan = Plan(problem.lead.device)
+        results: Arrays = dict(zip(self.result_names, problem.new_results()))
         indices = self.check_indices(plan, problem, results) if problem.packings else None
         backend.forward(plan, problem if indices is None else indices.problem, *results.values())
         if indices is not None and getattr(problem, "return_state", False):
             indices.finish({"state": results["state"]})
-        self._name_results(plan, results)
+        plan.set_results(results)
         return Planned(route, plan)
 
     def plan_backward(self, route: Route, *arguments: Any) -> Planned:
-        problem, kept, grads = self._split(arguments)
-        plan, saved = Plan(problem[0].device), None
+        count = len(self.layout.names)
+        problem = self.unflatten(*arguments[:count])
+        kept, grads = list(arguments[count : -self.results]), arguments[-self.results :]
+        plan, saved = Plan(problem.lead.device), None
         if len(kept) > self.results - self.first_kept:
             *kept, saved = kept
             if saved.stride()[0] != 1 or saved.data_ptr() % _SAVED_ALIGNMENT:
                 saved = plan.copy(saved)
+        backend: PlanningBackend[P] = self.backend(route.backward)
         indices = self.check_indices(plan, problem, {}) if problem.packings else None
-        found = self.backend(route.backward).backward(
-            plan, problem if indices is None else indices.problem, kept, grads
-        )
+        found = backend.backward(plan, problem if indices is None else indices.problem, kept, _pair(grads))
         if indices is not None:
             indices.finish(found)
         if (None if saved is None else saved.shape[0]) != plan.saved_bytes:
             raise RuntimeError(
                 f"what {self.name} saved for its backward does not come from the {route.backward} back end"
             )
-        dtypes = {name: getattr(problem, name).dtype for name in problem.differentiable}
-        cast = {f"d_{n}": found[n] if found[n].dtype == x else plan.copy(found[n], x) for n, x in dtypes.items()}
-        self._name_results(plan, cast)
+        dtypes = self._gradient_dtypes(problem)
+        plan.set_results({f"d_{n}": found[n] if found[n].dtype == x else plan.copy(found[n], x) for n, x in dtypes})
         return Planned(route, plan, saved)
+
+    def plan_all(self, leaves: Flat) -> dict[str, Planned]:
+        """The backward is that of a loss of all results, with contiguous gradients."""
+        given = stand_ins(Scope(), self.layout.names, leaves)
+        forward = self.plan_forward(*given)
+        if not isinstance(plan := forward.plan, Plan):
+            return {"forward": forward, "backward": forward}
+        results = list(plan.results.values())
+        saved: list[Buffer] = [] if plan.saved_bytes is None else [plan.new("saved", (plan.saved_bytes,), torch.uint8)]
+        grads = [x if i == 0 or len(x.shape) > 1 else None for i, x in enumerate(results)]
+        backward = self.plan_backward(forward.route, *given, *results[self.first_kept :], *saved, *grads)
+        return {"forward": forward, "backward": backward}
+
+    def plan_ahead(self, leaves: Flat) -> Plan | None:
+        """What a forward saves serves only its own back end's backward, which must therefore be known to compile."""
+        if not getattr(self.unflatten(*leaves), "save", False):
+            return None
+        plan = self.plan_all(leaves)["backward"].plan
+        return plan if isinstance(plan, Plan) else None
 
     def backward_executor(self, route: Route, kept: int) -> Executor:
         if (route.backward, kept) not in self._backward_executors:
             more = [*(f"kept_{i}" for i in range(kept)), *(f"d_{name}" for name in self.result_names)]
-            executor = self.new_executor(functools.partial(self.plan_backward, route), *more)
+            executor = self.new_executor(f"{self.name}_backward", functools.partial(self.plan_backward, route), *more)
             self._backward_executors[route.backward, kept] = executor
         return self._backward_executors[route.backward, kept]
 
-    def _split(self, arguments: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
-        fields = len(self.problem._fields)
-        kept, grads = arguments[fields : -self.results], arguments[-self.results :]
-        return self.problem(*arguments[:fields]), list(kept), list(grads)
-
     @staticmethod
-    def _name_results(plan: Plan, results: dict[str, Any]) -> None:
-        for name, x in results.items():
-            plan.results[name], x.memory.name = x, name
+    def _gradient_dtypes(problem: P) -> list[tuple[str, torch.dtype]]:
+        given = fields.tensors(problem)
+        return [(name, given[name].dtype) for name in problem.differentiable]
 
     # ---- Running
 
-    def _run(self, problem: Any) -> tuple[list[Tensor], Route]:
-        if problem[0].is_cuda:
-            return self.executor(problem)
-        self.check_values(problem)
+    def _run(self, leaves: Flat) -> tuple[list[Tensor], Route]:
+        if leaves[0].is_cuda:
+            return self.executor(leaves)
+        self.check_values(problem := self.unflatten(*leaves))
         route = self.route(problem)
-        return (self._eager_forward(route, *problem), route) if route.forward == "eager" else self.executor(problem)
+        return (self._eager_forward(route, *leaves), route) if route.forward == "eager" else self.executor(leaves)
 
-    def _eager_forward(self, route: Route, *fields: Any) -> list[Tensor]:
-        problem = self.problem(*fields)
-        self.warn_if_slow(route, problem)
+    def _eager_forward(self, route: Route, *leaves: Any) -> list[Tensor]:
+        backend: EagerBackend[P] = self.backend("eager")
+        self.warn_if_slow(route, problem := self.unflatten(*leaves))
         problem, valid = sequences.with_canonical_boundaries(problem)
-        results = [x.detach() for x in self.backend("eager").forward(problem)]  # autograd forbids changing a view
+        results = [x.detach() for x in backend.forward(problem)]  # autograd forbids changing a view
         return results if valid else [x.fill_(torch.nan) for x in results]
 
-    def _run_backward(self, route: Route, problem: Any, kept: Sequence[Tensor], grads: Sequence[Any]) -> list[Tensor]:
+    def _run_backward(self, route: Route, leaves: Flat, kept: Sequence[Tensor], grads: Sequence[Any]) -> list[Tensor]:
         if grads[0] is None:
-            grads = [problem.new_results()[0].zero_(), *grads[1:]]
+            grads = [self.unflatten(*leaves).new_results()[0].zero_(), *grads[1:]]
         if route.backward != "eager":
-            return self.backward_executor(route, len(kept))((*problem, *kept, *grads))[0]
-        problem, valid = sequences.with_canonical_boundaries(problem)
-        found = self.backend("eager").backward(problem, list(kept), list(grads))
-        results = [found[name].to(getattr(problem, name).dtype) for name in problem.differentiable]
+            return self.backward_executor(route, len(kept))((*leaves, *kept, *grads))[0]
+        backend: EagerBackend[P] = self.backend("eager")
+        problem, valid = sequences.with_canonical_boundaries(self.unflatten(*leaves))
+        found = backend.backward(problem, kept, _pair(grads))
+        results = [found[name].to(dtype) for name, dtype in self._gradient_dtypes(problem)]
         return results if valid else [x.fill_(torch.nan) for x in results]
 
     # ---- Round the dispatcher
 
     def _function(self) -> Any:
-        def forward(ctx: Any, problem: Any, *tensors: Tensor | None) -> tuple[Tensor, ...]:
-            outputs, ctx.route = self._run(problem)
-            self._save(ctx, problem, outputs)
+        def forward(ctx: Any, leaves: Flat, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+            outputs, ctx.route = self._run(leaves)
+            self._save(ctx, leaves, outputs)
             return tuple(outputs[: self.results])
 
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
             _refuse_higher_derivatives(grads)
             saved = ctx.saved_tensors
-            problem, kept = self.problem(*saved[: self.tensors], *ctx.options), saved[self.tensors :]
+            tensors, kept = saved[: self.tensors], saved[self.tensors :]
+            leaves = tensors + ctx.options
             if torch.compiler.is_compiling() or private.is_watched(saved + grads):
-                values = self.backward_op([problem[0].new_empty(0) if x is None else x for x in kept], grads, *problem)
+                values = self.backward_op([leaves[0].new_empty(0) if x is None else x for x in kept], grads, *leaves)
             else:
-                values = self._run_backward(ctx.route, problem, kept, grads)
-            return None, *map(dict(zip(problem.differentiable, values)).get, problem._fields[: self.tensors])
+                values = self._run_backward(ctx.route, leaves, kept, grads)
+            return None, *_in_place_of(tensors, values)
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         return type(f"seqmix_{self.name}", (torch.autograd.Function,), methods)
 
-    def _save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        ctx.save_for_backward(*inputs[: self.tensors], *output[self.first_kept :])
-        ctx.options = inputs[self.tensors :]
+    def _save(self, ctx: Any, leaves: Flat, output: Sequence[Tensor]) -> None:
+        ctx.save_for_backward(*leaves[: self.tensors], *output[self.first_kept :])
+        ctx.options = leaves[self.tensors :]
         ctx.set_materialize_grads(False)
 
     # ---- Through the dispatcher. An op returns only tensors, so its backward finds the route again from the sizes.
 
-    def _forward(self, *fields: Any) -> list[Tensor]:
-        problem = self._materialized(fields)
-        outputs = self._run(problem)[0]
-        return [problem.new_results()[i] if x is None else x for i, x in enumerate(outputs)]
+    def _forward(self, *leaves: Any) -> list[Tensor]:
+        outputs = self._run(_materialized(leaves))[0]
+        return [self.unflatten(*leaves).new_results()[i] if x is None else x for i, x in enumerate(outputs)]
 
-    def _backward(self, kept: list[Tensor], grads: list[Tensor | None], *fields: Any) -> list[Tensor]:
-        problem, given = self._materialized(fields), [x if x is None else private.materialized(x) for x in grads]
-        return self._run_backward(self.route(problem), problem, kept, given)
+    def _backward(self, kept: list[Tensor], grads: list[Tensor | None], *leaves: Any) -> list[Tensor]:
+        route = self.route(self.unflatten(*leaves))
+        return self._run_backward(route, _materialized(leaves), kept, _materialized(grads))
 
-    def _materialized(self, fields: Sequence[Any]) -> Any:
-        return self.problem(*(private.materialized(x) if isinstance(x, Tensor) else x for x in fields))
-
-    def _fake_forward(self, *fields: Any) -> list[Tensor]:
-        problem = self.problem(*fields)
+    def _fake_forward(self, *leaves: Any) -> list[Tensor]:
+        problem = self.unflatten(*leaves)
         if not getattr(problem, "save", False):
             return problem.new_results()
         name = backends.choose(self.modules, problem).forward
         if name == "eager":
             return problem.new_results() + self.backend(name).new_saved(problem)
         size = saved_bytes(self.backend(name).saved_layout(problem))
-        return [*problem.new_results(), problem[0].new_empty(size, dtype=torch.uint8)]
+        return [*problem.new_results(), problem.lead.new_empty(size, dtype=torch.uint8)]
 
-    def _fake_backward(self, kept: list[Tensor], grads: list[Tensor | None], *fields: Any) -> list[Tensor]:
-        problem = self.problem(*fields)
+    def _fake_backward(self, kept: list[Tensor], grads: list[Tensor | None], *leaves: Any) -> list[Tensor]:
+        problem = self.unflatten(*leaves)
         return [problem.new_gradient(name) for name in problem.differentiable]
 
-    def keep(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    def keep(self, ctx: Any, inputs: Flat, output: Sequence[Tensor]) -> None:
         self._save(ctx, inputs, output)
         ctx.mark_non_differentiable(*output[self.results :])
 
-    def gradients(self, ctx: Any, grads: Sequence[Tensor | None], backward_op: Any) -> tuple[Tensor | None, ...]:
-        """One for each field."""
+    def gradients(self, ctx: Any, grads: Sequence[Any], backward_op: Any) -> tuple[Tensor | None, ...]:
+        """One for each leaf."""
         saved = ctx.saved_tensors
-        problem = self.problem(*saved[: self.tensors], *ctx.options)
-        values = backward_op(saved[self.tensors :], grads[: self.results], *problem)
-        return tuple(map(dict(zip(problem.differentiable, values)).get, problem._fields))
+        values = backward_op(saved[self.tensors :], grads[: self.results], *saved[: self.tensors], *ctx.options)
+        return *_in_place_of(saved[: self.tensors], values), *[None] * len(ctx.options)
 
-    def _op_gradients(self, ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    def _op_gradients(self, ctx: Any, grads: Sequence[Any]) -> tuple[Tensor | None, ...]:
         _refuse_higher_derivatives(grads)
         return self.gradients(ctx, grads, self.backward_op)
+
+
+def _pair(grads: Sequence[Any]) -> Gradients[Any]:
+    return grads[0], grads[1] if len(grads) > 1 else None
+
+
+def _in_place_of(tensors: Sequence[Tensor | None], gradients: Sequence[Tensor]) -> list[Tensor | None]:
+    """The gradients of the floating-point tensors, with None for each other one."""
+    remaining = iter(gradients)
+    return [next(remaining) if x is not None and x.dtype.is_floating_point else None for x in tensors]
+
+
+def _materialized(values: Sequence[Any]) -> Flat:
+    return tuple(private.materialized(x) if isinstance(x, Tensor) else x for x in values)
 
 
 def _refuse_higher_derivatives(grads: Sequence[Tensor | None]) -> None:

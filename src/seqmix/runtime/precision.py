@@ -25,7 +25,7 @@ def without_autocast(function: Callable[..., T]) -> Callable[..., T]:
 
     @functools.wraps(function)
     def wrapper(problem: Any, *args: Any) -> T:
-        with torch.autocast(problem[0].device.type, enabled=False):
+        with torch.autocast(problem.lead.device.type, enabled=False):
             return function(problem, *args)
 
     return wrapper

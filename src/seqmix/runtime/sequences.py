@@ -5,6 +5,7 @@ a CUDA graph, and stands for empty sequences. Back ends only see *canonical* bou
 real one. Invalid boundaries raise on the CPU. On a GPU they become all zeros, and every result of the call is NaN.
 """
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
@@ -94,7 +95,9 @@ def with_canonical_boundaries(problem: Any) -> tuple[Any, bool]:
         bounds[field] = canonical(getattr(problem, field))
         valid &= bool(is_valid(getattr(problem, field), total))
         valid &= longest is None or bool((bounds[field].diff() <= longest).all())
-    return problem._replace(**{field: x * valid for field, x in bounds.items()}), valid
+    return (
+        dataclasses.replace(problem, **{name: x * valid for name, x in bounds.items()}) if bounds else problem
+    ), valid
 
 
 def rows(batch: int, alone: bool) -> list[slice]:

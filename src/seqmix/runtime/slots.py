@@ -1,4 +1,4 @@
-"""Pools of recurrent states, addressed by slot. docs/decoding.md says what each of a step's `Places` means.
+"""Pools of recurrent states, addressed by slot. docs/decoding.md says what each field of a `StatePool` means.
 
 A sequence is padding if it has no tokens, or if its slot is below 0: it gives zeros and stores nothing. A slot past the
 pool raises on the CPU, and so does one that a sequence writes and another uses. On a GPU each such sequence is
@@ -6,13 +6,14 @@ pool raises on the CPU, and so does one that a sequence writes and another uses.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from seqmix.runtime import checks, sequences
+from seqmix.runtime.protocols import Step
 
 # A step with more tokens than this beyond one for each sequence takes a prefill's kernels.
 _MOST_STEPPED = 24
@@ -20,22 +21,24 @@ _MOST_STEPPED = 24
 _MOST_COMPARED = 1024
 
 
-class Places(NamedTuple):
-    """Where a step's sequences and their states lie. Its problem has the same fields."""
+@dataclass(kw_only=True, eq=False)
+class StatePool:
+    """The states of a step, and the slots in which each sequence reads and writes them."""
 
+    state: Tensor  # [slots, ...], with any strides
     slots: Tensor | None
     token_slots: Tensor | None
-    cu_seqlens: Tensor | None
     initial_slots: Tensor | None
     snapshot_counts: Tensor | None
     snapshot_slots: Tensor | None
 
-    def check(self, state: Tensor, x: Tensor) -> None:
-        """`x` is [batch, time, ...]."""
+    def check(self, x: Tensor, cu_seqlens: Tensor | None) -> None:
+        """Check all but the shape of a slot. `x` is [batch, time, ...]."""
+        state = self.state
         checks.check_writable("state", state)
-        if self.cu_seqlens is not None:
-            checks.check_cu_seqlens("cu_seqlens", self.cu_seqlens, x.device, x.shape[0])
-        count = sequences.count(x.shape[0], self.cu_seqlens)
+        if cu_seqlens is not None:
+            checks.check_cu_seqlens("cu_seqlens", cu_seqlens, x.device, x.shape[0])
+        count = sequences.count(x.shape[0], cu_seqlens)
         checks.check_integers("slots", self.slots, x.device, "[sequences]", (count,))
         checks.check_integers("initial_slots", self.initial_slots, x.device, "[sequences]", (count,))
         checks.check_integers("token_slots", self.token_slots, x.device, "[batch, time]", x.shape[:2])
@@ -51,21 +54,44 @@ class Places(NamedTuple):
             checks.check_integers(name, given, x.device, "[sequences, snapshots]", shape)
 
 
-def is_prefill(p: Any) -> bool:
+@dataclass(kw_only=True, eq=False)
+class PoolStep(Step):
+    """What every step on a pool of states has. Its `lead` is [batch, time, ...]."""
+
+    pool: StatePool
+    cu_seqlens: Tensor | None
+    out: Tensor | None
+    backend: str
+
+    @property
+    def written(self) -> list[Tensor]:
+        return [self.pool.state]
+
+    @property
+    def packings(self) -> list[sequences.Packing]:
+        return sequences.packings(self.cu_seqlens, self.lead.shape[1], {"out": 1})
+
+    def check_values(self) -> None:
+        if self.lead.is_cpu:
+            sequences.check_packings(self)
+            _check_slots(self)
+
+
+def is_prefill(p: PoolStep) -> bool:
     """Whether a step may hold a sequence so long that kernels which take many tokens at a time serve it better."""
-    length = p[0].shape[1]
+    length = p.lead.shape[1]
     longest = length if p.cu_seqlens is None else length - sequences.count(1, p.cu_seqlens) + 1
-    return p.token_slots is None and (p.snapshot_counts is not None or longest > _MOST_STEPPED)
+    return p.pool.token_slots is None and (p.pool.snapshot_counts is not None or longest > _MOST_STEPPED)
 
 
-def needs_checking(p: Any) -> bool:
+def needs_checking(p: PoolStep) -> bool:
     """Whether a launch must check a step's slots before its kernels run."""
-    if p.token_slots is not None or p.snapshot_slots is not None:
+    if p.pool.token_slots is not None or p.pool.snapshot_slots is not None:
         return True
-    if p.slots is None and p.initial_slots is None:
+    if p.pool.slots is None and p.pool.initial_slots is None:
         return False
     takes_chunks = is_prefill(p) or p.backend == "hopper"
-    return p.cu_seqlens is not None or takes_chunks or p[0].shape[0] > _MOST_COMPARED
+    return p.cu_seqlens is not None or takes_chunks or p.lead.shape[0] > _MOST_COMPARED
 
 
 def check_range(name: str, indices: Tensor, size: int) -> None:
@@ -91,19 +117,19 @@ def check_writers(name: str, read: list[int], written: list[list[int]]) -> None:
 class _Uses:
     """The slots that each sequence of a step reads and writes, on the host. The boundaries must be canonical."""
 
-    def __init__(self, p: Any) -> None:
-        batch, length = p[0].shape[:2]
+    def __init__(self, p: PoolStep) -> None:
+        batch, length = p.lead.shape[:2]
         bounds = [i * length for i in range(batch + 1)] if p.cu_seqlens is None else p.cu_seqlens.tolist()
         self.lengths = [end - start for start, end in pairwise(bounds)]
-        self.own = list(range(len(self.lengths))) if p.slots is None else p.slots.tolist()
+        self.own = list(range(len(self.lengths))) if p.pool.slots is None else p.pool.slots.tolist()
         self.live = [slot >= 0 and n > 0 for slot, n in zip(self.own, self.lengths)]
-        read = self.own if p.initial_slots is None else p.initial_slots.tolist()
+        read = self.own if p.pool.initial_slots is None else p.pool.initial_slots.tolist()
         written = [[slot] for slot in self.own]
-        if p.token_slots is not None:
-            by_token = p.token_slots.flatten().tolist()
+        if p.pool.token_slots is not None:
+            by_token = p.pool.token_slots.flatten().tolist()
             written = [sorted(set(by_token[start:end])) for start, end in pairwise(bounds)]
-        elif p.snapshot_slots is not None:
-            written = [own + more for own, more in zip(written, p.snapshot_slots.tolist())]
+        elif p.pool.snapshot_slots is not None:
+            written = [own + more for own, more in zip(written, p.pool.snapshot_slots.tolist())]
         self.read = [slot if live else -1 for slot, live in zip(read, self.live)]
         self.written = [[slot for slot in row if slot >= 0 and live] for row, live in zip(written, self.live)]
 
@@ -115,20 +141,16 @@ class _Uses:
         ]
 
 
-def check_values(p: Any) -> None:
-    """Of a step's `Places`, on the CPU."""
-    if not p.state.is_cpu:
-        return
-    sequences.check_packings(p)
-    names = [name for name in Places._fields if name.endswith("slots") and getattr(p, name) is not None]
+def _check_slots(p: PoolStep) -> None:
+    names = [name for name, x in vars(p.pool).items() if name.endswith("slots") and x is not None]
     if not names:
         return
     for name in names:
-        check_range(name, getattr(p, name), p.state.shape[0])
+        check_range(name, getattr(p.pool, name), p.pool.state.shape[0])
     uses = _Uses(sequences.with_canonical_boundaries(p)[0])
     for number, (live, length, written) in enumerate(zip(uses.live, uses.lengths, uses.written)):
-        if p.snapshot_counts is not None and live:
-            counts = p.snapshot_counts[number][p.snapshot_slots[number] >= 0]
+        if p.pool.snapshot_counts is not None and p.pool.snapshot_slots is not None and live:
+            counts = p.pool.snapshot_counts[number][p.pool.snapshot_slots[number] >= 0]
             if ((counts < 1) | (counts > length)).any():
                 raise ValueError(f"snapshot_counts must be from 1 to the sequence's {length}, got {counts.tolist()}")
             if len(set(written)) < len(written):
@@ -136,32 +158,36 @@ def check_values(p: Any) -> None:
     check_writers(" and ".join(names), uses.read, uses.written)
 
 
-class Pool:
+class EagerBatch:
     """Some of a step's sequences, as the eager back ends take them. They have one length, and store at the same tokens.
 
     `stores` has the counts of tokens after which states are stored, rising to the length, each with its slots.
     """
 
-    def __init__(self, p: Any, numbers: slice, rows: slice, start: int, length: int, refused: list[bool]) -> None:
-        self.state, self.rows, self.start, self.length = p.state, rows, start, length
-        own = torch.arange(numbers.start, numbers.stop, device=p.state.device) if p.slots is None else p.slots[numbers]
+    def __init__(self, p: PoolStep, numbers: slice, rows: slice, start: int, length: int, refused: list[bool]) -> None:
+        self.state, self.rows, self.start, self.length = p.pool.state, rows, start, length
+        own = (
+            torch.arange(numbers.start, numbers.stop, device=p.pool.state.device)
+            if p.pool.slots is None
+            else p.pool.slots[numbers]
+        )
         self.refused = own.new_tensor(refused[numbers], dtype=torch.bool)
         self.live = (own >= 0) & ~self.refused & (length > 0)
-        self.first = own if p.initial_slots is None else p.initial_slots[numbers]
+        self.first = own if p.pool.initial_slots is None else p.pool.initial_slots[numbers]
         self.stores: list[tuple[int, Tensor]] = [(length, own)] if length else []
         self._bad_snapshots: list[Tensor] = []
-        if p.token_slots is not None:
-            self.stores = list(enumerate(p.token_slots[self.tokens(0, length)].T, 1))
-        elif p.snapshot_counts is not None:
-            snapshots = list(zip(p.snapshot_counts[numbers.start].tolist(), p.snapshot_slots[numbers].T))
+        if p.pool.token_slots is not None:
+            self.stores = list(enumerate(p.pool.token_slots[self.tokens(0, length)].T, 1))
+        elif p.pool.snapshot_counts is not None and p.pool.snapshot_slots is not None:
+            snapshots = list(zip(p.pool.snapshot_counts[numbers.start].tolist(), p.pool.snapshot_slots[numbers].T))
             self.stores[:0] = sorted((x for x in snapshots if 0 < x[0] <= length), key=lambda x: x[0])
             self._bad_snapshots = [slots for count, slots in snapshots if not 0 < count <= length]
 
     @classmethod
-    def each(cls, p: Any) -> Iterator["Pool"]:
-        (batch, total), refused = p[0].shape[:2], _Uses(p).refused(p.state.shape[0])
+    def each(cls, p: PoolStep) -> Iterator["EagerBatch"]:
+        (batch, total), refused = p.lead.shape[:2], _Uses(p).refused(p.pool.state.shape[0])
         if p.cu_seqlens is None:
-            groups = sequences.rows(batch, alone=p.snapshot_counts is not None)
+            groups = sequences.rows(batch, alone=p.pool.snapshot_counts is not None)
             return (cls(p, rows, rows, 0, total, refused) for rows in groups)
         spans = enumerate(pairwise(p.cu_seqlens.tolist()))
         return (cls(p, slice(i, i + 1), slice(0, 1), start, end - start, refused) for i, (start, end) in spans)

@@ -13,5 +13,8 @@ class CompilePool(ThreadPoolExecutor):
             return super().submit(function, *args, **kwargs)
         except RuntimeError:
             done: Future[Any] = Future()
-            done.set_result(function(*args, **kwargs))
+            try:
+                done.set_result(function(*args, **kwargs))
+            except Exception as error:
+                done.set_exception(error)
             return done

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from seqmix.runtime import backends
-from seqmix.runtime.hopper import driver, launch
+from seqmix.runtime.hopper import compiler, driver, launch
 
 _COMPILE = "g++ -std=c++17 -march=native -fno-strict-aliasing -U_FORTIFY_SOURCE -Wno-psabi -fPIC -fvisibility=hidden"
 _HERE = Path(__file__).parent
@@ -50,7 +50,8 @@ def shared_bytes(sources):
         if not files:
             files = source.headers()
             parts.append('#include "clearing_loader.cuh"')
-        own = {path.name: path.read_text().replace("#pragma once", "") for path in source.path.parent.glob("*.cuh")}
+        headers = [path for folder in (source.path.parent, *source.include) for path in folder.glob("*.cuh")]
+        own = {path.name: path.read_text().replace("#pragma once", "") for path in headers}
         while found := re.search(r'#include "(.*)"', declarations):
             declarations = declarations.replace(found[0], own.pop(found[1], ""), 1)
         defined = [macro.replace("=", " ") for macro in source.macros]
@@ -84,4 +85,5 @@ def install():
     unavailable = backends.unavailable
     backends.unavailable = lambda name, device: unavailable("triton" if name == "hopper" else name, device)
     launch.Kernel.load, driver.tensor_map = _load, _tensor_map
-    launch.uncompilable = lambda *kernels: None
+    launch.Kernel.start_compiling = lambda kernel: None
+    compiler.unavailable = lambda: None

@@ -1,6 +1,6 @@
 """The eager back end, a run of chunks at a time. It keeps states only for a dense batch taken whole."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,7 +9,8 @@ from seqmix.chunked.eager.inputs import Inputs
 from seqmix.chunked.problem import Problem, Step
 from seqmix.runtime import sequences
 from seqmix.runtime.precision import wide, without_autocast
-from seqmix.runtime.slots import Pool
+from seqmix.runtime.protocols import Gradients
+from seqmix.runtime.slots import EagerBatch
 
 
 class _Batch(NamedTuple):
@@ -44,7 +45,7 @@ def forward(p: Problem) -> list[Tensor]:
 
 
 @without_autocast
-def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tensor]:
+def backward(p: Problem, kept: Sequence[Tensor], grads: Gradients[Tensor]) -> dict[str, Tensor]:
     found = {name: p.new_gradient(name) for name in p.differentiable}
     for name, gradient in found.items():
         if gradient.dim() < 3:  # it is a sum over time
@@ -71,7 +72,7 @@ def step(p: Step, out: Tensor) -> None:
     """Each stretch of tokens up to a store is taken in runs of chunks."""
     if p.cu_seqlens is not None:
         out.zero_()
-    for pool in Pool.each(p):
+    for pool in EagerBatch.each(p):
         state, done = pool.read().to(wide(p.q)), 0
         for count, slots in pool.stores:
             chunk = _chunk(p, count - done)

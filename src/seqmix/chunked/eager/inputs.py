@@ -25,27 +25,26 @@ class Inputs:
         self.scaled_q, self.q_norm = self._normalized(p.q, p.query_scale)
         self.unit_k, self.k_norm = self._normalized(p.k, 1)
         self.q, self.k = self._repeated(self.scaled_q), self._repeated(self.unit_k)
-        self.logits = self.read(p.v.new_ones(()).expand(p.v.shape[:3]) if p.beta is None else p.beta)
-        self.beta = self.logits if p.beta_scale is None else p.beta_scale * self.logits.sigmoid()
-        self.g = None
-        if p.log_decay is not None:
-            self.g = self.read(p.log_decay.expand(p.v.shape[:3]) if p.log_decay.dim() == 1 else p.log_decay)
-        if p.A is not None:
-            self._find_dt(p.A)
-        if p.A_log is not None and self.g is not None:
-            self.rate = self._per_head(p.A_log).exp()
-            self.raw = self.g if p.dt_bias is None else self.g + self._per_head(p.dt_bias)
-            if p.lower_bound is None:
-                self.g = -self.rate * F.softplus(self.raw, threshold=50)
-            else:
-                self.g = p.lower_bound * (self.rate * self.raw).sigmoid()
-            self._clear_padding(self.g)
+        self.update, self.gate, self.mamba = p.rule.update, p.rule.gate, p.rule.discretization
+        self.g: Tensor | None = None
+        if self.mamba.A is not None and self.mamba.dt is not None:
+            self.given_beta = self.read(self.mamba.dt)
+            self.beta = self._without_padding(self.mamba.evaluate(self.given_beta, self._per_head))
+            self.g = self._without_padding(self._per_head(self.mamba.A) * self.beta)
+            return
+        beta, log_decay = self.update.beta, self.gate.log_decay
+        self.given_beta = self.read(p.v.new_ones(()).expand(p.v.shape[:3]) if beta is None else beta)
+        self.beta = self.update.evaluate(self.given_beta)
+        if log_decay is not None:
+            self.given_g = self.read(log_decay.expand(p.v.shape[:3]) if log_decay.dim() == 1 else log_decay)
+            self.g = self._without_padding(self.gate.evaluate(self.given_g, self._per_head))
 
     def run(self) -> Run:
-        return Run(self.q, self.k, self.beta, self.g, self.p.is_delta)
+        return Run(self.q, self.k, self.beta, self.g, self.p.rule.is_delta)
 
     def write_output(self, out: Tensor, mixed: Tensor) -> None:
-        self.write(out, mixed if self.p.D is None else mixed.addcmul_(self._per_head(self.p.D), self.read(self.p.v)))
+        D = self.p.rule.D
+        self.write(out, mixed if D is None else mixed.addcmul_(self._per_head(D), self.read(self.p.v)))
 
     def read(self, x: Tensor) -> Tensor:
         """Always a copy, which the caller may change."""
@@ -72,56 +71,46 @@ class Inputs:
         p, unit_q = self.p, self.scaled_q / (self.p.query_scale or 1)  # with a scale of zero, so is the gradient
         self.write(found["q"], self._normalized_backward(d_q.mul_(p.query_scale), unit_q, self.q_norm))
         self.write(found["k"], self._normalized_backward(d_k, self.unit_k, self.k_norm))
-        if p.D is not None:
-            d_v.addcmul_(self._per_head(p.D), d_out)
-            found["D"] += (d_out * self.read(p.v)).sum((0, 1, 3)).sum_to_size(len(p.D), p.D[0].numel()).view_as(p.D)
+        if (D := p.rule.D) is not None:
+            d_v.addcmul_(self._per_head(D), d_out)
+            found["D"] += (d_out * self.read(p.v)).sum((0, 1, 3)).sum_to_size(len(D), D[0].numel()).view_as(D)
         self.write(found["v"], d_v)
-        self._clear_padding(d_g)
-        if p.A is not None:
+        self._without_padding(d_g)
+        if self.mamba.A is not None:
             found["A"] += torch.where(d_g == 0, 0, d_g * self.beta).sum((0, 1, 3, 4))
-            d_beta = (d_beta + torch.where(d_g == 0, 0, d_g * self._per_head(p.A))) * self.dt_slope
-            if p.dt_bias is not None:
-                found["dt_bias"] += d_beta.sum((0, 1, 3, 4))
-        if p.beta is not None:
-            self.write(found["beta"], d_beta if p.beta_scale is None else d_beta * self.beta * (-self.logits).sigmoid())
-        if p.A_log is not None and self.g is not None:
-            d_log_g = torch.where(d_g == 0, 0, d_g * self.g)  # g may be -inf
-            if p.lower_bound is None:
-                d_rate, d_g = d_log_g, -self.rate * d_g * self.raw.sigmoid()
-            else:
-                d_g = d_log_g * self.rate * (-self.rate * self.raw).sigmoid()
-                d_rate = torch.where(d_g == 0, 0, d_g * self.raw)
+            slope = self._without_padding(self.mamba.slope(self.given_beta, self.beta, self._per_head))
+            d_dt = (d_beta + torch.where(d_g == 0, 0, d_g * self._per_head(self.mamba.A))) * slope
+            if self.mamba.dt_bias is not None:
+                found["dt_bias"] += d_dt.sum((0, 1, 3, 4))
+            return self.write(found["dt"], d_dt)
+        if self.update.beta is not None:
+            self.write(found["beta"], self.update.gradient(self.given_beta, self.beta, d_beta))
+        if self.g is None:
+            return
+        d_given, d_rate = self.gate.gradients(self.given_g, self.g, d_g, self._per_head)
+        if d_rate is not None:
             found["A_log"] += d_rate.sum((0, 1, 3, 4))
-            if p.dt_bias is not None:
-                found["dt_bias"] += d_g.sum((0, 1, 3)).view(p.dt_bias.shape)
-        if p.log_decay is not None and p.log_decay.dim() == 1:
-            found["log_decay"] += d_g.sum((0, 1, 3, 4))
-        elif p.log_decay is not None:
-            self.write(found["log_decay"], d_g)
-
-    def _find_dt(self, A: Tensor) -> None:
-        p = self.p
-        raw = self.logits if p.dt_bias is None else self.logits + self._per_head(p.dt_bias)
-        dt = F.softplus(raw, threshold=50) if p.dt_softplus else raw
-        self.dt_slope = raw.sigmoid() if p.dt_softplus else torch.ones_like(raw)
-        self.beta = dt if p.least_dt is None else dt.clamp(p.least_dt, p.most_dt)
-        self.dt_slope *= self.beta == dt
-        self.g = self._per_head(A) * self.beta
-        for x in (self.beta, self.g, self.dt_slope):
-            self._clear_padding(x)
+        if self.gate.dt_bias is not None:
+            found["dt_bias"] += d_given.sum((0, 1, 3)).view(self.gate.dt_bias.shape)
+        if found["log_decay"].dim() == 1:
+            found["log_decay"] += d_given.sum((0, 1, 3, 4))
+        else:
+            self.write(found["log_decay"], d_given)
 
     def _per_head(self, x: Tensor) -> Tensor:
         return x.to(wide(self.p.q)).reshape(self.p.v.shape[2], 1, -1)
 
-    def _clear_padding(self, x: Tensor) -> None:
+    def _without_padding(self, x: Tensor) -> Tensor:
+        """Zeroes it in place."""
         x[-1, :, :, self.chunk - self.padding :] = 0
+        return x
 
     def _repeated(self, x: Tensor) -> Tensor:
         return x if self.group == 1 else x.repeat_interleave(self.group, 2)
 
     def _normalized(self, x: Tensor, scale: float) -> tuple[Tensor, Tensor | None]:
         x = self.read(x)
-        if not self.p.normalize_qk:
+        if not self.p.rule.normalize_qk:
             return x if scale == 1 else x.mul_(scale), None
         inverse_norm = (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() + NORM_EPSILON).rsqrt()
         return x.mul_(inverse_norm * scale), inverse_norm

@@ -4,14 +4,14 @@ With `finishing`, this holds all that depends on the dtype and formula of beta a
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import triton
 import triton.language as tl
 
 from seqmix.chunked.geometry import Chunks, Geometry
-from seqmix.chunked.problem import gate_kind
+from seqmix.chunked.problem import Problem, gate_kind
 from seqmix.chunked.shared_triton import gates, tiles
+from seqmix.runtime.plans.buffers import Array, Arrays
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.triton.launch import ceil_div, kernel
 from seqmix.runtime.triton.sequences import first_tile_id, locate_all, span
@@ -114,8 +114,7 @@ def _copy_parameters(
     "heads",
 )
 def _prepare(
-    beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
-    dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
+    gate_inputs: gates.Inputs,
     factors: tl.tensor, inverses: tl.tensor, states: tl.tensor, v_new: tl.tensor, operand_scales: tl.tensor,
     parameters: tl.tensor, segment_table: tl.tensor, chunk_table: tl.tensor,
     semaphores: tl.tensor, counters: tl.tensor, listers: tl.tensor, segments: tl.tensor, segment_tokens: tl.tensor,
@@ -138,11 +137,10 @@ def _prepare(
     tile_id, head = number // (heads // cfg.together), number % (heads // cfg.together) * cfg.together
     batch, token, count = tiles.find_chunk(layout, tile_id, cfg)
     if count > 0:
-        given = beta, beta_strides, log_decay, log_decay_strides, rate, dt_bias, beta_scale, lower_bound, dt_limit
         own, g = tl.arange(0, cfg.together)[:, None], tl.zeros([cfg.together, cfg.chunk], tl.float32)
-        strength, _ = gates.load_beta(given, (batch, token, head + own, count), cfg)
+        strength, _ = gates.load_beta(gate_inputs, (batch, token, head + own, count), cfg)
         if cfg.gate == "head":
-            g = gates.load_gates(given, (batch, token, head + own, count), None, cfg)[0]
+            g = gates.load_gates(gate_inputs, (batch, token, head + own, count), None, cfg)[0]
         at = factors + (entry + own) * (cfg.factors * cfg.chunk) + tl.arange(0, cfg.chunk)
         tl.store(at, tl.cumsum(g, 1))
         tl.store(at + cfg.chunk, strength)
@@ -152,10 +150,10 @@ def _prepare(
         _clear(states, number, cfg.together * cfg.slices * cfg.values * cfg.keys)
         _clear(v_new, number, cfg.together * cfg.values * cfg.chunk)
     _clear(operand_scales, number, cfg.together * cfg.slices * OPERAND_SCALES)
-    if parameters is not None:
+    if parameters is not None and gate_inputs.gate is not None:
         if tile_id == 0:
             for member in range(cfg.together):
-                _copy_parameters(parameters, rate, dt_bias, head + member, cfg)
+                _copy_parameters(parameters, gate_inputs.gate.A_log, gate_inputs.gate.dt_bias, head + member, cfg)
     if chunk_table is not None:
         if head == 0:  # only a `Segment`'s start and length count here
             column, rows = tl.arange(0, SEGMENT_INTS), tl.minimum(tl.maximum(count, 0), cfg.chunk)
@@ -164,17 +162,17 @@ def _prepare(
 
 
 def prepare_state_passes(
-    plan: Plan, chunks: Chunks, p: Any, arguments: dict[str, Any], scratch: dict[str, Any], *,
-    segment_tokens: int | None, sorts: bool, semaphores: Any,
+    plan: Plan, chunks: Chunks, p: Problem, gate_inputs: gates.Inputs, scratch: Arrays, *,
+    segment_tokens: int | None, sorts: bool, semaphores: Array | None,
 ) -> None:  # fmt: skip
-    """Also zeroes `semaphores`, if given. `arguments` are the `gate_arguments`."""
+    """Also zeroes `semaphores`, if given."""
     sizes, factors = chunks.geometry, scratch["factors"].shape[1]
     program = gates.heads_together(chunks.heads)
-    cfg = _Config(**sizes.sizes(), **gate_kind(p)._asdict(), **program, factors=factors, sorts=sorts)
+    cfg = _Config(**sizes.sizes(), **gate_kind(p.rule)._asdict(), **program, factors=factors, sorts=sorts)
     names = "factors", "inverses", "states", "v_new", "operand_scales", "parameters", "segment_table", "chunk_table"
     listers = ceil_div(chunks.tile_ids(cfg.chunk), _LISTED.value)
     plan.launch(
-        _prepare, listers + chunks.entries // cfg.together, cfg, **arguments,
+        _prepare, listers + chunks.entries // cfg.together, cfg, gate_inputs=gate_inputs,
         **{name: scratch.get(name) for name in names}, semaphores=semaphores,
         counters=semaphores and semaphores.shape[0], listers=listers, segments=chunks.segments(segment_tokens),
         segment_tokens=segment_tokens, entries=chunks.entries, **chunks.layout,

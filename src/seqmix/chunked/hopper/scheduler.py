@@ -9,10 +9,12 @@ import torch
 from seqmix.chunked.geometry import Chunks
 from seqmix.chunked.hopper import prepare
 from seqmix.chunked.problem import Problem, Step
-from seqmix.chunked.shared_triton import splitting
+from seqmix.chunked.shared_triton import gates, splitting
 from seqmix.runtime.hopper.launch import INTEGERS, NUMBER_DTYPES, NUMBERS, integers
 from seqmix.runtime.hopper.structs import Struct
-from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.buffers import Array, Arrays
+from seqmix.runtime.plans.plan import Arguments, Plan
+from seqmix.runtime.plans.symbols import Size
 from seqmix.runtime.slots import is_prefill
 from seqmix.runtime.triton.fills import fill
 from seqmix.runtime.triton.launch import ceil_div
@@ -21,7 +23,6 @@ from seqmix.runtime.triton.slots import pool_arguments
 # What a state pass is compiled for. A "plain" one has no Stream-K and one layout of states, and is spared the code for
 # the rest. A "transitions" one finds each segment's affine transition instead of its results.
 Form = Literal["plain", "general", "snapshots", "transitions"]
-USUAL_FORMS: tuple[Form, ...] = "plain", "transitions"  # the others are compiled at first need
 
 INCLUDE = Path(__file__).parent / "include"
 SNAPSHOT_TOKENS = 64  # a state pass stores snapshots at multiples of this
@@ -77,9 +78,13 @@ def macros(chunk: int, form: Form) -> dict[str, int]:
 def unsupported_step(p: Problem | Step) -> str | None:
     if isinstance(p, Problem):
         return None
-    if p.token_slots is not None:
+    if p.pool.token_slots is not None:
         return "it has no token_slots"
-    return None if p.state.dtype in NUMBER_DTYPES else f"it needs a state of at most 32 bits, got {p.state.dtype}"
+    return (
+        None
+        if p.pool.state.dtype in NUMBER_DTYPES
+        else f"it needs a state of at most 32 bits, got {p.pool.state.dtype}"
+    )
 
 
 def slower_step(p: Step) -> str | None:
@@ -108,8 +113,8 @@ class Scheduler:
     """
 
     def __init__(
-        self, plan: Plan, chunks: Chunks, p: Problem, step: Step | None, segment_table: Any, *, segment_tokens: int,
-        state_tiles: int, cta_group_size: int,
+        self, plan: Plan, chunks: Chunks, p: Problem, step: Step | None, segment_table: Array | None, *,
+        segment_tokens: int, state_tiles: int, cta_group_size: int,
     ) -> None:  # fmt: skip
         self.plan, self.chunks, self.p, self.step = plan, chunks, p, step
         self.segment_tokens, self.state_tiles, self.cta_group_size = segment_tokens or None, state_tiles, cta_group_size
@@ -122,19 +127,17 @@ class Scheduler:
             uneven = work_groups <= _MOST_PACKED_TILES * cta_groups
         self.cta_groups = cta_groups if uneven and work_groups > cta_groups and chunks.length > 0 else 0
 
-    def prepare(self, arguments: dict[str, Any], scratch: dict[str, Any]) -> Any:
+    def prepare(self, gate_inputs: gates.Inputs, scratch: Arrays) -> Array | None:
         """Add the launch that comes before the forward state pass. Returns that pass's semaphores."""
-        semaphores, sorts = (
-            self._new_semaphores() if self.cta_groups else None,
-            self.chunks.cu_seqlens is not None and not self.cta_groups,
-        )
+        semaphores = self._new_semaphores() if self.cta_groups else None
+        sorts = self.chunks.cu_seqlens is not None and not self.cta_groups
         prepare.prepare_state_passes(
-            self.plan, self.chunks, self.p, arguments, scratch, segment_tokens=self.segment_tokens, sorts=sorts,
+            self.plan, self.chunks, self.p, gate_inputs, scratch, segment_tokens=self.segment_tokens, sorts=sorts,
             semaphores=semaphores,
         )  # fmt: skip
         return semaphores
 
-    def zeroed_semaphores(self, orders_sums: bool) -> Any:
+    def zeroed_semaphores(self, orders_sums: bool) -> Array | None:
         """Semaphores for a state pass after the first, or None if its CTAs never wait for each other."""
         if not (self.cta_groups or orders_sums):
             return None
@@ -143,25 +146,25 @@ class Scheduler:
 
     def state_pass(
         self,
-        launch: Callable[[Any, dict[str, Any], Form], None],
-        first: Any,
-        last: Any,
-        semaphores: Any,
+        launch: Callable[[Size, Arguments, Form], None],
+        first: Array | None,
+        last: Array | None,
+        semaphores: Array | None,
         backwards: bool,
     ) -> None:
         """From the states `first` to `last`. `launch` takes the blocks, a SCHEDULER_PARAMS and the form."""
         plan, p, chunks = self.plan, self.p, self.chunks
         first = first if first is None or first.dtype in NUMBER_DTYPES else plan.copy(first, torch.float32)
         if self.segment_tokens is not None:
-            transitions = splitting.new_transitions(plan, chunks, self.segment_tokens, p.is_delta)
+            transitions = splitting.new_transitions(plan, chunks, self.segment_tokens, p.rule.is_delta)
             launch(
-                self.segments * self.state_tiles * (1 + p.is_delta),
+                self.segments * self.state_tiles * (1 + p.rule.is_delta),
                 self.params(first=_states(first), transitions=transitions),
                 "transitions",
             )
             first = splitting.scan_segments(
                 plan, chunks, transitions, first, pool_arguments(plan, self.step), segment_tokens=self.segment_tokens,
-                is_delta=p.is_delta, backwards=backwards,
+                is_delta=p.rule.is_delta, backwards=backwards,
             )  # fmt: skip
         partial_states = plan.new("partial_states", (self._blocks, _PARTIAL_STATE_FLOATS)) if self.cta_groups else None
         states = {"first": _states(first), "last": _states(last), "first_by_segment": self.segment_tokens is not None}
@@ -171,19 +174,23 @@ class Scheduler:
             self._form(first, last),
         )
 
-    def _form(self, *states: Any) -> Form:
-        if self.step is not None and self.step.snapshot_counts is not None:
+    def _form(self, *states: Array | None) -> Form:
+        if self.step is not None and self.step.pool.snapshot_counts is not None:
             return "snapshots"
         return "general" if self.cta_groups or not all(map(_is_plain, states)) else "plain"
 
-    def params(self, **changes: Any) -> dict[str, Any]:
+    def params(self, **changes: Any) -> Arguments:
         """The values of SCHEDULER_PARAMS."""
         chunks, sizes, step = self.chunks, self.chunks.geometry, self.step
-        pool: dict[str, Any] = {
-            name: integers(self.plan, step and getattr(step, name)) for name, x in POOL.fields.items() if x is INTEGERS
+        pool: Arguments = {
+            name: integers(self.plan, None if step is None else getattr(step.pool, name))
+            for name, x in POOL.fields.items()
+            if x is INTEGERS
         }
-        pool["size"] = -1 if step is None else step.state.shape[0]
-        pool["snapshots"] = 0 if step is None or step.snapshot_counts is None else step.snapshot_counts.shape[1]
+        pool["size"] = -1 if step is None else step.pool.state.shape[0]
+        pool["snapshots"] = (
+            0 if step is None or step.pool.snapshot_counts is None else step.pool.snapshot_counts.shape[1]
+        )
         return {
             "segment_table": self.segment_table,
             **dict.fromkeys(("semaphores", "partial_states", "transitions")),
@@ -204,17 +211,17 @@ class Scheduler:
         } | changes
 
     @property
-    def _blocks(self) -> Any:
+    def _blocks(self) -> Size:
         return self.cta_groups * self.cta_group_size or self.segments * self.state_tiles
 
-    def _new_semaphores(self) -> Any:
+    def _new_semaphores(self) -> Array:
         return self.plan.new("semaphores", (self._blocks * _SEMAPHORE_INTS,), torch.int32)
 
 
-def _is_plain(x: Any) -> bool:
+def _is_plain(x: Array | None) -> bool:
     return x is None or (x.dtype == torch.float32 and (*x.shape[2:], *x.stride()[2:]) == (128, 128, 128, 1))
 
 
-def _states(x: Any) -> dict[str, Any]:
+def _states(x: Array | None) -> Arguments:
     strides = dict(zip(list(STATES.fields)[1:], (0, 0, 0, 0) if x is None else x.stride()))
     return {"numbers": {"data": x, "format": 0 if x is None else NUMBER_DTYPES.index(x.dtype)}, **strides}

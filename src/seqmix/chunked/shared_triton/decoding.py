@@ -4,7 +4,6 @@ It is bound by reading and writing the state once. All arithmetic is in float32,
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -13,6 +12,7 @@ from seqmix.chunked.geometry import NORM_EPSILON
 from seqmix.chunked.problem import Step, gate_kind
 from seqmix.chunked.shared_triton import gates
 from seqmix.chunked.shared_triton.tiles import corner
+from seqmix.runtime.plans.buffers import Array
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.slots import needs_checking
 from seqmix.runtime.triton.launch import ceil_div, kernel, power_of_two
@@ -67,8 +67,7 @@ def _norm(x: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 @kernel("seqmix_chunked_step", "pool_size", "snapshots", "sequences", "total", "heads", "group")
 def _advance(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
-    beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
-    dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
+    gate_inputs: gates.Inputs,
     skip: tl.tensor, skip_strides: tl.tuple, scale: tl.tensor, pool: tl.tensor, pool_strides: tl.tuple, out: tl.tensor,
     slots: tl.tensor, initial_slots: tl.tensor, pool_size: tl.tensor, token_slots: tl.tensor,
     snapshot_counts: tl.tensor, snapshot_slots: tl.tensor, snapshots: tl.tensor,
@@ -77,7 +76,6 @@ def _advance(
 ) -> None:  # fmt: skip
     """After a prefill, each sequence's first programs overwrite its output if it has no slot. The next take each
     of its snapshots from the edge of a chunk to its count."""
-    given = beta, beta_strides, log_decay, log_decay_strides, rate, dt_bias, beta_scale, lower_bound, dt_limit
     layout, blocks, program = (cu_seqlens, sequences, total), tl.cdiv(cfg.value_size, cfg.value_block), tl.program_id(0)
     state_pass, head = program // blocks // heads, program // blocks % heads
     sequence = state_pass % sequences if cfg.prefilled else state_pass
@@ -112,11 +110,11 @@ def _advance(
         query = _load_key(corner(q, q_strides, batch, token, head // group), keys, cfg)
         key = _load_key(corner(k, k_strides, batch, token, head // group), keys, cfg)
         value = tl.load(corner(v, v_strides, batch, token, head) + values, values < cfg.value_size, other=0.0)
-        strength, _ = gates.load_beta(given, (batch, token, head, 1), cfg)
+        strength, _ = gates.load_beta(gate_inputs, (batch, token, head, 1), cfg)
         if skip is not None:
             skipped = value * gates.load_skip(skip, skip_strides, head, values, cfg)
         if cfg.gate != "none":
-            g, _, _ = gates.load_gates(given, (batch, token, head, 1), keys, cfg)
+            g, _, _ = gates.load_gates(gate_inputs, (batch, token, head, 1), keys, cfg)
             state *= tl.exp2(tl.reshape(g, g.numel))[:, None]
         position, key_norm, written = batch * total + token, _norm(key, cfg), value.to(tl.float32)
         target = store_slot(token_slots, own, position, token == start + length - 1, pool_size)
@@ -132,33 +130,33 @@ def _advance(
         tl.store(out + (position * heads + head) * cfg.value_size + values, output_for(own, o), wanted)
 
 
-def step(plan: Plan, p: Step, out: Any) -> None:
+def step(plan: Plan, p: Step, out: Array) -> None:
     _launch(plan, p, out, 0)
 
 
-def finish_prefill(plan: Plan, p: Step, out: Any, chunk: int) -> None:
+def finish_prefill(plan: Plan, p: Step, out: Array, chunk: int) -> None:
     """What the state passes over chunks leave undone."""
-    if p.slots is not None or p.snapshot_counts is not None:
+    if p.pool.slots is not None or p.pool.snapshot_counts is not None:
         _launch(plan, p, out, chunk)
 
 
-def _launch(plan: Plan, p: Step, out: Any, prefilled: int) -> None:
+def _launch(plan: Plan, p: Step, out: Array, prefilled: int) -> None:
     (batch, length, heads, _), key_size, value_size = p.v.shape, int(p.q.shape[3]), int(p.v.shape[3])
     layout, snapshots = layout_arguments(batch, length, p.cu_seqlens), snapshot_arguments(plan, p)
-    keys, width = power_of_two(key_size, 16), min(p.state.element_size(), 4)
+    keys, width = power_of_two(key_size, 16), min(p.pool.state.element_size(), 4)
     streams = layout["sequences"] * heads * (key_size * value_size * width) > _CACHED_BYTES
-    tile_bytes, warps = _ROWS if p.state.stride()[2] == 1 and not prefilled else _BLOCK
+    tile_bytes, warps = _ROWS if p.pool.state.stride()[2] == 1 and not prefilled else _BLOCK
     cfg = _Config(
         key_size=key_size, value_size=value_size, keys=keys,
-        value_block=min(tile_bytes // width // keys, power_of_two(value_size, 16)), **gate_kind(p)._asdict(),
-        is_delta=p.is_delta, normalize=p.normalize_qk, eviction="evict_first" if streams else "", prefilled=prefilled,
-        checks_slots=not needs_checking(p), warps=warps,
+        value_block=min(tile_bytes // width // keys, power_of_two(value_size, 16)), **gate_kind(p.rule)._asdict(),
+        is_delta=p.rule.is_delta, normalize=p.rule.normalize_qk, eviction="evict_first" if streams else "",
+        prefilled=prefilled, checks_slots=not needs_checking(p), warps=warps,
     )  # fmt: skip
-    passes = layout["sequences"] * (1 if p.snapshot_counts is None else 1 + snapshots["snapshots"])
+    passes = layout["sequences"] * (1 if p.pool.snapshot_counts is None else 1 + snapshots["snapshots"])
     programs = passes * heads * ceil_div(value_size, cfg.value_block)
     plan.launch(
         _advance, programs, cfg, q=readable(plan, p.q), k=readable(plan, p.k), v=readable(plan, p.v),
-        **gates.gate_arguments(plan, p), skip=gates.skip_argument(p), scale=p.query_scale, pool=p.state, out=out,
-        **pool_arguments(plan, p), token_slots=plan.dense(p.token_slots), **snapshots,
+        gate_inputs=gates.inputs_of(plan, p), skip=gates.skip_argument(p), scale=p.query_scale, pool=p.pool.state,
+        out=out, **pool_arguments(plan, p), token_slots=plan.dense(p.pool.token_slots), **snapshots,
         **layout, heads=heads, group=heads // p.q.shape[2],
     )  # fmt: skip

@@ -8,17 +8,17 @@ Their main kernels leave sums per token in `token_sums` [chunk id, head, part, 3
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 from seqmix.chunked.geometry import NORM_EPSILON, Chunks, Geometry
-from seqmix.chunked.problem import gate_kind, rate_name
+from seqmix.chunked.problem import Problem, gate_kind, rate_name
 from seqmix.chunked.shared_triton import gates, tiles
 from seqmix.chunked.shared_triton.tiles import corner
-from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.buffers import Arrays
+from seqmix.runtime.plans.plan import Arguments, Plan
 from seqmix.runtime.triton.launch import ceil_div, kernel
 from seqmix.runtime.triton.sums import sum_shares
 
@@ -79,8 +79,7 @@ def _total(sums: tl.tensor, entry: tl.tensor, which: tl.constexpr, delay: tl.con
 
 @kernel("seqmix_chunked_finish_gates", "sequences", "total", "heads")
 def _finish_gates(
-    beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
-    dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
+    gate_inputs: gates.Inputs,
     token_sums: tl.tensor, d_beta: tl.tensor, d_log_decay: tl.tensor, gate_sums: tl.tensor, skip_sums: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -90,17 +89,16 @@ def _finish_gates(
     entry, head = number.to(tl.int64) * cfg.together + own, number % (heads // cfg.together) * cfg.together + own
     batch, token, count = tiles.find_chunk(layout, tile_id, cfg)
     if count > 0:
-        given = beta, beta_strides, log_decay, log_decay_strides, rate, dt_bias, beta_scale, lower_bound, dt_limit
         i, place = tl.arange(0, cfg.chunk), (batch, token, head, count)
         position = (batch * total + token + i) * heads + head
-        _, slope = gates.load_beta(given, place, cfg)
+        _, slope = gates.load_beta(gate_inputs, place, cfg)
         d_strength = _total(token_sums, entry, BETA, 0, cfg)
         if cfg.gate == "head":
-            _, by_raw, by_rate = gates.load_gates(given, place, None, cfg)
+            _, by_raw, by_rate = gates.load_gates(gate_inputs, place, None, cfg)
             d_g = tl.cumsum(_total(token_sums, entry, RUNNING, 0, cfg), 1, reverse=True)
             d_g += tl.cumsum(_total(token_sums, entry, CARRIED, 1, cfg), 1)
             d_raw = d_g * by_raw
-            if log_decay is None:  # Mamba's step is both beta and the decay
+            if gate_inputs.mamba is not None:  # dt is both beta and the decay
                 d_strength += d_raw
                 d_raw = d_strength * slope
             elif cfg.formula != "constant":
@@ -168,18 +166,18 @@ def _finish_keys(
         _finish_rows(k, k_strides, k_shares, d_k, (total, rows, heads, group), cfg)
 
 
-def new_sums(plan: Plan, chunks: Chunks, p: Any, parts: int) -> dict[str, Any]:
+def new_sums(plan: Plan, chunks: Chunks, p: Problem, parts: int) -> Arguments:
     """Room for the sums per token, and for each chunk's shares of the gradients that have no time axis."""
     sizes, entries = chunks.geometry, chunks.entries
-    width = sizes.keys if gate_kind(p).gate == "channel" else 1
+    width = sizes.keys if gate_kind(p.rule).gate == "channel" else 1
     return {
         "token_sums": plan.new("token_sums", (entries, parts, 3, sizes.chunk)),
-        "gate_sums": None if rate_name(p) is None else plan.new("gate_sums", (entries, 2, width)),
-        "skip_sums": None if p.D is None else plan.new("skip_sums", (entries, sizes.value_size)),
+        "gate_sums": None if rate_name(p.rule) is None else plan.new("gate_sums", (entries, 2, width)),
+        "skip_sums": None if p.rule.D is None else plan.new("skip_sums", (entries, sizes.value_size)),
     }
 
 
-def new_shares(plan: Plan, found: dict[str, Any], count: int, dtype: torch.dtype) -> dict[str, Any]:
+def new_shares(plan: Plan, found: Arrays, count: int, dtype: torch.dtype) -> Arguments:
     """Room for `count` shares of each token's gradients of q and k: those themselves, if that is one for each head."""
     batch, length, heads, size = found["q"].shape
     return {
@@ -187,9 +185,7 @@ def new_shares(plan: Plan, found: dict[str, Any], count: int, dtype: torch.dtype
     }
 
 
-def finish_keys(
-    plan: Plan, chunks: Chunks, inputs: dict[str, Any], shares: dict[str, Any], found: dict[str, Any], normalize: bool
-) -> None:
+def finish_keys(plan: Plan, chunks: Chunks, inputs: Arrays, shares: Arrays, found: Arrays, normalize: bool) -> None:
     """For q and k: sum the value heads' shares of the gradient, and remove the part that would change the norm."""
     sizes, heads = chunks.geometry, inputs["q"].shape[2]
     cfg = _KeysConfig(sizes.key_size, sizes.keys, _KEYS_TILE // sizes.keys, normalize)
@@ -202,31 +198,31 @@ def finish_keys(
 
 
 def finish_gates(
-    plan: Plan, chunks: Chunks, p: Any, arguments: dict[str, Any], sums: dict[str, Any], found: dict[str, Any]
+    plan: Plan, chunks: Chunks, p: Problem, gate_inputs: gates.Inputs, sums: Arguments, found: Arrays
 ) -> None:
     """Fill in the gradients of beta, of a gate per head, of the formula and of D.
 
-    `arguments` are the `gate_arguments`, and `sums` come from `new_sums`.
+    `sums` come from `new_sums`.
     """
-    sizes, kind, tile_ids = chunks.geometry, gate_kind(p), chunks.tile_ids(chunks.geometry.chunk)
+    sizes, kind, tile_ids = chunks.geometry, gate_kind(p.rule), chunks.tile_ids(chunks.geometry.chunk)
     program = gates.heads_together(chunks.heads)
     cfg = _GatesConfig(**sizes.sizes(), **kind._asdict(), **program, parts=sums["token_sums"].shape[1])
     plan.launch(
-        _finish_gates, chunks.entries // cfg.together, cfg, **arguments, **sums,
-        d_beta=found.get("beta"), d_log_decay=found.get("log_decay"), **chunks.layout,
+        _finish_gates, chunks.entries // cfg.together, cfg, gate_inputs=gate_inputs, **sums,
+        d_beta=found.get("dt", found.get("beta")), d_log_decay=found.get("log_decay"), **chunks.layout,
     )  # fmt: skip
-    if (rate := rate_name(p)) is not None:
+    if (rate := rate_name(p.rule)) is not None:
         width = sums["gate_sums"].shape[2]
         summing = _FormulaConfig(sizes.key_size if kind.gate == "channel" else 1, width, min(_SUMS_TILE // width, 512))
         plan.launch(
             _finish_formula, 2 * chunks.heads, summing, gate_sums=sums["gate_sums"], d_rate=found[rate],
             d_dt_bias=found.get("dt_bias"), tile_ids=tile_ids,
         )  # fmt: skip
-    if p.D is not None:
+    if p.rule.D is not None:
         channels = chunks.heads * sizes.value_size
-        by_channel = found["D"] if p.D.dim() == 2 else plan.new("d_skip", p.v.shape[2:])
+        by_channel = found["D"] if p.rule.D.dim() == 2 else plan.new("d_skip", p.v.shape[2:])
         shares = sums["skip_sums"].as_strided((tile_ids, 1, channels), (channels, 0, 1))
         sum_shares(plan, shares, by_channel.as_strided((channels,), (1,)))
-        if p.D.dim() == 1:
+        if p.rule.D.dim() == 1:
             shares = by_channel.as_strided((sizes.value_size, 1, chunks.heads), (1, 0, sizes.value_size))
             sum_shares(plan, shares, found["D"])

@@ -3,19 +3,19 @@
 Log decays are in base 2 here. They are cut off at FLOOR, where the decay is already zero in float32, so that one
 reset cannot swallow its neighbours in a sum.
 
-A kernel gathers the `gate_arguments` as the tuple `given`: (beta, its strides, log_decay, its strides, rate, dt_bias,
-beta_scale, lower_bound, dt_limit). A `place` is a chunk's (batch, first token, head, tokens left). With a gate
-per head, `head` may be a column of heads, and each then gets a row of the results.
+A `place` is a chunk's (batch, first token, head, tokens left). With a gate per head, `head` may be a column of heads,
+and each then gets a row of the results.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from seqmix.chunked.problem import gate_kind
+from seqmix.chunked.problem import Problem, Step
 from seqmix.chunked.shared_triton.tiles import corner, load_rows, narrow, product
-from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.buffers import Array
+from seqmix.runtime.plans.plan import Arguments, Plan
 from seqmix.runtime.triton.arithmetic import LOG2_E
 from seqmix.runtime.triton.rows import aligned
 
@@ -24,25 +24,60 @@ FLOOR = tl.constexpr(-160.0)
 MILD = tl.constexpr(-128.0)
 
 
-def gate_arguments(plan: Plan, p: Any) -> dict[str, Any]:
-    """`rate` is A_log or A."""
-    (gate, formula), log_decay = gate_kind(p), p.log_decay
-    if gate == "channel":
+class UpdateInputs(NamedTuple):
+    beta: tl.tensor
+    strides: tl.tuple
+    scale: tl.tensor  # None unless `beta` holds logits
+
+
+class GateInputs(NamedTuple):
+    log_decay: tl.tensor
+    strides: tl.tuple
+    A_log: tl.tensor
+    dt_bias: tl.tensor
+    lower_bound: tl.tensor
+
+
+class DtInputs(NamedTuple):
+    dt: tl.tensor
+    strides: tl.tuple
+    A: tl.tensor
+    dt_bias: tl.tensor
+    limit: tl.tuple
+
+
+class Inputs(NamedTuple):
+    """The groups of `seqmix.chunked.gates` as one argument of a kernel. Those that a call does not use are None."""
+
+    update: UpdateInputs | None
+    gate: GateInputs | None
+    mamba: DtInputs | None
+
+
+def inputs_of(plan: Plan, p: Problem | Step) -> Inputs:
+    update, gate, mamba = p.rule.update, p.rule.gate, p.rule.discretization
+    if mamba.dt is not None:
+        parameters = {"A": plan.dense(mamba.A), "dt_bias": plan.dense(mamba.dt_bias)}
+        return Inputs(None, None, DtInputs(dt=mamba.dt, strides=mamba.dt.stride(), **parameters, limit=mamba.limit))
+    of_update = None if update.beta is None else UpdateInputs(update.beta, update.beta.stride(), update.beta_scale)
+    if gate.log_decay is None:
+        return Inputs(of_update, None, None)
+    log_decay: Array = gate.log_decay
+    if gate.kind.gate == "channel":
         log_decay = aligned(plan, log_decay)
-    elif formula == "constant":
+    elif gate.kind.formula == "constant":
         log_decay = log_decay.as_strided(p.v.shape[:3], (0, 0, log_decay.stride()[0]))
-    return {
-        "beta": p.beta,
-        "log_decay": log_decay,
-        "rate": plan.dense(p.A_log if p.A is None else p.A),
-        "dt_bias": plan.dense(p.dt_bias),
-        "beta_scale": p.beta_scale,
-        "lower_bound": p.lower_bound,
-        "dt_limit": None if p.least_dt is None else (p.least_dt, p.most_dt),
-    }
+    of_gate = GateInputs(
+        log_decay=log_decay,
+        strides=log_decay.stride(),
+        A_log=plan.dense(gate.A_log),
+        dt_bias=plan.dense(gate.dt_bias),
+        lower_bound=gate.lower_bound,
+    )
+    return Inputs(of_update, of_gate, None)
 
 
-def heads_together(heads: int) -> dict[str, Any]:
+def heads_together(heads: int) -> Arguments:
     """A program's heads and warps, for a kernel that reads only numbers per token and head.
 
     Those of one head lie apart, each in its own sector.
@@ -51,9 +86,10 @@ def heads_together(heads: int) -> dict[str, Any]:
     return {"together": together, "warps": max(together // 2, 1)}
 
 
-def skip_argument(p: Any) -> Any:
+def skip_argument(p: Problem | Step) -> Array | None:
     """D as [heads, V], if there is one."""
-    return p.D if p.D is None or p.D.dim() == 2 else p.D.as_strided(p.v.shape[2:], (p.D.stride()[0], 0))
+    D = p.rule.D
+    return D if D is None or D.dim() == 2 else D.as_strided(p.v.shape[2:], (D.stride()[0], 0))
 
 
 @triton.jit
@@ -78,61 +114,75 @@ def _per_token(x: tl.tensor, strides: tl.tuple, place: tl.tuple, cfg: tl.constex
 
 
 @triton.jit
-def load_beta(given: tl.tuple, place: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
-    """Beta, which is zero past the sequence's end, and its derivative by what was loaded."""
-    raw, strides, _, _, _, dt_bias, scale, _, dt_limit = given
+def _load_dt(mamba: DtInputs, place: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
+    dt, slope = _per_token(mamba.dt, mamba.strides, place, cfg), 1.0
+    if mamba.dt_bias is not None:
+        dt += tl.load(mamba.dt_bias + place[2]).to(tl.float32)
+    if cfg.formula == "softplus_dt":
+        dt, slope = _softplus(dt), tl.sigmoid(dt)
+    if mamba.limit is not None:
+        low, high = mamba.limit
+        slope = tl.where((dt < low) | (dt > high), 0.0, slope)
+        dt = tl.where(dt < low, low, tl.where(dt > high, high, dt))
+    inside = tl.arange(0, cfg.chunk) < place[3]
+    return tl.where(inside, dt, 0.0), tl.where(inside, slope, 0.0)
+
+
+@triton.jit
+def load_beta(inputs: Inputs, place: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
+    """Beta or dt, which is zero past the sequence's end, and its derivative by what was loaded."""
     inside, slope = tl.arange(0, cfg.chunk) < place[3], 1.0
-    if raw is None:
+    if inputs.mamba is not None:
+        beta, slope = _load_dt(inputs.mamba, place, cfg)
+    elif inputs.update is None:
         beta = tl.where(inside, 1.0, 0.0)
     else:
-        beta = _per_token(raw, strides, place, cfg)
-    if scale is not None:
-        logits = beta
-        beta = tl.where(inside, scale * tl.sigmoid(logits), 0.0)
-        slope = beta * tl.sigmoid(-logits)
-    if cfg.formula == "step" or cfg.formula == "soft_step":
-        if dt_bias is not None:
-            beta += tl.load(dt_bias + place[2]).to(tl.float32)
-        if cfg.formula == "soft_step":
-            beta, slope = _softplus(beta), tl.sigmoid(beta)
-        if dt_limit is not None:
-            least, most = dt_limit
-            slope = tl.where((beta < least) | (beta > most), 0.0, slope)
-            beta = tl.where(beta < least, least, tl.where(beta > most, most, beta))
-        beta, slope = tl.where(inside, beta, 0.0), tl.where(inside, slope, 0.0)
+        beta = _per_token(inputs.update.beta, inputs.update.strides, place, cfg)
+        if inputs.update.scale is not None:
+            logits = beta
+            beta = tl.where(inside, inputs.update.scale * tl.sigmoid(logits), 0.0)
+            slope = beta * tl.sigmoid(-logits)
     return beta, slope
 
 
 @triton.jit
-def load_gates(given: tl.tuple, place: tl.tuple, keys: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+def _formula(gate: GateInputs, raw: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """The natural log decay, and its derivatives by the raw gate and by A_log."""
+    rate = tl.exp(tl.load(gate.A_log + head).to(tl.float32))
+    if cfg.formula == "softplus":
+        g = -rate * _softplus(raw)
+        by_raw, by_rate = -rate * tl.sigmoid(raw), g
+    else:
+        g = gate.lower_bound * tl.sigmoid(rate * raw)
+        by_raw = g * rate * tl.sigmoid(-rate * raw)
+        by_rate = tl.where(by_raw == 0, 0.0, by_raw * raw)
+    return g, by_raw, by_rate
+
+
+@triton.jit
+def load_gates(inputs: Inputs, place: tl.tuple, keys: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     """The log decays [C] or [C, keys], zero outside the data. Then the natural log decay's derivatives by the value
-    loaded, or by Mamba's step, and by the head's own number: A_log, A, or a constant log decay."""
-    _, _, log_decay, strides, rates, dt_bias, _, lower_bound, _ = given
+    loaded, or by dt, and by the head's own number: A_log, A, or a constant log decay."""
     batch, token, head, count = place
     inside, by_raw, by_rate = tl.arange(0, cfg.chunk) < count, 1.0, 1.0
-    if cfg.formula == "step" or cfg.formula == "soft_step":
-        by_raw, by_rate = tl.load(rates + head).to(tl.float32), load_beta(given, place, cfg)[0]
+    if inputs.mamba is not None:
+        by_raw, by_rate = tl.load(inputs.mamba.A + head).to(tl.float32), _load_dt(inputs.mamba, place, cfg)[0]
         g = tl.where(inside, by_raw * by_rate, 0.0)
-    elif cfg.gate == "head":
-        g = _per_token(log_decay, strides, place, cfg)
-        if dt_bias is not None:
-            g += tl.load(dt_bias + head).to(tl.float32)
-    else:
-        inside = inside[:, None] & (keys[None, :] < cfg.key_size)
-        first = corner(log_decay, strides, batch, token, head)
-        g = load_rows(first, strides[1], count, keys, cfg.key_size, cfg).to(tl.float32)
-        if dt_bias is not None:
-            g += tl.load(dt_bias + head * cfg.key_size + keys, keys < cfg.key_size, other=0.0).to(tl.float32)[None, :]
-    if cfg.formula == "softplus" or cfg.formula == "bounded":
-        raw, rate = g, tl.exp(tl.load(rates + head).to(tl.float32))
-        if cfg.formula == "softplus":
-            g = -rate * _softplus(raw)
-            by_raw, by_rate = -rate * tl.sigmoid(raw), g
+    elif inputs.gate is not None:
+        if cfg.gate == "head":
+            g = _per_token(inputs.gate.log_decay, inputs.gate.strides, place, cfg)
+            if inputs.gate.dt_bias is not None:
+                g += tl.load(inputs.gate.dt_bias + head).to(tl.float32)
         else:
-            g = lower_bound * tl.sigmoid(rate * raw)
-            by_raw = g * rate * tl.sigmoid(-rate * raw)
-            by_rate = tl.where(by_raw == 0, 0.0, by_raw * raw)
-        g = tl.where(inside, g, 0.0)
+            inside = inside[:, None] & (keys[None, :] < cfg.key_size)
+            first = corner(inputs.gate.log_decay, inputs.gate.strides, batch, token, head)
+            g = load_rows(first, inputs.gate.strides[1], count, keys, cfg.key_size, cfg).to(tl.float32)
+            if inputs.gate.dt_bias is not None:
+                bias = tl.load(inputs.gate.dt_bias + head * cfg.key_size + keys, keys < cfg.key_size, other=0.0)
+                g += bias.to(tl.float32)[None, :]
+        if inputs.gate.A_log is not None:
+            g, by_raw, by_rate = _formula(inputs.gate, g, head, cfg)
+            g = tl.where(inside, g, 0.0)
     g *= LOG2_E
     live = inside & ~(g < FLOOR)
     return tl.where(g < FLOOR, FLOOR, g), tl.where(live, by_raw, 0.0), tl.where(live, by_rate, 0.0)

@@ -16,7 +16,8 @@ import triton.language as tl
 
 from seqmix.chunked.geometry import Chunks, Geometry
 from seqmix.chunked.shared_triton.states import load_state, store_state
-from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.buffers import Array
+from seqmix.runtime.plans.plan import Arguments, Plan
 from seqmix.runtime.triton.launch import kernel
 from seqmix.runtime.triton.sequences import first_tile_id, span
 from seqmix.runtime.triton.slots import own_slots
@@ -71,14 +72,14 @@ def _scan_segments(
     store_state(starts, starts_strides, opening + (segments - 1) * direction, head, values, state, cfg)
 
 
-def new_transitions(plan: Plan, chunks: Chunks, segment_tokens: int, is_delta: bool) -> Any:
+def new_transitions(plan: Plan, chunks: Chunks, segment_tokens: int, is_delta: bool) -> Array:
     sizes = chunks.geometry
     height = sizes.values + (sizes.keys if is_delta else 1)
     return plan.new("transitions", (chunks.tile_ids(segment_tokens), chunks.heads, sizes.slices, height, sizes.keys))
 
 
 def scan_segments(
-    plan: Plan, chunks: Chunks, transitions: Any, first: Any, pool: dict[str, Any], *, segment_tokens: int,
+    plan: Plan, chunks: Chunks, transitions: Array, first: Array | None, pool: Arguments, *, segment_tokens: int,
     is_delta: bool, backwards: bool,
 ) -> Any:  # fmt: skip
     """From the segments' transitions and the state that opens each sequence, the state that opens each segment."""

@@ -68,8 +68,7 @@ def _load_pairs(d_pairs: tl.tensor, entry: tl.tensor, cfg: tl.constexpr) -> tl.t
 @kernel("seqmix_chunked_pair_gradients", "sequences", "total", "heads", "group")
 def pair_gradients(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
-    beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
-    dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
+    gate_inputs: gates.Inputs,
     d_out: tl.tensor, d_out_strides: tl.tuple, d_v: tl.tensor, d_v_strides: tl.tuple,
     columns: tl.tensor, saved_v_new: tl.tensor, d_pairs: tl.tensor, token_sums: tl.tensor, skip_sums: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, group: tl.tensor,
@@ -77,7 +76,6 @@ def pair_gradients(
 ) -> None:  # fmt: skip
     """Store dP and dL with their rows' norms. With one gate per head or none, also with decay and the columns' beta
     and norm. With a gate per channel, dP's diagonal goes to RUNNING instead."""
-    given = beta, beta_strides, log_decay, log_decay_strides, rate, dt_bias, beta_scale, lower_bound, dt_limit
     entry, head = tl.program_id(0).to(tl.int64), tl.program_id(0) % heads
     batch, token, count = find_chunk((cu_seqlens, sequences, total), tl.program_id(0) // heads, cfg)
     if count > 0:
@@ -86,7 +84,7 @@ def pair_gradients(
         row, column = tl.arange(0, cfg.chunk)[:, None], tl.arange(0, cfg.chunk)[None, :]
         q_norm = tl.load(column_at(columns, entry, scratch.QUERY_NORM, cfg))
         k_norm = tl.load(column_at(columns, entry, scratch.KEY_NORM, cfg))
-        strength, _ = gates.load_beta(given, place, cfg)
+        strength, _ = gates.load_beta(gate_inputs, place, cfg)
         d_scores = tl.zeros([cfg.chunk, cfg.chunk], tl.float32)
         d_overlaps = d_scores
         for first in range(0, cfg.values, cfg.value_block):
@@ -106,7 +104,7 @@ def pair_gradients(
         else:
             weights = k_norm[None, :]
             if cfg.gate == "head":
-                g, _, _ = gates.load_gates(given, place, None, cfg)
+                g, _, _ = gates.load_gates(gate_inputs, place, None, cfg)
                 weights = weights * tl.exp2(gates.pair_exponents(gates.head_sums(g, cfg), cfg))
             d_scores = tl.where(row >= column, d_scores * weights, 0.0)
             d_overlaps = tl.where(row > column, d_overlaps * weights, 0.0)
@@ -198,8 +196,8 @@ def _with_channel_gate(
 
 @triton.jit
 def _of_one_head(
-    key_side: tl.tuple, value_side: tl.tuple, given: tl.tuple, place: tl.tuple, kept: tl.tuple, buffers: tl.tuple,
-    part: tl.tensor, cfg: tl.constexpr,
+    key_side: tl.tuple, value_side: tl.tuple, gate_inputs: gates.Inputs, place: tl.tuple, kept: tl.tuple,
+    buffers: tl.tuple, part: tl.tensor, cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """A value head's share of dQ and dK, for one block of keys. Also stores its sums, and its gates' gradients."""
     q_rows, q_stride, k_rows, k_stride, keys = key_side
@@ -209,10 +207,10 @@ def _of_one_head(
     d_q, d_k, d_w, d_decay = _state_gradients(value_side, kept, keys, cfg)
     q = load_rows(q_rows, q_stride, count, keys, cfg.key_size, cfg)
     k = load_rows(k_rows, k_stride, count, keys, cfg.key_size, cfg)
-    strength, _ = gates.load_beta(given, place, cfg)
+    strength, _ = gates.load_beta(gate_inputs, place, cfg)
     d_decay *= tl.load(scratch.column_start(columns, entry, scratch.DECAY, cfg) + keys)
     if cfg.gate == "channel":
-        g, by_raw, by_rate = gates.load_gates(given, place, keys, cfg)
+        g, by_raw, by_rate = gates.load_gates(gate_inputs, place, keys, cfg)
         k_norm = tl.load(column_at(columns, entry, scratch.KEY_NORM, cfg))
         factors = (
             tl.load(column_at(columns, entry, scratch.QUERY_NORM, cfg))[:, None], k_norm[:, None],
@@ -248,8 +246,7 @@ def _of_one_head(
 @kernel("seqmix_chunked_key_gradients", "sequences", "total", "heads", "group")
 def key_gradients(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
-    beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
-    dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
+    gate_inputs: gates.Inputs,
     d_out: tl.tensor, d_out_strides: tl.tuple, d_v: tl.tensor, d_v_strides: tl.tuple,
     columns: tl.tensor, saved_v_new: tl.tensor, d_pairs: tl.tensor, token_sums: tl.tensor, states: tl.tensor,
     d_states: tl.tensor, d_queries: tl.tensor, d_keys: tl.tensor, d_log_decay: tl.tensor, d_log_decay_strides: tl.tuple,
@@ -257,7 +254,6 @@ def key_gradients(
     group: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gradients of q and k are contiguous. They are per value head, unless a program `sums_group`."""
-    given = beta, beta_strides, log_decay, log_decay_strides, rate, dt_bias, beta_scale, lower_bound, dt_limit
     members = group if cfg.sums_group else 1
     part, program, shares = (
         1 + tl.program_id(0) % (cfg.parts - 1),
@@ -281,7 +277,7 @@ def key_gradients(
             head = first_head + member
             place = batch, token, head, count
             value_side = _value_side(tensors, place, tile_id.to(tl.int64) * heads + head, cfg)
-            own_q, own_k = _of_one_head(key_side, value_side, given, place, kept, buffers, part, cfg)
+            own_q, own_k = _of_one_head(key_side, value_side, gate_inputs, place, kept, buffers, part, cfg)
             if cfg.sums_group:
                 d_q, d_k = d_q + own_q, d_k + own_k
             else:

@@ -90,8 +90,8 @@ def _add_pairs(
 
 @triton.jit
 def _decayed_products(
-    rows: tl.tuple, given: tl.tuple, place: tl.tuple, operands: tl.tensor, columns: tl.tensor, entry: tl.tensor,
-    cfg: tl.constexpr,
+    rows: tl.tuple, gate_inputs: gates.Inputs, place: tl.tuple, operands: tl.tensor, columns: tl.tensor,
+    entry: tl.tensor, cfg: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """As `plain_products`, with a decay per channel inside the sums. Also stores the operands and the decay."""
     q, q_stride, k, k_stride, count = rows
@@ -103,7 +103,7 @@ def _decayed_products(
         keys = first + tl.arange(0, cfg.key_block)
         q_tile = load_rows(q, q_stride, count, keys, cfg.key_size, cfg).to(tl.float32)
         k_tile = load_rows(k, k_stride, count, keys, cfg.key_size, cfg).to(tl.float32)
-        g, _, _ = gates.load_gates(given, place, keys, cfg)
+        g, _, _ = gates.load_gates(gate_inputs, place, keys, cfg)
         total, g = tl.sum(g, 0), gates.summable(g, cfg)
         before, after = gates.span_sums(column <= row, g, cfg), gates.span_sums(column > row, g, cfg)
         tl.store(operand_at(operands, entry, scratch.QUERY_IN, keys, cfg), narrow(q_tile * tl.exp2(before), cfg))
@@ -137,14 +137,12 @@ def _clear(states: tl.tensor, v_new: tl.tensor, entry: tl.tensor, cfg: tl.conste
 @kernel("seqmix_chunked_prepare", "sequences", "total", "heads")
 def prepare(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, scale: tl.tensor,
-    beta: tl.tensor, beta_strides: tl.tuple, log_decay: tl.tensor, log_decay_strides: tl.tuple, rate: tl.tensor,
-    dt_bias: tl.tensor, beta_scale: tl.tensor, lower_bound: tl.tensor, dt_limit: tl.tuple,
+    gate_inputs: gates.Inputs,
     squares: tl.tensor, columns: tl.tensor, operands: tl.tensor, states: tl.tensor, v_new: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, group: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one chunk of one q/k head, whose value heads share its products unless gates are per channel."""
-    given = beta, beta_strides, log_decay, log_decay_strides, rate, dt_bias, beta_scale, lower_bound, dt_limit
     tile_id, key_head = tl.program_id(0) // (heads // group), tl.program_id(0) % (heads // group)
     batch, token, count = find_chunk((cu_seqlens, sequences, total), tile_id, cfg)
     q, k = corner(q, q_strides, batch, token, key_head), corner(k, k_strides, batch, token, key_head)
@@ -156,9 +154,9 @@ def prepare(
         head = key_head * group + member
         entry = tile_id.to(tl.int64) * heads + head
         place = batch, token, head, count
-        strength, _ = gates.load_beta(given, place, cfg)
+        strength, _ = gates.load_beta(gate_inputs, place, cfg)
         if cfg.gate == "channel":
-            qk, kk, q_squares, k_squares = _decayed_products(rows, given, place, operands, columns, entry, cfg)
+            qk, kk, q_squares, k_squares = _decayed_products(rows, gate_inputs, place, operands, columns, entry, cfg)
         if cfg.normalize:
             q_norm, k_norm = scale * tl.rsqrt(q_squares + EPSILON), tl.rsqrt(k_squares + EPSILON)
         else:
@@ -166,7 +164,7 @@ def prepare(
         writing = strength * k_norm
         weights, since_start, until_end, decay = writing[None, :], 1.0, 1.0, 1.0
         if cfg.gate == "head":
-            g, _, _ = gates.load_gates(given, place, None, cfg)
+            g, _, _ = gates.load_gates(gate_inputs, place, None, cfg)
             sums = gates.head_sums(g, cfg)
             since_start, until_end, decay = gates.edge_decays(sums)
             weights *= tl.exp2(gates.pair_exponents(sums, cfg))

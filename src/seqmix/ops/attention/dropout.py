@@ -5,11 +5,13 @@ come from the seed through a full avalanche mixer. A pair's word then costs five
 Philox, and no two pairs share a word's bits, so any register layout can compute it.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from seqmix.runtime import checks
 from seqmix.runtime.plans.symbols import arithmetic
 
 MIX = (0x85EBCA6B, 0xC2B2AE35)  # the multipliers of MurmurHash3's finaliser
@@ -22,6 +24,26 @@ class Stream(NamedTuple):
 
     probability: float
     number: int
+
+
+@dataclass(kw_only=True, eq=False)
+class Dropout:
+    seed: Tensor | None = None  # two 32-bit words, as int64. None if nothing is dropped.
+    probability: float = 0.0
+
+    @property
+    def keep_scale(self) -> float:
+        return 1 / (1 - self.probability)
+
+    @property
+    def threshold(self) -> int:
+        return threshold(self.probability if self.seed is not None else 0.0)
+
+
+def checked_dropout(dropout: float) -> float:
+    if not 0 <= checks.check_number("dropout", dropout) < 1:
+        raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")
+    return float(dropout)
 
 
 def new_seed(device: torch.device, stream: int) -> Tensor:

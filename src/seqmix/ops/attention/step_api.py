@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqmix.ops.attention.api import Window, check_keys, checked_scores, checked_window
+from seqmix.ops.attention.api import check_keys
+from seqmix.ops.attention.masks import Window, WindowSize
 from seqmix.ops.attention.ops import STEP
-from seqmix.ops.attention.problem import FP8, MAX_HEAD_SIZE, Step
+from seqmix.ops.attention.problem import MAX_HEAD_SIZE, Step
 from seqmix.runtime import backends, checks, sequences
+from seqmix.softmax.kv_cache import KVCache
+from seqmix.softmax.scores import Scores
 
 
 def attention_step(
@@ -29,7 +32,7 @@ def attention_step(
     out: Tensor | None = None,
     causal: bool = True,
     scale: float | None = None,
-    window: Window = None,
+    window: WindowSize = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
@@ -66,71 +69,24 @@ def attention_step(
         check_keys(q, k, v)
         if k_cache is v_cache and k is not v and torch.compiler.is_compiling():  # which would write back only one
             raise ValueError("v_cache must not share memory with k_cache when k and v differ, got one tensor for both")
-    _check_caches(q, v, k_cache, v_cache)
+    cache = KVCache(
+        k=k, v=v, k_cache=k_cache, v_cache=v_cache, lengths=lengths, starts=starts, pages=pages, paged=slots is None
+    )
+    cache.check_tensors(q, MAX_HEAD_SIZE, MAX_HEAD_SIZE)
     if cu_seqlens is not None:
         checks.check_cu_seqlens("cu_seqlens", cu_seqlens, q.device, q.shape[0])
         if k is not None and k.shape[1] != q.shape[1]:
             raise ValueError(f"k must have a key for each of the {q.shape[1]} packed queries, got {k.shape[1]}")
-    count, device = sequences.count(q.shape[0], cu_seqlens), q.device
-    checks.check_tensor("lengths", lengths, device)
-    for name, indices in (("lengths", lengths), ("starts", starts), ("slots", slots)):
-        checks.check_integers(name, indices, device, "[sequences]", (count,))
-    if pages is not None:
-        checks.check_tensor("pages", pages, device)
-        checks.check_integers("pages", pages, device, "[sequences, most pages]", (count, *pages.shape[-1:]))
-        if slots is not None:
-            raise ValueError("slots must be None for a paged cache, got both slots and pages")
-    elif slots is not None:
-        pages = slots[:, None]
-    elif k_cache.shape[0] < count:
-        raise ValueError(f"k_cache must have a slot for each of {count} sequences, got {k_cache.shape[0]}")
+    count = sequences.count(q.shape[0], cu_seqlens)
+    cache.check_table(count, slots)
+    cache.set_scales(k_scale, v_scale)
+    checks.check_booleans("key_mask", key_mask, q.device, "[sequences, capacity]", (count, cache.capacity))
     checks.check_out(out, q, (*q.shape[:3], v_cache.shape[3]))
-    alibi_slopes, scale, softcap = checked_scores(q, count, alibi_slopes, sinks, scale, softcap)
-    k_scales, k_factor = _checked_scale("k_scale", k_scale, k_cache)
-    v_scales, v_factor = _checked_scale("v_scale", v_scale, v_cache)
-    left, right = checked_window(window)
+    scores = Scores(scale=scale, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks)
+    scores.check(q, count)
     step = Step(
-        q, k, v, k_cache, v_cache, out,
-        lengths, starts, pages, key_mask, cu_seqlens,
-        alibi_slopes, sinks,
-        k_scales, v_scales, k_factor, v_factor,
-        scale,
-        left, 0 if causal else right,
-        softcap,
-        slots is None,
-        backends.requested(backend),
+        q=q, cache=cache, scores=scores, window=Window.checked(window, causal), key_mask=key_mask,
+        cu_seqlens=cu_seqlens, out=out, backend=backends.requested(backend),
     )  # fmt: skip
-    checks.check_booleans("key_mask", key_mask, device, "[sequences, capacity]", (count, step.capacity))
     out, lse = STEP(step)
     return (out, lse) if return_lse else out
-
-
-def _check_caches(q: Tensor, v: Tensor | None, k_cache: Tensor, v_cache: Tensor) -> None:
-    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        checks.check_tensor(name, cache, q.device)
-        if cache.dtype != (FP8 if k_cache.dtype == FP8 else q.dtype):
-            raise TypeError(f"{name} must have the dtype of q, {q.dtype}, or both caches {FP8}, got {cache.dtype}")
-        if cache.dim() != 4 or min(cache.shape[1:]) == 0 or cache.shape[3] > MAX_HEAD_SIZE:
-            needed = f"[slots, capacity, heads, dim <= {MAX_HEAD_SIZE}]"
-            raise ValueError(f"{name} must have shape {needed}, got {list(cache.shape)}")
-        if v is not None:
-            checks.check_writable(name, cache)
-    heads, size = (v_cache if v is None else v).shape[2:]
-    checks.check_shape("k_cache", k_cache, "[slots, capacity, key heads, D]", (*k_cache.shape[:2], heads, q.shape[3]))
-    checks.check_shape("v_cache", v_cache, "[slots, capacity, key heads, DV]", (*k_cache.shape[:2], heads, size))
-    if q.shape[2] % heads != 0:
-        raise ValueError(f"q must have a multiple of the cache's {heads} heads, got {q.shape[2]}")
-
-
-def _checked_scale(name: str, scale: float | Tensor | None, cache: Tensor) -> tuple[Tensor | None, float]:
-    """As a tensor with one axis, and a number."""
-    if scale is None:
-        return None, 1.0
-    if cache.dtype != FP8:
-        raise ValueError(f"{name} needs a cache in {FP8}, got {cache.dtype}")
-    if isinstance(scale, Tensor):
-        checks.check_optional(name, scale, cache.device, "[], [1] or [key heads]", (), (1,), cache.shape[2:3])
-        return scale.reshape(-1), 1.0
-    if checks.check_number(name, scale) < checks.SMALLEST:
-        raise ValueError(f"{name} must be positive, got {scale}")
-    return None, float(scale)

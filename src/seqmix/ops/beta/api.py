@@ -18,4 +18,4 @@ def beta_sigmoid(x: Tensor, scale: float = 1.0, *, backend: str | None = None) -
         backend: "triton" or "eager", to force one.
     """
     checks.check_float("x", x)
-    return OPERATOR(Problem(x, checks.check_number("scale", scale, x), backends.requested(backend)))[0]
+    return OPERATOR(Problem(x=x, scale=checks.check_number("scale", scale, x), backend=backends.requested(backend)))[0]

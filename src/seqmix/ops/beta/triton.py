@@ -1,12 +1,14 @@
 """`beta_sigmoid` in Triton: y = scale sigmoid(x) and dx = dy scale sigmoid(x) sigmoid(-x), in float32."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import triton.language as tl
 
 from seqmix.ops.beta.problem import Problem
+from seqmix.runtime.plans.buffers import Array, Arrays
 from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.protocols import Gradients
 from seqmix.runtime.triton.launch import ceil_div, kernel, unsupported_dtype
 
 
@@ -34,15 +36,15 @@ def unsupported(p: Problem) -> str | None:
     return unsupported_dtype(p.x)
 
 
-def forward(plan: Plan, p: Problem, out: Any) -> None:
+def forward(plan: Plan, p: Problem, out: Array) -> None:
     _launch(plan, p, None, out)
 
 
-def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
+def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Array]) -> Arrays:
     return {"x": _launch(plan, p, plan.dense(grads[0]), p.new_gradient("x"))}
 
 
-def _launch(plan: Plan, p: Problem, d_y: Any, out: Any) -> Any:
+def _launch(plan: Plan, p: Problem, d_y: Array | None, out: Array) -> Array:
     cfg, size = _Config(), out.numel()
     plan.launch(_sigmoid, ceil_div(size, cfg.block), cfg, x=plan.dense(p.x), d_y=d_y, out=out, size=size, scale=p.scale)
     return out

@@ -7,7 +7,7 @@ from torch import Tensor
 from seqmix.ops.conv.ops import OPERATOR, STEP
 from seqmix.ops.conv.problem import MAX_DILATION, MAX_WIDTH, Problem, Step
 from seqmix.runtime import backends, checks
-from seqmix.runtime.slots import Places
+from seqmix.runtime.slots import StatePool
 
 
 def causal_conv(
@@ -42,15 +42,17 @@ def causal_conv(
     Returns:
         The output, with the shape and dtype of `x`; or (output, final state) with `return_state`.
     """
-    options = checked_options(x, weight, bias, activation, dilation)
+    dilation, silu = checked_options(x, weight, bias, activation, dilation)
     if cu_seqlens is not None:
         checks.check_cu_seqlens("cu_seqlens", cu_seqlens, x.device, x.shape[0])
     if seq_idx is not None:
         checks.check_integers("seq_idx", seq_idx, x.device, "[batch, time]", x.shape[:2])
         if cu_seqlens is not None or return_state:
             raise ValueError("seq_idx cannot go with cu_seqlens or return_state, got both")
-    tensors = x, weight, bias, initial_state, cu_seqlens, seq_idx
-    problem = Problem(*tensors, *options, bool(return_state), backends.requested(backend))
+    problem = Problem(
+        x=x, weight=weight, bias=bias, cu_seqlens=cu_seqlens, dilation=dilation, silu=silu, initial_state=initial_state,
+        seq_idx=seq_idx, return_state=bool(return_state), backend=backends.requested(backend),
+    )  # fmt: skip
     meaning = "[sequences, (width - 1) * dilation, channels]"
     checks.check_optional("initial_state", initial_state, x.device, meaning, problem.state_shape)
     results = OPERATOR(problem)
@@ -80,14 +82,20 @@ def causal_conv_step(
     least (width - 1) * dilation. The slots, the snapshots and `out` are as in `delta_rule_step`, and the rest as in
     `causal_conv`.
     """
-    options = checked_options(x, weight, bias, activation, dilation)
+    dilation, silu = checked_options(x, weight, bias, activation, dilation)
     checks.check_float("state", state, x.device)
     checks.check_out(out, x, x.shape)
-    places = Places(slots, token_slots, cu_seqlens, initial_slots, snapshot_counts, snapshot_slots)
-    step = Step(x, weight, bias, state, out, *places, *options, backends.requested(backend))
+    pool = StatePool(
+        state=state, slots=slots, token_slots=token_slots, initial_slots=initial_slots, snapshot_counts=snapshot_counts,
+        snapshot_slots=snapshot_slots,
+    )  # fmt: skip
+    step = Step(
+        x=x, weight=weight, bias=bias, cu_seqlens=cu_seqlens, dilation=dilation, silu=silu, pool=pool, out=out,
+        backend=backends.requested(backend),
+    )  # fmt: skip
     if state.dim() != 3 or state.shape[1] < step.reach or state.shape[2] != x.shape[2]:
         raise ValueError(f"state must have shape [slots, {step.reach} or more, {x.shape[2]}], got {list(state.shape)}")
-    places.check(state, x)
+    pool.check(x, cu_seqlens)
     return STEP(step)[0]
 
 

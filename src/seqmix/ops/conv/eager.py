@@ -1,6 +1,6 @@
 """The causal convolution in PyTorch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 from seqmix.ops.conv.problem import Problem, Step
 from seqmix.runtime import sequences
 from seqmix.runtime.precision import wide
-from seqmix.runtime.slots import Pool
+from seqmix.runtime.protocols import Gradients
+from seqmix.runtime.slots import EagerBatch
 
 
 def unsupported(p: Problem | Step) -> str | None:
@@ -28,7 +29,7 @@ def forward(p: Problem) -> list[Tensor]:
     return [out, final]
 
 
-def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tensor]:
+def backward(p: Problem, kept: Sequence[Tensor], grads: Gradients[Tensor]) -> dict[str, Tensor]:
     found = {name: p.new_gradient(name).zero_() for name in ("x", "initial_state") if name in p.differentiable}
     weight = p.weight.to(wide(p.x))
     d_weight, d_bias = weight.new_zeros(weight.shape), weight.new_zeros(len(weight))
@@ -52,8 +53,8 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
 def step(p: Step, out: Tensor) -> None:
     if p.cu_seqlens is not None:
         out.zero_()
-    for pool in Pool.each(p):
-        where, kept = pool.tokens(0, pool.length), p.state.shape[1]
+    for pool in EagerBatch.each(p):
+        where, kept = pool.tokens(0, pool.length), p.pool.state.shape[1]
         history = torch.cat([pool.read().to(wide(p.x)), p.x[where]], 1)
         for count, slots in pool.stores:
             pool.write(slots, history[:, count : count + kept])

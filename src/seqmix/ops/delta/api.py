@@ -5,10 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from seqmix.chunked import arguments
-from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE, Problem, Step
+from seqmix.chunked.gates import Gate, Update
+from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.ops.delta.ops import OPERATOR, STEP
+from seqmix.ops.delta.problem import DeltaRule, Problem, Step
 from seqmix.runtime import backends, checks
-from seqmix.runtime.slots import Places
+from seqmix.runtime.slots import StatePool
 
 
 def delta_rule(
@@ -66,11 +68,16 @@ def delta_rule(
     q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
     check_tokens(q, k, v, beta, log_decay)
     arguments.check_sequences(q, v, initial_state, cu_seqlens)
-    lower_bound = _checked_raw_gate(log_decay, A_log, dt_bias, lower_bound)
-    options = _checked_options(q, scale, normalize_qk, beta_logits, beta_scale, lower_bound)
-    tensors = q, k, v, beta, log_decay, A_log, None, dt_bias, None, initial_state
-    flags = bool(return_state), arguments.saves(tensors, recompute), checks.deterministic(deterministic)
-    results = OPERATOR(Problem(*tensors, cu_seqlens, *options, *flags, backends.requested(backend)))
+    gate = Gate(log_decay=log_decay, A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound)
+    gate.check()
+    rule = DeltaRule(update=Update.checked(beta, beta_logits, beta_scale), gate=gate, normalize_qk=bool(normalize_qk))
+    tensors = q, k, v, beta, log_decay, A_log, dt_bias, initial_state
+    problem = Problem(
+        q=q, k=k, v=v, rule=rule, cu_seqlens=cu_seqlens, scale=arguments.checked_scale(scale, q),
+        initial_state=initial_state, return_state=bool(return_state), save=arguments.saves(tensors, recompute),
+        deterministic=checks.deterministic(deterministic), backend=backends.requested(backend),
+    )  # fmt: skip
+    results = OPERATOR(problem)
     return (results[0], results[1]) if return_state else results[0]
 
 
@@ -114,12 +121,19 @@ def delta_rule_step(
     """
     q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
     check_tokens(q, k, v, beta, log_decay)
-    places = Places(slots, token_slots, cu_seqlens, initial_slots, snapshot_counts, snapshot_slots)
-    arguments.check_step(q, v, state, out, places)
-    lower_bound = _checked_raw_gate(log_decay, A_log, dt_bias, lower_bound)
-    options = _checked_options(q, scale, normalize_qk, beta_logits, beta_scale, lower_bound)
-    tensors = q, k, v, beta, log_decay, A_log, None, dt_bias, None, state, out
-    return STEP(Step._make((*tensors, *places, *options, backends.requested(backend))))[0]
+    gate = Gate(log_decay=log_decay, A_log=A_log, dt_bias=dt_bias, lower_bound=lower_bound)
+    gate.check()
+    rule = DeltaRule(update=Update.checked(beta, beta_logits, beta_scale), gate=gate, normalize_qk=bool(normalize_qk))
+    pool = StatePool(
+        state=state, slots=slots, token_slots=token_slots, initial_slots=initial_slots, snapshot_counts=snapshot_counts,
+        snapshot_slots=snapshot_slots,
+    )  # fmt: skip
+    arguments.check_step(q, v, pool, cu_seqlens, out)
+    step = Step(
+        q=q, k=k, v=v, rule=rule, cu_seqlens=cu_seqlens, scale=arguments.checked_scale(scale, q), pool=pool, out=out,
+        backend=backends.requested(backend),
+    )  # fmt: skip
+    return STEP(step)[0]
 
 
 def check_tokens(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor | None) -> None:
@@ -128,38 +142,3 @@ def check_tokens(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tenso
     checks.check_shape("beta", beta, "[batch, time, value heads]", per_token)
     meaning = "[batch, time, value heads] or [batch, time, value heads, K]"
     checks.check_optional("log_decay", log_decay, device, meaning, per_token, (*per_token, key_size))
-
-
-def _checked_options(
-    q: Tensor, scale: float | None, normalize_qk: bool, beta_logits: bool, beta_scale: float, lower_bound: float | None
-) -> tuple[bool, float | None, bool, float | None, float | None, bool, None, None]:
-    """A problem's fields from `is_delta` to `most_dt`."""
-    if not beta_logits and beta_scale != 1:
-        raise ValueError(f"beta_scale applies to logits and needs beta_logits=True, got beta_scale={beta_scale}")
-    scale = None if scale is None else checks.check_number("scale", scale, q)
-    of_logits = checks.check_number("beta_scale", beta_scale) if beta_logits else None
-    return True, scale, bool(normalize_qk), of_logits, lower_bound, False, None, None
-
-
-def _checked_raw_gate(
-    raw: Tensor | None, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None
-) -> float | None:
-    if A_log is None:
-        if dt_bias is not None or lower_bound is not None:
-            name = "lower_bound" if dt_bias is None else "dt_bias"
-            raise ValueError(f"{name} is part of the gate formula and needs A_log, got A_log=None")
-        return None
-    if raw is None:
-        raise ValueError("A_log needs the raw gates in log_decay, got log_decay=None")
-    heads = raw.shape[2]
-    checks.check_optional("A_log", A_log, raw.device, "[value heads]", (heads,))
-    if raw.dim() == 3:
-        checks.check_optional("dt_bias", dt_bias, raw.device, "[value heads]", (heads,))
-    else:
-        shapes = (heads, raw.shape[3]), (heads * raw.shape[3],)
-        checks.check_optional("dt_bias", dt_bias, raw.device, "[value heads, K], or flat", *shapes)
-    if lower_bound is None:
-        return None
-    if checks.check_number("lower_bound", lower_bound, raw) >= 0:
-        raise ValueError(f"lower_bound must be negative, got {lower_bound}")
-    return float(lower_bound)

@@ -1,6 +1,7 @@
 """The delta rule and its step as PyTorch operators."""
 
-from seqmix.chunked.problem import PORTABLE, Problem, Step
+from seqmix.chunked.problem import PORTABLE
+from seqmix.ops.delta.problem import Problem, Step
 from seqmix.runtime.operator import Operator
 from seqmix.runtime.step import StepOperator
 

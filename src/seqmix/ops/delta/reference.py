@@ -1,8 +1,11 @@
 """The definition of the delta rule, one token at a time, in the dtype of its inputs."""
 
+from typing import Any
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from seqmix.chunked.gates import Gate
 
 
 def delta_rule(
@@ -17,11 +20,9 @@ def delta_rule(
     normalize_qk: bool = False,
     beta_logits: bool = False,
     beta_scale: float = 1.0,
-    A_log: Tensor | None = None,
-    dt_bias: Tensor | None = None,
-    lower_bound: float | None = None,
+    **formula: Any,
 ) -> tuple[Tensor, Tensor]:
-    """Return the output and the final state of a dense batch."""
+    """Return the output and the final state of a dense batch. `formula` has the other fields of a `Gate`."""
     (batch, _, heads, value_size), key_size = v.shape, q.shape[3]
     if normalize_qk:
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
@@ -29,10 +30,7 @@ def delta_rule(
     q = q * (key_size**-0.5 if scale is None else scale)
     beta = beta_scale * beta.sigmoid() if beta_logits else beta
     g = torch.zeros_like(beta) if log_decay is None else log_decay
-    g = g[..., None] if g.dim() == 3 else g
-    if A_log is not None:
-        rate, x = A_log.exp()[:, None], g if dt_bias is None else g + dt_bias.reshape(heads, -1)
-        g = -rate * F.softplus(x, threshold=50) if lower_bound is None else lower_bound * (rate * x).sigmoid()
+    g = Gate(**formula).evaluate(g[..., None] if g.dim() == 3 else g, lambda x: x.reshape(heads, -1))
 
     state = v.new_zeros(batch, heads, key_size, value_size) if initial_state is None else initial_state
     outputs = []

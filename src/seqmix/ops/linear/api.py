@@ -1,16 +1,17 @@
 """`seqmix.linear_attention` and `seqmix.linear_attention_step`."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from seqmix.chunked import arguments
-from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE, Problem, Step
+from seqmix.chunked.gates import Discretization
+from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.ops.linear.ops import OPERATOR, STEP
+from seqmix.ops.linear.problem import LinearRule, Problem, Step
 from seqmix.runtime import backends, checks
-from seqmix.runtime.slots import Places
+from seqmix.runtime.slots import StatePool
 
 
 def linear_attention(
@@ -47,10 +48,10 @@ def linear_attention(
         scale: K ** -0.5 by default.
         initial_state: [sequences, HV, K, V]. Zero by default, and never modified.
         return_state: also return the final state, in float32 (float64 for float64 inputs).
-        A: [HV], at most 0, for Mamba-2 and in place of `log_decay`. `beta` then holds the raw dt, from which comes a
-            step. That step serves as beta, and the log decay is `A * step`.
-        dt_bias, dt_softplus, dt_limit: the step is dt plus `dt_bias` [HV], then its softplus if asked for, and then
-            clamped to `dt_limit`, a pair (least, most).
+        A: [HV], at most 0, for Mamba-2 and in place of `log_decay`. `beta` then holds the raw time steps, from which
+            comes dt. dt serves as beta, and the log decay is `A * dt`.
+        dt_bias, dt_softplus, dt_limit: dt is the raw value plus `dt_bias` [HV], then its softplus if asked for, and
+            then clamped to `dt_limit`, a pair (min, max).
         D: [HV] or [HV, V]. Zero by default.
         cu_seqlens: the boundaries [sequences + 1] of a packed batch, whose batch size is 1.
         recompute: keep only the inputs for the backward, which then computes the chunk states again.
@@ -64,10 +65,14 @@ def linear_attention(
     q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
     check_tokens(q, k, v, log_decay, beta, A, dt_bias, D)
     arguments.check_sequences(q, v, initial_state, cu_seqlens)
-    options = checked_options(q, scale, A, dt_softplus, dt_limit)
-    tensors = q, k, v, beta, log_decay, None, A, dt_bias, D, initial_state
-    flags = bool(return_state), arguments.saves(tensors, recompute), checks.deterministic(deterministic)
-    results = OPERATOR(Problem(*tensors, cu_seqlens, *options, *flags, backends.requested(backend)))
+    rule = _rule(log_decay, beta, Discretization.checked(beta, A, dt_bias, dt_softplus, dt_limit), D)
+    tensors = q, k, v, beta, log_decay, A, dt_bias, D, initial_state
+    problem = Problem(
+        q=q, k=k, v=v, rule=rule, cu_seqlens=cu_seqlens, scale=arguments.checked_scale(scale, q),
+        initial_state=initial_state, return_state=bool(return_state), save=arguments.saves(tensors, recompute),
+        deterministic=checks.deterministic(deterministic), backend=backends.requested(backend),
+    )  # fmt: skip
+    results = OPERATOR(problem)
     return (results[0], results[1]) if return_state else results[0]
 
 
@@ -100,11 +105,17 @@ def linear_attention_step(
     """
     q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
     check_tokens(q, k, v, log_decay, beta, A, dt_bias, D)
-    places = Places(slots, token_slots, cu_seqlens, initial_slots, snapshot_counts, snapshot_slots)
-    arguments.check_step(q, v, state, out, places)
-    options = checked_options(q, scale, A, dt_softplus, dt_limit)
-    tensors = q, k, v, beta, log_decay, None, A, dt_bias, D, state, out
-    return STEP(Step._make((*tensors, *places, *options, backends.requested(backend))))[0]
+    rule = _rule(log_decay, beta, Discretization.checked(beta, A, dt_bias, dt_softplus, dt_limit), D)
+    pool = StatePool(
+        state=state, slots=slots, token_slots=token_slots, initial_slots=initial_slots, snapshot_counts=snapshot_counts,
+        snapshot_slots=snapshot_slots,
+    )  # fmt: skip
+    arguments.check_step(q, v, pool, cu_seqlens, out)
+    step = Step(
+        q=q, k=k, v=v, rule=rule, cu_seqlens=cu_seqlens, scale=arguments.checked_scale(scale, q), pool=pool, out=out,
+        backend=backends.requested(backend),
+    )  # fmt: skip
+    return STEP(step)[0]
 
 
 def check_tokens(
@@ -118,27 +129,14 @@ def check_tokens(
     checks.check_optional("A", A, device, "[value heads]", per_head)
     checks.check_optional("dt_bias", dt_bias, device, "[value heads]", per_head)
     checks.check_optional("D", D, device, "[value heads] or [value heads, V]", per_head, v.shape[2:])
-    if A is None and dt_bias is not None:
-        raise ValueError("dt_bias is part of Mamba's dt and needs A, got A=None")
     if A is not None and (beta is None or log_decay is not None):
         got = "beta=None" if beta is None else "log_decay too"
         raise ValueError(f"A needs the raw dt in beta, and takes the place of log_decay, got {got}")
 
 
-def checked_options(
-    q: Tensor, scale: float | None, A: Tensor | None, dt_softplus: bool, dt_limit: Sequence[float] | None
-) -> tuple[bool, float | None, bool, None, None, bool, float | None, float | None]:
-    """A problem's fields from `is_delta` to `most_dt`."""
-    if A is None and (dt_softplus or dt_limit is not None):
-        raise ValueError(
-            f"{'dt_softplus' if dt_softplus else 'dt_limit'} is part of Mamba's dt and needs A, got A=None"
-        )
-    least = most = None
-    if dt_limit is not None:
-        if not isinstance(dt_limit, (tuple, list)) or len(dt_limit) != 2:
-            raise TypeError(f"dt_limit must be a pair (least, most), got {dt_limit!r}")
-        least, most = (float(x) if x in (-math.inf, math.inf) else checks.check_number("dt_limit", x) for x in dt_limit)
-        if least > most or least == math.inf or most == -math.inf:
-            raise ValueError(f"dt_limit must be (least, most) with room for a step between them, got {dt_limit}")
-    scale = None if scale is None else checks.check_number("scale", scale, q)
-    return False, scale, False, None, None, bool(dt_softplus), least, most
+def _rule(
+    log_decay: Tensor | None, beta: Tensor | None, discretization: Discretization, D: Tensor | None
+) -> LinearRule:
+    """With A, the caller's `beta` was dt."""
+    beta = beta if discretization.A is None else None
+    return LinearRule(beta=beta, log_decay=log_decay, discretization=discretization, D=D)

@@ -1,6 +1,7 @@
 """Linear attention and its step as PyTorch operators."""
 
-from seqmix.chunked.problem import PORTABLE, Problem, Step
+from seqmix.chunked.problem import PORTABLE
+from seqmix.ops.linear.problem import Problem, Step
 from seqmix.runtime.operator import Operator
 from seqmix.runtime.step import StepOperator
 

@@ -3,14 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-
-def mamba_dt(dt: Tensor, bias: Tensor | None, softplus: bool | None, limit: Sequence[float] | None) -> Tensor:
-    dt = dt if bias is None else dt + bias
-    dt = F.softplus(dt, threshold=50) if softplus else dt
-    return dt if limit is None else dt.clamp(*limit)
+from seqmix.chunked.gates import mamba_dt
 
 
 def linear_attention(

@@ -42,5 +42,8 @@ def gated_rms_norm(
     size = 0 if group_size is None else checks.checked_integer("group_size", group_size, 1, None)
     if size and x.shape[-1] % size:
         raise ValueError(f"group_size must divide the {x.shape[-1]} channels of x, got {group_size}")
-    options = activation == "silu", float(eps), size, not norm_before_gate
-    return OPERATOR(Problem(x, gate, weight, *options, backends.requested(backend)))[0]
+    problem = Problem(
+        x=x, gate=gate, weight=weight, silu=activation == "silu", eps=float(eps), group_size=size,
+        gate_first=not norm_before_gate, backend=backends.requested(backend),
+    )  # fmt: skip
+    return OPERATOR(problem)[0]

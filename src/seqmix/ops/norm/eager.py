@@ -1,9 +1,12 @@
 """The gated RMS norm in PyTorch."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from seqmix.ops.norm.problem import Problem
 from seqmix.runtime.precision import wide
+from seqmix.runtime.protocols import Gradients
 
 
 def unsupported(p: Problem) -> str | None:
@@ -15,7 +18,7 @@ def forward(p: Problem) -> list[Tensor]:
     return [p.new_results()[0].copy_(normed.mul_(p.weight) if p.gate_first else normed.mul_(p.weight).mul_(activated))]
 
 
-def backward(p: Problem, kept: list[Tensor], grads: list[Tensor]) -> dict[str, Tensor]:
+def backward(p: Problem, kept: Sequence[Tensor], grads: Gradients[Tensor]) -> dict[str, Tensor]:
     normed, inverse_rms, activated, sigmoid = _parts(p)
     gate = p.gate.to(normed.dtype)
     slope = sigmoid * (-gate).sigmoid()

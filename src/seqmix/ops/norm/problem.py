@@ -1,13 +1,16 @@
 """A checked call of the gated RMS norm."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from seqmix.runtime.sequences import Packing
+from seqmix.runtime import protocols
 
 
-class Problem(NamedTuple):
+@dataclass(kw_only=True, eq=False)
+class Problem(protocols.Problem):
+    LEAD = "x"
+
     x: Tensor
     gate: Tensor
     weight: Tensor
@@ -22,23 +25,5 @@ class Problem(NamedTuple):
         """The channels that share a mean."""
         return self.group_size or self.x.shape[-1]
 
-    @property
-    def differentiable(self) -> list[str]:
-        return ["x", "gate", "weight"]
-
-    @property
-    def packings(self) -> list[Packing]:
-        return []
-
     def new_results(self) -> list[Tensor]:
-        return [self.new_gradient("x")]
-
-    def new_gradient(self, name: str) -> Tensor:
-        x = getattr(self, name)
-        return x.new_empty(x.shape)
-
-    def check_extent(self) -> None:
-        """Every size is allowed."""
-
-    def check_values(self) -> None:
-        """Every value is allowed."""
+        return [self.x.new_empty(self.x.shape)]

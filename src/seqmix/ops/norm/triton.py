@@ -7,6 +7,7 @@ x anyway. Tensors are seen as [tokens, heads, dim], so a slice of a fused projec
 is a head with weights of its own, and a tile keeps to one.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,10 @@ import triton
 import triton.language as tl
 
 from seqmix.ops.norm.problem import Problem
-from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.buffers import Array, Arrays
+from seqmix.runtime.plans.plan import Arguments, Plan
 from seqmix.runtime.plans.symbols import sym_min
+from seqmix.runtime.protocols import Gradients
 from seqmix.runtime.triton.launch import ceil_div, kernel, power_of_two, unsupported_dtype
 from seqmix.runtime.triton.sums import sum_shares
 
@@ -108,13 +111,13 @@ def unsupported(p: Problem) -> str | None:
     return unsupported_dtype(p.x)
 
 
-def forward(plan: Plan, p: Problem, out: Any) -> None:
+def forward(plan: Plan, p: Problem, out: Array) -> None:
     cfg = _config(p, _FORWARD_TILE)
     shared = _shared_arguments(plan, p, cfg)
     plan.launch(_normalize, ceil_div(shared["rows"], cfg.rows * cfg.groups) * cfg.groups, cfg, out=out, **shared)
 
 
-def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
+def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Array]) -> Arrays:
     found, cfg = {name: p.new_gradient(name) for name in p.differentiable}, _config(p, _BACKWARD_TILE)
     shared, resident = _shared_arguments(plan, p, cfg), plan.gpu.processors * max(384 // cfg.warps**2, 1)
     for_each_group = sym_min(ceil_div(shared["rows"], cfg.rows * cfg.groups), max(resident // cfg.groups, 1))
@@ -124,7 +127,7 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
         d_gate=found["gate"], shares=shares, **shared,
     )  # fmt: skip
     sum_shares(plan, shares, found["weight"])
-    return found
+    return dict(found)
 
 
 def _config(p: Problem, elements: int) -> _Config:
@@ -133,13 +136,13 @@ def _config(p: Problem, elements: int) -> _Config:
     return _Config(size, padded, rows, p.silu, p.gate_first, groups, min(max(padded // 512, 4), 16))
 
 
-def _shared_arguments(plan: Plan, p: Problem, cfg: _Config) -> dict[str, Any]:
+def _shared_arguments(plan: Plan, p: Problem, cfg: _Config) -> Arguments:
     x, gate = _by_heads(plan, p.x, cfg), _by_heads(plan, p.gate, cfg)
     tokens, heads, _ = x.shape
     return {"x": x, "gate": gate, "weight": plan.dense(p.weight), "eps": p.eps, "rows": tokens * heads, "heads": heads}
 
 
-def _by_heads(plan: Plan, x: Any, cfg: _Config) -> Any:
+def _by_heads(plan: Plan, x: Array, cfg: _Config) -> Any:
     """`x` as [tokens, heads, dim], with its last axis contiguous."""
     x = x if x.stride()[-1] == 1 else plan.dense(x)
     if cfg.groups > 1:

@@ -55,8 +55,12 @@ def scan(
         return results if return_state else results[0]
     gates, dim = checked_gates(gates, inputs, dim)
     _check_sequences(inputs, dim, initial_state, cu_seqlens)
-    flags = bool(reverse), bool(log_gates), bool(return_state), checks.deterministic(deterministic)
-    out, *rest = OPERATOR(Problem(gates, inputs, initial_state, cu_seqlens, dim, *flags, backends.requested(backend)))
+    problem = Problem(
+        gates=gates, inputs=inputs, initial_state=initial_state, cu_seqlens=cu_seqlens, dim=dim, reverse=bool(reverse),
+        log_gates=bool(log_gates), return_state=bool(return_state), deterministic=checks.deterministic(deterministic),
+        backend=backends.requested(backend),
+    )  # fmt: skip
+    out, *rest = OPERATOR(problem)
     return (out, rest[0]) if return_state else out
 
 

@@ -1,6 +1,6 @@
 """The scan in PyTorch: linear work and memory, in a logarithmic number of steps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from seqmix.ops.scan.problem import Problem
 from seqmix.runtime import sequences
 from seqmix.runtime.precision import wide, widest
+from seqmix.runtime.protocols import Gradients
 
 _MOST_POWER = 2**29  # so that a sum of three fits 32 bits
 
@@ -29,7 +30,7 @@ def forward(p: Problem) -> list[Tensor]:
     return [out, final]
 
 
-def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tensor]:
+def backward(p: Problem, kept: Sequence[Tensor], grads: Gradients[Tensor]) -> dict[str, Tensor]:
     found = {name: p.new_gradient(name).zero_() for name in p.differentiable}
     for batch in _batches(p):
         gates, d_out = batch.gates(), batch.read(grads[0])

@@ -1,14 +1,13 @@
 """A checked call of the scan."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from seqmix.runtime import checks, sequences
+from seqmix.runtime import checks, protocols, sequences
 from seqmix.runtime.plans.buffers import contiguous_strides
 from seqmix.runtime.precision import wide
-from seqmix.runtime.registration import present
 
 
 def state_shape(inputs: Tensor, dim: int, cu_seqlens: Tensor | None) -> list[int]:
@@ -18,7 +17,10 @@ def state_shape(inputs: Tensor, dim: int, cu_seqlens: Tensor | None) -> list[int
     return shape
 
 
-class Problem(NamedTuple):
+@dataclass(kw_only=True, eq=False)
+class Problem(protocols.Problem):
+    LEAD = "gates"
+
     gates: Tensor  # of the shape of `inputs`
     inputs: Tensor
     initial_state: Tensor | None
@@ -29,10 +31,6 @@ class Problem(NamedTuple):
     return_state: bool
     deterministic: bool
     backend: str
-
-    @property
-    def differentiable(self) -> list[str]:
-        return present(self, "gates", "inputs", "initial_state")
 
     @property
     def packings(self) -> list[sequences.Packing]:
@@ -50,9 +48,6 @@ class Problem(NamedTuple):
 
     def check_extent(self) -> None:
         checks.check_extent("inputs", sequences.count(1, self.cu_seqlens), self.inputs.shape[self.dim])
-
-    def check_values(self) -> None:
-        sequences.check_packings(self)
 
     def _like_inputs(self, dtype: torch.dtype) -> Tensor:
         """With no gaps, and with up to three axes in the order of `inputs` in memory. More axes are merged."""

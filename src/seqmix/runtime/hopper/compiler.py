@@ -1,6 +1,7 @@
 """Compiling CUDA C++ for sm_90a with NVRTC, through a cache on disk. It needs no GPU, nvcc or toolkit header."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import tempfile
@@ -9,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from seqmix.runtime.plans.plan import CompileError
+
 INCLUDE = Path(__file__).parent / "include"
 _OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v")
 _DIGEST_BYTES = 32
-
-
-class CompileError(RuntimeError):
-    """NVRTC is missing, or refused the source."""
+_OLDEST_VERSION = [12, 0]  # with sm_90a
+failures: list[str] = []  # of the kernels that this process has tried to compile
 
 
 class Source(NamedTuple):
@@ -30,6 +31,20 @@ class Source(NamedTuple):
         folders = INCLUDE, *self.include, self.path.parent
         found = {path.name: path.read_bytes() for folder in folders for path in sorted(folder.glob("*.cuh"))}
         return found | {"arguments.cuh": self.arguments.encode()}
+
+
+def unavailable() -> str | None:
+    """Why NVRTC cannot serve, as far as is known without compiling anything."""
+    return failures[0] if failures else _not_installed()
+
+
+@functools.cache
+def _not_installed() -> str | None:
+    try:
+        version = _call("nvrtcVersion")
+    except CompileError as error:
+        return str(error)
+    return None if version >= _OLDEST_VERSION else f"it needs NVRTC 12 or later, got {version[0]}.{version[1]}"
 
 
 def cache_folder() -> Path:

@@ -8,6 +8,7 @@ import functools
 import operator
 import struct
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import torch
 from seqmix.runtime.hopper import compiler, driver
 from seqmix.runtime.hopper.structs import Struct
 from seqmix.runtime.plans.buffers import Array
-from seqmix.runtime.plans.plan import Launch, Plan
+from seqmix.runtime.plans.plan import Arguments, CompileError, Launch, Plan
 from seqmix.runtime.plans.symbols import code_of
 from seqmix.runtime.plans.writer import Writer
 from seqmix.runtime.workers import CompilePool
@@ -34,7 +35,7 @@ _pack_place = struct.Struct("P3qi").pack
 class InRows(NamedTuple):
     """The value of a `Tensor` of which TMA moves so many tokens at a time. A bare buffer moves 64."""
 
-    x: Any
+    x: Array | None
     rows: int
 
 
@@ -48,19 +49,30 @@ class Kernel:
         defined = tuple(f"{macro}={int(x) if isinstance(x, bool) else x}" for macro, x in macros.items())
         self.source = compiler.Source(path, defined, arguments.header(), include)
         self._pack = struct.Struct(arguments.format()).pack
+        self._compiling: Future[bytes] | None = None
         self._loaded: dict[int, Callable[[int, int, bytes], None]] = {}
 
-    @functools.cached_property
-    def code(self) -> bytes:
-        return compiler.cubin(self.source)
+    def start_compiling(self) -> Future[bytes]:
+        if self._compiling is None:
+            pool = CompilePool(1)
+            self._compiling = pool.submit(self._compile)
+            pool.shutdown(wait=False)
+        return self._compiling
+
+    def _compile(self) -> bytes:
+        try:
+            return compiler.cubin(self.source)
+        except CompileError as error:
+            compiler.failures.append(str(error))
+            raise
 
     def load(self, index: int) -> Callable[[int, int, bytes], None]:
         if index not in self._loaded:
-            shared_bytes, threads = needs(self.code)
-            self._loaded[index] = driver.load(index, self.code, self.name, threads, shared_bytes)
+            shared_bytes, threads = needs(code := self.start_compiling().result())
+            self._loaded[index] = driver.load(index, code, self.name, threads, shared_bytes)
         return self._loaded[index]
 
-    def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def bind(self, arguments: Arguments) -> Arguments:
         return self.arguments.bind(arguments)
 
     def statement(self, launch: Launch, writer: Writer) -> str:
@@ -83,26 +95,12 @@ def needs(code: bytes) -> tuple[int, ...]:
     return struct.unpack_from("2I", code, code.index(b"seqmix needs") + 16)
 
 
-def compile_side_by_side(*kernels: Kernel) -> str | None:
-    """Returns the reason if that fails."""
-    try:
-        with CompilePool(len(kernels)) as pool:
-            for kernel, code in zip(kernels, pool.map(compiler.cubin, [kernel.source for kernel in kernels])):
-                kernel.code = code
-    except compiler.CompileError as error:
-        return str(error)
-    return None
-
-
-uncompilable = functools.cache(compile_side_by_side)
-
-
-def integers(plan: Plan, x: Array | None) -> dict[str, Any]:
+def integers(plan: Plan, x: Array | None) -> Arguments:
     """The value of INTEGERS."""
     return {"data": plan.dense(x), "wide": x is not None and x.dtype == torch.int64}
 
 
-def numbers(plan: Plan, x: Array | None) -> dict[str, Any]:
+def numbers(plan: Plan, x: Array | None) -> Arguments:
     """The value of NUMBERS, for a contiguous copy if need be."""
     dtype = x.dtype if x is not None and x.dtype in NUMBER_DTYPES else torch.float32
     return {"data": plan.dense(x, dtype), "format": NUMBER_DTYPES.index(dtype)}
@@ -116,12 +114,13 @@ def suits_tma(x: Array) -> bool:
     return (x.data_ptr() | (strides[0] | strides[1] | strides[2]) * x.element_size()) % TMA_ALIGNMENT == 0
 
 
-def for_tma(plan: Plan, x: Array) -> Any:
+def for_tma(plan: Plan, x: Array) -> Array:
     return x if suits_tma(x) else plan.copy(x)
 
 
 def _tensor_code(value: InRows, writer: Writer) -> str:
     x, rows = value
+    assert not isinstance(x, torch.Tensor), "a plan holds buffers"
     if x is None or not all(size > 0 for size in x.shape):
         return 'b""'  # which packs as zeros
     given = ", ".join(code_of(n) for n in (*x.shape, *x.strides[:3], rows, x.dtype == torch.float16))

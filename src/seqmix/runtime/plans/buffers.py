@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from seqmix.runtime.plans.symbols import Scope
+from seqmix.runtime.plans.symbols import Scope, Size
 
 
 @dataclass(eq=False)
@@ -17,13 +16,13 @@ class Memory:
 
     name: str
     dtype: torch.dtype
-    shape: tuple[Any, ...]
-    strides: tuple[Any, ...]
-    address: Any = None
-    saved_at: Any = None  # its first byte in what the forward saves for the backward, if it lies there
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    address: Size | None = None
+    saved_at: Size | None = None  # its first byte in what the forward saves for the backward, if it lies there
 
     @property
-    def nbytes(self) -> Any:
+    def nbytes(self) -> Size:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
@@ -34,8 +33,8 @@ class Buffer:
     memory: Memory
     device: torch.device
     dtype: torch.dtype
-    shape: tuple[Any, ...]
-    strides: tuple[Any, ...]
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
 
     @classmethod
     def whole(cls, memory: Memory, device: torch.device) -> "Buffer":
@@ -58,16 +57,16 @@ class Buffer:
     def dim(self) -> int:
         return len(self.shape)
 
-    def numel(self) -> Any:
+    def numel(self) -> Size:
         return math.prod(self.shape)
 
     def element_size(self) -> int:
         return self.dtype.itemsize
 
-    def stride(self) -> tuple[Any, ...]:
+    def stride(self) -> tuple[Size, ...]:
         return self.strides
 
-    def data_ptr(self) -> Any:
+    def data_ptr(self) -> Size:
         """As far as alignment goes: what the executor allocates is aligned."""
         return 0 if self.memory.address is None else self.memory.address
 
@@ -75,17 +74,17 @@ class Buffer:
         wanted = contiguous_strides(self.shape)
         return all(stride == dense or size == 1 for size, stride, dense in zip(self.shape, self.strides, wanted))
 
-    def new_empty(self, shape: Any, *, dtype: torch.dtype | None = None) -> "Buffer":
+    def new_empty(self, shape: Size | Sequence[Size], *, dtype: torch.dtype | None = None) -> "Buffer":
         shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
         return self.new_empty_strided(shape, contiguous_strides(shape), dtype=dtype)
 
     def new_empty_strided(
-        self, shape: Sequence[Any], strides: Sequence[Any], *, dtype: torch.dtype | None = None
+        self, shape: Sequence[Size], strides: Sequence[Size], *, dtype: torch.dtype | None = None
     ) -> "Buffer":
         """The strides must leave no gaps."""
         return Buffer.whole(Memory("result", dtype or self.dtype, tuple(shape), tuple(strides)), self.device)
 
-    def as_strided(self, shape: Sequence[Any], strides: Sequence[Any]) -> "Buffer":
+    def as_strided(self, shape: Sequence[Size], strides: Sequence[Size]) -> "Buffer":
         return replace(self, shape=tuple(shape), strides=tuple(strides))
 
     def permute(self, *axes: int) -> "Buffer":
@@ -101,9 +100,10 @@ class Buffer:
 
 # A problem's fields are declared as tensors, and hold buffers while it is planned.
 Array = Tensor | Buffer
+Arrays = dict[str, Array]  # by name
 
 
-def contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
+def contiguous_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * (shape[axis] if shape[axis] > 0 else 1)

@@ -15,6 +15,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# A size, a stride or an address. In a plan it may be a `Symbol`, which stands in for an int wherever it goes.
+Size = int
+_LONGEST_MEANING = 200  # characters
 _OPPOSITE = {"==": "!=", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}  # no argument is NaN
 
 
@@ -61,13 +64,44 @@ class Scope:
 
     def source(self, later: str) -> list[str]:
         """Statements that return None unless all guards hold, and that define what the code `later` reads."""
-        needed, statements = set(re.findall(r"\w+", later)), []
-        for targets, code in reversed(self.lines):
-            if targets and needed.isdisjoint(targets):
-                continue
-            needed.update(re.findall(r"\w+", code))
-            statements.append(f"{', '.join(targets)} = {code}" if targets else f"if not ({code}): return None")
-        return statements[::-1]
+        return [
+            f"{', '.join(targets)} = {code}" if targets else f"if not ({code}): return None"
+            for targets, code in self._needed_lines(later)
+        ]
+
+    def failed_guard(self, arguments: dict[str, Any]) -> str | None:
+        """The first guard that does not hold for a call, in terms of its arguments. This launches nothing."""
+        variables = self.objects | arguments
+        for targets, code in self._needed_lines(""):
+            if targets:
+                exec(f"{', '.join(targets)} = {code}", variables)
+            elif not eval(code, variables):
+                return self._spelled_out(code)
+        return None
+
+    def _needed_lines(self, later: str) -> list[Line]:
+        needed, lines = set(re.findall(r"\w+", later)), []
+        for line in reversed(self.lines):
+            if not (line.targets and needed.isdisjoint(line.targets)):
+                needed.update(re.findall(r"\w+", line.code))
+                lines.append(line)
+        return lines[::-1]
+
+    def _spelled_out(self, code: str) -> str:
+        """With each variable replaced by its definition, as far as that stays readable."""
+        meanings: dict[str, str] = {}
+
+        def expand(text: str) -> str:
+            return re.sub(r"\w+", lambda word: meanings.get(word[0], word[0]), text)
+
+        for targets, definition in self.lines:
+            for i, name in enumerate(targets):
+                meaning = expand(definition) + (f"[{i}]" if len(targets) > 1 else "")
+                is_operation = re.match(r"[\w.]+ \S+ ", definition)
+                meanings[name] = (
+                    "..." if len(meaning) > _LONGEST_MEANING else f"({meaning})" if is_operation else meaning
+                )
+        return expand(code)
 
 
 def _settled(x: Any) -> Any:

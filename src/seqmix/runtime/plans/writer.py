@@ -5,6 +5,9 @@ Otherwise it allocates, launches, and returns the results. Scratch buffers share
 addresses, since making a tensor costs the host about as much as a launch.
 """
 
+import itertools
+import linecache
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +19,7 @@ from seqmix.runtime.plans.plan import Launch, Plan, TorchCall
 from seqmix.runtime.plans.symbols import Scope, code_of
 
 _ALIGNMENT = 512  # of each scratch buffer, like PyTorch's own allocations
+_numbers = itertools.count()
 
 
 def buffers_in(x: Any) -> Iterator[Buffer]:
@@ -65,7 +69,8 @@ class Writer:
             self.scope.define(f"{self.scope.refer('stream_of', private.raw_stream)}({self.device.index})", 0)
         )
 
-    def function(self, parameters: Sequence[str]) -> Callable[..., Any]:
+    def function(self, parameters: Sequence[str], title: str) -> Callable[..., Any]:
+        """Tracebacks, debuggers and `inspect.getsource` find its source, under a file name with the `title` in it."""
         last_use = {x.memory: node for node in self.plan.nodes for x in buffers_in(node.arguments)}
         for node in self.plan.nodes:
             statement = node.kernel.statement(node, self) if isinstance(node, Launch) else self._torch_statement(node)
@@ -75,10 +80,11 @@ class Writer:
         results = ["None" if _is_absent(x) else self._tensor(x) for x in self._results]
         body = [*self._statements, f"return [{', '.join(results)}]"]
         source = "\n    ".join([f"def run({', '.join(parameters)}):", *self.scope.source("\n".join(body)), *body])
-        names = dict(self.scope.objects)
-        exec(compile(source, "<seqmix plan>", "exec"), names)
+        names, file_name = dict(self.scope.objects), f"<seqmix plan {next(_numbers)} of {title}>"
+        exec(compile(source, file_name, "exec"), names)
         function = names.pop("run")
-        function.__doc__ = source
+        linecache.cache[file_name] = len(source), None, f"{source}\n".splitlines(keepends=True), file_name
+        weakref.finalize(function, linecache.cache.pop, file_name, None)
         return function
 
     def _place_buffers(self, saved: Buffer | None) -> None:

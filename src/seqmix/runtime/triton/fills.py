@@ -1,11 +1,11 @@
 """Filling buffers."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton.language as tl
 
+from seqmix.runtime.plans.buffers import Array
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.triton.launch import ceil_div, kernel
 
@@ -25,13 +25,13 @@ def _fill(buffers: tl.tuple, size: tl.tensor, value: tl.tensor, cfg: tl.constexp
         tl.store(buffers[i] + at, value, at < size)
 
 
-def fill(plan: Plan, value: float, *buffers: Any) -> None:
+def fill(plan: Plan, value: float, *buffers: Array) -> None:
     """Buffers with one number of elements, and no gaps."""
     size = buffers[0].numel()
     plan.launch(_fill, ceil_div(size, _FILLED.value), _Config(), buffers=buffers, size=size, value=value)
 
 
-def zeroed_counter(plan: Plan) -> Any:
+def zeroed_counter(plan: Plan) -> Array:
     """One int32. The launch that checks a packed batch's boundaries zeroes one in passing."""
     counter, plan.spare_counter = plan.spare_counter, None
     if counter is None:

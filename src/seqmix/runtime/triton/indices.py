@@ -7,17 +7,22 @@ have no time axis.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 import triton
 import triton.language as tl
 
-from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.plans.symbols import sym_max, sym_min
+from seqmix.runtime import fields
+from seqmix.runtime.plans.buffers import Arrays
+from seqmix.runtime.plans.plan import Arguments, Plan
+from seqmix.runtime.plans.symbols import Size, sym_max, sym_min
+from seqmix.runtime.protocols import Problem
+from seqmix.runtime.slots import PoolStep
 from seqmix.runtime.triton.launch import ceil_div, kernel
 from seqmix.runtime.triton.slots import check_slots, slot_check_arguments
 
+P = TypeVar("P", bound=Problem)
 _BLOCK = tl.constexpr(1024)  # boundaries or elements at a time
 _TOKENS_PER_PROGRAM = 8
 
@@ -123,15 +128,16 @@ def _finish(
     _fill_padding(timeless, 1, 0, valid.to(tl.int32), valid)
 
 
-class CheckedIndices:
+class CheckedIndices(Generic[P]):
     """Adds the two launches to a plan. `problem` is the call as its back end takes it.
 
     The first launch pads those of `results` that have a time axis.
     """
 
-    def __init__(self, plan: Plan, problem: Any, results: dict[str, Any], checks_slots: bool = False) -> None:
+    def __init__(self, plan: Plan, problem: P, results: Arrays, checks_slots: bool = False) -> None:
         self.plan, self.packings = plan, problem.packings
-        changes, arguments = {}, dict.fromkeys(_check.parameters)
+        changes: Arrays = {}
+        arguments: Arguments = dict.fromkeys(_check.parameters)
         for packing, suffix in zip(self.packings, ("", "_k")):
             given = plan.dense(getattr(problem, packing.field))
             changes[packing.field] = plan.new(packing.field, given.shape, torch.int32)
@@ -141,13 +147,13 @@ class CheckedIndices:
             self.validity, plan.spare_counter = (plan.new(name, (1,), torch.int32) for name in ("validity", "counter"))
             arguments |= {"validity": self.validity, "counter": plan.spare_counter, "count": given.shape[0]}
             arguments["padded"] = _padded(results, self.packings[0].time_axes)
-        if checks_slots:
+        if checks_slots and isinstance(problem, PoolStep):
             arguments |= slot_check_arguments(plan, problem)
             changes["slots"] = arguments["checked_slots"]
         plan.launch(_check, self._programs(), _Config(), **arguments)
-        self.problem = problem._replace(**changes)
+        self.problem = fields.replace(problem, **changes)
 
-    def finish(self, tensors: dict[str, Any]) -> None:
+    def finish(self, tensors: Arrays) -> None:
         """Pad these, if they have a time axis, and otherwise fill them with NaN if the boundaries were invalid."""
         arguments = dict.fromkeys(_finish.parameters)
         for packing, suffix in zip(self.packings, ("", "_k")):
@@ -158,12 +164,12 @@ class CheckedIndices:
         arguments["timeless"] = tuple((x, 1, x.numel()) for x in tensors.values()) or None
         self.plan.launch(_finish, self._programs(), _Config(), **arguments | {"validity": self.validity})
 
-    def _programs(self) -> Any:
+    def _programs(self) -> Size:
         tokens = sum(packing.total for packing in self.packings)
         return sym_max(sym_min(ceil_div(tokens, _TOKENS_PER_PROGRAM), 2 * self.plan.gpu.processors), 1)
 
 
-def _padded(tensors: dict[str, Any], time_axes: dict[str, int]) -> tuple[Any, ...] | None:
+def _padded(tensors: Arrays, time_axes: dict[str, int]) -> tuple[Any, ...] | None:
     """For `_fill_padding`. A tensor without gaps is [planes, time, stride of time], whatever the order of its axes."""
     found = []
     for name, x in tensors.items():

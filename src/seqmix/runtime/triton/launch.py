@@ -3,6 +3,7 @@
 A kernel takes its run-time arguments, then one `cfg: tl.constexpr`: a frozen dataclass of every compile-time choice,
 with the fields `warps` and `stages`, and on NVIDIA optionally a cap on `registers`. Its grid has one axis, since only
 the first may exceed 65,535. A launch names every argument, except that `x_strides` comes with the buffer `x`.
+A group of arguments travels as a NamedTuple, whose own integers never cause a new compile.
 """
 
 import contextvars
@@ -18,7 +19,7 @@ import triton.language as tl
 from seqmix.runtime import private
 from seqmix.runtime.backends import interpreting, warn_once
 from seqmix.runtime.plans.buffers import Array, Buffer
-from seqmix.runtime.plans.plan import Launch, Plan
+from seqmix.runtime.plans.plan import Arguments, Launch, Plan
 from seqmix.runtime.plans.symbols import code_of, value_of
 from seqmix.runtime.plans.writer import Writer, tuple_code
 from seqmix.runtime.triton import miscompiles
@@ -59,14 +60,17 @@ class Kernel:
         self._interpreted = interpreting()
         self._remedies: dict[str, miscompiles.Remedy | None] = {}  # by a binary's hash
 
-    def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def bind(self, arguments: Arguments) -> Arguments:
         implied = {f"{name}_strides": x and x.stride() for name, x in arguments.items() if isinstance(x, Buffer | None)}
         given = implied | arguments
         if wrong := [x for x in self.parameters if x not in given] + [x for x in arguments if x not in self.parameters]:
             raise TypeError(f"{self.name} takes {self.parameters}, and got or missed {wrong}")
         return {name: given[name] for name in self.parameters}
 
-    def warm_up(self, launch: Launch, **remedy: Any) -> tuple[Any, dict[str, Any]]:
+    def start_compiling(self) -> None:
+        """Triton compiles for a launch's arguments, so `statement` starts all of a plan's kernels instead."""
+
+    def warm_up(self, launch: Launch, **remedy: Any) -> tuple[Any, Arguments]:
         """A binary, and the options that gave it. This makes what Triton compiles for into guards of the plan."""
         config, examples = launch.config, [_example(x, name not in self._sizes) for name, x in launch.arguments.items()]
         options = {"num_warps": config.warps, "num_stages": config.stages, "enable_fp_fusion": True}
@@ -75,7 +79,7 @@ class Kernel:
         options |= remedy
         return self.jit.warmup(*examples, Constants(config), grid=(1,), **options), options
 
-    def compile(self, launch: Launch) -> tuple[Any, dict[str, Any]]:
+    def compile(self, launch: Launch) -> tuple[Any, Arguments]:
         """`warm_up`, to a binary that is free of the known miscompiles."""
         binary, options = self.warm_up(launch)
         if (remedy := self._remedy_for(binary)) is None:
@@ -96,32 +100,34 @@ class Kernel:
     def statement(self, launch: Launch, writer: Writer) -> str:
         refer, programs, arguments = writer.scope.refer, code_of(launch.programs), launch.arguments.values()
         binary: Any = None
-        options: dict[str, Any] = {}
+        options: Arguments = {}
         if not self._interpreted:  # in a context of their own, as the caller may be in Triton's AsyncCompileMode too
             contextvars.Context().run(_compile_side_by_side, launch, writer.plan)
             binary, options = contextvars.Context().run(self.compile, launch)
         if binary is not None and private.can_launch_binaries(triton.__version__):
             run, setting = private.binary_launcher(binary)
-            given = [*(refer("setting", x) for x in setting), *(_code(x, writer.address) for x in arguments)]
+            given = [*(refer("setting", x) for x in setting), *(_code(x, writer, writer.address) for x in arguments)]
             return f"{refer(self.name, run)}({programs}, 1, 1, {writer.stream()}, {', '.join(given)}, None)"
         config = refer("config", launch.config if self._interpreted else Constants(launch.config))
-        given = [*(_code(x, writer.pointer) for x in arguments), config, f"**{options}"]
+        given = [*(_code(x, writer, writer.pointer) for x in arguments), config, f"**{options}"]
         return f"{refer(self.name, self.jit)}[({programs},)]({', '.join(given)})"
 
 
 def _compile_side_by_side(launch: Launch, plan: Plan) -> None:
     """At the first of a plan's Triton launches, fill Triton's cache for all of them."""
-    launches = [(x.kernel, x) for x in plan.nodes if isinstance(x, Launch) and isinstance(x.kernel, Kernel)]
+    launches = [(x.kernel, x) for x in plan.launches if isinstance(x.kernel, Kernel)]
     if len(launches) > 1 and launch is launches[0][1]:
         with CompilePool() as pool, triton.AsyncCompileMode(pool):
             for kernel, each in launches:
                 kernel.warm_up(each)
 
 
-def _example(x: Any, specialized: bool) -> Any:
+def _example(x: Array, specialized: bool) -> Any:
     """A value like `x` in all that Triton may compile for, and with nothing else that a compiler could make use of."""
     if isinstance(x, Buffer):
         return _Pointer(x.dtype, VECTOR if x.data_ptr() % VECTOR == 0 else 1)
+    if isinstance(x, tuple) and hasattr(x, "_fields"):
+        return type(x)(*(_example(part, False) for part in x))
     if isinstance(x, tuple):
         return tuple(_example(part, True) for part in x)
     if type(value_of(x)) is not int:
@@ -134,9 +140,12 @@ def _example(x: Any, specialized: bool) -> Any:
     return plain if x < 2**31 else 2**31 + plain
 
 
-def _code(x: Any, of_buffer: Callable[[Buffer], str]) -> str:
+def _code(x: Array, writer: Writer, of_buffer: Callable[[Buffer], str]) -> str:
+    """Only Triton's own launcher, which takes real tensors, needs a NamedTuple's type."""
     if isinstance(x, tuple):
-        return tuple_code([_code(part, of_buffer) for part in x])
+        parts = tuple_code([_code(part, writer, of_buffer) for part in x])
+        is_named = hasattr(x, "_fields") and of_buffer == writer.pointer
+        return f"{writer.scope.refer(type(x).__name__, type(x))}(*{parts})" if is_named else parts
     return of_buffer(x) if isinstance(x, Buffer) else code_of(x)
 
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import triton
 from triton.runtime.cache import get_cache_manager
 
+from seqmix.runtime.plans.plan import Arguments
 from seqmix.runtime.private import version_of
 
 _FIRST_SAFE_PIPELINER = 3, 8
@@ -25,7 +26,7 @@ _VERDICT = "seqmix.verdict"
 
 
 class Remedy(NamedTuple):
-    options: dict[str, Any]  # for Triton's compiler
+    options: Arguments  # for Triton's compiler
     warning: str | None
 
 

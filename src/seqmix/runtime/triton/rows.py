@@ -1,7 +1,5 @@
 """Tensors [batch, time, ...] in the layouts from which Triton kernels load rows: themselves if possible, or copies."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,19 +13,19 @@ ROW_ALIGNMENT = tl.constexpr(8)  # elements, which in 16 bits are the widest loa
 _MAX_ROW_STRIDE = 2**31 // 512
 
 
-def readable(plan: Plan, x: Array) -> Any:
+def readable(plan: Plan, x: Array) -> Array:
     """`x` [batch, time, ...] itself if kernels can read its rows in place, and otherwise a copy."""
     strides = x.stride()
     return x if strides[-1] == 1 and strides[1] < _MAX_ROW_STRIDE else plan.copy(x)
 
 
-def aligned(plan: Plan, x: Array) -> Any:
+def aligned(plan: Plan, x: Array) -> Array:
     """As `readable`, but also a copy unless every row starts where Triton can tell that vector loads serve."""
     batch, token, head, _ = (x := readable(plan, x)).stride()
     return x if x.shape[3] % VECTOR or (x.data_ptr() | batch | token | head) % VECTOR == 0 else plan.copy(x)
 
 
-def in_vectors(plan: Plan, x: Array) -> Any:
+def in_vectors(plan: Plan, x: Array) -> Array:
     """As `readable`, but with rows that start and end at multiples of ROW_ALIGNMENT. A copy pads them with zeros."""
     (batch, token, head, channel), size, factor = x.stride(), int(x.shape[3]), ROW_ALIGNMENT.value
     if (

@@ -4,16 +4,15 @@ A `layout` is the tuple (cu_seqlens or None, number of sequences, length of the 
 canonical ones that `indices` writes: int32, rising, and on the time axis.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 from seqmix.runtime import sequences
 from seqmix.runtime.plans.buffers import Array
+from seqmix.runtime.plans.plan import Arguments
 
 
-def layout_arguments(batch: int, length: int, cu_seqlens: Array | None) -> dict[str, Any]:
+def layout_arguments(batch: int, length: int, cu_seqlens: Array | None) -> Arguments:
     """The three arguments of which a kernel makes its `layout`."""
     return {"cu_seqlens": cu_seqlens, "sequences": sequences.count(batch, cu_seqlens), "total": length}
 

@@ -4,14 +4,13 @@ A `pool` is the tuple (slots, initial_slots, pool_size), and `snapshots` is (sna
 each sequence has). Outside a step, all of these are None, and each sequence has a state of its own number.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 
 from seqmix.runtime import sequences
-from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.plan import Arguments, Plan
+from seqmix.runtime.slots import PoolStep
 from seqmix.runtime.triton.sequences import span
 
 # In place of a sequence's own slot. Neither kind stores anything. Padding gives zeros, and a refused sequence NaN.
@@ -19,17 +18,25 @@ PADDING, REFUSED = tl.constexpr(-1), tl.constexpr(-2)
 _BLOCK, _COMPARED = tl.constexpr(1024), tl.constexpr(256)  # slots at a time
 
 
-def pool_arguments(plan: Plan, p: Any) -> dict[str, Any]:
-    """`p` is a step, or None."""
+def pool_arguments(plan: Plan, p: PoolStep | None) -> Arguments:
     if p is None:
         return dict.fromkeys(("slots", "initial_slots", "pool_size"))
-    return {"slots": plan.dense(p.slots), "initial_slots": plan.dense(p.initial_slots), "pool_size": p.state.shape[0]}
+    return {
+        "slots": plan.dense(p.pool.slots),
+        "initial_slots": plan.dense(p.pool.initial_slots),
+        "pool_size": p.pool.state.shape[0],
+    }
 
 
-def snapshot_arguments(plan: Plan, p: Any) -> dict[str, Any]:
-    """`p` is a step, or None."""
-    counts, slots = (None, None) if p is None else (plan.dense(p.snapshot_counts), plan.dense(p.snapshot_slots))
-    return {"snapshot_counts": counts, "snapshot_slots": slots, "snapshots": counts and counts.shape[1]}
+def snapshot_arguments(plan: Plan, p: PoolStep | None) -> Arguments:
+    counts, slots = (
+        (None, None) if p is None else (plan.dense(p.pool.snapshot_counts), plan.dense(p.pool.snapshot_slots))
+    )
+    return {
+        "snapshot_counts": counts,
+        "snapshot_slots": slots,
+        "snapshots": None if counts is None else counts.shape[1],
+    }
 
 
 @triton.jit
@@ -107,18 +114,18 @@ def snapshot_at(
     return tl.where(taken & (count > 0) & (count <= length), count, 0).to(tl.int32), tl.where(taken, slot, -1)
 
 
-def slot_check_arguments(plan: Plan, p: Any) -> dict[str, Any]:
+def slot_check_arguments(plan: Plan, p: PoolStep) -> Arguments:
     """What `check_slots` needs of the step `p`."""
-    (batch, length), snapshots = p[0].shape[:2], snapshot_arguments(plan, p)
+    (batch, length), snapshots = p.lead.shape[:2], snapshot_arguments(plan, p)
     count = sequences.count(batch, p.cu_seqlens)
     return pool_arguments(plan, p) | {
-        "token_slots": plan.dense(p.token_slots),
+        "token_slots": plan.dense(p.pool.token_slots),
         "snapshot_slots": snapshots["snapshot_slots"],
         "snapshots": snapshots["snapshots"],
         "count": count + 1,
         "total": length,
         "tokens": batch * length,
-        "owners": plan.new("owners", (p.state.shape[0],), torch.int32),
+        "owners": plan.new("owners", (p.pool.state.shape[0],), torch.int32),
         "checked_slots": plan.new("checked_slots", (count,), torch.int32),
     }
 

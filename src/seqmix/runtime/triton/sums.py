@@ -1,10 +1,10 @@
 """Adding up the shares that many programs have found of a parameter's gradient, always in one order."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import triton.language as tl
 
+from seqmix.runtime.plans.buffers import Array
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.triton.launch import ceil_div, kernel
 
@@ -40,7 +40,7 @@ def _sum_shares(
             tl.store(bias + column, total, column < columns)
 
 
-def sum_shares(plan: Plan, shares: Any, weight: Any, bias: Any = None) -> None:
+def sum_shares(plan: Plan, shares: Array, weight: Array, bias: Array | None = None) -> None:
     """From `shares` [rows, parts or parts + 1, columns] to `weight` [columns, parts], and the last part to `bias`."""
     rows, _, columns = shares.shape
     parts = 1 if weight.dim() == 1 else int(weight.shape[1])

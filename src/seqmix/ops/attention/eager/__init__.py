@@ -1,6 +1,6 @@
 """Attention in PyTorch, a band of queries at a time, so that memory is linear in the length."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from seqmix.ops.attention.eager.scores import batches
 from seqmix.ops.attention.problem import Problem, Step
 from seqmix.runtime import sequences
 from seqmix.runtime.precision import wide, without_autocast
+from seqmix.runtime.protocols import Gradients
 
 
 def unsupported(p: Problem) -> str | None:
@@ -28,7 +29,7 @@ def forward(p: Problem) -> list[Tensor]:
         for band in batch.bands():
             weights, sums[:, :, band.rows] = batch.softmax(band)
             if band.kept is not None:
-                weights.mul_(band.kept).div_(1 - p.dropout)
+                weights.mul_(band.kept).div_(1 - p.dropout.probability)
             rows[:, :, band.rows] = batch.times(weights, v[:, :, band.columns])
         batch.write(out, batch.queries, rows)
         batch.write(lse.mT, batch.queries, sums[..., 0])
@@ -36,7 +37,7 @@ def forward(p: Problem) -> list[Tensor]:
 
 
 @without_autocast
-def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tensor]:
+def backward(p: Problem, kept: Sequence[Tensor], grads: Gradients[Tensor]) -> dict[str, Tensor]:
     out, lse = kept
     if grads[1] is None and fused.serves(p):
         return fused.backward(p, out, lse, grads[0])
@@ -50,24 +51,24 @@ def backward(p: Problem, kept: list[Tensor], grads: list[Any]) -> dict[str, Tens
         for band in batch.bands():
             rows, columns = band.rows, band.columns
             weights, _ = batch.softmax(band)
-            used = weights if band.kept is None else weights * band.kept / (1 - p.dropout)
+            used = weights if band.kept is None else weights * band.kept / (1 - p.dropout.probability)
             d_v[:, :, columns] += batch.grouped(used).mT @ batch.grouped(d_out[:, :, rows])
             d_scores = batch.times(d_out[:, :, rows], v[:, :, columns].mT).mul_(used)
             sums[:, :, rows] += d_scores.sum(-1)
             d_scores -= weights * sums[:, :, rows, None]
-            if p.alibi_slopes is not None:
+            if p.scores.alibi_slopes is not None:
                 d_slopes[batch.numbers] -= (d_scores * band.distance).sum((2, 3))
-            d_scores *= p.score_scale if band.capped is None else p.score_scale * (1 - band.capped.square())
+            d_scores *= p.score_scale * band.derivative()
             d_q[:, :, rows] = batch.times(d_scores, k[:, :, columns])
             d_k[:, :, columns] += batch.grouped(d_scores).mT @ batch.grouped(q[:, :, rows])
         batch.write(found["q"], batch.queries, d_q)
         batch.write(found["k"], batch.keys, d_k)
         batch.write(found["v"], batch.keys, d_v)
         batch.write(row_sums.mT, batch.queries, sums)
-    if p.alibi_slopes is not None:
-        found["alibi_slopes"] = d_slopes.sum(0, keepdim=True) if p.alibi_slopes.shape[0] == 1 else d_slopes
-    if p.sinks is not None:
-        found["sinks"] = sinks.gradient(p.sinks, lse, row_sums)
+    if p.scores.alibi_slopes is not None:
+        found["alibi_slopes"] = d_slopes.sum(0, keepdim=True) if p.scores.alibi_slopes.shape[0] == 1 else d_slopes
+    if p.scores.sinks is not None:
+        found["sinks"] = sinks.gradient(p.scores.sinks, lse, row_sums)
     return found
 
 

@@ -6,8 +6,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from seqmix.ops.attention.problem import FP8, Problem, Step
+from seqmix.ops.attention.problem import Problem, Step
 from seqmix.runtime.precision import wide
+from seqmix.softmax.kv_cache import FP8
 
 
 class CachedSequence:
@@ -15,9 +16,12 @@ class CachedSequence:
 
     def __init__(self, p: Step, number: int, start: int, length: int, tokens: tuple[slice, slice]) -> None:
         self.p, self.number, self.start, self.length, self.tokens = p, number, start, length, tokens
-        self.total = length + (0 if p.k is None else p.k[tokens].shape[1])
-        self.fits = 0 <= length and self.total <= p.capacity
-        self.sides = (p.k_cache, p.k, p.k_scale, p.k_factor), (p.v_cache, p.v, p.v_scale, p.v_factor)
+        self.total = length + (0 if p.cache.k is None else p.cache.k[tokens].shape[1])
+        self.fits = 0 <= length and self.total <= p.cache.capacity
+        self.sides = (
+            (p.cache.k_cache, p.cache.k, p.cache.k_scale, p.cache.k_factor),
+            (p.cache.v_cache, p.cache.v, p.cache.v_scale, p.cache.v_factor),
+        )
 
     def append(self) -> Tensor:
         """Returns the places that it wrote, as rows of a flattened cache."""
@@ -30,16 +34,16 @@ class CachedSequence:
                 largest = torch.finfo(FP8).max
                 rows = (rows.float() / _scale(scales, factor)).clamp(-largest, largest).to(FP8)
             _indexable(cache)[page[exists], place[exists]] = _indexable(rows)
-        return (page * self.p.k_cache.shape[1] + place)[exists]
+        return (page * self.p.cache.k_cache.shape[1] + place)[exists]
 
     def has_pages(self) -> bool:
         """Whether every key in use has a page, or else the sequence names none, and is padding."""
         exists = self._find(min(self._first_seen(), self.length))[2]
-        return self.p.pages is None or bool(exists.all() or (self.p.pages[self.number] < 0).all())
+        return self.p.cache.pages is None or bool(exists.all() or (self.p.cache.pages[self.number] < 0).all())
 
     def _first_seen(self) -> int:
         queries = self.p.q[self.tokens].shape[1]
-        return min(max(self.start, self.total - queries - self.p.left, 0), self.total)
+        return min(max(self.start, self.total - queries - self.p.window.left, 0), self.total)
 
     def problem(self) -> Problem:
         """Attention to the keys that its queries may see."""
@@ -47,21 +51,23 @@ class CachedSequence:
         page, place, exists = self._find(self._first_seen())
         if p.key_mask is not None:
             exists &= p.key_mask[self.number, self.total - len(exists) : self.total]
-        q, gathered = q.to(wide(q)) if p.k_cache.dtype == FP8 else q, []
+        q, gathered = q.to(wide(q)) if p.cache.k_cache.dtype == FP8 else q, []
         for cache, _, scales, factor in self.sides:
             gathered.append(rows := q.new_zeros(1, len(page), *cache.shape[2:]))
             rows[0, exists] = _indexable(cache)[page[exists], place[exists]].view(cache.dtype).to(q.dtype)
             if cache.dtype == FP8:
                 rows *= _scale(scales, factor)
-        slopes = None if p.alibi_slopes is None else p.alibi_slopes[self.number % len(p.alibi_slopes), None]
-        return p.dense(q, gathered[0], gathered[1], slopes, None if exists.all() else exists[None])
+        scores = p.scores.of_sequences(slice(self.number, self.number + 1))
+        return p.dense(q, gathered[0], gathered[1], scores, None if exists.all() else exists[None])
 
     def _find(self, first: int) -> tuple[Tensor, Tensor, Tensor]:
         """For its keys from `first` on: their pages, their places in them, and which of those pages exist."""
         p, position = self.p, torch.arange(first, self.total, device=self.p.q.device)
-        count, page_size = p.k_cache.shape[:2]
+        count, page_size = p.cache.k_cache.shape[:2]
         page = (
-            torch.full_like(position, self.number) if p.pages is None else p.pages[self.number, position // page_size]
+            torch.full_like(position, self.number)
+            if p.cache.pages is None
+            else p.cache.pages[self.number, position // page_size]
         )
         return page.long(), position % page_size, (page >= 0) & (page < count)
 
@@ -70,18 +76,18 @@ def append_all(p: Step, sequences: list[CachedSequence]) -> None:
     """A place that the page table gives to two new keys becomes NaN."""
     if written := [sequence.append() for sequence in sequences if sequence.fits]:
         places, counts = torch.cat(written).unique(return_counts=True)
-        contested, page_size = places[counts > 1], p.k_cache.shape[1]
+        contested, page_size = places[counts > 1], p.cache.k_cache.shape[1]
         if len(contested):
-            nan = torch.tensor(torch.nan, device=p.q.device).to(p.k_cache.dtype)
-            _indexable(p.k_cache)[contested // page_size, contested % page_size] = _indexable(nan)
+            nan = torch.tensor(torch.nan, device=p.q.device).to(p.cache.k_cache.dtype)
+            _indexable(p.cache.k_cache)[contested // page_size, contested % page_size] = _indexable(nan)
 
 
 def sequences(p: Step) -> Iterator[CachedSequence]:
-    starts = [0] * len(p.lengths) if p.starts is None else p.starts.tolist()
+    starts = [0] * len(p.cache.lengths) if p.cache.starts is None else p.cache.starts.tolist()
     tokens = [(slice(i, i + 1), slice(None)) for i in range(len(starts))]
     if p.cu_seqlens is not None:
         tokens = [(slice(1), slice(*span)) for span in pairwise(p.cu_seqlens.tolist())]
-    return (CachedSequence(p, i, *own) for i, own in enumerate(zip(starts, p.lengths.tolist(), tokens)))
+    return (CachedSequence(p, i, *own) for i, own in enumerate(zip(starts, p.cache.lengths.tolist(), tokens)))
 
 
 def _scale(scales: Tensor | None, factor: float) -> Tensor | float:

@@ -6,28 +6,31 @@ It is called directly because the public function does not return the log-sum-ex
 import torch
 from torch import Tensor
 
-from seqmix.ops.attention.problem import UNLIMITED, Problem
+from seqmix.ops.attention.masks import UNLIMITED
+from seqmix.ops.attention.problem import Problem
 
 
 def serves(p: Problem) -> bool:
-    extras = p.alibi_slopes, p.sinks, p.key_ranges, p.key_mask, p.blocks, p.seed, p.cu_seqlens, p.softcap
+    extras = p.scores.sinks, p.mask.key_ranges, p.mask.key_mask, p.mask.blocks, p.dropout.seed, p.cu_seqlens
     # PyTorch aligns a causal mask with the first key, so only a square one is the same as ours.
-    masked_alike = p.left == UNLIMITED and (p.right == UNLIMITED or (p.right == 0 and p.q.shape[1] == p.k.shape[1]))
+    masked_alike = p.window.left == UNLIMITED and (
+        p.window.right == UNLIMITED or (p.window.right == 0 and p.q.shape[1] == p.k.shape[1])
+    )
     shaped = p.q.shape[3] == p.v.shape[3] and p.q.numel() > 0 and p.k.numel() > 0
-    plain = all(x is None for x in extras) and p.score_scale > 0 and not p.deterministic
+    plain = all(x is None for x in extras) and not p.scores.terms and p.score_scale > 0 and not p.deterministic
     return p.q.is_cpu and plain and masked_alike and shaped
 
 
 def forward(p: Problem) -> list[Tensor]:
     out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        *_heads_first(p.q, p.k, p.v), 0.0, p.right == 0, scale=p.score_scale
+        *_heads_first(p.q, p.k, p.v), 0.0, p.window.right == 0, scale=p.score_scale
     )
     return [out.transpose(1, 2).contiguous(), lse.contiguous()]
 
 
 def backward(p: Problem, out: Tensor, lse: Tensor, d_out: Tensor) -> dict[str, Tensor]:
     grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        *_heads_first(d_out, p.q, p.k, p.v, out), lse.contiguous(), 0.0, p.right == 0, scale=p.score_scale
+        *_heads_first(d_out, p.q, p.k, p.v, out), lse.contiguous(), 0.0, p.window.right == 0, scale=p.score_scale
     )
     return {name: grad.transpose(1, 2).contiguous() for name, grad in zip("qkv", grads)}
 

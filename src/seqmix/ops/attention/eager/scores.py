@@ -1,6 +1,6 @@
 """Attention's scores in PyTorch, for a band of queries at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ class Band(NamedTuple):
     rows: slice
     columns: slice | Tensor
     scores: Tensor  # -inf where masked
-    capped: Tensor | None  # tanh(s / softcap)
+    derivative: Callable[[], Tensor | float]  # of the scores by the scaled products
     distance: Tensor
     kept: Tensor | None
 
@@ -30,7 +30,7 @@ class Batch:
         """`queries` and `keys` index the batch and time axes of q and of k."""
         self.p, self.numbers, self.queries, self.keys = p, numbers, queries, keys
         self.q = self.read(p.q, queries)
-        self.ranges, self.live = self._own_ranges(), None if p.key_mask is None else p.key_mask[keys]
+        self.ranges, self.live = self._own_ranges(), None if p.mask.key_mask is None else p.mask.key_mask[keys]
         if self.ranges is not None:
             covered = _covered(self.ranges, self._key_count())
             self.live = covered if self.live is None else self.live & covered
@@ -41,15 +41,15 @@ class Batch:
 
     def _own_ranges(self) -> Tensor | None:
         """`key_ranges` [batch, queries, 2], counted from each sequence's first key and cut to the window."""
-        if self.p.key_ranges is None:
+        if self.p.mask.key_ranges is None:
             return None
-        ranges, keys = self.p.key_ranges[self.queries].long(), self._key_count()
+        ranges, keys = self.p.mask.key_ranges[self.queries].long(), self._key_count()
         ranges = ranges.clamp(0, self.p.k.shape[1])
         if not isinstance(self.keys, slice) and keys:
             ranges = ranges - self.keys[1][:, :1, None]
         own = torch.arange(keys - self.q.shape[2], keys, device=ranges.device)
-        first = torch.maximum(ranges[..., 0], own - self.p.left).clamp(0, keys)
-        end = torch.minimum(ranges[..., 1], own + self.p.right + 1).clamp(max=keys)
+        first = torch.maximum(ranges[..., 0], own - self.p.window.left).clamp(0, keys)
+        end = torch.minimum(ranges[..., 1], own + self.p.window.right + 1).clamp(max=keys)
         return torch.stack([first, torch.maximum(end, first)], -1)
 
     def read_keys(self, x: Tensor) -> Tensor:
@@ -77,11 +77,11 @@ class Batch:
 
     def bands(self) -> Iterator[Band]:
         queries, keys = self.q.shape[2], self.k.shape[2]
-        height = min(self.p.block_queries or 128, 128) if self.q.is_cpu else 256
+        height = min(self.p.mask.block_queries or 128, 128) if self.q.is_cpu else 256
         for first in range(0, queries if len(self.numbers) else 0, height):
             rows = slice(first, min(first + height, queries))
-            begin = min(max(rows.start + keys - queries - self.p.left, 0), keys)
-            end = min(rows.stop + keys - queries + self.p.right, keys)
+            begin = min(max(rows.start + keys - queries - self.p.window.left, 0), keys)
+            end = min(rows.stop + keys - queries + self.p.window.right, keys)
             if self.ranges is not None and self.q.is_cpu:  # elsewhere, reading them would stall the device
                 firsts, ends = self.ranges[:, rows].unbind(-1)
                 begin, end = int(firsts.where(firsts < ends, keys).min()), int(ends.where(firsts < ends, 0).max())
@@ -90,55 +90,56 @@ class Batch:
     def _in_blocks(self, rows: slice, seen: slice) -> Tensor:
         """The keys within reach whose blocks any of the rows sees."""
         p = self.p
-        assert p.blocks is not None
-        own = self.own(p.blocks[:, :, rows.start // p.block_queries : (rows.stop - 1) // p.block_queries + 1])
+        assert p.mask.blocks is not None
+        own = self.own(
+            p.mask.blocks[:, :, rows.start // p.mask.block_queries : (rows.stop - 1) // p.mask.block_queries + 1]
+        )
         used = own.flatten(0, 2).any(0).nonzero()
-        keys = (used * p.block_keys + torch.arange(min(p.block_keys, seen.stop))).flatten()
+        keys = (used * p.mask.block_keys + torch.arange(min(p.mask.block_keys, seen.stop))).flatten()
         return keys[(keys >= seen.start) & (keys < seen.stop)]
 
     def _visible(self, rows: slice, i: Tensor, j: Tensor, ahead: Tensor) -> Tensor:
         p = self.p
-        visible = (ahead >= -p.left) & (ahead <= p.right)
+        visible = (ahead >= -p.window.left) & (ahead <= p.window.right)
         if self.ranges is not None:
             firsts, ends = self.ranges[:, None, rows].split(1, -1)
             visible = (j >= firsts) & (j < ends)
         if self.live is not None:
             visible = visible & self.live[:, None, None, j]
-        if p.blocks is not None:
-            row, column, (most_rows, most_columns) = i // p.block_queries, j // p.block_keys, p.blocks.shape[2:]
+        if p.mask.blocks is not None:
+            row, column, (most_rows, most_columns) = (
+                i // p.mask.block_queries,
+                j // p.mask.block_keys,
+                p.mask.blocks.shape[2:],
+            )
             visible = visible & (row < most_rows)[:, None] & (column < most_columns)
             if most_rows and most_columns:
                 pairs = row.clamp(max=most_rows - 1)[:, None], column.clamp(max=most_columns - 1)
-                visible = visible & self.own(p.blocks[:, :, pairs[0], pairs[1]])
+                visible = visible & self.own(p.mask.blocks[:, :, pairs[0], pairs[1]])
         return visible
 
     def _band(self, rows: slice, seen: slice) -> Band:
         p, device, heads = self.p, self.q.device, self.q.shape[1]
         i = torch.arange(rows.start, rows.stop, device=device)
         columns: slice | Tensor
-        if p.blocks is not None and self.q.is_cpu:
+        if p.mask.blocks is not None and self.q.is_cpu:
             columns = j = self._in_blocks(rows, seen)
         else:
             columns, j = seen, torch.arange(seen.start, seen.stop, device=device)
         scores = self.times(self.q[:, :, rows] * p.score_scale, self.k[:, :, columns].mT)
         ahead = j - (i + self.k.shape[2] - self.q.shape[2])[:, None]
-        capped = None
-        if p.softcap is not None:
-            capped = (scores / p.softcap).tanh_()
-            scores = capped * p.softcap
-        if p.alibi_slopes is not None:
-            scores -= self.own(p.alibi_slopes).to(scores.dtype)[..., None, None] * ahead.abs()
+        scores, derivative = p.scores.of_sequences(self.numbers).evaluate(scores, ahead)
         scores.masked_fill_(~self._visible(rows, i, j, ahead), -torch.inf)
         kept = None
-        if p.seed is not None:
+        if p.dropout.seed is not None:
             streams = self.numbers[:, None] * heads + torch.arange(heads, device=device)
-            kept = dropout.kept(p.seed, streams[..., None, None], i[:, None], j, p.dropout)
-        return Band(rows, columns, scores, capped, ahead.abs(), kept)
+            kept = dropout.kept(p.dropout.seed, streams[..., None, None], i[:, None], j, p.dropout.probability)
+        return Band(rows, columns, scores, derivative, ahead.abs(), kept)
 
     def softmax(self, band: Band) -> tuple[Tensor, Tensor]:
         """The weights, and each row's log-sum-exp."""
         p, scores = self.p, band.scores
-        sink = scores.new_full((1,), -torch.inf) if p.sinks is None else p.sinks.to(scores.dtype)
+        sink = scores.new_full((1,), -torch.inf) if p.scores.sinks is None else p.scores.sinks.to(scores.dtype)
         sink = sink[:, None, None].expand(*scores.shape[:3], 1)
         row_max = torch.maximum(scores.amax(-1, keepdim=True), sink) if scores.shape[3] else sink
         row_max = row_max.masked_fill(row_max == -torch.inf, 0)

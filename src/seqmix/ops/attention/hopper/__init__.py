@@ -3,7 +3,7 @@
 Both GPU back ends keep the same tensors for the backward, so either direction may be left to Triton.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -14,8 +14,10 @@ from seqmix.ops.attention.hopper.paged import step as step
 from seqmix.ops.attention.problem import Problem, Step
 from seqmix.ops.attention.triton import parameters, ranges
 from seqmix.runtime import sequences
-from seqmix.runtime.hopper.launch import FORMATS, InRows, Kernel, for_tma, numbers
-from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.hopper.launch import FORMATS, InRows, for_tma, numbers
+from seqmix.runtime.plans.buffers import Array, Arrays
+from seqmix.runtime.plans.plan import Arguments, Plan
+from seqmix.runtime.protocols import Gradients
 from seqmix.runtime.triton.fills import zeroed_counter
 from seqmix.runtime.triton.launch import power_of_two
 from seqmix.runtime.triton.sequences import layout_arguments
@@ -31,26 +33,16 @@ def unsupported(p: Problem | Step) -> str | None:
     sizes = int(p.q.shape[3]), int(p.v.shape[3])
     if any(size % 8 or size > _MOST_CHANNELS for size in sizes):
         return f"it needs head sizes (D, DV) that are multiples of 8 up to {_MOST_CHANNELS}, got {sizes}"
-    if p.alibi_slopes is not None:
-        return "it has no ALiBi"
-    if p.blocks is not None and (p.block_queries % 128 or p.block_keys % 128):
-        return f"it needs a mask's blocks in multiples of 128, got {(p.block_queries, p.block_keys)}"
-    if not (1e-15 < p.score_scale < 1e15 and (p.softcap is None or 1e-15 < p.softcap < 1e15)):
-        return f"it needs a scale and a softcap from 1e-15 to 1e15, got {p.score_scale} and {p.softcap}"
-    return None
+    if p.mask.blocks is not None and (p.mask.block_queries % 128 or p.mask.block_keys % 128):
+        return f"it needs a mask's blocks in multiples of 128, got {(p.mask.block_queries, p.mask.block_keys)}"
+    return p.scores.cuda_refusal(p.q)
 
 
 def slower(p: Problem | Step, direction: str) -> str | None:
     return paged.slower(p) if isinstance(p, Step) else config.slower(p, direction)
 
 
-def cuda_kernels(p: Problem | Step) -> list[Kernel]:
-    if isinstance(p, Step):
-        return [kernel(*paged.form(p))]
-    return [kernel(_variant(p), tiles) for tiles in (_forward_tiles(p), *_backward_tiles(p))]
-
-
-def forward(plan: Plan, p: Problem, out: Any, lse: Any) -> None:
+def forward(plan: Plan, p: Problem, out: Array, lse: Array) -> None:
     tiles = _forward_tiles(p)
     common = common_of(plan, p, tiles, ranges.plan_tables(plan, p))
     if common["tile_ids"] * common["batch_heads"] > plan.gpu.processors:
@@ -58,12 +50,13 @@ def forward(plan: Plan, p: Problem, out: Any, lse: Any) -> None:
     plan.launch(
         kernel(_variant(p), tiles), common["blocks_launched"], q=for_tma(plan, p.q),
         k=InRows(for_tma(plan, p.k), tiles.inner), v=InRows(for_tma(plan, p.v), tiles.inner), out=result(out), lse=lse,
-        common=common, sinks=numbers(plan, p.sinks),
+        common=common, sinks=numbers(plan, p.scores.sinks),
     )  # fmt: skip
 
 
-def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
-    found, lse = {name: p.new_gradient(name) for name in "qkv"}, plan.dense(kept[1])
+def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Array]) -> Arrays:
+    found: Arrays = {name: p.new_gradient(name) for name in "qkv"}
+    lse = plan.dense(kept[1])
     (batch, queries, heads, _), variant, all_tiles = p.q.shape, _variant(p), _backward_tiles(p)
     cfg = rows.Config(*variant[1:3], tiling.width(variant.key_size), power_of_two(variant.value_size))
     tile_ids, fused = sequences.tile_ids(batch, queries, p.cu_seqlens, 64), len(all_tiles) == 1
@@ -82,7 +75,7 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
     statistics = plan.new("statistics", (heads, tile_ids, 2, 64))
     sums = plan.new("sums", (heads, tile_ids, cfg.width, 64)) if fused else None
     dq_semaphore = plan.new("dq_semaphore", (heads, tile_ids), torch.int32) if has_semaphore else None
-    delta = None if p.sinks is None else plan.new("delta", lse.shape)
+    delta = None if p.scores.sinks is None else plan.new("delta", lse.shape)
     counters = plan.new("counters", (rows.COUNTERS.value,), torch.int32)
 
     layout = layout_arguments(batch, queries, p.cu_seqlens)
@@ -93,9 +86,9 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
         tile_ids=tile_ids, **layout,
     )  # fmt: skip
     for tiles in all_tiles:
-        common = common_of(plan, p, tiles, tables) | {"counter": counters, "ordered_keys": ordered_keys}
+        common: Arguments = common_of(plan, p, tiles, tables) | {"counter": counters, "ordered_keys": ordered_keys}
         key_rows = tiles.outer if tiles.by_key else tiles.inner
-        arguments = inputs | {name: InRows(inputs[name], key_rows) for name in "kv"}
+        arguments: Arguments = inputs | {name: InRows(inputs[name], key_rows) for name in "kv"}
         arguments |= {"statistics": statistics, "common": common, "scale": p.score_scale}
         if tiles.by_key:
             arguments = {"backward": arguments | {"d_k": result(found["k"]), "d_v": result(found["v"])}}
@@ -115,13 +108,19 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
 
 
 def _variant(p: Problem) -> Variant:
-    return Variant(p.q.dtype, int(p.q.shape[3]), int(p.v.shape[3]), p.softcap is not None, p.seed is not None, p.ranged)
+    return Variant(
+        p.q.dtype, int(p.q.shape[3]), int(p.v.shape[3]), p.scores.terms, p.dropout.seed is not None, p.mask.ranged
+    )
 
 
 def _forward_tiles(p: Problem) -> tiling.Tiles:
     form = _variant(p)
-    return tiling.forward(*form[1:3], p.blocks is not None, config.has_long_rows(p), form.softcap, form.dropout)
+    return tiling.forward(
+        *form[1:3], p.mask.blocks is not None, config.has_long_rows(p), bool(form.terms), form.dropout
+    )
 
 
 def _backward_tiles(p: Problem) -> tuple[tiling.Tiles, ...]:
-    return tiling.backward(int(p.q.shape[3]), int(p.v.shape[3]), p.softcap is not None or p.seed is not None, p.ranged)
+    return tiling.backward(
+        int(p.q.shape[3]), int(p.v.shape[3]), bool(p.scores.terms) or p.dropout.seed is not None, p.mask.ranged
+    )

@@ -1,24 +1,21 @@
 """The values of the structures in kernels.py."""
 
-import math
-from typing import Any
-
-from seqmix.ops.attention import dropout
 from seqmix.ops.attention.hopper import config, tiling
-from seqmix.ops.attention.hopper.kernels import CACHE
 from seqmix.ops.attention.problem import Problem
 from seqmix.runtime import sequences
-from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.buffers import Array
+from seqmix.runtime.plans.plan import Arguments, Plan
 from seqmix.runtime.plans.symbols import sym_min
+from seqmix.softmax.hopper import CACHE
 
 _NO_CACHE = CACHE.zeros()
 
 
-def result(x: Any) -> dict[str, Any]:
+def result(x: Array) -> Arguments:
     return {"data": x, "tokens": x.shape[1], "heads": x.shape[2]}
 
 
-def _side(bounds: Any, total: int, window: int, mask_size: int, mask_stride: int, block: int) -> dict[str, Any]:
+def _side(bounds: Array | None, total: int, window: int, mask_size: int, mask_stride: int, block: int) -> Arguments:
     return {
         "bounds": bounds,
         "total": total,
@@ -29,24 +26,23 @@ def _side(bounds: Any, total: int, window: int, mask_size: int, mask_stride: int
     }
 
 
-def common_of(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: dict[str, Any]) -> dict[str, Any]:
+def common_of(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: Arguments) -> Arguments:
     """The fields of `Common`, for a call with no cache and no counter that is not ordered."""
     (batch, queries, heads, _), (_, keys, key_heads, _) = p.q.shape, p.k.shape
-    planes, mask_heads, mask_rows, mask_columns = (1, 1, 1, 1) if p.blocks is None else p.blocks.shape
+    planes, mask_heads, mask_rows, mask_columns = (1, 1, 1, 1) if p.mask.blocks is None else p.mask.blocks.shape
     block_queries, block_keys = p.block_shape
-    query_side = _side(p.cu_seqlens, queries, p.left, mask_rows, mask_columns, block_queries)
-    key_side = _side(p.cu_seqlens_k, keys, p.right, mask_columns, 1, block_keys)
+    query_side = _side(p.cu_seqlens, queries, p.window.left, mask_rows, mask_columns, block_queries)
+    key_side = _side(p.cu_seqlens_k, keys, p.window.right, mask_columns, 1, block_keys)
     outer, inner = (key_side, query_side) if tiles.by_key else (query_side, key_side)
     tile_ids = sequences.tile_ids(1, outer["total"], outer["bounds"], tiles.outer)
     batch_heads = batch * (key_heads if tiles.by_key else heads)
-    cap = p.score_scale if p.softcap is None else p.softcap
     return {
         "outer": outer,
         "inner": inner,
         "cache": _NO_CACHE,
         "counter": None,
-        "blocks": plan.dense(p.blocks),
-        "seed": plan.dense(p.seed),
+        "blocks": plan.dense(p.mask.blocks),
+        "seed": plan.dense(p.dropout.seed),
         "ranges": tables["row_ranges"],
         "query_tiles": tables["query_tiles"],
         "key_tiles": tables["key_tiles"],
@@ -62,8 +58,7 @@ def common_of(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: dict[str, Any
         "ordered_keys": config.NEVER_ORDERED,
         "mask_planes": planes,
         "mask_heads": mask_heads,
-        "threshold": dropout.threshold(p.dropout if p.seed is not None else 0.0),
-        "cap_scale": p.score_scale / cap,
-        "to_base_2": cap / math.log(2),
-        "keep_scale": 1 / (1 - p.dropout),
+        "threshold": p.dropout.threshold,
+        "scores": p.scores.cuda_arguments(p.q),
+        "keep_scale": p.dropout.keep_scale,
     }

@@ -3,7 +3,8 @@
 // A work tile has OUTER tokens of one side, and its main loop takes INNER tokens of the other side at a time. The outer
 // side is the keys if BY_KEY, and else the queries. Tokens count from the start of their sequence.
 #pragma once
-#include "pipeline.cuh"
+#include "kv_cache.cuh"
+#include "score_terms.cuh"
 
 // Products sum 16 terms at a time. TMA fills what lies past a head's last channel with zeros.
 constexpr int QK_WIDTH = (QK_SIZE + 15) / 16 * 16;
@@ -47,33 +48,6 @@ struct Side {
   // As `seqmix.runtime.sequences.tile_ids` lays them out.
   DEVICE int first_tile_id(int sequence, int tile) const {
     return bounds ? bounds[sequence] / tile + sequence : sequence * ((total + tile - 1) / tile);
-  }
-};
-
-// The page table and lengths of a KV cache: see kernels.py. A key's token is its position in its sequence's cache.
-struct Cache {
-  FIELDS_OF_Cache;
-
-  // The number of keys, or -1 if the new ones do not fit.
-  DEVICE int keys(int sequence, int queries) const {
-    const i64 length = lengths[sequence];
-    const int added = appended < 0 ? queries : appended;
-    return length >= 0 && length <= capacity - added ? length + added : -1;
-  }
-  DEVICE int first_key(int sequence, int keys) const {
-    return starts.data ? max(min(starts[sequence], i64(keys)), i64(0)) : 0;
-  }
-  // The page that holds a key, or -1 if there is none.
-  DEVICE int page(int sequence, int key) const {
-    const i64 number = pages.data ? pages[i64(sequence) * width + key / page_size] : sequence;
-    return number >= 0 && number < count ? number : -1;
-  }
-  // A sequence that names no page at all is padding. A whole warp must call this.
-  DEVICE bool is_padding(int sequence) const {
-    bool names_page = false;
-    NO_UNROLL for (int i = lane(); i < width; i += 32)
-      names_page |= pages[i64(sequence) * width + i] >= 0;
-    return !ballot(names_page);
   }
 };
 

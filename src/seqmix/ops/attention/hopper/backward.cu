@@ -153,7 +153,7 @@ struct Consumer {
       gemm<QK_WIDTH, FORMAT>(s, OVERWRITE, k_major(operands.k, 64 * wg), k_major(operands.q[stage]));
     auto weights = softmax.probabilities(s, records.scheduler.inner_tile(iter), stage);
     // Short of registers, dP takes the place of the scores, and the factors of dS are rounded.
-    const auto factors = DROPOUT || SOFTCAP ? to_fragments<FORMAT>(s) : weights;
+    const auto factors = DROPOUT || HAS_TERMS ? to_fragments<FORMAT>(s) : weights;
     start_weight_gradients(d_weights, stage);
     gemm(d_v, ADD, weights, mn_major(operands.d_out[stage]));
     if constexpr (THRIFTY)

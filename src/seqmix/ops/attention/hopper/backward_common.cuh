@@ -128,7 +128,7 @@ struct SoftmaxBackward {
     const int token = edge.token;
     const Columns<(READS_EARLY > 0)> all_lse(records.statistics[stage].lse);
     gemm_wait<0>(s);
-    cap_scores(common, s);
+    common.scores.apply(s);
     if (!RANGED) mask.apply(common, s, record, edge);
     if (RANGED && edge.has_dead_keys) confine_keys(s, records.ranges[stage]);
     const DropoutKeys dropout = record.dropout;

@@ -27,13 +27,13 @@ def wave(p: Problem) -> int:
 
     Work tiles that take turns must all walk one way. With waves, the order of dK's and dV's sums depends on the batch.
     """
-    pays = p.right == 0 and (p.cu_seqlens is None or p.q.shape[2] > p.k.shape[2])
+    pays = p.window.right == 0 and (p.cu_seqlens is None or p.q.shape[2] > p.k.shape[2])
     return hardware.describe(p.q.device).processors if pays and ordered_keys(p) == NEVER_ORDERED else 0
 
 
 def _keys_seen(p: Problem) -> float:
     """By a query, roughly."""
-    return sym_min(_mean_length(p, p.k.shape[1]), p.left + p.right + 1)
+    return sym_min(_mean_length(p, p.k.shape[1]), p.window.left + p.window.right + 1)
 
 
 def ordered_keys(p: Problem) -> int:
@@ -42,14 +42,14 @@ def ordered_keys(p: Problem) -> int:
     Turns spare two passes over dQ, which long chains of them outweigh. Under a block mask, work tiles advance unevenly
     and would wait for each other. What `key_ranges` span is known only on the device.
     """
-    if p.deterministic or (p.blocks is None and _keys_seen(p) <= _MOST_ORDERED_KEYS):
+    if p.deterministic or (p.mask.blocks is None and _keys_seen(p) <= _MOST_ORDERED_KEYS):
         return ALWAYS_ORDERED
-    return _MOST_ORDERED_KEYS if p.blocks is None and p.key_ranges is not None else NEVER_ORDERED
+    return _MOST_ORDERED_KEYS if p.mask.blocks is None and p.mask.key_ranges is not None else NEVER_ORDERED
 
 
 def has_long_rows(p: Problem) -> bool:
     """Whether each query sees enough keys for taller forward tiles. A deterministic call must keep to one kernel."""
-    return not p.deterministic and p.blocks is None and _keys_seen(p) >= _FAR_KEYS
+    return not p.deterministic and p.mask.blocks is None and _keys_seen(p) >= _FAR_KEYS
 
 
 def _waves(p: Problem, by_key: bool) -> float:

@@ -5,6 +5,7 @@
 //
 // A sink is the starting m, with l = 1. S, m, l and O are float32, and P is rounded to the inputs' format. An
 // iteration's softmax overlaps the product P V of the iteration before, even if that belongs to the work tile before.
+#include "online_softmax.cuh"
 #include "scores.cuh"
 
 // See kernels.py.
@@ -32,66 +33,12 @@ struct Shared {
   DEVICE VPipeline values() { return {v, value_barriers}; }
 };
 
-// A thread's share of two rows' running softmax.
-struct OnlineSoftmax {
-  // The maximum m is left as it is until a score exceeds it by so much. So most iterations neither share their maxima
-  // among threads nor rescale O.
-  static constexpr float SLACK = 6;
-  float row_max[2], row_sum[2];
-
-  DEVICE void reset(float sink) {
-    row_max[0] = row_max[1] = sink;
-    row_sum[0] = row_sum[1] = lane() % 4 == 0;
-  }
-
-  // Makes room for a row's scores. Returns whether any m of the warp rose, and if so sets what O must be multiplied by.
-  DEVICE bool update_max(const Scores& s, int lower, float to_base_2, float& rescale) {
-    float maxima[4];
-    UNROLL for (int i = 0; i < INNER / 4; ++i) {
-      const float x = s.x[i / 2 * 4 + 2 * lower + i % 2];
-      maxima[i % 4] = i < 4 ? x : fmaxf(maxima[i % 4], x);
-    }
-    const float own = fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3])) * to_base_2;
-    if (!any_lane(own > row_max[lower] + SLACK)) return false;
-    if (lower) force_evaluation(row_sum[0]);  // or the upper row's weights would be put off until after this branch
-    const float highest = quad_max(own);
-    if (highest > row_max[lower] + SLACK) {
-      rescale = fast_exp2(row_max[lower] - highest);
-      row_max[lower] = highest;
-      row_sum[lower] *= rescale;
-    }
-    return true;
-  }
-
-  // From a row's scores to its weights.
-  DEVICE void exponentiate(Scores& s, int lower, float to_base_2) {
-    const float shift = row_max[lower] == minus_infinity() ? 0 : row_max[lower];
-    Pair sum = {};
-    UNROLL for (int pair = lower; pair < s.PAIRS; pair += 2) {
-      s.set(pair, {fast_exp2(s[pair].x * to_base_2 - shift), fast_exp2(s[pair].y * to_base_2 - shift)});
-      sum = pair == lower ? s[pair] : sum + s[pair];
-    }
-    row_sum[lower] += sum.x + sum.y;
-  }
-};
-
-// Ping-pong scheduling: the warpgroups issue their GEMMs in turn, so that one's softmax overlaps another's GEMMs.
-struct PingPong {
-  const int wg;
-
-  DEVICE explicit PingPong(int wg) : wg(wg) {
-    if (wg == CONSUMERS - 1) pass_turn();
-  }
-  DEVICE void wait_turn() const { named_barrier_sync(OWN_BARRIERS + wg, 2 * WARPGROUP); }
-  DEVICE void pass_turn() const { named_barrier_arrive(OWN_BARRIERS + (wg + 1) % CONSUMERS, 2 * WARPGROUP); }
-};
-
 struct Consumer {
   const Arguments& args;
   Shared& shared;
   const int wg;
   const Common& common = args.common;
-  const PingPong ping_pong{wg};
+  const PingPong<CONSUMERS> ping_pong{wg};
   int number = 0;         // of the work tile whose scores come next
   int iter = 0, end = 0;  // the next iteration, and the one after that work tile's last
   RowMask mask;
@@ -128,15 +75,15 @@ struct Consumer {
   DEVICE void softmax_step(bool opens, const RowMask::Edge& edge, FreeWeights free_weights) {
     shared.keys().consumer_release(iter);
     if (HOLDS_QUERIES ? opens : iter + 1 == end) shared.queries[wg].consumer_release(number);
-    cap_scores(common, s);
+    common.scores.apply(s);
     mask.apply(common, s, shared.scheduler.inner_tile(iter), edge);
     float rescale[2] = {1, 1};
-    bool rose = softmax.update_max(s, 0, common.to_base_2, rescale[0]);
-    softmax.exponentiate(s, 0, common.to_base_2);
-    rose |= softmax.update_max(s, 1, common.to_base_2, rescale[1]);
+    bool rose = softmax.update_max(s, 0, common.scores.to_base_2, rescale[0]);
+    softmax.exponentiate(s, 0, common.scores.to_base_2);
+    rose |= softmax.update_max(s, 1, common.scores.to_base_2, rescale[1]);
     free_weights();
     if (!opens && rose) out.fill([&](int pair) { return out[pair] * rescale[pair % 2]; });
-    softmax.exponentiate(s, 1, common.to_base_2);
+    softmax.exponentiate(s, 1, common.scores.to_base_2);
     if constexpr (DROPOUT) {
       const DropoutKeys dropout = shared.scheduler.inner_tile(iter).dropout;
       UNROLL for (int i = 0; i < INNER / 2; ++i)

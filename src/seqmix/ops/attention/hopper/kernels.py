@@ -2,14 +2,17 @@
 
 import functools
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from seqmix.ops.attention import dropout
 from seqmix.ops.attention.hopper.tiling import Tiles
-from seqmix.runtime.hopper.launch import FORMATS, INTEGERS, NUMBERS, Kernel
+from seqmix.runtime.hopper.launch import FORMATS, NUMBERS, Kernel
 from seqmix.runtime.hopper.structs import Struct
+from seqmix.runtime.plans.plan import Arguments
+from seqmix.softmax.hopper import CACHE, INCLUDE
+from seqmix.softmax.scores import CUDA_SCORES, Terms
 
 # The queries or the keys.
 SIDE = Struct(
@@ -21,23 +24,10 @@ SIDE = Struct(
     mask_stride="int",
     block_size="int",
 )
-CACHE = Struct(
-    "Cache",
-    lengths=INTEGERS,
-    starts=INTEGERS,
-    pages=INTEGERS,
-    key_mask="const bool*",  # [sequences, capacity], or null
-    width="int",  # of `pages`
-    count="int",  # of the cache's pages
-    page_size="int",
-    capacity="int",
-    appended="int",  # to each sequence, or -1 for as many as it has queries
-    most_short="int",  # sequences with no more queries are left out
-)
 COMMON = Struct(
     "Common",
     outer=SIDE,  # of which a work tile owns a tile
-    inner=SIDE,  # which it walks
+    inner=SIDE,  # over which its main loop goes
     cache=CACHE,  # only if PAGED
     counter="int*",  # [by query, by key]: the tickets taken, from zero. If it is null, a block's ticket is its index.
     blocks="const unsigned char*",  # the block mask, or null
@@ -58,12 +48,11 @@ COMMON = Struct(
     mask_planes="int",
     mask_heads="int",
     threshold="int",
-    cap_scale="float",  # a score in base 2 is to_base_2 (q . k), or to_base_2 tanh(cap_scale (q . k))
-    to_base_2="float",
+    scores=CUDA_SCORES,
     keep_scale="float",
 )
 RESULT = Struct("Result", data="Vector*", tokens="int", heads="int")
-_BACKWARD_INPUTS: dict[str, Any] = {
+_BACKWARD_INPUTS: Arguments = {
     **dict.fromkeys(("q", "k", "v", "d_out"), "Tensor"),
     "statistics": "const Statistics*",  # [heads][query tile ids]
     "common": COMMON,
@@ -97,7 +86,7 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     key_size: int
     value_size: int
-    softcap: bool
+    terms: Terms
     dropout: bool
     ranged: bool
     page_rows: int = 0  # on a cache: the keys that TMA moves at a time
@@ -109,7 +98,7 @@ def kernel(variant: Variant, tiles: Tiles) -> Kernel:
         "FORMAT": FORMATS[variant.dtype],
         "QK_SIZE": variant.key_size,
         "V_SIZE": variant.value_size,
-        "SOFTCAP": variant.softcap,
+        **variant.terms.macros(),
         "DROPOUT": variant.dropout,
         "RANGED": variant.ranged,
         "PAGE_ROWS": variant.page_rows,
@@ -121,4 +110,6 @@ def kernel(variant: Variant, tiles: Tiles) -> Kernel:
         **{name.upper(): value for name, value in vars(tiles).items()},
     }
     path = Path(__file__).parent / f"{tiles.kernel_name}.cu"
-    return Kernel(f"seqmix_attention_hopper_{tiles.kernel_name}", path, _ARGUMENTS[tiles.kernel_name], macros)
+    return Kernel(
+        f"seqmix_attention_hopper_{tiles.kernel_name}", path, _ARGUMENTS[tiles.kernel_name], macros, (INCLUDE,)
+    )

@@ -1,7 +1,7 @@
 """A step on Hopper: the forward kernel takes the long sequences straight from the cache, and Triton the short ones."""
 
 import math
-from typing import Any
+from dataclasses import replace
 
 from seqmix.ops.attention.hopper import config, tiling
 from seqmix.ops.attention.hopper.arguments import common_of, result
@@ -9,25 +9,27 @@ from seqmix.ops.attention.hopper.kernels import Variant, kernel
 from seqmix.ops.attention.problem import Problem, Step
 from seqmix.ops.attention.triton import step_config
 from seqmix.ops.attention.triton.step import begin_step
-from seqmix.runtime.hopper.launch import InRows, for_tma, integers, numbers, suits_tma
+from seqmix.runtime.hopper.launch import InRows, for_tma, numbers, suits_tma
+from seqmix.runtime.plans.buffers import Array
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.plans.symbols import sym_min
 from seqmix.runtime.triton.fills import zeroed_counter
+from seqmix.softmax.hopper import cache_arguments
 
 _LEAST_ROWS = 8  # the swizzle's period
 
 
 def as_problem(p: Step) -> Problem:
     """With caches for k and v. Only its options and its sizes count."""
-    return p.dense(p.q, p.k_cache, p.v_cache, p.alibi_slopes, None)._replace(cu_seqlens=p.cu_seqlens)
+    return replace(p.dense(p.q, p.cache.k_cache, p.cache.v_cache, p.scores, None), cu_seqlens=p.cu_seqlens)
 
 
 def unsupported(p: Step) -> str | None:
-    if p.k_cache.dtype != p.q.dtype:
-        return f"it needs a cache of 16 bits, got {p.k_cache.dtype}"
-    if _has_pages(p) and p.k_cache.shape[1] % _LEAST_ROWS:
-        return f"it needs a page size that is a multiple of {_LEAST_ROWS}, got {p.k_cache.shape[1]}"
-    if p.k_cache.shape[0] == 0 or not (suits_tma(p.k_cache) and suits_tma(p.v_cache)):
+    if p.cache.k_cache.dtype != p.q.dtype:
+        return f"it needs a cache of 16 bits, got {p.cache.k_cache.dtype}"
+    if _has_pages(p) and p.cache.k_cache.shape[1] % _LEAST_ROWS:
+        return f"it needs a page size that is a multiple of {_LEAST_ROWS}, got {p.cache.k_cache.shape[1]}"
+    if p.cache.k_cache.shape[0] == 0 or not (suits_tma(p.cache.k_cache) and suits_tma(p.cache.v_cache)):
         return "it needs a cache with contiguous channels, and rows at multiples of 16 bytes"
     return None
 
@@ -37,34 +39,26 @@ def slower(p: Step) -> str | None:
 
 
 def form(p: Step) -> tuple[Variant, tiling.Tiles]:
-    sizes = int(p.q.shape[3]), int(p.v_cache.shape[3])
-    tiles = tiling.forward(*sizes, aligned=_has_pages(p), far=False, softcap=p.softcap is not None)
-    rows = math.gcd(tiles.inner, int(p.k_cache.shape[1])) if _has_pages(p) else tiles.inner
-    return Variant(p.q.dtype, *sizes, p.softcap is not None, False, False, rows), tiles
+    sizes = int(p.q.shape[3]), int(p.cache.v_cache.shape[3])
+    tiles = tiling.forward(*sizes, aligned=_has_pages(p), far=False, softcap=bool(p.scores.terms))
+    rows = math.gcd(tiles.inner, int(p.cache.k_cache.shape[1])) if _has_pages(p) else tiles.inner
+    return Variant(p.q.dtype, *sizes, p.scores.terms, False, False, rows), tiles
 
 
-def step(plan: Plan, p: Step, out: Any, lse: Any) -> None:
+def step(plan: Plan, p: Step, out: Array, lse: Array) -> None:
     (variant, tiles), most_short = form(p), step_config.most_short(p) or 0  # if this back end is forced, none is short
     common = common_of(plan, as_problem(p), tiles, dict.fromkeys(("row_ranges", "query_tiles", "key_tiles")))
-    common["l2_swizzle"] = sym_min(config.l2_swizzle(as_problem(p), p.capacity, False), common["batch_heads"])
+    common["l2_swizzle"] = sym_min(config.l2_swizzle(as_problem(p), p.cache.capacity, False), common["batch_heads"])
     if common["tile_ids"] * common["batch_heads"] > plan.gpu.processors:
         common["counter"] = zeroed_counter(plan)
     begin_step(plan, p, out, lse, most_short)
-    common["cache"] = {
-        **{name: integers(plan, getattr(p, name)) for name in ("lengths", "starts", "pages")},
-        "key_mask": plan.dense(p.key_mask),
-        "width": 1 if p.pages is None else p.pages.shape[1],
-        "count": p.k_cache.shape[0],
-        "page_size": p.k_cache.shape[1],
-        "capacity": p.capacity,
-        "appended": -1 if p.k is not None and p.cu_seqlens is not None else p.appended,
-        "most_short": most_short,
-    }
+    common["cache"] = cache_arguments(plan, p.cache, p.key_mask, p.cu_seqlens is not None, most_short)
     plan.launch(
-        kernel(variant, tiles), common["blocks_launched"], q=for_tma(plan, p.q), k=InRows(p.k_cache, variant.page_rows),
-        v=InRows(p.v_cache, variant.page_rows), out=result(out), lse=lse, common=common, sinks=numbers(plan, p.sinks),
+        kernel(variant, tiles), common["blocks_launched"], q=for_tma(plan, p.q),
+        k=InRows(p.cache.k_cache, variant.page_rows), v=InRows(p.cache.v_cache, variant.page_rows), out=result(out),
+        lse=lse, common=common, sinks=numbers(plan, p.scores.sinks),
     )  # fmt: skip
 
 
 def _has_pages(p: Step) -> bool:
-    return p.pages is not None and p.pages.shape[1] > 1
+    return p.cache.table_width > 1

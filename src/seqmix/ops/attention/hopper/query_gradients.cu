@@ -61,7 +61,7 @@ struct Consumer {
     gemm_wait<0>(s);
     if (closes) shared.queries[wg].consumer_release(number);
 
-    cap_scores(common, s);
+    common.scores.apply(s);
     mask.apply(common, s, record, edge);
     const DropoutKeys dropout = record.dropout;
     const auto gradient = [&](int i) {

@@ -10,16 +10,6 @@ struct alignas(16) Statistics {
   float lse[64], delta[64];
 };
 
-DEVICE float minus_infinity() { return as_float(0xff800000); }
-
-// Turns products into scores, short of the factor `to_base_2`.
-DEVICE void cap_scores(const Common& common, Scores& s) {
-  if (SOFTCAP) {
-    UNROLL for (float& x : s.x)
-      x = fast_tanh(x * common.cap_scale);
-  }
-}
-
 // Hides the columns of one of a thread's two rows that lie outside `seen`, which counts from the tile's first.
 DEVICE void confine_row(Scores& s, int lower, Range seen) {
   // A bit for each of this thread's elements, among 128 columns, that lies before a column.
@@ -87,10 +77,10 @@ struct Weight {
   float kept, factor;
 
   DEVICE Weight(const Common& common, float score, float lse, bool keeps) {
-    const float weight = fast_exp2(score * common.to_base_2 - lse);
-    const float size = SOFTCAP ? weight * fmaxf(1 - score * score, 0.f) : weight;
+    const float weight = fast_exp2(score * common.scores.to_base_2 - lse);
+    const float size = common.scores.times_derivative(weight, score);
     factor = keeps ? size : -size;
-    kept = !DROPOUT || SOFTCAP ? (keeps ? weight : 0) : fmaxf(factor, 0.f);
+    kept = !DROPOUT || HAS_TERMS ? (keeps ? weight : 0) : fmaxf(factor, 0.f);
   }
 };
 DEVICE float score_gradient(const Common& common, float factor, float d_weight, float delta) {

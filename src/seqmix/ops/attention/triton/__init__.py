@@ -1,23 +1,27 @@
 """Attention's Triton back end."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from seqmix.ops.attention import dropout
 from seqmix.ops.attention.problem import Problem, Step
 from seqmix.ops.attention.triton import config, parameters, ranges
 from seqmix.ops.attention.triton.backward import key_gradients, query_gradients
 from seqmix.ops.attention.triton.forward import attend
 from seqmix.ops.attention.triton.masks import list_tiles
+from seqmix.ops.attention.triton.scores import DropoutInputs
 from seqmix.ops.attention.triton.step import step as step
 from seqmix.runtime import hardware, sequences
-from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.buffers import Array, Arrays
+from seqmix.runtime.plans.plan import Arguments, Plan
+from seqmix.runtime.protocols import Gradients
 from seqmix.runtime.triton.fills import fill
 from seqmix.runtime.triton.launch import Kernel, ceil_div, unsupported_dtype
 from seqmix.runtime.triton.rows import in_vectors
+from seqmix.softmax.triton.scores import inputs_of
 
 
 def unsupported(p: Problem | Step) -> str | None:
@@ -27,16 +31,16 @@ def unsupported(p: Problem | Step) -> str | None:
     return unsupported_dtype(p.q)
 
 
-def forward(plan: Plan, p: Problem, out: Any, lse: Any) -> None:
+def forward(plan: Plan, p: Problem, out: Array, lse: Array) -> None:
     shared = _shared_arguments(plan, p)
-    _launch(plan, attend, _configs(plan, p).forward, p, **shared, out=out, lse=lse, sinks=plan.dense(p.sinks))
+    _launch(plan, attend, _configs(plan, p).forward, p, **shared, out=out, lse=lse, sinks=plan.dense(p.scores.sinks))
 
 
-def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
+def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Array]) -> Arrays:
     configs, out, lse = _configs(plan, p), in_vectors(plan, kept[0]), plan.dense(kept[1])
-    found = {name: p.new_gradient(name) for name in "qkv"}
-    delta = None if p.sinks is None else plan.new("delta", lse.shape)
-    d_slopes = None if p.alibi_slopes is None else plan.new("slope_shares", lse.shape)
+    found: Arrays = {name: p.new_gradient(name) for name in "qkv"}
+    delta = None if p.scores.sinks is None else plan.new("delta", lse.shape)
+    d_slopes = None if p.scores.alibi_slopes is None else plan.new("slope_shares", lse.shape)
     if d_slopes is not None:
         fill(plan, 0.0, d_slopes)
     (batch, heads, queries), tile = lse.shape, configs.d_q.outer
@@ -63,11 +67,12 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
 def _configs(plan: Plan, p: Problem) -> config.Configs:
     itemsize = p.q.element_size()
     precision = hardware.fp32_products(plan.gpu) if itemsize == 4 else "ieee"
-    features = p.softcap is not None, p.alibi_slopes is not None, p.seed is not None, p.score_scale > 0, p.ranged
+    terms = p.scores.terms
+    features = config.Features(terms, p.dropout.seed is not None, not terms and p.score_scale > 0, p.mask.ranged)
     return config.choose(plan.gpu, itemsize, precision, int(p.q.shape[3]), int(p.v.shape[3]), features, *p.block_shape)
 
 
-def _shared_arguments(plan: Plan, p: Problem) -> dict[str, Any]:
+def _shared_arguments(plan: Plan, p: Problem) -> Arguments:
     heads = p.q.shape[2]
     return {
         "q": in_vectors(plan, p.q),
@@ -75,15 +80,10 @@ def _shared_arguments(plan: Plan, p: Problem) -> dict[str, Any]:
         "v": in_vectors(plan, p.v),
         "heads": heads,
         "group": heads // p.k.shape[2],
-        "scale": p.score_scale,
-        "softcap": 0.0 if p.softcap is None else p.softcap,
-        "slopes": plan.dense(p.alibi_slopes),
-        "slopes_stride": 0 if p.alibi_slopes is None or p.alibi_slopes.shape[0] == 1 else heads,
-        "seed": plan.dense(p.seed),
-        "threshold": dropout.threshold(p.dropout if p.seed is not None else 0.0),
-        "keep_scale": 1 / (1 - p.dropout),
-        "left": p.left,
-        "right": p.right,
+        "score_inputs": inputs_of(plan, p.scores, p.q),
+        "drops": DropoutInputs(plan.dense(p.dropout.seed), p.dropout.threshold, p.dropout.keep_scale),
+        "left": p.window.left,
+        "right": p.window.right,
         **ranges.layouts(p),
         **ranges.plan_tables(plan, p),
     }
@@ -93,10 +93,10 @@ def _launch(plan: Plan, kernel: Kernel, cfg: config.Config, p: Problem, **argume
     (batch, length, heads, _), bounds = (p.k.shape, p.cu_seqlens_k) if cfg.by_key else (p.q.shape, p.cu_seqlens)
     l2_swizzle = max(math.gcd(int(heads), 8), math.gcd(int(heads), 6))
     programs = sequences.tile_ids(batch, length, bounds, cfg.outer) * heads
-    plan.launch(kernel, programs, cfg, **arguments, l2_swizzle=l2_swizzle, **_tile_lists(plan, p.blocks, cfg))
+    plan.launch(kernel, programs, cfg, **arguments, l2_swizzle=l2_swizzle, **_tile_lists(plan, p.mask.blocks, cfg))
 
 
-def _tile_lists(plan: Plan, mask: Any, cfg: config.Config) -> dict[str, Any]:
+def _tile_lists(plan: Plan, mask: Array | None, cfg: config.Config) -> Arguments:
     """The block mask as kernels take it: its tiles' lists, its bytes, and its sizes."""
     lists, blocks, (planes, heads, outer, inner) = None, None, (1, 1, 1, 1)
     if mask is not None:

@@ -13,6 +13,7 @@ from seqmix.ops.attention.triton import masks, parts, ranges, scores, tiles
 from seqmix.ops.attention.triton.forward import SIZES
 from seqmix.runtime.triton.arithmetic import LOG2_E
 from seqmix.runtime.triton.launch import kernel
+from seqmix.softmax.triton.scores import ScoreInputs
 
 
 @triton.jit
@@ -50,7 +51,7 @@ def _dq_mainloop(
         weights, used, d_scores, derivative = _score_gradients(
             products, d_weights, lse[:, None], delta[:, None], block_range, rule, token, edge, cfg
         )
-        if cfg.alibi:
+        if cfg.terms.alibi:
             distances = scores.distances(rule, block_range.first, token, cfg)
             d_slope -= tl.sum(d_scores * distances, 1)
             mean_distance += tl.sum(weights * distances, 1)
@@ -109,8 +110,7 @@ def query_gradients(
     d_out: tl.tensor, d_out_strides: tl.tuple, statistics: tl.tensor, tile_ids: tl.tensor,
     out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor, d_lse: tl.tensor, delta: tl.tensor,
     d_q: tl.tensor, d_q_strides: tl.tuple, d_slopes: tl.tensor,
-    scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor, slopes_stride: tl.tensor,
-    seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, left: tl.tensor, right: tl.tensor,
+    score_inputs: ScoreInputs, drops: scores.DropoutInputs, left: tl.tensor, right: tl.tensor,
     cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor, total_k: tl.tensor,
     heads: tl.tensor, group: tl.tensor, l2_swizzle: tl.tensor, lists: tl.tensor, blocks: tl.tensor,
     mask_planes: tl.tensor, mask_heads: tl.tensor, outer_blocks: tl.tensor, inner_blocks: tl.tensor,
@@ -119,7 +119,6 @@ def query_gradients(
     """`delta`, if given, and `d_slopes`, each query's share of its slope's gradient, are shaped like lse."""
     layout, layout_k = (cu_seqlens, sequences, total_q), (cu_seqlens_k, sequences, total_k)
     sparse = masks.Blocks(lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks)
-    options = scores.Options(scale, softcap, slopes, slopes_stride, seed, threshold, keep_scale)
     sequence, head, first = tiles.assign(layout, heads, l2_swizzle, cfg)
     key_lead, value_lead = parts.leads(head // group, cfg)
     queries = tiles.aligned_matrix(q, q_strides, layout, sequence, head, key_lead)
@@ -149,7 +148,7 @@ def query_gradients(
         block_range = masks.find_block_range(
             first, queries.rows, keys.rows, left, right, sparse, own_ranges, sequence, head, cfg
         )
-        rule = scores.make_rule(options, keys.rows - queries.rows, sequence, heads, head, cfg)
+        rule = scores.make_rule(score_inputs, drops, keys.rows - queries.rows, sequence, heads, head, cfg)
         zeros = tl.zeros([cfg.outer], tl.float32)
         sums = parts.zeros(cfg.outer, cfg.key_size), zeros, zeros, zeros
         if cfg.ranged:
@@ -161,8 +160,8 @@ def query_gradients(
             sums = _run_of_keys(sums, own, keys, values, block_range, block_range.run, rule, cfg)
         d_query, d_slope, mean_distance, exact = sums
         target = tiles.result_matrix(d_q, d_q_strides, layout, sequence, head, cfg.key_size, key_lead)
-        parts.store(target, first, parts.scaled(d_query, scale), cfg.key_size)
-        if cfg.alibi:
+        parts.store(target, first, parts.scaled(d_query, score_inputs.scale), cfg.key_size)
+        if cfg.terms.alibi:
             if o[0].dtype != tl.float32:  # the distances would magnify the rounding of O in delta
                 d_slope += (exact - rounded) * mean_distance
             tl.store(d_slopes + at, d_slope, inside)
@@ -173,8 +172,7 @@ def key_gradients(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     d_out: tl.tensor, d_out_strides: tl.tuple, statistics: tl.tensor, tile_ids: tl.tensor,
     d_k: tl.tensor, d_k_strides: tl.tuple, d_v: tl.tensor, d_v_strides: tl.tuple,
-    scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor, slopes_stride: tl.tensor,
-    seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, left: tl.tensor, right: tl.tensor,
+    score_inputs: ScoreInputs, drops: scores.DropoutInputs, left: tl.tensor, right: tl.tensor,
     cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor, total_k: tl.tensor,
     heads: tl.tensor, group: tl.tensor, l2_swizzle: tl.tensor, lists: tl.tensor, blocks: tl.tensor,
     mask_planes: tl.tensor, mask_heads: tl.tensor, outer_blocks: tl.tensor, inner_blocks: tl.tensor,
@@ -182,7 +180,6 @@ def key_gradients(
 ) -> None:  # fmt: skip
     layout, layout_k = (cu_seqlens, sequences, total_q), (cu_seqlens_k, sequences, total_k)
     sparse = masks.Blocks(lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks)
-    options = scores.Options(scale, softcap, slopes, slopes_stride, seed, threshold, keep_scale)
     sequence, key_head, first = tiles.assign(layout_k, heads // group, l2_swizzle, cfg)
     key_lead, value_lead = parts.leads(key_head * group, cfg)
     keys = tiles.aligned_matrix(k, k_strides, layout_k, sequence, key_head, key_lead)
@@ -200,7 +197,7 @@ def key_gradients(
             block_range = masks.find_block_range(
                 first, queries.rows, keys.rows, left, right, sparse, own_ranges, sequence, head, cfg
             )
-            rule = scores.make_rule(options, keys.rows - queries.rows, sequence, heads, head, cfg)
+            rule = scores.make_rule(score_inputs, drops, keys.rows - queries.rows, sequence, heads, head, cfg)
             if cfg.ranged:
                 start = block_range.run.begin
                 while start < block_range.run.end:
@@ -211,7 +208,7 @@ def key_gradients(
         # The products of a gradient that is not stored are dead code, and the compiler drops them.
         if d_k is not None:
             target = tiles.result_matrix(d_k, d_k_strides, layout_k, sequence, key_head, cfg.key_size, key_lead)
-            parts.store(target, first, parts.scaled(sums[0], scale), cfg.key_size)
+            parts.store(target, first, parts.scaled(sums[0], score_inputs.scale), cfg.key_size)
         if d_v is not None:
             target = tiles.result_matrix(d_v, d_v_strides, layout_k, sequence, key_head, cfg.value_size, value_lead)
-            parts.store(target, first, parts.scaled(sums[1], keep_scale), cfg.value_size)
+            parts.store(target, first, parts.scaled(sums[1], drops.keep_scale), cfg.value_size)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from seqmix.ops.attention.triton import parts
 from seqmix.runtime.hardware import Gpu
+from seqmix.softmax.scores import Terms
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,9 @@ class Config:
     keys: int  # the sizes as padded to whole tiles
     values: int
     precision: str
-    softcap: bool
-    alibi: bool
+    terms: Terms
     dropout: bool
-    positive_scale: bool
+    monotonic: bool  # a score is its product times a positive scale
     ranged: bool
     outer_block: int  # the block mask's sizes, or 0
     inner_block: int
@@ -33,6 +33,15 @@ class Config:
     row_tile: int = 0  # in the backward, the queries' outer tile, which the keys' inner tile divides
     thrifty: bool = False  # for `tiles.load_tile`, in the keys' kernel
     registers: int | None = None
+
+
+class Features(NamedTuple):
+    """The fields of `Config` that the call's options decide."""
+
+    terms: Terms
+    dropout: bool
+    monotonic: bool
+    ranged: bool
 
 
 class Configs(NamedTuple):
@@ -78,15 +87,14 @@ def _tiles(gpu: Gpu, itemsize: int, keys: int, values: int, dropout: bool, spars
 @functools.cache
 def choose(
     gpu: Gpu, itemsize: int, precision: str, key_size: int, value_size: int,
-    features: tuple[bool, bool, bool, bool, bool], block_queries: int, block_keys: int,
+    features: Features, block_queries: int, block_keys: int,
 ) -> Configs:  # fmt: skip
-    """`features` is (softcap, alibi, dropout, positive_scale, ranged)."""
     keys, values = parts.width(key_size), parts.width(value_size)
     if max(keys, values) > 256 and not gpu.roomy:
         precision = "ieee"  # the tensor cores' float32 products need more shared memory
     configs = []
     for by_key, (outer, inner, warps, stages) in zip(
-        (False, False, True), _tiles(gpu, itemsize, keys, values, features[2], block_queries > 0)
+        (False, False, True), _tiles(gpu, itemsize, keys, values, features.dropout, block_queries > 0)
     ):
         blocks = (block_keys, block_queries) if by_key else (block_queries, block_keys)
         fine = False

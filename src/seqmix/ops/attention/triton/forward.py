@@ -11,9 +11,11 @@ import triton.language as tl
 from seqmix.ops.attention.triton import masks, parts, ranges, scores, tiles
 from seqmix.runtime.triton.arithmetic import LOG2_E
 from seqmix.runtime.triton.launch import kernel
+from seqmix.softmax.triton import online
+from seqmix.softmax.triton.scores import ScoreInputs
 
 SIZES = (
-    "threshold", "left", "right", "sequences", "total_q", "total_k", "heads", "l2_swizzle", "slopes_stride",
+    "left", "right", "sequences", "total_q", "total_k", "heads", "l2_swizzle",
     "mask_planes", "mask_heads", "outer_blocks", "inner_blocks",
 )  # fmt: skip
 
@@ -31,14 +33,13 @@ def _mainloop(
         s, _ = scores.score(products, rule, block_range.first, token, cfg)
         if edge:
             s = tl.where(masks.visible(block_range, token, cfg), s, float("-inf"))
-        if edge or cfg.softcap or cfg.alibi or not cfg.positive_scale:
+        if edge or not cfg.monotonic:
             new_max = tl.maximum(row_max, tl.max(s, 1))
         else:
             # The products' maximum, so that their scaling fuses with the subtraction below.
-            new_max = tl.maximum(row_max, tl.max(products, 1) * rule.scale)
-        shift = tl.where(new_max == float("-inf"), 0.0, new_max)
-        weights, rescale = tl.exp2(s - shift[:, None]), tl.exp2(row_max - shift)
-        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
+            new_max = tl.maximum(row_max, tl.max(products, 1) * rule.head.scale)
+        weights, rescale, row_sum = online.absorb(s, row_max, new_max, row_sum)
+        row_max = new_max
         if cfg.dropout:
             weights = tl.where(scores.kept(rule, block_range.first, token, cfg), weights, 0.0)
         v = parts.load_keys(values, block_range.ranges, token, cfg.inner, cfg.value_size, edge, cfg)
@@ -60,8 +61,7 @@ def _visit_run(
 def attend(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     out: tl.tensor, out_strides: tl.tuple, lse: tl.tensor, sinks: tl.tensor,
-    scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor, slopes_stride: tl.tensor,
-    seed: tl.tensor, threshold: tl.tensor, keep_scale: tl.tensor, left: tl.tensor, right: tl.tensor,
+    score_inputs: ScoreInputs, drops: scores.DropoutInputs, left: tl.tensor, right: tl.tensor,
     cu_seqlens: tl.tensor, cu_seqlens_k: tl.tensor, sequences: tl.tensor, total_q: tl.tensor, total_k: tl.tensor,
     heads: tl.tensor, group: tl.tensor, l2_swizzle: tl.tensor, lists: tl.tensor, blocks: tl.tensor,
     mask_planes: tl.tensor, mask_heads: tl.tensor, outer_blocks: tl.tensor, inner_blocks: tl.tensor,
@@ -69,7 +69,6 @@ def attend(
 ) -> None:  # fmt: skip
     layout, layout_k = (cu_seqlens, sequences, total_q), (cu_seqlens_k, sequences, total_k)
     sparse = masks.Blocks(lists, blocks, mask_planes, mask_heads, outer_blocks, inner_blocks)
-    options = scores.Options(scale, softcap, slopes, slopes_stride, seed, threshold, keep_scale)
     sequence, head, first = tiles.assign(layout, heads, l2_swizzle, cfg)
     key_lead, value_lead = parts.leads(head // group, cfg)
     queries = tiles.aligned_matrix(q, q_strides, layout, sequence, head, key_lead)
@@ -81,7 +80,7 @@ def attend(
         block_range = masks.find_block_range(
             first, queries.rows, keys.rows, left, right, sparse, own_ranges, sequence, head, cfg
         )
-        rule = scores.make_rule(options, keys.rows - queries.rows, sequence, heads, head, cfg)
+        rule = scores.make_rule(score_inputs, drops, keys.rows - queries.rows, sequence, heads, head, cfg)
         row_max, row_sum = tl.full([cfg.outer], float("-inf"), tl.float32), tl.zeros([cfg.outer], tl.float32)
         if sinks is not None:
             row_max, row_sum = row_sum + tl.load(sinks + head).to(tl.float32) * LOG2_E, row_sum + 1.0
@@ -95,7 +94,7 @@ def attend(
             sums = _visit_run(sums, q_tile, keys, values, block_range, block_range.run, rule, cfg)
         row_max, row_sum, o = sums
         target = tiles.result_matrix(out, out_strides, layout, sequence, head, cfg.value_size, value_lead)
-        factors = tl.where(row_sum == 0, 0.0, keep_scale / row_sum)[:, None]
+        factors = tl.where(row_sum == 0, 0.0, drops.keep_scale / row_sum)[:, None]
         parts.store(target, first, parts.scaled(o, factors), cfg.value_size)
         row = first + tl.arange(0, cfg.outer)
         at = lse + tiles.row_start(layout, sequence, heads, head) + row

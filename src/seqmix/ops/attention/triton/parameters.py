@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from seqmix.ops.attention.problem import Problem
+from seqmix.runtime.plans.buffers import Array
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.triton.launch import kernel
 from seqmix.runtime.triton.sequences import layout_arguments
@@ -41,14 +42,14 @@ def _sum_sinks(
     tl.store(d_sinks + head, tl.sum(sums))
 
 
-def sink_gradient(plan: Plan, p: Problem, lse: Any, delta: Any) -> Any:
+def sink_gradient(plan: Plan, p: Problem, lse: Array, delta: Array) -> Array:
     d_sinks, layout = p.new_gradient("sinks"), layout_arguments(p.q.shape[0], p.q.shape[1], p.cu_seqlens)
-    sinks = plan.dense(p.sinks)
+    sinks = plan.dense(p.scores.sinks)
     plan.launch(_sum_sinks, p.q.shape[2], _Config(), sinks=sinks, lse=lse, delta=delta, d_sinks=d_sinks, **layout)
     return d_sinks
 
 
-def slope_gradient(plan: Plan, p: Problem, partials: Any) -> Any:
+def slope_gradient(plan: Plan, p: Problem, partials: Any) -> Array:
     plan.call(sum_slopes, d_slopes := p.new_gradient("alibi_slopes"), partials, p.cu_seqlens)
     return d_slopes
 

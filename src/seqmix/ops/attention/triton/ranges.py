@@ -11,15 +11,16 @@ A key is live if it is real and lies in some query's range. The others are never
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from seqmix.ops.attention.problem import UNLIMITED, Problem
+from seqmix.ops.attention.masks import UNLIMITED
+from seqmix.ops.attention.problem import Problem
 from seqmix.runtime import sequences
-from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.plan import Arguments, Plan
 from seqmix.runtime.triton.launch import kernel
 from seqmix.runtime.triton.sequences import first_tile_id, locate, span
 
@@ -177,9 +178,9 @@ def list_live_keys(
     tl.store(at + 3, tl.minimum(end_query, own.queries))
 
 
-def plan_tables(plan: Plan, p: Problem) -> dict[str, Any]:
+def plan_tables(plan: Plan, p: Problem) -> Arguments:
     """The three tables, or three Nones for a call with neither option."""
-    if not p.ranged:
+    if not p.mask.ranged:
         return dict.fromkeys(("row_ranges", "query_tiles", "key_tiles"))
     (batch, queries, _, _), keys = p.q.shape, p.k.shape[1]
     tile_ids = sequences.tile_ids(batch, queries, p.cu_seqlens, TILE.value)
@@ -188,12 +189,20 @@ def plan_tables(plan: Plan, p: Problem) -> dict[str, Any]:
     query_tiles = plan.new("query_tiles", (tile_ids, FIELDS.value), torch.int32)
     key_tiles = plan.new("key_tiles", (key_tile_ids, FIELDS.value), torch.int32)
     shared = {"ranges": ranges, "query_tiles": query_tiles, **layouts(p)}
-    plan.launch(list_ranges, tile_ids, Config(), key_ranges=p.key_ranges, left=p.left, right=p.right, **shared)
-    plan.launch(list_live_keys, key_tile_ids, Config(warps=4), key_mask=p.key_mask, key_tiles=key_tiles, **shared)
+    plan.launch(
+        list_ranges,
+        tile_ids,
+        Config(),
+        key_ranges=p.mask.key_ranges,
+        left=p.window.left,
+        right=p.window.right,
+        **shared,
+    )
+    plan.launch(list_live_keys, key_tile_ids, Config(warps=4), key_mask=p.mask.key_mask, key_tiles=key_tiles, **shared)
     return {"row_ranges": ranges, "query_tiles": query_tiles, "key_tiles": key_tiles}
 
 
-def layouts(p: Problem) -> dict[str, Any]:
+def layouts(p: Problem) -> Arguments:
     """The arguments of which a kernel makes the queries' `layout` and the keys'."""
     return {
         "cu_seqlens": p.cu_seqlens,

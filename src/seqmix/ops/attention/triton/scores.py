@@ -1,4 +1,4 @@
-"""From products q . k to scores in base 2, and dropout, on tiles [outer, inner].
+"""Scores in base 2 and dropout, on tiles [outer, inner].
 
 `seqmix.ops.attention.dropout` defines the mask.
 """
@@ -9,30 +9,24 @@ import triton
 import triton.language as tl
 
 from seqmix.ops.attention import dropout
-from seqmix.runtime.triton.arithmetic import LOG2_E
+from seqmix.softmax.triton import scores
 
 MIX_0, MIX_1 = tl.constexpr(dropout.MIX[0]), tl.constexpr(dropout.MIX[1])
 QUERY_STEP, KEY_STEP = tl.constexpr(dropout.QUERY_STEP), tl.constexpr(dropout.KEY_STEP)
 
 
-class Options(NamedTuple):
-    """A kernel's arguments that shape its scores."""
+class DropoutInputs(NamedTuple):
+    """`Dropout` as one argument of a kernel."""
 
-    scale: tl.tensor
-    softcap: tl.tensor
-    slopes: tl.tensor
-    slopes_stride: tl.tensor  # per sequence
     seed: tl.tensor
     threshold: tl.tensor
     keep_scale: tl.tensor
 
 
 class Rule(NamedTuple):
-    """The same for one head of one sequence. The first three are times log2 e."""
+    """What shapes the weights of one head of one sequence."""
 
-    scale: tl.tensor
-    softcap: tl.tensor
-    slope: tl.tensor
+    head: scores.HeadScores
     offset: tl.tensor  # keys less queries
     query_salt: tl.tensor  # the dropout's two keys
     key_salt: tl.tensor
@@ -49,16 +43,14 @@ def _mix(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def make_rule(
-    options: Options, offset: tl.tensor, sequence: tl.tensor, heads: tl.tensor, head: tl.tensor, cfg: tl.constexpr
-) -> Rule:
-    slope, query_salt, key_salt = 0.0, 0, 0
-    if cfg.alibi:
-        slope = tl.load(options.slopes + sequence * options.slopes_stride + head).to(tl.float32) * LOG2_E
+    score_inputs: scores.ScoreInputs, drops: DropoutInputs, offset: tl.tensor, sequence: tl.tensor, heads: tl.tensor,
+    head: tl.tensor, cfg: tl.constexpr,
+) -> Rule:  # fmt: skip
+    own, query_salt, key_salt = scores.of_head(score_inputs, score_inputs.scale, sequence, head, cfg), 0, 0
     if cfg.dropout:
-        query_salt = _mix(tl.load(options.seed).to(tl.uint32) ^ _mix((sequence * heads + head + 1).to(tl.uint32)))
-        key_salt = _mix(tl.load(options.seed + 1).to(tl.uint32) ^ query_salt)
-    scale, softcap = options.scale * LOG2_E, options.softcap * LOG2_E
-    return Rule(scale, softcap, slope, offset, query_salt, key_salt, options.threshold, options.keep_scale)
+        query_salt = _mix(tl.load(drops.seed).to(tl.uint32) ^ _mix((sequence * heads + head + 1).to(tl.uint32)))
+        key_salt = _mix(tl.load(drops.seed + 1).to(tl.uint32) ^ query_salt)
+    return Rule(own, offset, query_salt, key_salt, drops.threshold, drops.keep_scale)
 
 
 @triton.jit
@@ -69,29 +61,16 @@ def _positions(first: tl.tensor, token: tl.tensor, cfg: tl.constexpr) -> tl.tupl
 
 
 @triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
-    square = x * x
-    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-    return tl.where(square < 0.09, series, 1.0 - 2.0 / (tl.exp2(x * (2 * LOG2_E)) + 1.0))  # that cancels near zero
-
-
-@triton.jit
 def distances(rule: Rule, first: tl.tensor, token: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     query, key = _positions(first - token, 0, cfg)
-    return tl.abs((query + rule.offset).to(tl.float32) - key.to(tl.float32))
+    return scores.distances(query + rule.offset, key)
 
 
 @triton.jit
 def score(products: tl.tensor, rule: Rule, first: tl.tensor, token: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """The scores, and the softcap's derivative."""
-    if cfg.softcap:
-        capped = tanh(products * (rule.scale / rule.softcap))
-        scores, derivative = capped * rule.softcap, 1.0 - capped * capped
-    else:
-        scores, derivative = products * rule.scale, 1.0
-    if cfg.alibi:
-        scores -= rule.slope * distances(rule, first, token, cfg)
-    return scores, derivative
+    """The scores, and their derivative by the scaled products."""
+    query, key = _positions(first - token, 0, cfg)
+    return scores.score(products, rule.head, query + rule.offset, key, cfg)
 
 
 @triton.jit

@@ -1,29 +1,27 @@
 """Attention on a cache. One kernel serves in two forms, each of which leaves out the other's sequences.
 
 A short sequence is bound by reading its cache once. A tile's rows are the queries of all the heads that share a key
-head. Its keys are split across programs, each of which gives a normalised output and a log-sum-exp, and `_combine`
-weighs those together. A long sequence has tall tiles of one head, and no splits.
+head. Its keys are split across programs, each of which gives a normalised output and a log-sum-exp, and
+`combine_splits` weighs those together. A long sequence has tall tiles of one head, and no splits.
 """
-
-from dataclasses import replace
-from typing import Any
 
 import triton
 import triton.language as tl
 
-from seqmix.ops.attention.problem import UNLIMITED, Step
-from seqmix.ops.attention.triton import cache, step_config
-from seqmix.ops.attention.triton.cache import TABLE_SIZES, rows_at
-from seqmix.ops.attention.triton.scores import tanh
+from seqmix.ops.attention.masks import UNLIMITED
+from seqmix.ops.attention.problem import Step
+from seqmix.ops.attention.triton import step_config
 from seqmix.runtime import sequences
-from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.buffers import Array
+from seqmix.runtime.plans.plan import Arguments, Plan
 from seqmix.runtime.plans.symbols import sym_max
 from seqmix.runtime.triton.arithmetic import LOG2_E
 from seqmix.runtime.triton.launch import ceil_div, kernel
 from seqmix.runtime.triton.rows import readable
 from seqmix.runtime.triton.sequences import layout_arguments, locate, span
-
-_FEW_SPLITS, _SOME_SPLITS = 4, 16  # which one warp combines
+from seqmix.softmax.triton import kv_cache, online, scores
+from seqmix.softmax.triton.combine import combine_splits, partial_row
+from seqmix.softmax.triton.kv_cache import TABLE_SIZES, rows_at
 
 
 @triton.jit
@@ -34,12 +32,6 @@ def _real(
         at = key_mask + sequence.to(tl.int64) * strides[0] + position.to(tl.int64) * strides[1]
         exists &= tl.load(at, exists, other=0) != 0
     return exists
-
-
-@triton.jit
-def _partial_row(position: tl.tensor, sequence: tl.tensor, query: tl.tensor, room: tl.tensor) -> tl.tensor:
-    """A query's row among the partial results. Each sequence has `room` rows, or if that is 0, one for each token."""
-    return tl.where(room > 0, sequence.to(tl.int64) * room + query, position)
 
 
 @triton.jit
@@ -59,50 +51,39 @@ def _attend_rows(
     out = tl.zeros([cfg.rows, cfg.values], tl.float32)
     for first in range(begin, end, cfg.inner):
         position = first + tl.arange(0, cfg.inner)
-        page, within, exists = cache.find(table, sequence, position[:, None], end, cfg)
+        page, within, exists = kv_cache.find(table, sequence, position[:, None], end, cfg)
         exists = _real(key_mask, key_mask_strides, sequence, position[:, None], exists)
         k = tl.load(rows_at(k_cache, k_strides, page, within, key_head, cfg.keys), exists & in_key, other=0)
         v = tl.load(rows_at(v_cache, v_strides, page, within, key_head, cfg.values), exists & in_value, other=0)
         if cfg.quantized:
-            k, v = cache.decoded(k, cfg.has_fp8).to(q.dtype), cache.decoded(v, cfg.has_fp8).to(q.dtype)
+            k, v = kv_cache.decoded(k, cfg.has_fp8).to(q.dtype), kv_cache.decoded(v, cfg.has_fp8).to(q.dtype)
         s, ahead = tl.dot(q, tl.trans(k), input_precision=cfg.precision) * scale, position[None, :] - own
-        if cfg.softcap:
-            s = softcap * tanh(s / softcap)
+        if cfg.terms.softcap:
+            s = softcap * scores.tanh(s / softcap)
         if slopes is not None:
             s -= tl.load(slopes + slope_at).to(tl.float32) * tl.abs(ahead)
-        _, _, visible = cache.find(table, sequence, position[None, :], end, cfg)
+        _, _, visible = kv_cache.find(table, sequence, position[None, :], end, cfg)
         visible = _real(key_mask, key_mask_strides, sequence, position[None, :], visible)
         s = tl.where(visible & (ahead >= -left) & (ahead <= right), s * LOG2_E, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(s, 1))
-        shift = tl.where(new_max == float("-inf"), 0.0, new_max)
-        weights, rescale = tl.exp2(s - shift[:, None]), tl.exp2(row_max - shift)
-        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
+        weights, rescale, row_sum = online.absorb(s, row_max, new_max, row_sum)
+        row_max = new_max
         out = tl.dot(weights.to(v.dtype), v, out * rescale[:, None], input_precision=cfg.precision)
     return out * tl.where(row_sum == 0, 0.0, 1 / row_sum)[:, None], (row_max + tl.log2(row_sum))[:, None]
 
 
-@triton.jit
-def _with_sink(logs: tl.tensor, most: tl.tensor, sinks: tl.tensor, head: tl.tensor) -> tl.tuple:
-    """From the splits' lse in base 2 and their maximum: the splits' weights, the sink's, and the shift of both."""
-    sink = float("-inf") if sinks is None else tl.load(sinks + head).to(tl.float32) * LOG2_E
-    row_max = tl.maximum(most, sink)
-    row_max = tl.where(row_max == float("-inf"), 0.0, row_max)
-    return tl.exp2(logs - row_max), tl.exp2(sink - row_max), row_max
-
-
 @kernel(
     "seqmix_attention_step", *TABLE_SIZES, "total", "group", "tiles", "splits", "room", "most_short", "left", "right",
-    "slopes_stride",
 )  # fmt: skip
 def _attend(
     q: tl.tensor, q_strides: tl.tuple, k_cache: tl.tensor, k_cache_strides: tl.tuple, k_scale: tl.tensor,
     k_scale_stride: tl.tensor, k_factor: tl.tensor, v_cache: tl.tensor, v_cache_strides: tl.tuple, v_scale: tl.tensor,
     v_scale_stride: tl.tensor, v_factor: tl.tensor, partials: tl.tensor, partial_lse: tl.tensor, out: tl.tensor,
-    lse: tl.tensor, starts: tl.tensor, key_mask: tl.tensor, key_mask_strides: tl.tuple, slopes: tl.tensor,
-    slopes_stride: tl.tensor, sinks: tl.tensor, scale: tl.tensor, softcap: tl.tensor, left: tl.tensor, right: tl.tensor,
-    lengths: tl.tensor, pages: tl.tensor, width: tl.tensor, count: tl.tensor, capacity: tl.tensor,
-    cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, appended: tl.tensor, key_heads: tl.tensor,
-    group: tl.tensor, tiles: tl.tensor, splits: tl.tensor, room: tl.tensor, most_short: tl.tensor, cfg: tl.constexpr,
+    lse: tl.tensor, starts: tl.tensor, key_mask: tl.tensor, key_mask_strides: tl.tuple,
+    score_inputs: scores.ScoreInputs, sinks: tl.tensor, left: tl.tensor, right: tl.tensor, lengths: tl.tensor,
+    pages: tl.tensor, width: tl.tensor, count: tl.tensor, capacity: tl.tensor, cu_seqlens: tl.tensor,
+    sequences: tl.tensor, total: tl.tensor, appended: tl.tensor, key_heads: tl.tensor, group: tl.tensor,
+    tiles: tl.tensor, splits: tl.tensor, room: tl.tensor, most_short: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes `partials` [rows, heads, splits, DV] and their lse in base 2, or without them `out` and `lse`.
 
@@ -117,11 +98,11 @@ def _attend(
         sequence, first_tile = locate(layout, tiles - 1 - tl.program_id(0) // heads, cfg.rows)
     batch, start, queries = span(layout, sequence)
     new = appended if cu_seqlens is None else tl.minimum(appended, queries)
-    length, fits = cache.extent(table, lengths, sequence, new)
+    length, fits = kv_cache.extent(table, lengths, sequence, new)
     keys, key_head = tl.where(fits, length + new, 0), (first_head // group).to(tl.int64)
     first_key = 0 if starts is None else tl.minimum(tl.maximum(tl.load(starts + sequence), 0), keys).to(tl.int32)
     source = k_cache, k_cache_strides, v_cache, v_cache_strides, table, key_mask, key_mask_strides, sequence, key_head
-    scale *= cache.load_scale(k_scale, k_scale_stride, k_factor, key_head)
+    scale = score_inputs.scale * kv_cache.load_scale(k_scale, k_scale_stride, k_factor, key_head)
 
     rows = tl.where((queries <= most_short) == cfg.short, queries * members, 0)
     for first_row in tl.range(first_tile * cfg.rows, rows, tiles * cfg.rows, num_stages=1, disable_licm=True):
@@ -134,15 +115,22 @@ def _attend(
 
         at = rows_at(q, q_strides, batch, start + query, head, cfg.keys)
         q_tile = tl.load(at, (row < rows) & (tl.arange(0, cfg.keys)[None, :] < cfg.key_size), other=0.0)
-        rule = scale, softcap, slopes, sequence * slopes_stride + head, left, right
+        rule = (
+            scale,
+            score_inputs.softcap,
+            score_inputs.slopes,
+            sequence * score_inputs.slopes_stride + head,
+            left,
+            right,
+        )
         mean, logs = _attend_rows(q_tile, keys - queries + query, key_range, source, rule, cfg)
-        mean *= cache.load_scale(v_scale, v_scale_stride, v_factor, key_head)
-        valid = fits & cache.has_pages(table, sequence, key_range[0], key_range[1], cfg)
+        mean *= kv_cache.load_scale(v_scale, v_scale_stride, v_factor, key_head)
+        valid = fits & kv_cache.has_pages(table, sequence, key_range[0], key_range[1], cfg)
         logs, position = tl.where(valid, logs, float("nan")), batch * total + start + query
         channel = tl.arange(0, cfg.values)[None, :]
         stored = (row < rows) & (channel < cfg.value_size)
         if partials is None:
-            weight, of_sink, row_max = _with_sink(logs, logs, sinks, head)
+            weight, of_sink, row_max = online.with_sink(logs, logs, sinks, head)
             whole = weight + of_sink
             tl.store(
                 out + (position * heads + head) * cfg.value_size + channel,
@@ -153,35 +141,12 @@ def _attend(
                 lse + (batch * heads + head) * total + start + query, (row_max + tl.log2(whole)) / LOG2_E, row < rows
             )
         else:
-            index = (_partial_row(position, sequence, query, room) * heads + head) * splits + split
+            index = (partial_row(position, sequence, query, room) * heads + head) * splits + split
             tl.store(partials + index * cfg.value_size + channel, mean, stored)
             tl.store(partial_lse + index, logs, row < rows)
 
 
-@kernel("seqmix_attention_combine", "sequences", "total", "heads", "tiles", "splits", "room", "most_short")
-def _combine(
-    partials: tl.tensor, partial_lse: tl.tensor, sinks: tl.tensor, out: tl.tensor, lse: tl.tensor,
-    cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, tiles: tl.tensor,
-    splits: tl.tensor, room: tl.tensor, most_short: tl.tensor, cfg: tl.constexpr,
-) -> None:  # fmt: skip
-    """A sequence has `tiles` programs for each head, which go round its queries."""
-    head, program = tl.program_id(0) % heads, tl.program_id(0) // heads
-    split, channel = tl.arange(0, cfg.rows), tl.arange(0, cfg.values)
-    batch, start, queries = span((cu_seqlens, sequences, total), program // tiles)
-    for query in range(program % tiles, tl.where(queries <= most_short, queries, 0), tiles):
-        position = batch * total + start + query
-        index = (_partial_row(position, program // tiles, query, room) * heads + head) * splits + split
-        logs = tl.load(partial_lse + index, split < splits, other=float("-inf"))
-        inside = (split[:, None] < splits) & (channel[None, :] < cfg.value_size)
-        parts = tl.load(partials + index[:, None] * cfg.value_size + channel[None, :], inside, other=0.0)
-        weights, of_sink, row_max = _with_sink(logs, tl.max(logs), sinks, head)
-        whole = tl.sum(weights) + of_sink
-        mean = tl.sum(parts * weights[:, None], 0) / tl.where(whole == 0, 1.0, whole)
-        tl.store(out + (position * heads + head) * cfg.value_size + channel, mean, channel < cfg.value_size)
-        tl.store(lse + (batch * heads + head) * total + start + query, (row_max + tl.log2(whole)) / LOG2_E)
-
-
-def step(plan: Plan, p: Step, out: Any, lse: Any) -> None:
+def step(plan: Plan, p: Step, out: Array, lse: Array) -> None:
     most_short = step_config.most_short(p)
     begin_step(plan, p, out, lse, most_short)
     if most_short is not None:
@@ -199,11 +164,11 @@ def step(plan: Plan, p: Step, out: Any, lse: Any) -> None:
         plan.launch(_attend, tiles * p.q.shape[2], cfg, **_arguments(plan, p), **whole, tiles=tiles)
 
 
-def begin_step(plan: Plan, p: Step, out: Any, lse: Any, most_short: int | None) -> None:
+def begin_step(plan: Plan, p: Step, out: Array, lse: Array, most_short: int | None) -> None:
     """All but the long sequences' attention."""
-    (batch, total, heads, _), key_heads = p.q.shape, p.k_cache.shape[2]
+    (batch, total, heads, _), key_heads = p.q.shape, p.cache.k_cache.shape[2]
     layout = layout_arguments(batch, total, p.cu_seqlens)
-    cache.append(plan, p)
+    kv_cache.append(plan, p.cache, p.cu_seqlens)
     if most_short == 0 or (most_short is not None and p.cu_seqlens is None):
         return
     cfg, count = step_config.choose(plan.gpu, p, short=True), layout["sequences"]
@@ -221,33 +186,19 @@ def begin_step(plan: Plan, p: Step, out: Any, lse: Any, most_short: int | None) 
         }
     plan.launch(_attend, count * key_heads * tiles * splits, cfg, **_arguments(plan, p), **shared, tiles=tiles)
     if splits > 1:
-        rows = (
-            _FEW_SPLITS
-            if splits <= _FEW_SPLITS
-            else _SOME_SPLITS
-            if splits <= _SOME_SPLITS
-            else step_config.MOST_SPLITS
-        )
-        cfg = replace(cfg, rows=rows, warps=1 if rows <= _SOME_SPLITS else 4)
-        plan.launch(
-            _combine, count * heads * queries, replace(cfg, stages=1), **shared, sinks=plan.dense(p.sinks), **layout,
-            heads=heads, tiles=queries,
-        )  # fmt: skip
+        combine_splits(plan, shared, p.scores.sinks, layout, queries)
 
 
-def _arguments(plan: Plan, p: Step) -> dict[str, Any]:
+def _arguments(plan: Plan, p: Step) -> Arguments:
     """Those that both forms of the kernel have."""
-    return cache.cache_arguments(plan, p) | {
+    return kv_cache.cache_arguments(plan, p.cache, p.cu_seqlens) | {
         "q": readable(plan, p.q),
         "total": p.q.shape[1],
-        "group": p.q.shape[2] // p.k_cache.shape[2],
-        "starts": plan.dense(p.starts),
+        "group": p.q.shape[2] // p.cache.k_cache.shape[2],
+        "starts": plan.dense(p.cache.starts),
         "key_mask": p.key_mask,
-        "left": p.left,
-        "right": p.right,
-        "scale": p.score_scale,
-        "softcap": 0.0 if p.softcap is None else p.softcap,
-        "slopes": plan.dense(p.alibi_slopes),
-        "slopes_stride": 0 if p.alibi_slopes is None or p.alibi_slopes.shape[0] == 1 else p.q.shape[2],
-        "sinks": plan.dense(p.sinks),
+        "left": p.window.left,
+        "right": p.window.right,
+        "score_inputs": scores.inputs_of(plan, p.scores, p.q),
+        "sinks": plan.dense(p.scores.sinks),
     }

@@ -3,7 +3,7 @@
 Each direction is one state pass, and KDA's backward adds a kernel over all chunks.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -12,11 +12,13 @@ from seqmix.chunked.problem import Problem, Step, gate_kind
 from seqmix.chunked.shared_triton import decoding, finishing
 from seqmix.ops.delta.hopper.config import KEYS, VALUES
 from seqmix.ops.delta.hopper.config import slower as slower
-from seqmix.ops.delta.hopper.kernels import family, kernel
+from seqmix.ops.delta.hopper.kernels import kernel
 from seqmix.ops.delta.hopper.state_passes import StatePasses, scratch_layout
-from seqmix.runtime.hopper.launch import FORMATS, Kernel, for_tma
-from seqmix.runtime.plans.plan import Plan, Saved
+from seqmix.runtime.hopper.launch import FORMATS, for_tma
+from seqmix.runtime.plans.buffers import Array, Arrays
+from seqmix.runtime.plans.plan import Arguments, Plan, Saved
 from seqmix.runtime.plans.symbols import sym_min
+from seqmix.runtime.protocols import Gradients
 
 
 def unsupported(p: Problem | Step) -> str | None:
@@ -25,34 +27,29 @@ def unsupported(p: Problem | Step) -> str | None:
     sizes = key_size, value_size = int(p.q.shape[3]), int(p.v.shape[3])
     if key_size > KEYS or key_size % 8 or value_size % 8:
         return f"it needs head sizes (K, V) that are multiples of 8, with K up to {KEYS}, got {sizes}"
-    if gate_kind(p).gate == "channel" and value_size > VALUES:
+    if gate_kind(p.rule).gate == "channel" and value_size > VALUES:
         return f"with a gate per channel it needs V up to {VALUES}, got {value_size}"
     return scheduler.unsupported_step(p)
-
-
-def cuda_kernels(p: Problem | Step) -> list[Kernel]:
-    kernels = family(gate_kind(p).gate == "channel", p.q.dtype, gate_kind(p).formula)
-    return kernels[:2] if isinstance(p, Step) else kernels
 
 
 def saved_layout(p: Problem) -> Saved:
     return scratch_layout(p, for_backward=True)
 
 
-def step(plan: Plan, p: Step, out: Any) -> None:
-    StatePasses(plan, p.as_problem(), for_backward=False, step=p).forward(out, p.state)
+def step(plan: Plan, p: Step, out: Array) -> None:
+    StatePasses(plan, p.as_problem(), for_backward=False, step=p).forward(out, p.pool.state)
     decoding.finish_prefill(plan, p, out, scheduler.SNAPSHOT_TOKENS)
 
 
-def forward(plan: Plan, p: Problem, out: Any, final: Any) -> None:
+def forward(plan: Plan, p: Problem, out: Array, final: Array) -> None:
     StatePasses(plan, p, for_backward=p.save).forward(out, final if p.return_state else None)
 
 
-def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
+def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Array]) -> Arrays:
     passes = StatePasses(plan, p, for_backward=True)
     if not p.save:
         passes.forward(None, None)
-    found: dict[str, Any] = {name: p.new_gradient(name) for name in p.differentiable}
+    found: Arrays = {name: p.new_gradient(name) for name in p.differentiable}
     if p.initial_state is not None and p.initial_state.dtype == torch.float64:
         found["initial_state"] = plan.new("d_initial_state", p.state_shape)
     sums = finishing.new_sums(plan, passes.chunks, p, parts=passes.chunks.geometry.slices)
@@ -64,9 +61,7 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
     return found
 
 
-def _by_head(
-    passes: StatePasses, d_out: Any, d_final: Any, found: dict[str, Any], sums: dict[str, Any]
-) -> dict[str, Any]:
+def _by_head(passes: StatePasses, d_out: Array, d_final: Array | None, found: Arrays, sums: Arguments) -> Arguments:
     plan, cta_group_size = passes.plan, passes.scheduler.cta_group_size
     shares = finishing.new_shares(plan, found, passes.scheduler.state_tiles // cta_group_size, passes.p.v.dtype)
     passes.state_pass(
@@ -77,12 +72,10 @@ def _by_head(
     return shares
 
 
-def _by_channel(
-    passes: StatePasses, d_out: Any, d_final: Any, found: dict[str, Any], sums: dict[str, Any]
-) -> dict[str, Any]:
+def _by_channel(passes: StatePasses, d_out: Array, d_final: Array | None, found: Arrays, sums: Arguments) -> Arguments:
     plan, p, scratch, entries = passes.plan, passes.p, passes.scratch, passes.chunks.entries
-    found["log_decay"] = d_gates = plan.new("d_log_decay", passes.gates["log_decay"].shape, passes.gate_dtype)
-    # The other gradients are found from dV, so in float16 they need a copy that has a unit.
+    found["log_decay"] = d_gates = plan.new("d_log_decay", found["log_decay"].shape, passes.gate_dtype)
+    # The other gradients are found from dV, so in float16 they need a copy that has a scale.
     scaled = "operand_scales" in scratch
     operand = plan.new("d_v_operand", p.v.shape, p.v.dtype) if scaled else found["v"]
     both = {
@@ -99,7 +92,7 @@ def _by_channel(
         sym_min(entries, plan.gpu.processors),
     )
     plan.launch(
-        kernel("channel_gradients", p.v.dtype, "plain", gate_kind(p).formula), blocks,
+        kernel("channel_gradients", p.v.dtype, "plain", gate_kind(p.rule).formula), blocks,
         **passes.shared(passes.scheduler.params(segment_table=scratch.get("chunk_table"))), **both,
         token_sums=sums["token_sums"], gate_sums=sums["gate_sums"], d_v=operand, d_q=shares["q"], d_k=shares["k"],
         d_gates=d_gates.view(torch.bfloat16), entries=entries, blocks=blocks,

@@ -26,6 +26,11 @@ struct alignas(16) GateParameters {
 };
 static_assert(sizeof(GateParameters) == GATE_PARAMETERS_BYTES);
 
+// See chunked/gates.py.
+struct GateOptions {
+  FIELDS_OF_GateOptions;
+};
+
 // The arguments that all kernels with a gate per channel have, apart from tensors: see kernels.py.
 struct ChannelPass {
   FIELDS_OF_ChannelPass;
@@ -40,7 +45,7 @@ DEVICE Pair powers(Pair x) { return {fast_exp2(x.x), fast_exp2(x.y)}; }
 struct GateTile {
   bool wide;
 
-  DEVICE explicit GateTile(const ChannelPass& common) : wide(common.wide_gates) {}
+  DEVICE explicit GateTile(const ChannelPass& common) : wide(common.gate.is_wide) {}
   DEVICE u32 bytes() const { return (wide ? 4 : 2) * BOX_BYTES; }
   DEVICE void fetch(const Tensor& x, Box (&boxes)[2][2], Position at, u32 mbarrier) const {
     UNROLL for (int wg = 0; wg < 2; ++wg, at.channel += wide ? 128 : 64)
@@ -93,7 +98,7 @@ struct GateFormula {
   static constexpr float SERIES_BELOW = 0.03f;  // 1 + e would round a smaller e away
   float rate = 1, lower_bound, bias[2] = {};
 
-  DEVICE GateFormula(const ChannelPass& common, int head) : lower_bound(common.lower_bound) {
+  DEVICE GateFormula(const ChannelPass& common, int head) : lower_bound(common.gate.lower_bound) {
     if (FORMULA == GIVEN) return;
     const GateParameters& own = common.parameters[head];
     rate = fast_exp2(own.A_log * LOG2_E);
@@ -122,9 +127,9 @@ DEVICE void with_formula(const ChannelPass& common, int head, Use use) {
 #ifdef ONLY_FORMULA
   return use(GateFormula<Formula(ONLY_FORMULA)>(common, head));
 #endif
-  if (common.formula == GIVEN)
+  if (common.gate.formula == GIVEN)
     use(GateFormula<GIVEN>(common, head));
-  else if (common.formula == SOFTPLUS)
+  else if (common.gate.formula == SOFTPLUS)
     use(GateFormula<SOFTPLUS>(common, head));
   else
     use(GateFormula<BOUNDED>(common, head));

@@ -255,7 +255,7 @@ struct Mainloop {
         sums[0][i / 2 % 2] += d_gate * gate.by_rate;
         sums[1][i / 2 % 2] += d_running.x[i];
       }
-      if (args.common.formula != GIVEN) {
+      if (args.common.gate.formula != GIVEN) {
         UNROLL for (int i = 0; i < 2; ++i)
           store_row_sums(args.gate_sums + (2 * i64(chunk.entry) + i) * KEY_SIZE + 64 * wg, sums[i]);
       }

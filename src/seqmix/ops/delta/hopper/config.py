@@ -60,7 +60,7 @@ def slower(p: Problem | Step, direction: str) -> str | None:
         return reason
     if p.q.shape[3] * p.v.shape[3] < _LEAST_STATE:
         return "Triton is faster on such small heads"
-    if gate_kind(p).gate != "channel" or getattr(p, "deterministic", False):  # which must keep to one kernel
+    if gate_kind(p.rule).gate != "channel" or getattr(p, "deterministic", False):  # which must keep to one kernel
         return None
     batch, length, heads, _ = p.v.shape
     if batch * length * heads >= _KDA_SMALL[p.v.dtype]:

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
+from seqmix.chunked.gates import CUDA_FORMULAS, CUDA_GATE
 from seqmix.chunked.hopper import prepare, scheduler
 from seqmix.ops.delta.hopper.config import CHUNK, KEYS, VALUES
 from seqmix.runtime.hopper.launch import FORMATS, Kernel
 from seqmix.runtime.hopper.structs import Struct
 
-FORMULAS = "given", "softplus", "bounded"  # in the order of `Formula`
 FACTORS_PER_TOKEN = 8
 
 STATE_PASS = Struct(
@@ -28,9 +28,7 @@ CHANNEL_PASS = Struct(
     v_new="Box*",  # E transposed, two boxes for each chunk id and head. Null if the forward saves nothing.
     parameters="const GateParameters*",  # for each head, or null if the formula is GIVEN
     state_pass=STATE_PASS,
-    formula="enum Formula",
-    wide_gates="int",  # float32, and else bfloat16
-    lower_bound="float",
+    gate=CUDA_GATE,
 )
 
 
@@ -61,7 +59,7 @@ _ARGUMENTS = {
         d_operand_scales="const OperandScales*",
         token_sums="float*",  # [entry, 3, CHUNK], of which the last is beta's gradient
         gate_sums="float*",  # [entry, 2, K]: the shares of the gradients of A_log and dt_bias. Null without a formula.
-        common=CHANNEL_PASS,  # whose work has a segment for each chunk id
+        common=CHANNEL_PASS,  # whose segment table has a record for each chunk id
         entries="int",
         blocks="int",
     ),
@@ -80,15 +78,6 @@ def kernel(name: str, dtype: torch.dtype, form: scheduler.Form, formula: str | N
         "GATE_PARAMETERS_BYTES": 4 * (KEYS + prepare.FORMULA_TAIL.value),
     }
     if formula is not None:
-        macros["ONLY_FORMULA"] = FORMULAS.index(formula)
+        macros["ONLY_FORMULA"] = CUDA_FORMULAS.index(formula)
     path = Path(__file__).parent / f"{name}.cu"
     return Kernel(f"seqmix_delta_{name}", path, _ARGUMENTS[name], macros, (scheduler.INCLUDE,))
-
-
-def family(by_channel: bool, dtype: torch.dtype, formula: str = "softplus") -> list[Kernel]:
-    """The usual ones of a kind of gate."""
-    prefix = "channel" if by_channel else "head"
-    passes = [
-        kernel(f"{prefix}_{name}", dtype, form) for name in ("forward", "backward") for form in scheduler.USUAL_FORMS
-    ]
-    return [*passes, kernel("channel_gradients", dtype, "plain", formula)] if by_channel else passes

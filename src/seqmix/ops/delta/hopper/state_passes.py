@@ -1,4 +1,4 @@
-"""Walking through sequences on Hopper, whole or in segments, for any gate."""
+"""The delta rule's state passes on Hopper, over whole sequences or segments, for any gate."""
 
 from typing import Any
 
@@ -8,15 +8,17 @@ from seqmix.chunked.geometry import Chunks
 from seqmix.chunked.hopper import prepare, scheduler
 from seqmix.chunked.hopper.scheduler import Scheduler
 from seqmix.chunked.problem import Problem, Step, gate_kind
-from seqmix.chunked.shared_triton.gates import gate_arguments
+from seqmix.chunked.shared_triton.gates import inputs_of
 from seqmix.ops.delta.hopper import config
-from seqmix.ops.delta.hopper.kernels import FACTORS_PER_TOKEN, FORMULAS, kernel
+from seqmix.ops.delta.hopper.kernels import FACTORS_PER_TOKEN, kernel
 from seqmix.runtime.hopper.launch import for_tma
-from seqmix.runtime.plans.plan import Plan, Saved
+from seqmix.runtime.plans.buffers import Array
+from seqmix.runtime.plans.plan import Arguments, Plan, Saved
+from seqmix.runtime.plans.symbols import Size
 
 
 def scratch_layout(p: Problem, for_backward: bool) -> Saved:
-    chunks, dtype, by_channel = Chunks.of(config.geometry(p), p), p.v.dtype, gate_kind(p).gate == "channel"
+    chunks, dtype, by_channel = Chunks.of(config.geometry(p), p), p.v.dtype, gate_kind(p.rule).gate == "channel"
     sizes, entries, records = (
         chunks.geometry,
         chunks.entries,
@@ -31,7 +33,7 @@ def scratch_layout(p: Problem, for_backward: bool) -> Saved:
     layout["segment_table"] = records, torch.int32  # there are no more segments than chunk ids
     if by_channel and for_backward and chunks.cu_seqlens is not None:
         layout["chunk_table"] = records, torch.int32
-    if by_channel and p.A_log is not None:
+    if by_channel and p.rule.gate.A_log is not None:
         layout["parameters"] = (chunks.heads, sizes.keys + prepare.FORMULA_TAIL.value), torch.float32
     if for_backward and dtype == torch.float16:
         layout["operand_scales"] = (entries, sizes.slices, prepare.OPERAND_SCALES.value), torch.float32
@@ -42,13 +44,13 @@ class StatePasses:
     """Adds state passes to a plan. It holds the arguments that they share. A prefill gives its `step`."""
 
     def __init__(self, plan: Plan, p: Problem, for_backward: bool, step: Step | None = None) -> None:
-        self.plan, self.p, self.by_channel = plan, p, gate_kind(p).gate == "channel"
+        self.plan, self.p, self.by_channel = plan, p, gate_kind(p.rule).gate == "channel"
         self.chunks = chunks = Chunks.of(config.geometry(p), p)
-        self.gates, self.scratch = gate_arguments(plan, p), plan.scratch(scratch_layout(p, for_backward), p.save)
+        self.gates, self.scratch = inputs_of(plan, p), plan.scratch(scratch_layout(p, for_backward), p.save)
         state_tiles, packed, segment_tokens = chunks.heads * chunks.geometry.slices, p.cu_seqlens is not None, 0
         if not p.deterministic:
             sizes = chunks.sequences, chunks.batch * chunks.length, state_tiles
-            segment_tokens = config.segment_length(plan.gpu.processors, *sizes, packed, gate_kind(p).gate)
+            segment_tokens = config.segment_length(plan.gpu.processors, *sizes, packed, gate_kind(p.rule).gate)
         cta_group_size = scheduler.choose_cta_group_size(state_tiles // p.q.shape[2])
         self.scheduler = Scheduler(
             plan,
@@ -61,32 +63,34 @@ class StatePasses:
             cta_group_size=cta_group_size,
         )
         self.inputs = {"q": for_tma(plan, p.q), "k": for_tma(plan, p.k)}
-        if self.by_channel:  # TMA moves float32 gates as pairs of 16-bit elements
-            gates = self.gates["log_decay"]
+        if self.by_channel and self.gates.gate is not None:  # TMA moves float32 gates as pairs of 16-bit elements
+            gates = self.gates.gate.log_decay
             self.gate_dtype = torch.bfloat16 if gates.dtype == torch.bfloat16 else torch.float32
             gates = for_tma(plan, gates) if gates.dtype == self.gate_dtype else plan.copy(gates, self.gate_dtype)
             self.inputs["gates"] = gates.view(torch.bfloat16)
 
-    def forward(self, out: Any, final: Any) -> None:
+    def forward(self, out: Array | None, final: Array | None) -> None:
         semaphores = self.scheduler.prepare(self.gates, self.scratch)
         self.state_pass("forward", self.p.initial_state, final, semaphores, v=for_tma(self.plan, self.p.v), out=out)
 
-    def state_pass(self, direction: str, first: Any, last: Any, semaphores: Any, **own: Any) -> None:
+    def state_pass(
+        self, direction: str, first: Array | None, last: Array | None, semaphores: Array | None, **own: Any
+    ) -> None:
         """From the states `first` to `last`. The rest are the kernel's own arguments."""
         name = f"{'channel' if self.by_channel else 'head'}_{direction}"
 
-        def launch(blocks: Any, value: dict[str, Any], form: scheduler.Form) -> None:
+        def launch(blocks: Size, value: Arguments, form: scheduler.Form) -> None:
             self.plan.launch(kernel(name, self.p.v.dtype, form), blocks, **self.shared(value), **own)
 
         self.scheduler.state_pass(launch, first, last, semaphores, direction == "backward")
 
-    def shared(self, value: dict[str, Any]) -> dict[str, Any]:
+    def shared(self, value: Arguments) -> Arguments:
         """The arguments that all kernels of this kind of gate have, with the scheduler's `value`."""
         p, scratch = self.p, self.scratch
         state_pass = {
             "params": value,
             **{name: scratch.get(name) for name in ("factors", "inverses", "states", "operand_scales")},
-            "normalize": p.normalize_qk,
+            "normalize": p.rule.normalize_qk,
             "scale": p.query_scale,
         }
         if not self.by_channel:
@@ -95,8 +99,6 @@ class StatePasses:
             "v_new": scratch.get("v_new"),
             "parameters": scratch.get("parameters"),
             "state_pass": state_pass,
-            "formula": FORMULAS.index(gate_kind(p).formula),
-            "wide_gates": self.gate_dtype == torch.float32,
-            "lower_bound": 0.0 if p.lower_bound is None else p.lower_bound,
+            "gate": p.rule.gate.cuda_arguments(self.gate_dtype),
         }
         return self.inputs | {"common": common}

@@ -3,7 +3,7 @@
 Each direction is one state pass, and the backward adds a kernel over all chunks.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
@@ -12,13 +12,15 @@ from seqmix.chunked.hopper import prepare, scheduler
 from seqmix.chunked.hopper.scheduler import Scheduler
 from seqmix.chunked.problem import Problem, Step, gate_kind
 from seqmix.chunked.shared_triton import decoding, finishing
-from seqmix.chunked.shared_triton.gates import gate_arguments
+from seqmix.chunked.shared_triton.gates import inputs_of
 from seqmix.ops.linear.hopper import config, kernels
 from seqmix.ops.linear.hopper.config import CHUNK, KEYS, VALUES
 from seqmix.ops.linear.hopper.config import slower as slower
-from seqmix.runtime.hopper.launch import InRows, Kernel, for_tma, numbers
-from seqmix.runtime.plans.plan import Plan, Saved
-from seqmix.runtime.plans.symbols import sym_min
+from seqmix.runtime.hopper.launch import InRows, for_tma, numbers
+from seqmix.runtime.plans.buffers import Array, Arrays
+from seqmix.runtime.plans.plan import Arguments, Plan, Saved
+from seqmix.runtime.plans.symbols import Size, sym_min
+from seqmix.runtime.protocols import Gradients
 from seqmix.runtime.triton.launch import ceil_div
 
 
@@ -28,11 +30,7 @@ def unsupported(p: Problem | Step) -> str | None:
     sizes = key_size, value_size = int(p.q.shape[3]), int(p.v.shape[3])
     if key_size > KEYS or key_size % 8 or value_size % 8:
         return f"it needs head sizes (K, V) that are multiples of 8, with K up to {KEYS}, got {sizes}"
-    return "it has no decay per channel" if gate_kind(p).gate == "channel" else scheduler.unsupported_step(p)
-
-
-def cuda_kernels(p: Problem | Step) -> list[Kernel]:
-    return kernels.family()[:2] if isinstance(p, Step) else kernels.family()
+    return "it has no decay per channel" if gate_kind(p.rule).gate == "channel" else scheduler.unsupported_step(p)
 
 
 def saved_layout(p: Problem, for_backward: bool = True) -> Saved:
@@ -44,19 +42,19 @@ def saved_layout(p: Problem, for_backward: bool = True) -> Saved:
     return layout | {"chunk_table": records} if for_backward and p.cu_seqlens is not None else layout
 
 
-def forward(plan: Plan, p: Problem, out: Any, final: Any) -> None:
+def forward(plan: Plan, p: Problem, out: Array, final: Array) -> None:
     _StatePasses(plan, p, for_backward=p.save).forward(out, final if p.return_state else None)
 
 
-def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
+def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Array]) -> Arrays:
     passes = _StatePasses(plan, p, for_backward=True)
     if not p.save:
         passes.forward(None, None)
     return passes.backward(for_tma(plan, grads[0]), grads[1] if p.return_state else None)
 
 
-def step(plan: Plan, p: Step, out: Any) -> None:
-    _StatePasses(plan, p.as_problem(), for_backward=False, step=p).forward(out, p.state)
+def step(plan: Plan, p: Step, out: Array) -> None:
+    _StatePasses(plan, p.as_problem(), for_backward=False, step=p).forward(out, p.pool.state)
     decoding.finish_prefill(plan, p, out, scheduler.SNAPSHOT_TOKENS)
 
 
@@ -66,7 +64,7 @@ class _StatePasses:
     def __init__(self, plan: Plan, p: Problem, for_backward: bool, step: Step | None = None) -> None:
         self.plan, self.p, self.key_heads = plan, p, p.q.shape[2]
         self.chunks = chunks = Chunks.of(config.geometry(p), p)
-        self.gates, self.scratch = gate_arguments(plan, p), plan.scratch(saved_layout(p, for_backward), p.save)
+        self.gates, self.scratch = inputs_of(plan, p), plan.scratch(saved_layout(p, for_backward), p.save)
         self.q, self.k, self.v = (for_tma(plan, x) for x in (p.q, p.k, p.v))
         self.v_slices = chunks.heads * chunks.geometry.slices
         self.states = {"states": self.scratch.get("states"), "first_v_slice": 0, "v_slices": self.v_slices}
@@ -86,14 +84,14 @@ class _StatePasses:
             cta_group_size=cta_group_size,
         )
 
-    def forward(self, out: Any, final: Any) -> None:
+    def forward(self, out: Array | None, final: Array | None) -> None:
         semaphores = self.scheduler.prepare(self.gates, self.scratch)
         own = {"values": self.v, "out": out, "kept": self.states, "first_key_head": 0}
         self._state_pass(self.scheduler, self.p.initial_state, final, semaphores, False, own)
 
-    def backward(self, d_out: Any, d_final: Any) -> dict[str, Any]:
+    def backward(self, d_out: Array, d_final: Array | None) -> Arguments:
         plan, p, chunks, processors = self.plan, self.p, self.chunks, self.plan.gpu.processors
-        found: dict[str, Any] = {name: p.new_gradient(name) for name in p.differentiable}
+        found: Arrays = {name: p.new_gradient(name) for name in p.differentiable}
         if p.initial_state is not None and p.initial_state.dtype == torch.float64:
             found["initial_state"] = plan.new("d_initial_state", p.state_shape)
         # A packed batch's segments are listed for the forward's scheduler.
@@ -141,12 +139,18 @@ class _StatePasses:
         return found
 
     def _state_pass(
-        self, way: Scheduler, first: Any, last: Any, semaphores: Any, backwards: bool, own: dict[str, Any]
+        self,
+        way: Scheduler,
+        first: Array | None,
+        last: Array | None,
+        semaphores: Array | None,
+        backwards: bool,
+        own: Arguments,
     ) -> None:
         plan, p = self.plan, self.p
-        skip = {"skip": numbers(plan, p.D), "skip_by_channel": p.D is not None and p.D.dim() == 2}
+        skip = {"skip": numbers(plan, p.rule.D), "skip_by_channel": p.rule.D is not None and p.rule.D.dim() == 2}
 
-        def launch(blocks: Any, value: dict[str, Any], form: scheduler.Form) -> None:
+        def launch(blocks: Size, value: Arguments, form: scheduler.Form) -> None:
             plan.launch(
                 kernels.state_pass(backwards, form), blocks, q=self.q, k=self.k, params=value,
                 gates=self.scratch["factors"], scale=p.query_scale, **skip, **own,

@@ -23,7 +23,7 @@ _STATE_PASS = Struct(
 _GRADIENTS = Struct(
     "Arguments",
     **dict.fromkeys(("q", "k", "v", "d_out"), "Tensor"),
-    params=scheduler.SCHEDULER_PARAMS,  # whose work has a segment for each chunk id
+    params=scheduler.SCHEDULER_PARAMS,  # whose segment table has a record for each chunk id
     states=_SAVED_STATES,  # of all V slices
     d_states=_SAVED_STATES,
     gates="const Gates*",
@@ -53,11 +53,3 @@ def state_pass(backwards: bool, form: scheduler.Form) -> Kernel:
 @functools.cache
 def gradients() -> Kernel:
     return _kernel("gradients", _GRADIENTS, scheduler.macros(CHUNK, "plain"))
-
-
-def family() -> list[Kernel]:
-    """The usual ones."""
-    return [
-        *(state_pass(backwards, form) for backwards in (False, True) for form in scheduler.USUAL_FORMS),
-        gradients(),
-    ]

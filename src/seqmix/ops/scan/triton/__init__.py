@@ -1,5 +1,6 @@
 """The scan's Triton back end."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,9 @@ from seqmix.ops.scan.triton import config
 from seqmix.ops.scan.triton.kernels import scan_backward, scan_forward
 from seqmix.ops.scan.triton.tiles import UNPUBLISHED
 from seqmix.runtime import sequences
+from seqmix.runtime.plans.buffers import Array, Arrays
 from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.protocols import Gradients
 from seqmix.runtime.triton.fills import fill
 from seqmix.runtime.triton.launch import Kernel, ceil_div, unsupported_dtype
 from seqmix.runtime.triton.sequences import layout_arguments
@@ -21,13 +24,13 @@ def unsupported(p: Problem) -> str | None:
     return unsupported_dtype(p.gates, p.inputs, p.initial_state)
 
 
-def forward(plan: Plan, p: Problem, out: Any, final: Any) -> None:
+def forward(plan: Plan, p: Problem, out: Array, final: Array) -> None:
     gates, inputs, h = (_planes(plan, p, x) for x in (p.gates, p.inputs, out))
     last = final if p.return_state else None
     _launch(plan, scan_forward, p, p.reverse, h, gates=gates, inputs=inputs, out=h, final=last)
 
 
-def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[str, Any]:
+def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Array]) -> Arrays:
     found, out = {name: p.new_gradient(name) for name in p.differentiable}, kept[0]
     if out.stride() != found["inputs"].stride():  # the kernel addresses these alike
         plan.call(Tensor.copy_, out := p.new_results()[0], kept[0])
@@ -39,10 +42,10 @@ def backward(plan: Plan, p: Problem, kept: list[Any], grads: list[Any]) -> dict[
         d_inputs=d_inputs, d_final=plan.dense(grads[1]) if p.return_state else None,
         d_initial=found.get("initial_state"),
     )  # fmt: skip
-    return found
+    return dict(found)
 
 
-def _planes(plan: Plan, p: Problem, x: Any) -> Any:
+def _planes(plan: Plan, p: Problem, x: Array) -> Any:
     """`x` as [planes, time, channels]: a view, unless it has more than three axes and they do not merge."""
     rank, dim = x.dim(), int(p.dim)
     if rank == 3:

@@ -5,17 +5,17 @@ bits is given as bytes.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from seqmix.ops.attention.problem import FP8, Step
 from seqmix.runtime import sequences
-from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.buffers import Array
+from seqmix.runtime.plans.plan import Arguments, Plan
 from seqmix.runtime.triton.launch import kernel, power_of_two
 from seqmix.runtime.triton.sequences import locate, span
+from seqmix.softmax.kv_cache import FP8, KVCache
 
 TABLE_SIZES = "width", "count", "capacity", "sequences", "appended", "key_heads", "k_scale_stride", "v_scale_stride"
 _APPENDED = tl.constexpr(16)  # tokens of a program
@@ -36,35 +36,35 @@ class Layout:
     stages: int = 1
 
     @classmethod
-    def fields(cls, p: Step) -> dict[str, Any]:
-        key_size, value_size = int(p.q.shape[3]), int(p.v_cache.shape[3])
+    def fields(cls, cache: KVCache) -> Arguments:
+        key_size, value_size = int(cache.k_cache.shape[3]), int(cache.v_cache.shape[3])
         return {
             "key_size": key_size,
             "value_size": value_size,
             "keys": power_of_two(key_size, 16),
             "values": power_of_two(value_size, 16),
-            "page_size": 0 if p.pages is None or p.pages.shape[1] == 1 else int(p.v_cache.shape[1]),
-            "quantized": p.k_cache.dtype == FP8,
+            "page_size": 0 if cache.table_width == 1 else int(cache.v_cache.shape[1]),
+            "quantized": cache.k_cache.dtype == FP8,
         }
 
 
-def cache_arguments(plan: Plan, p: Step) -> dict[str, Any]:
-    arguments = {
-        "lengths": plan.dense(p.lengths),
-        "pages": plan.dense(p.pages),
-        "width": 1 if p.pages is None else p.pages.shape[1],
-        "count": p.k_cache.shape[0],
-        "capacity": p.capacity,
-        "cu_seqlens": p.cu_seqlens,
-        "sequences": p.lengths.shape[0],
-        "appended": p.appended,
-        "key_heads": p.k_cache.shape[2],
+def cache_arguments(plan: Plan, cache: KVCache, cu_seqlens: Array | None) -> Arguments:
+    arguments: Arguments = {
+        "lengths": plan.dense(cache.lengths),
+        "pages": plan.dense(cache.pages),
+        "width": cache.table_width,
+        "count": cache.k_cache.shape[0],
+        "capacity": cache.capacity,
+        "cu_seqlens": cu_seqlens,
+        "sequences": cache.lengths.shape[0],
+        "appended": cache.appended,
+        "key_heads": cache.k_cache.shape[2],
     }
-    for name, cache, scales, factor in (
-        ("k", p.k_cache, p.k_scale, p.k_factor),
-        ("v", p.v_cache, p.v_scale, p.v_factor),
+    for name, rows, scales, factor in (
+        ("k", cache.k_cache, cache.k_scale, cache.k_factor),
+        ("v", cache.v_cache, cache.v_scale, cache.v_factor),
     ):
-        arguments[f"{name}_cache"] = cache.view(torch.uint8) if cache.dtype == FP8 else cache
+        arguments[f"{name}_cache"] = rows.view(torch.uint8) if rows.dtype == FP8 else rows
         arguments[f"{name}_scale"], arguments[f"{name}_factor"] = scales, factor
         arguments[f"{name}_scale_stride"] = 0 if scales is None or scales.shape[0] == 1 else scales.stride()[0]
     return arguments
@@ -219,11 +219,13 @@ def _append(
             tl.store(at, nan, contested & (tl.arange(0, cfg.keys)[None, :] < cfg.key_size))
 
 
-def append(plan: Plan, p: Step) -> None:
-    if p.k is not None:
-        programs = sequences.tile_ids(p.k.shape[0], p.appended, p.cu_seqlens, _APPENDED.value) * p.k.shape[2]
+def append(plan: Plan, cache: KVCache, cu_seqlens: Array | None) -> None:
+    if cache.k is not None:
+        programs = sequences.tile_ids(cache.k.shape[0], cache.appended, cu_seqlens, _APPENDED.value) * cache.k.shape[2]
         claims = None
-        if p.pages is not None and p.pages.numel() > 1:
-            claims = plan.new("claims", p.k_cache.shape[:3], torch.int32)
-        cfg = Layout(**Layout.fields(p))
-        plan.launch(_append, programs, cfg, k=p.k, v=p.v, claims=claims, **cache_arguments(plan, p))
+        if cache.pages is not None and cache.pages.numel() > 1:
+            claims = plan.new("claims", cache.k_cache.shape[:3], torch.int32)
+        cfg = Layout(**Layout.fields(cache))
+        plan.launch(
+            _append, programs, cfg, k=cache.k, v=cache.v, claims=claims, **cache_arguments(plan, cache, cu_seqlens)
+        )
