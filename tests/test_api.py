@@ -1,10 +1,17 @@
 """The public names and keywords. Programs depend on them, so entries may be added here but never changed."""
 
+import ast
 import inspect
+from pathlib import Path
 
 import pytest
 
 import seqmix
+from seqmix.runtime import backends, protocols
+from seqmix.runtime.registration import OPERATORS
+from seqmix.runtime.step import StepOperator
+from seqmix.verify import registry
+from tools import api_reference
 
 SCORES = "softcap=None, alibi_slopes=None, sinks=None"
 STATES = "initial_state=None, return_state=False"
@@ -96,3 +103,31 @@ def test_layers_calls_and_state_dicts(name):
     assert signature(layer.forward) == "x, *, cu_seqlens=None, cache=None, group=None, shard_lengths=None"
     assert list(inspect.signature(layer.new_cache).parameters) == ["sequences", "capacity"]
     assert {key: x.shape for key, x in layer.state_dict().items()} == STATE_DICTS[name] | {"out.weight": (32, 32)}
+
+
+def test_the_api_reference_is_current():
+    assert api_reference.PAGE.read_text() == api_reference.page(), "run python -m tools.api_reference"
+
+
+def test_every_operator_is_in_the_registry_and_its_back_ends_are_whole():
+    pytest.importorskip("triton")
+    for operator in OPERATORS.values():
+        is_step = isinstance(operator, StepOperator)
+        assert registry.entry(operator.name.removesuffix("_step")).on_hopper == ("hopper" in operator.modules)
+        for name, module in operator.modules.items():
+            training = protocols.EagerBackend if name == "eager" else protocols.PlanningBackend
+            assert isinstance(backends.load(module), protocols.StepBackend if is_step else training), module
+
+
+def test_private_apis_stand_in_one_file():
+    allowed = {"_replace", "_asdict", "_fields", "_nested", "_global_mapping"}  # the last is transformers'
+    found = []
+    for path in Path(seqmix.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())) if path.name != "private.py" else ():
+            if isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[:2] != "__":
+                is_own = ast.unparse(node.value) in ("self", "cls", "super()") or node.attr.startswith("_seqmix")
+                found += [] if is_own or node.attr in allowed else [f"{path}: {ast.unparse(node)}"]
+            elif isinstance(node, (ast.Import, ast.ImportFrom)):
+                text = ast.unparse(node)
+                found += [f"{path}: {text}"] * (("torch" in text and "._" in text) or "from triton." in text)
+    assert not found

@@ -25,6 +25,7 @@ from seqmix.runtime.hardware import H100
 from seqmix.runtime.hopper import compiler, launch
 from seqmix.runtime.hopper.structs import Struct
 from seqmix.softmax.scores import Terms
+from seqmix.verify import compare
 from seqmix.verify.cases import Maker
 from tests.support import emulator
 from tests.support.targets import GPU, HOPPER_SIZES
@@ -179,6 +180,18 @@ def test_without_nvrtc_triton_serves_and_a_warning_says_what_to_install(monkeypa
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         seqmix.explain(seqmix.delta_rule, **case.arguments)
+
+
+def test_if_nvrtc_refuses_a_kernel_triton_serves(monkeypatch):
+    monkeypatch.setattr(compiler, "failures", [])
+    monkeypatch.setattr(compiler, "unavailable", lambda: next(iter(compiler.failures), None))
+    monkeypatch.setattr(compiler, "cubin", mock.Mock(side_effect=compiler.CompileError("refused")))
+    monkeypatch.setattr(launch.Kernel, "start_compiling", lambda kernel: ThreadPoolExecutor().submit(kernel._compile))
+    monkeypatch.setattr(backends, "preferred", lambda names, x: names)
+    monkeypatch.setattr(backends, "_warned", set())
+    case = Maker(torch.bfloat16, "cuda" if GPU else "cpu").delta_rule(1, 9, sizes=(128, 128))
+    with pytest.warns(UserWarning, match="using Triton.*refused"):
+        assert not compare.misses(compare.errors(case), torch.bfloat16)
 
 
 @pytest.mark.parametrize("kernel", {x.name: x for x, _ in reversed(list(variants()))}.values(), ids=lambda x: x.name)

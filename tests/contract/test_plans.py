@@ -1,6 +1,7 @@
 """One plan serves many calls, and must give each what a plan of its own would."""
 
 import math
+import traceback
 from unittest import mock
 
 import pytest
@@ -9,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seqmix
+from seqmix.ops.attention.ops import OPERATOR
+from seqmix.runtime.hopper.launch import Kernel
 from seqmix.runtime.plans import executor
 from seqmix.runtime.plans.symbols import Scope, Symbol, code_of, sym_max, sym_min
 from seqmix.verify import compare, steps
@@ -95,7 +98,7 @@ def test_bfloat16_parameters_and_padding_need_no_pytorch(target, operator):
 
 
 @over([MAIN[2], ON_GPU[1]])
-def test_many_sequences_are_each_walked_once(target):
+def test_many_sequences_are_each_visited_once(target):
     bounds = torch.tensor([0, *[(7 * i * i) % 5 for i in range(70)]]).cumsum(0).tolist()
     target.check(target.make.delta_rule(1, bounds[-1] + 2, bounds=bounds, state=True), floor=0.01)
 
@@ -120,6 +123,55 @@ def test_explain_runs_nothing(target):
         seqmix.explain(seqmix.attention, **case.arguments, window=0)
     with pytest.raises(TypeError, match="^function"):
         seqmix.explain(torch.matmul, before, before)
+
+
+@over(PLANNED)
+def test_explain_says_why_a_call_gets_a_new_plan(target):
+    def plan(case):
+        return seqmix.explain(seqmix.attention, **case.arguments).plan
+
+    first, wider = sample("attention", target), sample("attention", target, sizes=(32, 32))
+    assert plan(first) == "new, because there is no plan yet"
+    first()
+    assert plan(sample("attention", target, 75)).startswith("cached")
+    assert plan(wider) == "new, because the last plan needs q.shape[3] == 64"
+    assert plan(first.with_(softcap=2.0)).endswith("presence or value of softcap")
+    wider()
+    assert plan(wider) == "cached. It was made because the last plan needs q.shape[3] == 64"
+
+
+@over(PLANNED[:1])
+def test_a_hit_moves_to_the_front(target):
+    first, second = (sample("attention", target, 9, sizes=(n, n)) for n in (16, 32))
+    first(), second()
+    ((made_last, made_first),) = OPERATOR.executor.programs.values()
+    first()
+    assert list(OPERATOR.executor.programs.values()) == [[made_first, made_last]]
+
+
+@over(PLANNED)
+def test_a_traceback_shows_a_plans_source(target, monkeypatch):
+    monkeypatch.setattr("seqmix.runtime.private.allocator", lambda device: mock.Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError) as raised:
+        sample("attention", target)()
+    (frame,) = [x for x in traceback.extract_tb(raised.tb) if x.filename.startswith("<seqmix plan")]
+    assert "attention" in frame.filename and " = empty(" in frame.line
+
+
+@over([MAIN[2], ON_GPU[1]])
+def test_only_the_kernels_that_a_call_needs_are_compiled(target):
+    case = target.make.delta_rule(gate="channel", backend="hopper")
+    leaves = {name: x.detach().requires_grad_() for name, x in case.floats.items()}
+    with mock.patch.object(Kernel, "start_compiling", autospec=True, side_effect=Kernel.start_compiling) as compiling:
+
+        def jobs(call, *arguments, **keywords):
+            compiling.reset_mock()
+            call(*arguments, **keywords)
+            return sorted(x.source.path.stem for x in {x.args[0] for x in compiling.call_args_list})
+
+        assert jobs(seqmix.explain, seqmix.delta_rule, **case.arguments | leaves) == []
+        assert jobs(case) == ["channel_forward"]
+        assert jobs(case, **leaves) == ["channel_backward", "channel_forward", "channel_gradients"]
 
 
 @over(ON_GPU)

@@ -50,7 +50,7 @@ def test_bad_boundaries_are_refused_or_give_nan(monkeypatch):
     _, ours = pair("llama")
     with pytest.raises(RuntimeError, match="cu_seq_lens_q"):
         ours(ROW, cu_seq_lens_q=torch.tensor([0, 6, 5, 10]))
-    monkeypatch.setattr(torch, "_assert_async", lambda *given: None)  # as on a GPU
+    monkeypatch.setattr("seqmix.runtime.private.assert_on_device", lambda *given: None)  # as on a GPU
     assert ours(ROW, cu_seq_lens_q=torch.tensor([0, 6, 5, 10])).logits.isnan().all()
 
 

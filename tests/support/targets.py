@@ -22,10 +22,10 @@ class HopperMaker(Maker):
     """A recurrence's default sizes fill the hopper back end's tiles. What that does not serve, conftest.py skips."""
 
     def delta_rule(self, batch=1, length=70, heads=(1, 1), sizes=(128, 128), **options):
-        return super().delta_rule(batch, length, heads, sizes, **options)
+        return self.__getattr__("delta_rule")(batch, length, heads, sizes, **options)
 
     def linear_attention(self, batch=1, length=70, heads=(1, 1), sizes=(128, 64), **options):
-        return super().linear_attention(batch, length, heads, sizes, **options)
+        return self.__getattr__("linear_attention")(batch, length, heads, sizes, **options)
 
 
 @dataclass(frozen=True)

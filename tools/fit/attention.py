@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import product, zip_longest
 from typing import Any
 
-from seqmix.bench import inputs
 from seqmix.ops.attention.hopper import tiling
 from seqmix.ops.attention.triton import step_config
 from seqmix.ops.attention.triton.config import choose
+from seqmix.verify.operators import attention
 from tools.fit.trials import NAMED, Trial
 
 HOPPER = {"backend": "hopper"}
@@ -63,7 +63,7 @@ def routes() -> Iterator[Trial]:
     """Small calls on both back ends."""
     shapes = (1, 512, (8, 8)), (1, 1024, (16, 2)), (256, 64, (16, 16)), (64, 256, (16, 4))
     for size, (batch, length, heads) in product((64, 128, 256), shapes):
-        workload = inputs.attention(
+        workload = attention.workload(
             f"{batch}x{length} {heads[0]}/{heads[1]} {size}", batch, length, heads, (size, size)
         )
         yield from (Trial(workload, name, {}, {"backend": name}) for name in ("hopper", "triton"))

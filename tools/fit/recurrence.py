@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import product
 
-from seqmix.bench import inputs
+from seqmix.verify.operators import delta_rule
 from tools.fit.trials import NAMED, Trial
 
 
@@ -38,8 +38,8 @@ def segments() -> Iterator[Trial]:
 
 def routes() -> Iterator[Trial]:
     """Small calls and small heads on both back ends."""
-    calls = [inputs.delta(f"kda 1x{n} 8", 1, n, (8, 8), "channel", "raw") for n in (256, 1024, 4096)]
-    calls += [inputs.delta(f"gdn size {n}", 8, 4096, (32, 32), "head", "layer", (n, n)) for n in (32, 48, 64)]
+    calls = [delta_rule.workload(f"kda 1x{n} 8", 1, n, (8, 8), "channel", "raw") for n in (256, 1024, 4096)]
+    calls += [delta_rule.workload(f"gdn size {n}", 8, 4096, (32, 32), "head", "layer", (n, n)) for n in (32, 48, 64)]
     for workload, backend in product(calls, ("hopper", "triton")):
         yield Trial(workload, backend, {}, {"backend": backend})
 

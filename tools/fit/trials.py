@@ -10,14 +10,13 @@ from unittest import mock
 import torch
 
 from seqmix.bench import timing
-from seqmix.bench.inputs import Workload
-from seqmix.bench.workloads import DECODING_WORKLOADS, WORKLOADS
 from seqmix.runtime.plans import executor
-from seqmix.verify import compare
+from seqmix.verify import compare, registry
 from seqmix.verify.cases import Case, Maker
+from seqmix.verify.workloads import Workload
 from tools.fit.compiling import compile_case
 
-NAMED = {workload.name: workload for workload in WORKLOADS + DECODING_WORKLOADS}
+NAMED = {workload.name: workload for entry in registry.entries().values() for workload in entry.workloads}
 
 
 class Trial(NamedTuple):

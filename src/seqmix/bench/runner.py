@@ -8,10 +8,9 @@ import torch
 
 from seqmix.bench import peers, timing
 from seqmix.bench.floors import least_bytes, least_flops, step_work
-from seqmix.bench.inputs import Workload
-from seqmix.bench.workloads import CPU_WORKLOADS, DECODING_WORKLOADS, SWEEPS, WORKLOADS
-from seqmix.verify import compare, full
+from seqmix.verify import compare, full, registry
 from seqmix.verify.cases import Case, Maker
+from seqmix.verify.workloads import Workload
 
 FORMAT = 1
 PASSES = ("forward", "forward_backward")
@@ -20,7 +19,10 @@ _CPU_SHRINK, _CHECK_SHRINK = 32, 128
 
 
 def workloads(device: torch.device, sweeps: bool) -> tuple[Workload, ...]:
-    return WORKLOADS + DECODING_WORKLOADS + (() if device.type == "cuda" else CPU_WORKLOADS) + SWEEPS * sweeps
+    """Training, then decoding, then the sweeps."""
+    found = [x for entry in registry.entries().values() for x in entry.workloads]
+    wanted = [x for x in found if (sweeps or x.sweep is None) and not (x.for_cpu and device.type == "cuda")]
+    return tuple(sorted(wanted, key=lambda x: (x.sweep is not None, x.for_cpu, x.as_step is not None)))
 
 
 def run(

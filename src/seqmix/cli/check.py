@@ -13,10 +13,9 @@ import typer
 
 from seqmix.cli import machine
 from seqmix.runtime import backends
-from seqmix.verify import compare, steps
+from seqmix.verify import compare, registry, steps
 from seqmix.verify.cases import Case, Maker
 
-_ON_HOPPER = "attention", "attention, sparse", "DeltaNet", "Gated DeltaNet", "KDA", "Mamba-2"
 _MOST_WORKERS, _WORKER_BYTES = 16, 2**30  # each holds a context on the GPU
 Outcome = tuple[str, str, str]  # the error of the output and of the rest, and what missed
 _ROW = "{:23}{:14}{:10}{:9}{:10}{:7}{}"
@@ -29,25 +28,12 @@ class _Job(NamedTuple):
     dtype: torch.dtype
 
     def case(self) -> Case:
-        return dict(_cases(Maker(self.dtype, self.device)))[self.name].with_(backend=self.backend)
+        checks = _checks(Maker(self.dtype, self.device))
+        return next(x.case for x in checks if x.name == self.name).with_(backend=self.backend)
 
 
-def _cases(make: Maker) -> Iterator[tuple[str, Case]]:
-    bounds = [0, 70, 70, 133]
-    yield "attention", make.attention(1, (133, 133), (4, 2), bounds=bounds, causal=True, return_lse=True)
-    yield "attention, sparse", make.attention(1, (260, 260), blocks=(128, 128), dropout=0.1, sinks=True, softcap=20.0)
-    for name, gate in (("DeltaNet", None), ("Gated DeltaNet", "head"), ("KDA", "channel")):
-        yield name, make.delta_rule(1, 133, (1, 2), (128, 128), gate=gate, state=True, bounds=bounds)
-    mamba = make.linear_attention(1, 133, (1, 2), (128, 64), gate="dt", skip="head", state=True, bounds=bounds)
-    yield "Mamba-2", mamba
-    yield "scan", make.scan((2, 100, 24), state=True, log_gates=True)
-    yield "beta_sigmoid", make.beta_sigmoid(scale=2.0)
-    yield "causal_conv", make.causal_conv((1, 133, 24), state=True, bounds=bounds)
-    yield "gated_rms_norm", make.gated_rms_norm()
-    yield "attention_step", make.attention(2, (1, 600), (4, 2), causal=True)
-    yield "delta_rule_step", make.delta_rule(2, 2, (1, 2), state=True)
-    yield "linear_attention_step", make.linear_attention(2, 2, (1, 2), gate="dt", state=True)
-    yield "causal_conv_step", make.causal_conv((2, 2, 24), state=True)
+def _checks(make: Maker) -> Iterator[registry.Check]:
+    return (check for entry in registry.entries().values() for check in entry.checks(make))
 
 
 def _targets() -> Iterator[tuple[str, torch.device, torch.dtype]]:
@@ -86,10 +72,8 @@ def check() -> None:
 
 def _survey() -> tuple[str, list[_Job], int]:
     """The machine, its jobs, and how many processes have room on it."""
-    names, device = [name for name, _ in _cases(Maker())], machine.default_device()
-    jobs = [
-        _Job(name, *target) for target in _targets() for name in names if target[0] != "hopper" or name in _ON_HOPPER
-    ]
+    checks, device = list(_checks(Maker())), machine.default_device()
+    jobs = [_Job(x.name, *target) for target in _targets() for x in checks if target[0] != "hopper" or x.on_hopper]
     room = torch.cuda.mem_get_info()[0] // _WORKER_BYTES - 1 if device.type == "cuda" else 1
     return machine.summary(machine.describe(device)), jobs, max(min(os.cpu_count() or 1, _MOST_WORKERS, room), 1)
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqmix.runtime import private
+
 
 class _Lazy(Tensor):
     """Whatever is asked of it, even its shape, is asked of its value."""
@@ -31,11 +33,11 @@ def lazy(name: str, compute: Callable[..., Tensor], **inputs: Any) -> Tensor:
     # A tensor that was made under `inference_mode` does not count its changes, so it is copied.
     tensors = {key: x for key, x in inputs.items() if isinstance(x, Tensor)}
     tensors = {key: x.clone() if x.is_inference() else x.detach() for key, x in tensors.items()}
-    versions = {key: x._version for key, x in tensors.items() if not x.is_inference()}
+    versions = {key: private.write_count(x) for key, x in tensors.items() if not x.is_inference()}
 
     @functools.cache
     def value() -> Tensor:
-        if changed := [key for key, version in versions.items() if tensors[key]._version != version]:
+        if changed := [key for key, version in versions.items() if private.write_count(tensors[key]) != version]:
             raise RuntimeError(f"{name} must be read before {changed[0]} is changed in place, got a read after that")
         return compute(**inputs | tensors)
 

@@ -12,7 +12,7 @@ from seqmix.distributed.collectives import trade
 from seqmix.distributed.shards import Group, Shards, find_shards, without
 from seqmix.ops.attention.dropout import Stream
 from seqmix.ops.attention.problem import MAX_HEAD_SIZE
-from seqmix.runtime import checks
+from seqmix.runtime import checks, private
 
 
 def attention(
@@ -76,10 +76,10 @@ def _check_masks(options: dict[str, Any], total: int, packed: bool) -> None:
         return
     for name in ("key_ranges", "key_mask"):
         if options.get(name) is not None:
-            torch._check(total == options[name].shape[1])
+            private.assume(total == options[name].shape[1])
     if (mask := options.get("block_mask")) is not None and not packed:
         for size, blocks in zip(mask.block_shape, mask.blocks.shape[-2:]):
-            torch._check((total + size - 1) // size == blocks)
+            private.assume((total + size - 1) // size == blocks)
 
 
 def _for_heads(options: dict[str, Any], own: slice, heads: int, device: torch.device) -> dict[str, Any]:

@@ -71,7 +71,7 @@ def linear_attention(
     shard_lengths: Sequence[int] | None = None,
     **options: Any,
 ) -> Any:
-    """`seqmix.linear_attention` on this rank's tokens. F is diagonal, so ranks exchange only H and the whole decay."""
+    """`seqmix.linear_attention` on this rank's tokens. Ranks exchange only a state and their whole decay."""
     q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
     linear_api.check_tokens(q, k, v, log_decay, beta, *map(options.get, ("A", "dt_bias", "D")))
     per_token = {name: x for name, x in (("log_decay", log_decay), ("beta", beta)) if x is not None and x.dim() > 1}
@@ -147,7 +147,7 @@ def causal_conv(
     shard_lengths: Sequence[int] | None = None,
     **options: Any,
 ) -> Any:
-    """`seqmix.causal_conv` on this rank's tokens. Its state is the last few tokens, so H is those and F a shift."""
+    """`seqmix.causal_conv` on this rank's tokens. Ranks exchange only their last few tokens."""
     options = without(options, "seq_idx")
     dilation, _ = checked_options(x, weight, bias, options.get("activation"), options.get("dilation", 1))
     shards = find_shards("causal_conv", {"x": x}, 1, options, group, cu_seqlens, shard_lengths)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from seqmix.distributed.agreement import exchange_lengths, place_boundaries
-from seqmix.runtime import checks, sequences
+from seqmix.runtime import checks, private, sequences
 
 Group = dist.ProcessGroup | None
 
@@ -72,7 +72,7 @@ def find_shards(
 def _as_sizes(found: Tensor) -> list[int]:
     sizes = found.tolist()
     for n in sizes:
-        torch._check(n >= 0)
+        private.assume(n >= 0)
     return sizes
 
 

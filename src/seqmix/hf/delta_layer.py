@@ -23,7 +23,7 @@ _SIZES = {"num_k_heads": 1, "num_v_heads": 2, "head_k_dim": 4, "head_v_dim": 3, 
 def has_the_form(module: Any, forward: Function) -> bool:
     """Layers with these parts may still differ in what they do with them. So try a tiny one, with `forward`."""
     parts = {*_PROJECTIONS, "conv1d", "norm", "out_proj"}
-    if set(module._modules) - {"act"} != parts or not all(
+    if set(private.members(module)[0]) - {"act"} != parts or not all(
         hasattr(module, name) for name in (*_SIZES, "A_log", "dt_bias")
     ):
         return False
@@ -34,8 +34,8 @@ def has_the_form(module: Any, forward: Function) -> bool:
         vars(trial).update(_SIZES, conv_dim=14)
         linear = {name: nn.Linear(5, size) for name, size in zip(_PROJECTIONS, (14, 6, 2, 2))}
         others = {"conv1d": nn.Conv1d(14, 14, width, groups=14), "norm": _Product(), "out_proj": nn.Identity()}
-        trial._modules = module._modules | linear | others
-        trial._parameters = {"A_log": torch.randn(2), "dt_bias": torch.randn(2)}
+        parameters = {"A_log": torch.randn(2), "dt_bias": torch.randn(2)}
+        private.set_members(trial, private.members(module)[0] | linear | others, parameters)
         x = torch.randn(2, 7, 5)
         try:
             return torch.allclose(forward(trial, x), _train(trial, x, None), rtol=1e-3, atol=1e-5)

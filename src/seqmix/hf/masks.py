@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from seqmix.hf import origins, packing, rules
 from seqmix.hf.rules import FAR, Reach
+from seqmix.runtime import private
 
 MOST_STEPPED = 8  # queries that go to `attention_step`
 WEIGHTS_WANTED = "the attention weights were asked for"
@@ -118,7 +118,7 @@ class Mask:
         if len(args) != 1 or isinstance(args[0], (torch.dtype, Tensor)) or "dtype" in kwargs or self.refusal:
             return self.dense().to(*args, **kwargs)
         moved = copy.copy(self)
-        moved.step, moved.options = tree_map_only(Tensor, lambda x: x.to(args[0]), (self.step, self.options))
+        moved.step, moved.options = private.tree_map_only(Tensor, lambda x: x.to(args[0]), (self.step, self.options))
         return moved
 
     def dim(self) -> int:

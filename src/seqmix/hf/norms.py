@@ -10,12 +10,13 @@ import torch
 from seqmix.hf import methods
 from seqmix.hf.recurrent import NormForm
 from seqmix.ops.norm import reference
+from seqmix.runtime import private
 
 
 def form_of(module: Any) -> NormForm | None:
     """Norms of one name differ, for instance in adding 1 to their weight. So try this one, with a weight of our own."""
     forward = methods.function_of(module, "forward")
-    if forward is None or not hasattr(module, "variance_epsilon") or list(module._parameters) != ["weight"]:
+    if forward is None or not hasattr(module, "variance_epsilon") or list(private.members(module)[1]) != ["weight"]:
         return None
     if list(inspect.signature(forward).parameters)[1:] != ["hidden_states", "gate"] or module.weight.dim() != 1:
         return None
@@ -24,7 +25,7 @@ def form_of(module: Any) -> NormForm | None:
     with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
         weight, x, gate = torch.randn(3, 1, 2, size, generator=torch.Generator().manual_seed(0)).float()
         trial = copy.copy(module)
-        trial._parameters = {"weight": weight[0, 0]}
+        private.set_members(trial, private.members(module)[0], {"weight": weight[0, 0]})
         theirs = forward(trial, x, gate)
         for options in product(("silu", "sigmoid"), (None, group_size), (True, False)):
             form = NormForm(*options)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from seqmix.hf import notices, origins
 from seqmix.hf import positions as stated
-from seqmix.runtime import sequences
+from seqmix.runtime import private, sequences
 
 KEYWORD, REAL = "seqmix_packing", "seqmix_real"  # the second is [batch, time]: which tokens are not padding
 
@@ -183,7 +183,7 @@ def from_numbers(numbers: Tensor) -> Packing:
 def _from_boundaries(boundaries: Tensor, batch: int, length: int) -> Packing:
     valid = sequences.is_valid(boundaries, batch * length)
     if valid.is_cpu:
-        torch._assert_async(valid, "cu_seq_lens_q must rise from 0 or more to at most the number of tokens")
+        private.assert_on_device(valid, "cu_seq_lens_q must rise from 0 or more to at most the number of tokens")
     boundaries = torch.where(valid, sequences.canonical(boundaries), sequences.INVALID)
     flags = torch.zeros(batch * length + 1, dtype=torch.bool, device=boundaries.device)
     flags = flags.index_fill(0, boundaries.clamp(min=0), True)

@@ -12,7 +12,7 @@ from seqmix.runtime import checks
 
 
 class Mamba2(Mixer):
-    """Linear attention whose one step per token and head sets both the decay and the strength of the write.
+    """Linear attention whose one dt per token and head sets both the decay and the strength of the write.
 
     Args:
         width: of the model.

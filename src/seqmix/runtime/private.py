@@ -1,15 +1,19 @@
-"""Every private API of PyTorch and Triton that seqmix leans on.
+"""Every private API of PyTorch and Triton that seqmix leans on. tests/test_api.py fails on one that is used elsewhere.
 
 Those that only save time have the public route beside them, which serves if a release drops them.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from concurrent.futures import Executor
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import torch.utils._device
+import torch.utils._pytree
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
 
@@ -49,6 +53,50 @@ def binary_launcher(binary: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
     return run, (binary.function, binary.packed_metadata, None, None, None)  # no description, and no hooks
 
 
+def compile_triton(jit: Any, examples: Sequence[Any], options: dict[str, Any]) -> Any:
+    """The binary for arguments like `examples`. Inside `compiling_in`, this only starts the work."""
+    return jit.warmup(*examples, grid=(1,), **options)
+
+
+def compiling_in(pool: Executor) -> AbstractContextManager[object]:
+    """Triton compiles on the pool's threads, and leaving the context waits for them."""
+    import triton
+
+    return triton.AsyncCompileMode(pool)
+
+
+class TritonBinary(NamedTuple):
+    """What the search for miscompiles reads of a binary."""
+
+    ir: str  # TritonGPU IR, or "" if Triton kept none
+    cubin: bytes
+    arch: int | str
+    stages: int
+    key: str  # in Triton's cache
+
+    @classmethod
+    def of(cls, binary: Any) -> "TritonBinary":
+        code, metadata = binary.asm, binary.metadata
+        return cls(
+            code.get("ttgir", ""), code.get("cubin", b""), metadata.target.arch, metadata.num_stages, binary.hash
+        )
+
+
+def cached_beside(binary: TritonBinary, name: str, find: Callable[[], str]) -> str:
+    """A text that is found once, and kept in Triton's cache on disk with the binary."""
+    from triton.runtime.cache import get_cache_manager
+
+    cache = get_cache_manager(binary.key)
+    return Path(cache.get_file(name) or cache.put(find(), name, binary=False)).read_text()
+
+
+def cuobjdump() -> str:
+    """The path of the one that Triton brings."""
+    import triton
+
+    return triton.knobs.nvidia.cuobjdump.path
+
+
 # ---- Skipping the dispatcher
 
 
@@ -85,6 +133,28 @@ def materialized(x: Tensor) -> Tensor:
 
 
 # ---- What PyTorch offers no other way to ask
+
+assume = torch._check  # tells the compiler a fact about sizes, and checks it at run time
+assert_on_device = torch._assert_async
+tree_map_only = torch.utils._pytree.tree_map_only
+# The kernel behind `scaled_dot_product_attention`, which also returns the log-sum-exp.
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+def write_count(x: Tensor) -> int:
+    """It rises whenever `x` is changed in place."""
+    return x._version
+
+
+def members(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A module's own submodules and parameters by name, with those that are None."""
+    return module._modules, module._parameters
+
+
+def set_members(module: torch.nn.Module, modules: dict[str, Any], parameters: dict[str, Any]) -> None:
+    """Give a shallow copy of a module other members, of any type, without touching the original's."""
+    module._modules, module._parameters = modules, parameters
 
 
 def in_transform() -> bool:

@@ -25,6 +25,13 @@ def as_step(case: Case) -> Case:
     return Case(f"{case.operator}_step", arguments)
 
 
+def with_every_index(step: Case) -> Case:
+    """A step on a pool as a packed prefill with slots and snapshots, for compiling only: all the indices are zero."""
+    zeros = torch.zeros(3, 1, dtype=torch.int32)
+    own = dict.fromkeys(("slots", "initial_slots"), zeros[:2, 0])
+    return step.with_(cu_seqlens=zeros[:, 0], **own, snapshot_counts=zeros[:2], snapshot_slots=zeros[:2])
+
+
 def on_pages(case: Case, page_size: int, dtype: torch.dtype | None = None) -> Case:
     """A case of attention as a step that appends nothing. Its sequences have equally many keys, in shuffled pages."""
     batch = sequences.count(len(case["q"]), case["cu_seqlens"])

@@ -77,7 +77,7 @@ class Kernel:
         if getattr(config, "registers", None):
             options["maxnreg"] = config.registers
         options |= remedy
-        return self.jit.warmup(*examples, Constants(config), grid=(1,), **options), options
+        return private.compile_triton(self.jit, [*examples, Constants(config)], options), options
 
     def compile(self, launch: Launch) -> tuple[Any, Arguments]:
         """`warm_up`, to a binary that is free of the known miscompiles."""
@@ -94,7 +94,7 @@ class Kernel:
 
     def _remedy_for(self, binary: Any) -> miscompiles.Remedy | None:
         if binary.hash not in self._remedies:
-            self._remedies[binary.hash] = miscompiles.remedy_for(binary)
+            self._remedies[binary.hash] = miscompiles.remedy_for(private.TritonBinary.of(binary))
         return self._remedies[binary.hash]
 
     def statement(self, launch: Launch, writer: Writer) -> str:
@@ -117,7 +117,7 @@ def _compile_side_by_side(launch: Launch, plan: Plan) -> None:
     """At the first of a plan's Triton launches, fill Triton's cache for all of them."""
     launches = [(x.kernel, x) for x in plan.launches if isinstance(x.kernel, Kernel)]
     if len(launches) > 1 and launch is launches[0][1]:
-        with CompilePool() as pool, triton.AsyncCompileMode(pool):
+        with CompilePool() as pool, private.compiling_in(pool):
             for kernel, each in launches:
                 kernel.warm_up(each)
 

@@ -12,14 +12,13 @@ products may be read while the second is running (triton#10821).
 import re
 import subprocess
 import tempfile
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
-from triton.runtime.cache import get_cache_manager
 
+from seqmix.runtime import private
 from seqmix.runtime.plans.plan import Arguments
-from seqmix.runtime.private import version_of
+from seqmix.runtime.private import TritonBinary, version_of
 
 _FIRST_SAFE_PIPELINER = 3, 8
 _VERDICT = "seqmix.verdict"
@@ -35,11 +34,11 @@ ONE_STAGE = Remedy({"num_stages": 1}, None)
 NO_OPTIMISATION = Remedy({"ptx_options": "--opt-level=0"}, "so it runs without optimisation, and slowly")
 
 
-def remedy_for(binary: Any) -> Remedy | None:
+def remedy_for(binary: TritonBinary) -> Remedy | None:
     """None if the binary shows no known miscompile."""
-    ir = binary.asm.get("ttgir", "")
+    ir = binary.ir
     if "ttng.tc_gen5_mma" in ir:
-        old_pipeliner = binary.metadata.num_stages > 1 and version_of(triton.__version__) < _FIRST_SAFE_PIPELINER
+        old_pipeliner = binary.stages > 1 and version_of(triton.__version__) < _FIRST_SAFE_PIPELINER
         return ONE_STAGE if old_pipeliner or reads_running_accumulator(ir) else None
     return NO_OPTIMISATION if _loses_a_descriptor(binary) else None
 
@@ -60,16 +59,16 @@ def reads_running_accumulator(ir: str) -> bool:
     return False
 
 
-def _loses_a_descriptor(binary: Any) -> bool:
+def _loses_a_descriptor(binary: TritonBinary) -> bool:
     """The verdict is kept in Triton's cache beside the binary, since disassembling takes a while."""
-    if binary.metadata.target.arch != 90:
+    if binary.arch != 90:
         return False
-    if "ttgir" in binary.asm and not re.search(r"swizzlingByteWidth = (32|64)", binary.asm["ttgir"]):
+    if binary.ir and not re.search(r"swizzlingByteWidth = (32|64)", binary.ir):
         return False
-    cache = get_cache_manager(binary.hash)
-    if (path := cache.get_file(_VERDICT)) is None:
-        path = cache.put(str(reads_unwritten_registers(_disassembled(binary.asm["cubin"]))), _VERDICT, binary=False)
-    return Path(path).read_text() != "False"
+    verdict = private.cached_beside(
+        binary, _VERDICT, lambda: str(reads_unwritten_registers(_disassembled(binary.cubin)))
+    )
+    return verdict != "False"
 
 
 def reads_unwritten_registers(sass: str) -> bool:
@@ -95,5 +94,5 @@ def _disassembled(cubin: bytes) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
+        command = [private.cuobjdump(), "-sass", file.name]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout

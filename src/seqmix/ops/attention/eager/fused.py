@@ -3,11 +3,11 @@
 It is called directly because the public function does not return the log-sum-exp.
 """
 
-import torch
 from torch import Tensor
 
 from seqmix.ops.attention.masks import UNLIMITED
 from seqmix.ops.attention.problem import Problem
+from seqmix.runtime import private
 
 
 def serves(p: Problem) -> bool:
@@ -22,14 +22,12 @@ def serves(p: Problem) -> bool:
 
 
 def forward(p: Problem) -> list[Tensor]:
-    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        *_heads_first(p.q, p.k, p.v), 0.0, p.window.right == 0, scale=p.score_scale
-    )
+    out, lse = private.cpu_attention(*_heads_first(p.q, p.k, p.v), 0.0, p.window.right == 0, scale=p.score_scale)
     return [out.transpose(1, 2).contiguous(), lse.contiguous()]
 
 
 def backward(p: Problem, out: Tensor, lse: Tensor, d_out: Tensor) -> dict[str, Tensor]:
-    grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+    grads = private.cpu_attention_backward(
         *_heads_first(d_out, p.q, p.k, p.v, out), lse.contiguous(), 0.0, p.window.right == 0, scale=p.score_scale
     )
     return {name: grad.transpose(1, 2).contiguous() for name, grad in zip("qkv", grads)}

@@ -25,7 +25,7 @@ def l2_swizzle(p: Problem, keys: int, by_key: bool) -> int:
 def wave(p: Problem) -> int:
     """The `wave` of `BlockRange`. A packed batch keeps in step less well, so there it pays only with grouped heads.
 
-    Work tiles that take turns must all walk one way. With waves, the order of dK's and dV's sums depends on the batch.
+    Work tiles that add dQ in order must all go one way. With waves, dK's and dV's order of sums depends on the batch.
     """
     pays = p.window.right == 0 and (p.cu_seqlens is None or p.q.shape[2] > p.k.shape[2])
     return hardware.describe(p.q.device).processors if pays and ordered_keys(p) == NEVER_ORDERED else 0

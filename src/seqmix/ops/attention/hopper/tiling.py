@@ -63,7 +63,7 @@ def _kibibytes(size: int) -> int:
 
 
 def forward(key_size: int, value_size: int, aligned: bool, far: bool, softcap: bool, dropout: bool = False) -> Forward:
-    """With `aligned`, tiles do not straddle a mask's blocks. With `far`, work tiles walk many keys.
+    """With `aligned`, tiles do not straddle a mask's blocks. With `far`, each query sees many keys.
 
     A softcap and dropout take registers of their own.
     """

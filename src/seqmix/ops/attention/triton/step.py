@@ -41,10 +41,11 @@ def _attend_rows(
     """The normalised output of the queries at the positions `own`, over a range of keys, and the lse in base 2."""
     begin, end = keys
     k_cache, k_strides, v_cache, v_strides, table, key_mask, key_mask_strides, sequence, key_head = source
-    scale, softcap, slopes, slope_at, left, right = rule
+    score_inputs, scale, head, left, right = rule
     if cfg.quantized and q.dtype == tl.bfloat16:  # keys reach float16 in one instruction, so q goes there too
         q_scale = tl.exp2(tl.floor(tl.log2(tl.maximum(tl.max(tl.abs(q.to(tl.float32)), 1), 1e-30))) - 13)[:, None]
         q, scale = (q * (1 / q_scale)).to(tl.float16), scale * q_scale
+    own_scores = scores.of_head(score_inputs, scale, sequence, head, cfg)
     in_key = tl.arange(0, cfg.keys)[None, :] < cfg.key_size
     in_value = tl.arange(0, cfg.values)[None, :] < cfg.value_size
     row_max, row_sum = tl.full([cfg.rows], float("-inf"), tl.float32), tl.zeros([cfg.rows], tl.float32)
@@ -57,14 +58,11 @@ def _attend_rows(
         v = tl.load(rows_at(v_cache, v_strides, page, within, key_head, cfg.values), exists & in_value, other=0)
         if cfg.quantized:
             k, v = kv_cache.decoded(k, cfg.has_fp8).to(q.dtype), kv_cache.decoded(v, cfg.has_fp8).to(q.dtype)
-        s, ahead = tl.dot(q, tl.trans(k), input_precision=cfg.precision) * scale, position[None, :] - own
-        if cfg.terms.softcap:
-            s = softcap * scores.tanh(s / softcap)
-        if slopes is not None:
-            s -= tl.load(slopes + slope_at).to(tl.float32) * tl.abs(ahead)
+        products, ahead = tl.dot(q, tl.trans(k), input_precision=cfg.precision), position[None, :] - own
+        s, _ = scores.score(products, own_scores, own - first, tl.arange(0, cfg.inner)[None, :], cfg)
         _, _, visible = kv_cache.find(table, sequence, position[None, :], end, cfg)
         visible = _real(key_mask, key_mask_strides, sequence, position[None, :], visible)
-        s = tl.where(visible & (ahead >= -left) & (ahead <= right), s * LOG2_E, float("-inf"))
+        s = tl.where(visible & (ahead >= -left) & (ahead <= right), s, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(s, 1))
         weights, rescale, row_sum = online.absorb(s, row_max, new_max, row_sum)
         row_max = new_max
@@ -115,14 +113,7 @@ def _attend(
 
         at = rows_at(q, q_strides, batch, start + query, head, cfg.keys)
         q_tile = tl.load(at, (row < rows) & (tl.arange(0, cfg.keys)[None, :] < cfg.key_size), other=0.0)
-        rule = (
-            scale,
-            score_inputs.softcap,
-            score_inputs.slopes,
-            sequence * score_inputs.slopes_stride + head,
-            left,
-            right,
-        )
+        rule = score_inputs, scale, head, left, right
         mean, logs = _attend_rows(q_tile, keys - queries + query, key_range, source, rule, cfg)
         mean *= kv_cache.load_scale(v_scale, v_scale_stride, v_factor, key_head)
         valid = fits & kv_cache.has_pages(table, sequence, key_range[0], key_range[1], cfg)

@@ -58,16 +58,16 @@ def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Arr
 def step(plan: Plan, p: Step, out: Array) -> None:
     layout, pool, inputs = _layout(p), pool_arguments(plan, p), _inputs(plan, p)
     cfg = Config(int(p.weight.shape[1]), p.silu, _STEP_CHANNELS, int(p.dilation), kept=int(p.pool.state.shape[1]))
-    walkers = layout["sequences"] * ceil_div(p.x.shape[2], cfg.channels)
+    programs = layout["sequences"] * ceil_div(p.x.shape[2], cfg.channels)
     if is_prefill(p):
         _launch(plan, convolve, p, **layout, **pool, initial=p.pool.state, final=None, seq_idx=None, out=out)
         plan.launch(
-            store_states, walkers, cfg, x=inputs["x"], state=p.pool.state, **pool, **snapshot_arguments(plan, p),
+            store_states, programs, cfg, x=inputs["x"], state=p.pool.state, **pool, **snapshot_arguments(plan, p),
             **layout, channels=p.x.shape[2],
         )  # fmt: skip
     else:
         plan.launch(
-            convolve_step, walkers, replace(cfg, checks_slots=not needs_checking(p)), **inputs, state=p.pool.state,
+            convolve_step, programs, replace(cfg, checks_slots=not needs_checking(p)), **inputs, state=p.pool.state,
             out=out, **pool, token_slots=plan.dense(p.pool.token_slots), **layout,
         )  # fmt: skip
 

@@ -5,7 +5,7 @@
 A thread owns a few channels and walks a tile of tokens, with the last W rows of x, and of dz, in its registers. So
 each row is loaded once, and the weights' gradients need no exchange between threads. Arithmetic is in float32.
 
-With a dilation D, a sequence is D interleaved strands of tokens, and each strand is convolved on its own.
+With a dilation D, a sequence is D interleaved subsequences, and each is convolved on its own.
 """
 
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Config:
     silu: bool
     channels: int
     dilation: int
-    tokens: int = 128  # of one strand
+    tokens: int = 128  # of one subsequence
     warps: int = 4
     stages: int = 1
     burst: int = 8  # rows loaded before the first is used, to keep the memory busy
@@ -72,21 +72,21 @@ def activated(z: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _assign(layout: tl.tuple, channels: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """This program's sequence and channels, and its strand: the batch index, the first token, the place of that token
-    in the sequence, the place in the final state, and the length. Last, the tokens of the strand that it walks."""
+    """This program's sequence and channels, and its subsequence: the batch index, the first token, that token's
+    place in the sequence, the place in the final state, and the length. Last, its range of the subsequence."""
     blocks = tl.cdiv(channels, cfg.channels)
     tile, channel = tl.program_id(0) // blocks, tl.program_id(0) % blocks * cfg.channels + tl.arange(0, cfg.channels)
     sequence, number = locate(layout, tile // cfg.dilation, cfg.tokens * cfg.dilation)
     batch, start, tokens = span(layout, sequence)
     phase = (tile % cfg.dilation).to(tl.int64)
     length = tl.cdiv(tokens - tile % cfg.dilation, cfg.dilation)
-    strand = batch, start + phase, phase, phase + length * cfg.dilation - tokens, length
+    subsequence = batch, start + phase, phase, phase + length * cfg.dilation - tokens, length
     begin = number * cfg.tokens
-    return sequence.to(tl.int64), channel, strand, begin, tl.minimum(begin + cfg.tokens, length)
+    return sequence.to(tl.int64), channel, subsequence, begin, tl.minimum(begin + cfg.tokens, length)
 
 
 @triton.jit
-def _strand_stride(stride: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+def _dilated_stride(stride: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     return stride if cfg.dilation == 1 else tl.cast(stride, tl.int64) * cfg.dilation
 
 
@@ -110,10 +110,10 @@ def _rows_before(
 
 @triton.jit
 def _load_numbers(
-    seq_idx: tl.tensor, total: tl.tensor, strand: tl.tuple, first: tl.tensor, cfg: tl.constexpr
+    seq_idx: tl.tensor, total: tl.tensor, subsequence: tl.tuple, first: tl.tensor, cfg: tl.constexpr
 ) -> tl.tuple:
     """The sequence numbers of a burst's tokens and of the W - 1 before them, or zeros."""
-    batch, start, _, _, _ = strand
+    batch, start, _, _, _ = subsequence
     numbers = ()
     for i in tl.static_range(1 - cfg.width, cfg.burst):
         token = tl.maximum(tl.minimum(start + (first + i) * cfg.dilation, total - 1), 0)
@@ -139,11 +139,11 @@ def convolve(
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """In a prefill, `initial` is the pool, whose states have `cfg.kept` tokens."""
-    sequence, channel, strand, begin, end = _assign((cu_seqlens, sequences, total), channels, cfg)
-    batch, start, phase, final_phase, length = strand
+    sequence, channel, subsequence, begin, end = _assign((cu_seqlens, sequences, total), channels, cfg)
+    batch, start, phase, final_phase, length = subsequence
     x += batch * strides[0] + start * strides[1] + channel
     out += (batch * total + start) * channels + channel
-    stride, row_stride = _strand_stride(strides[1], cfg), _strand_stride(channels, cfg)
+    stride, row_stride = _dilated_stride(strides[1], cfg), _dilated_stride(channels, cfg)
     if (begin < end) | (begin == 0):
         inside, state_at = channel < channels, sequence * (cfg.width - 1) * row_stride + channel
         slot, own_slot = own_slots((slots, initial_slots, pool_size), sequence, length)
@@ -153,12 +153,12 @@ def convolve(
             initial_at = (
                 slot * initial_strides[0] + oldest * initial_strides[1] + channel.to(tl.int64) * initial_strides[2]
             )
-            initial_stride = _strand_stride(initial_strides[1], cfg)
+            initial_stride = _dilated_stride(initial_strides[1], cfg)
         weights, offset = load_parameters(weight, bias, channel, inside, cfg)
         rows = _rows_before(x, stride, initial, initial_at, initial_stride, slot >= 0, inside, begin, cfg)
         for first in range(begin.to(tl.int64), end, cfg.burst):
             loaded = _load_burst(x, stride, inside, first, end, cfg)
-            numbers = _load_numbers(seq_idx, total, strand, first, cfg)
+            numbers = _load_numbers(seq_idx, total, subsequence, first, cfg)
             for i in tl.static_range(cfg.burst):
                 window = rows + (loaded[i].to(tl.float32),)  # noqa: RUF005
                 rows, own = window[1:], numbers[i + cfg.width - 1]
@@ -199,12 +199,12 @@ def convolve_backward(
 
     Step s finishes dx[s - (W - 1)], so a tile walks W - 1 steps past its end.
     """
-    sequence, channel, strand, begin, end = _assign((cu_seqlens, sequences, total), channels, cfg)
-    batch, start, phase, final_phase, length = strand
+    sequence, channel, subsequence, begin, end = _assign((cu_seqlens, sequences, total), channels, cfg)
+    batch, start, phase, final_phase, length = subsequence
     inside, zeros = channel < channels, tl.zeros(channel.shape, tl.float32)
     d_weights, d_bias = (zeros,) * cfg.width, zeros
     lag: tl.constexpr = cfg.width - 1
-    stride, row_stride = _strand_stride(strides[1], cfg), _strand_stride(channels, cfg)
+    stride, row_stride = _dilated_stride(strides[1], cfg), _dilated_stride(channels, cfg)
     state_at = sequence * lag * row_stride + channel
     initial_at, final_at = state_at + phase * channels, state_at + final_phase * channels
     x += batch * strides[0] + start * strides[1] + channel
@@ -216,8 +216,8 @@ def convolve_backward(
         for first in range(begin.to(tl.int64), end + lag, cfg.burst):
             reach = tl.minimum(end + lag, length)
             loaded = _load_burst(x, stride, inside, first, reach, cfg)
-            d_ys = _load_burst(d_out, _strand_stride(d_out_strides[1], cfg), inside, first, reach, cfg)
-            numbers = _load_numbers(seq_idx, total, strand, first, cfg)
+            d_ys = _load_burst(d_out, _dilated_stride(d_out_strides[1], cfg), inside, first, reach, cfg)
+            numbers = _load_numbers(seq_idx, total, subsequence, first, cfg)
             for j in tl.static_range(cfg.burst):
                 step, window, d_y = first + j, rows + (loaded[j].to(tl.float32),), d_ys[j].to(tl.float32)  # noqa: RUF005
                 rows = window[1:]

@@ -49,7 +49,7 @@ def segment_length(processors: int, count: int, tokens: int, state_tiles: int, p
         waves = 1 if forgets else ceil_div(rows * (2 * segments - 3), processors)
         return length * (1 + _TRANSITION * waves) + _SEGMENT_SCAN * segments + _SPLIT
 
-    balanced = math.isqrt(3 * chunks)  # between walking and scanning
+    balanced = math.isqrt(3 * chunks)  # between the state pass and the scan of segments
     segments = min(min(balanced, most), min(balanced, (most + 3) // 2, most), key=cost)
     return ceil_div(chunks, segments) * CHUNK if cost(segments) < chunks else 0
 

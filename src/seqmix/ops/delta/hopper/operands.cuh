@@ -7,7 +7,7 @@
 
 static_assert(CHUNK == 64, "a chunk is the rows of one Box, and of one product");
 static_assert(VALUE_SIZE == 2 * 64, "each of two warpgroups holds 64 value channels of the state");
-static_assert(KEY_SIZE == VALUE_SIZE, "a map's F takes the place of a state, and the warpgroups also halve the keys");
+static_assert(KEY_SIZE == VALUE_SIZE, "a transition's F replaces a state, and the warpgroups also halve the keys");
 
 // For the two warpgroups that hold the state.
 constexpr int STATE_WARPS = 8;
