@@ -42,7 +42,7 @@ def _loaded_size(size: int, part: int) -> int:
 
 @triton.jit
 def leads(head: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """The `lead` of all tiles on the keys' side of a product, and on the values', for the head that the main loop reads.
+    """The `lead` of all tiles on the keys' side of a product, and on the values', for the main loop's head.
 
     If a head is an odd number of vectors, every other head starts in the middle of a sector of memory, which slows its
     loads. So its tiles start one vector early. They have room, since their width is an even number.
