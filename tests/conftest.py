@@ -42,6 +42,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--random-cases", type=int, default=0, help="how many random calls to try on each back end")
     parser.addoption("--as-chip", choices=("sm_80", "sm_89"), help="plan and lower as for this chip, on a newer GPU")
+    parser.addoption("--wide", action="store_true", help="also run the tests marked wide, as -k and -m do")
     parser.addoption("--thorough", action="store_true", help="run every case in every dtype on Triton's interpreter")
 
 
@@ -71,10 +72,24 @@ def other_dtypes(tests):
     }
 
 
+def beyond_the_sample(tests):
+    """The interpreter and the emulator are slow, so by default they run every third of a test's cases."""
+    cases = defaultdict(list)
+    for test in tests:
+        if backend_of(test) in ("triton", "hopper") and test.callspec.params["target"].device == "cpu":
+            cases[test.function, backend_of(test)].append(test)
+    return [test for of_function in cases.values() for number, test in enumerate(of_function) if number % 3]
+
+
+@pytest.hookimpl(tryfirst=True)  # or -m would not see the marks
 def pytest_collection_modifyitems(config, items):
     left_out = set() if config.getoption("--thorough") else other_dtypes(items)
     if config.getoption("--as-chip"):
         left_out |= {test for test in items if backend_of(test) != "triton"}
+    for test in beyond_the_sample(test for test in items if test not in left_out):
+        test.add_marker("wide")
+    if not any(map(config.getoption, ("--wide", "--thorough", "-k", "-m"))):
+        left_out |= {test for test in items if test.get_closest_marker("wide")}
     items[:] = [test for test in items if test not in left_out]
     gc.freeze()  # so that no later collection walks all that has been imported
 

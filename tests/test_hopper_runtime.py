@@ -89,6 +89,7 @@ def variants():
             yield kernel, 128 if crowded else 12 if drops or ranged else 0
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(("kernel", "allowed"), list(variants()), ids=lambda x: getattr(x, "name", ""))
 def test_kernels_neither_spill_nor_serialise_products(kernel, allowed):
     _, report = compiler.compile_source(kernel.source)

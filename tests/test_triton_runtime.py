@@ -24,12 +24,20 @@ def run(*arguments, **environment):
     compiling = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"} | environment
     command = [sys.executable, *arguments]
     done = subprocess.run(command, cwd=Path(__file__).parent.parent, env=compiling, capture_output=True, text=True)
-    assert "passed" in done.stdout, done.stderr
+    assert done.returncode == 0 and "passed" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("check", ["blackwell", "remedies", "hooks"])
 def test_the_compiler(check):
     run("-m", "tests.support.real_triton", check)
+
+
+@pytest.mark.wide
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("chip", ["sm_89", "sm_90", "sm_100", "gfx942"])
+def test_kernels_compile_for_each_chip(chip):
+    """CI compiles for sm_80 with the oldest Triton."""
+    run("-m", "tests.compile_kernels", chip)
 
 
 @needs_gpu

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import seqmix
-from seqmix.verify.cases import Maker
 from tests.support.targets import HALVES, MAIN, over
 
 INF = torch.inf
@@ -34,7 +33,7 @@ ATTENTION = {
     "no-queries": lambda make: make.attention(lengths=(0, 9)),
     "absent-sinks": lambda make: filled(make.attention(lengths=(70, 9), causal=True, sinks=True), "sinks", -INF, -1e4),
     "huge-sinks": lambda make: filled(make.attention(sinks=True, return_lse=True), "sinks", 20, 90),
-    "flat-and-steep-slopes": lambda make: filled(Maker.attention(make, alibi=True), "alibi_slopes", 0, 1e4),
+    "flat-and-steep-slopes": lambda make: filled(make.attention(alibi=True), "alibi_slopes", 0, 1e4),
     "tiny-dropout": lambda make: make.attention(dropout=1e-12),
     "nearly-all-dropped": lambda make: make.attention(dropout=1 - 1e-12),
 }

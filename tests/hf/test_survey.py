@@ -29,6 +29,7 @@ def check(model):
     return outcome
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("model_type", tiny.causal_types())
 def test_every_causal_model(model_type):
     outcome = check(tiny.build(model_type))

@@ -87,6 +87,11 @@ ALL = [
 ]
 
 
+def wide(*values):
+    """Values of a parameter that the default run leaves out."""
+    return [pytest.param(x, marks=pytest.mark.wide) for x in values]
+
+
 def over(targets):
     return pytest.mark.parametrize("target", targets)
 
