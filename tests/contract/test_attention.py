@@ -223,3 +223,20 @@ def test_hoppers_other_head_sizes(target, sizes, monkeypatch):
     monkeypatch.setattr(config, "_MOST_ORDERED_KEYS", 0)
     make = Maker(target.dtype, target.device)
     target.check(make.attention(1, (230, 230), (2, 1), sizes, bounds=[0, 205, 230], causal=True))
+
+
+WIDE = {
+    "gemma": ((512, 512), dict(causal=True)),
+    "latent": ((576, 512), dict(causal=True, latent=True, sinks=True, return_lse=True)),
+    "every-option": ((512, 512), dict(ranges="runs", holes=True, softcap=5.0, dropout=0.2, blocks=(128, 128))),
+    "packed": ((320, 256), dict(bounds=[0, 1, 1, 140, 270], window=(40, 9))),
+    "wide-keys": ((264, 8), dict(blocks=(128, 128), mask_planes=(2,))),
+    "wide-values": ((40, 392), dict(causal=True)),
+}
+
+
+@over(MAIN)
+@pytest.mark.parametrize("name", WIDE)
+def test_heads_above_256(target, name):
+    sizes, options = WIDE[name]
+    target.check(target.make.attention(1, (270, 270), (2, 1), sizes, **options))

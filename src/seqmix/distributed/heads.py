@@ -11,7 +11,7 @@ import seqmix
 from seqmix.distributed.collectives import trade
 from seqmix.distributed.shards import Group, Shards, find_shards, without
 from seqmix.ops.attention.dropout import Stream
-from seqmix.ops.attention.problem import MAX_HEAD_SIZE
+from seqmix.ops.attention.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.runtime import checks, private
 
 
@@ -27,7 +27,7 @@ def attention(
 ) -> Any:
     """`seqmix.attention` on this rank's tokens, which are both queries and keys. It needs a query head per rank."""
     options = without(options, "cu_seqlens_k", "return_probs")
-    q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE, MAX_HEAD_SIZE)
+    q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
     (batch, length, heads, size), (_, _, key_heads, value_size) = q.shape, v.shape
     checks.check_shape("k", k, "[batch, queries, key heads, D]", (batch, length, key_heads, size))
     checks.check_shape("v", v, "[batch, queries, key heads, DV]", (batch, length, key_heads, value_size))

@@ -10,7 +10,7 @@ from torch import Tensor
 import seqmix
 from seqmix.hf import masks, notices, origins, packing
 from seqmix.hf.masks import Mask
-from seqmix.ops.attention.problem import MAX_HEAD_SIZE
+from seqmix.ops.attention.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.runtime.checks import FLOATS
 
 _SERVED = frozenset("dropout scaling is_causal softcap s_aux deterministic output_attentions".split())
@@ -120,7 +120,8 @@ def _refuse_tensors(q: Tensor, k: Tensor, v: Tensor) -> str | None:
         return "its tensors are not floats of shape [batch, heads, time, dim]"
     if q.shape[0] != k.shape[0] or k.shape[:3] != v.shape[:3] or q.shape[1] % k.shape[1]:
         return "its tensors are broadcast"
-    return f"its heads are wider than {MAX_HEAD_SIZE}" if max(q.shape[3], v.shape[3]) > MAX_HEAD_SIZE else None
+    too_wide = q.shape[3] > MAX_KEY_SIZE or v.shape[3] > MAX_VALUE_SIZE
+    return f"its keys are wider than {MAX_KEY_SIZE}, or its values than {MAX_VALUE_SIZE}" if too_wide else None
 
 
 def _refuse_keywords(implementation: str, module: Any, q: Tensor, more: dict[str, Any]) -> str | None:

@@ -9,7 +9,7 @@ from seqmix.nn.cache import Cache, checked_count, new_cache
 from seqmix.nn.parts import Layout, Mixer, carried, checked_size
 from seqmix.ops.attention.dropout import checked_dropout
 from seqmix.ops.attention.masks import checked_window
-from seqmix.ops.attention.problem import MAX_HEAD_SIZE
+from seqmix.ops.attention.problem import MAX_VALUE_SIZE
 from seqmix.runtime import checks, sequences
 
 
@@ -40,7 +40,7 @@ class Attention(Mixer):
         super().__init__()
         width, heads = checked_size("width", width), checked_size("heads", heads)
         key_heads = checked_size("key_heads", key_heads or heads)
-        size = checked_size("head_size", head_size or width // heads, MAX_HEAD_SIZE)
+        size = checked_size("head_size", head_size or width // heads, MAX_VALUE_SIZE)
         checked_window(window)
         checked_dropout(dropout)
         if rotary_base is not None and checks.check_number("rotary_base", rotary_base) <= 0:

@@ -1,6 +1,7 @@
 """The group of arguments that describe a cache of keys and values, and what a step appends to it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +9,14 @@ from torch import Tensor
 from seqmix.runtime import checks, overlap, sequences, slots
 
 FP8 = torch.float8_e4m3fn
+_TWO_SCALES = "v_scale must be None or k_scale to append where v_cache is a view of k_cache, got another"
+
+
+class Scale(NamedTuple):
+    """Of a cache in 8 bits."""
+
+    values: Tensor | None  # [1 or key heads]
+    factor: float  # which serves if there are no values
 
 
 @dataclass(kw_only=True, eq=False)
@@ -25,7 +34,7 @@ class KVCache:
     k_scale: Tensor | None = None  # [1 or key heads]
     v_scale: Tensor | None = None
     k_factor: float = 1.0  # a scale that was given as a number
-    v_factor: float = 1.0
+    v_factor: float | None = None  # None if `v_scale` was not given in either form
 
     @property
     def table_width(self) -> int:
@@ -40,6 +49,21 @@ class KVCache:
     def appended(self) -> int:
         """The length of the new keys' time axis."""
         return 0 if self.k is None else self.k.shape[1]
+
+    @property
+    def values_lie_in_keys(self) -> bool:
+        """Whether `v_cache` is the first channels of `k_cache`, as in latent attention."""
+        return self.v_cache.shape[3] <= self.k_cache.shape[3] and overlap.starts_alike(self.k_cache, self.v_cache)
+
+    @property
+    def key_scale(self) -> Scale:
+        return Scale(self.k_scale, self.k_factor)
+
+    @property
+    def value_scale(self) -> Scale:
+        if self.v_factor is not None:
+            return Scale(self.v_scale, self.v_factor)
+        return self.key_scale if self.k_cache.dtype == FP8 and self.values_lie_in_keys else Scale(None, 1.0)
 
     @property
     def written(self) -> list[Tensor]:
@@ -93,12 +117,18 @@ class KVCache:
             if not (overlap.starts_alike(self.k_cache, self.v_cache) and overlap.starts_alike(self.k, self.v)):
                 rule = "must not share memory with k_cache unless v is a view of k in the same way"
                 raise ValueError(f"v_cache {rule}, got one that does")
+            keys, values = self.key_scale, self.value_scale
+            if (keys.values is None) != (values.values is None) or keys.factor != values.factor:
+                raise ValueError(_TWO_SCALES)
 
     def check_values(self, q: Tensor, cu_seqlens: Tensor | None, left: int) -> None:
         """On the CPU. A query sees at most `left` keys before its own."""
         for name, scales in (("k_scale", self.k_scale), ("v_scale", self.v_scale)):
             if scales is not None and not ((scales > 0) & scales.isfinite()).all():
                 raise ValueError(f"{name} must be positive and finite, got {scales.tolist()}")
+        if self.k is not None and self.k_scale is not None and self.v_scale is not None and self.values_lie_in_keys:
+            if (self.k_scale != self.v_scale).any():
+                raise ValueError(_TWO_SCALES)
         queries = torch.full_like(self.lengths, q.shape[1])
         if cu_seqlens is not None:
             queries = sequences.canonical(cu_seqlens).diff()

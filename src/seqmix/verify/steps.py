@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from seqmix.runtime import sequences
+from seqmix.runtime import overlap, sequences
 from seqmix.verify import compare, oracle
 from seqmix.verify.cases import Case
 
@@ -19,10 +20,16 @@ def as_step(case: Case) -> Case:
         for name in "kv":
             arguments[name], arguments[f"{name}_cache"] = case[name][:, cached:], case[name].clone()
             arguments[f"{name}_cache"][:, cached:] = torch.nan
+        arguments |= _latent_values(case, arguments["k_cache"])
         arguments["lengths"] = torch.full(case["q"].shape[:1], cached, device=case["q"].device)
     else:
         arguments["state"] = case["initial_state"].clone()
     return Case(f"{case.operator}_step", arguments)
+
+
+def _latent_values(case: Case, k_cache: Tensor) -> dict[str, Tensor]:
+    """If a case's values are a view of its keys, the same view of their cache."""
+    return {"v_cache": k_cache[..., : case["v"].shape[3]]} if overlap.starts_alike(case["k"], case["v"]) else {}
 
 
 def with_every_index(step: Case) -> Case:
@@ -37,9 +44,12 @@ def on_pages(case: Case, page_size: int, dtype: torch.dtype | None = None) -> Ca
     batch = sequences.count(len(case["q"]), case["cu_seqlens"])
     keys = case["k"].shape[:2].numel() // batch
     order = torch.randperm(batch * keys // page_size, generator=torch.Generator().manual_seed(0)).to(case["k"].device)
-    caches = {
-        f"{x}_cache": case[x].view(-1, page_size, *case[x].shape[2:])[order].to(dtype or case[x].dtype) for x in "kv"
-    }
+
+    def paged(x: Tensor) -> Tensor:
+        return x.view(-1, page_size, *x.shape[2:])[order].to(dtype or x.dtype)
+
+    caches = {"k_cache": paged(case["k"])}
+    caches |= _latent_values(case, caches["k_cache"]) or {"v_cache": paged(case["v"])}
     options = {name: x for name, x in case.arguments.items() if name not in (*_DROPPED, "k", "v")}
     table = {"pages": order.argsort().int().view(batch, -1), "lengths": order.new_full((batch,), keys).int()}
     return Case("attention_step", options | caches | table | {"cu_seqlens": case["cu_seqlens"]})

@@ -1,4 +1,4 @@
-// Runs a kernel's blocks one after another, with a coroutine for each thread.
+// Runs a kernel's clusters one after another, with a coroutine for each thread.
 //
 // To expose missing waits, loads, stores and products happen as late as they may, and a load turns its target to NaN at
 // once. Shared memory starts as NaN too, and one warp at a time runs as far ahead as it can, in a seeded random order.
@@ -6,6 +6,7 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <deque>
@@ -29,6 +30,7 @@ struct Thread {
   std::vector<char> stack;
   std::array<Deferred, 2> queues;
   Group landing;  // bulk stores that have been read, and not yet written
+  Group copies;   // of cp.async, which nothing waits for yet
   bool started, done;
   int exchanges;
 };
@@ -45,80 +47,115 @@ struct Map {
   i64 sizes[4], strides[3], rows, is_float16;
 };
 
-alignas(1024) char shared[227 * 1024];
+constexpr u32 SHARED_BYTES = 227 * 1024, LINE = 16, PAGE = 1024;
+constexpr u32 ANY_WARP = 1 << 31;  // for what cp.async wrote, which its reader fences
+struct Cta {
+  alignas(1024) char shared[SHARED_BYTES];
+  // For each 16 bytes of shared memory: what they last held, and a bit for each warp with an unfenced write to them.
+  char seen[SHARED_BYTES];
+  u32 unfenced[SHARED_BYTES / LINE];
+  std::vector<Thread> threads;
+  std::array<Meeting, 16 + 32> meetings;  // the named barriers, then each warp's
+  std::map<u32, Barrier> barriers;
+  Words posted[32][2][32];
+};
+
+char* shared;
 int current, block;
-static std::vector<Thread> threads;
-static std::array<Meeting, 16 + 32> meetings;  // the block's barriers, then each warp's
-static std::map<u32, Barrier> barriers;
-static Words posted[32][2][32];
+static Cta ctas[2], *cta;
+static int cluster_size;
+static Meeting cluster_meeting;
 static jmp_buf scheduler;
 static void (*body)(const void*);
 static const void* arguments;
 static long progress;
 static const char* fault;
 
-// For each 16 bytes of shared memory: what they last held, and a bit for each warp with an unfenced write to them.
-constexpr u32 LINE = 16, PAGE = 1024;
-static char seen[sizeof(shared)];
-static unsigned short unfenced[sizeof(shared) / LINE];
 static bool fencing;
+
+static void enter(int rank) {
+  block += rank - (cta - ctas);
+  cta = ctas + rank;
+  shared = cta->shared;
+}
 
 // Puts all changes since the last call down to one warp. If it has fenced since, that covers them.
 static void note_writes(int warp) {
-  for (u32 page = 0; page < sizeof(shared); page += PAGE) {
-    if (!std::memcmp(shared + page, seen + page, PAGE)) continue;
+  for (u32 page = 0; page < SHARED_BYTES; page += PAGE) {
+    if (!std::memcmp(shared + page, cta->seen + page, PAGE)) continue;
     for (u32 at = page; at < page + PAGE; at += LINE)
-      if (std::memcmp(shared + at, seen + at, LINE)) unfenced[at / LINE] |= 1 << warp;
-    std::memcpy(seen + page, shared + page, PAGE);
+      if (std::memcmp(shared + at, cta->seen + at, LINE)) cta->unfenced[at / LINE] |= 1 << warp;
+    std::memcpy(cta->seen + page, shared + page, PAGE);
   }
   if (!fencing) return;
-  for (auto& warps : unfenced) warps &= ~(1 << warp);
+  for (auto& warps : cta->unfenced) warps &= ~(1 << warp | ANY_WARP);
   fencing = false;
 }
 static void check_fenced(u32 first, u32 bytes) {
   if (fencing) note_writes(current / 32);
   for (u32 at = first; at < first + bytes; at += LINE)
-    if (unfenced[at / LINE]) fault = "let TMA or a product read shared memory with no fence after its write";
+    if (cta->unfenced[at / LINE]) fault = "let TMA or a product read shared memory with no fence after its write";
 }
 static void note_load(u32 first, u32 bytes) {
-  std::memcpy(seen + first, shared + first, bytes);
-  std::memset(unfenced + first / LINE, 0, bytes / LINE * sizeof(*unfenced));
+  std::memcpy(cta->seen + first, shared + first, bytes);
+  std::memset(cta->unfenced + first / LINE, 0, bytes / LINE * sizeof(*cta->unfenced));
 }
 
 // `swapcontext` would make a system call each time, so contexts only start the threads.
 __attribute__((noinline)) static void yield() {
-  if (!_setjmp(threads[current].place)) _longjmp(scheduler, 1);
+  if (!_setjmp(cta->threads[current].place)) _longjmp(scheduler, 1);
 }
 __attribute__((noinline)) static void resume() {
-  Thread& thread = threads[current];
+  Thread& thread = cta->threads[current];
   if (thread.done || _setjmp(scheduler)) return;
   if (thread.started) _longjmp(thread.place, 1);
   ucontext_t context;
   getcontext(&context);
   thread.started = true;
   context.uc_stack = {thread.stack.data(), 0, thread.stack.size()};
-  makecontext(&context, [] { body(arguments), threads[current].done = true, ++progress, yield(); }, 0);
+  makecontext(&context, [] { body(arguments), cta->threads[current].done = true, ++progress, yield(); }, 0);
   setcontext(&context);
 }
-const char* run(int blocks, int count, void (*kernel)(const void*), const void* given) {
+static void reset(int count) {
+  std::memset(shared, 0xff, SHARED_BYTES);
+  cta->meetings = {};
+  cta->barriers.clear();
+  note_load(0, SHARED_BYTES);
+  cta->threads.resize(count);
+  for (Thread& thread : cta->threads) {
+    thread.stack.resize(1 << 16);
+    thread.started = thread.done = false;
+    thread.exchanges = 0;
+    thread.queues = {};
+    thread.copies = {};
+  }
+}
+static const char* check_ending() {
+  for (Thread& thread : cta->threads) {
+    if (!thread.done) return "deadlocked";
+    for (const Deferred& queue : thread.queues)
+      if (!queue.open.empty() || !queue.committed.empty()) return "ended with a store or a product in flight";
+    if (!thread.copies.empty()) return "ended with a copy in flight";
+    for (auto& land : std::exchange(thread.landing, {})) land();
+  }
+  for (const auto& [at, barrier] : cta->barriers)
+    if (!barrier.loads.empty()) return "ended with a load in flight";
+  return nullptr;
+}
+const char* run(int blocks, int cluster, int count, void (*kernel)(const void*), const void* given) {
   body = kernel;
   arguments = given;
-  threads.resize(count);
   fault = nullptr;
-  for (block = 0; block < blocks; ++block) {
-    std::memset(shared, 0xff, sizeof(shared));
-    meetings = {};
-    barriers.clear();
-    note_load(0, sizeof(shared));
-    for (Thread& thread : threads) {
-      thread.stack.resize(1 << 16);
-      thread.started = thread.done = false;
-      thread.exchanges = 0;
-      thread.queues = {};
-    }
-    std::mt19937 random(block);
-    for (int stuck = 0; stuck < 500;) {
-      const int first = random() % (count / 32) * 32;
+  cluster_size = cluster;
+  if (blocks % cluster) return "has a grid that is no multiple of its cluster";
+  for (int first_block = 0; first_block < blocks; first_block += cluster) {
+    cta = ctas;
+    block = first_block;
+    for (int rank = 0; rank < cluster; ++rank) enter(rank), reset(count);
+    std::mt19937 random(first_block);
+    for (int stuck = 0; stuck < 500 * cluster;) {
+      const int warp = random() % (cluster * count / 32), first = warp * 32 % count;
+      enter(warp * 32 / count);
       const long at_start = progress;
       for (long before = -1; before != progress; stuck = before == progress ? stuck + 1 : 0) {
         before = progress;
@@ -127,33 +164,29 @@ const char* run(int blocks, int count, void (*kernel)(const void*), const void* 
       }
       if (progress != at_start) note_writes(first / 32);
     }
-    for (Thread& thread : threads) {
-      if (!thread.done) return "deadlocked";
-      for (const Deferred& queue : thread.queues)
-        if (!queue.open.empty() || !queue.committed.empty()) return "ended with a store or a product in flight";
-      for (auto& land : std::exchange(thread.landing, {})) land();
+    for (int rank = 0; rank < cluster; ++rank) {
+      enter(rank);
+      if (const char* reason = check_ending()) return reason;
     }
-    for (const auto& [at, barrier] : barriers)
-      if (!barrier.loads.empty()) return "ended with a load in flight";
   }
   return fault;
 }
 
-void meet(int id, int count, bool waits) {
-  Meeting& meeting = meetings[id];
+static void meet(Meeting& meeting, int count, bool waits) {
   const int round = meeting.round;
   ++progress;
   if (++meeting.arrived == count) meeting = {0, round + 1};
   while (waits && meeting.round == round) yield();
 }
+void meet(int id, int count, bool waits) { meet(cta->meetings[id], count, waits); }
 const Words* exchange(Words words) {
-  Words* board = posted[current / 32][threads[current].exchanges++ % 2];
+  Words* board = cta->posted[current / 32][cta->threads[current].exchanges++ % 2];
   board[current % 32] = words;
   meet(16 + current / 32, 32, true);
   return board;
 }
 static void update(u32 at, int arrivals, int bytes) {
-  Barrier& barrier = barriers.at(at);
+  Barrier& barrier = cta->barriers.at(at);
   barrier.missing -= arrivals;
   barrier.bytes += bytes;
   ++progress;
@@ -164,15 +197,15 @@ static void update(u32 at, int arrivals, int bytes) {
 }
 
 static void defer(Queue queue, std::function<void()> action) {
-  threads[current].queues[queue].open.push_back(std::move(action));
+  cta->threads[current].queues[queue].open.push_back(std::move(action));
 }
 void commit(Queue queue) {
-  auto& [open, committed] = threads[current].queues[queue];
+  auto& [open, committed] = cta->threads[current].queues[queue];
   committed.push_back(std::move(open));
   open.clear();
 }
 void await(Queue queue, int pending) {
-  for (auto& committed = threads[current].queues[queue].committed; int(committed.size()) > pending;
+  for (auto& committed = cta->threads[current].queues[queue].committed; int(committed.size()) > pending;
        committed.pop_front())
     for (auto& action : committed.front()) action();
 }
@@ -260,28 +293,39 @@ void queue_product(const Product& p) {
 }
 
 static void defer_load(u32 to, u32 bytes, u32 barrier, std::function<void()> copy) {
-  if (barriers.at(barrier).unfenced_by >= 0) fault = "gave TMA a barrier with no fence after its initialisation";
+  if (cta->barriers.at(barrier).unfenced_by >= 0) fault = "gave TMA a barrier with no fence after its initialisation";
   std::memset(shared + to, 0xff, bytes);
   note_load(to, bytes);
   ++progress;
-  barriers.at(barrier).loads.push_back([=] { copy(), note_load(to, bytes), update(barrier, 0, -bytes); });
+  cta->barriers.at(barrier).loads.push_back([=] { copy(), note_load(to, bytes), update(barrier, 0, -bytes); });
 }
 static void defer_store(u32 from, u32 bytes, std::function<void()> copy) {
   check_fenced(from, bytes);
   defer(STORES, std::move(copy));
 }
 
+// Runs `action` in the CTA that a remote address names, on the address there.
+template <class Action>
+static void in_cta_of(u32 remote, Action action) {
+  const int own = cta - ctas;
+  enter((remote >> RANK_SHIFT) - 1);
+  if (std::all_of(cta->threads.begin(), cta->threads.end(), [](const Thread& x) { return x.done; }))
+    fault = "reached into a CTA that had exited";
+  action(remote % (1 << RANK_SHIFT));
+  enter(own);
+}
+
 }  // namespace emulation
 
-void mbarrier_init(u32 at, int arrivals) { barriers[at] = {arrivals, arrivals, 0, 0, current, {}}; }
+void mbarrier_init(u32 at, int arrivals) { cta->barriers[at] = {arrivals, arrivals, 0, 0, current, {}}; }
 void mbarrier_invalidate(u32 at) {
-  if (!barriers.at(at).loads.empty()) fault = "retired a barrier with a load in flight";
-  barriers.erase(at);
+  if (!cta->barriers.at(at).loads.empty()) fault = "retired a barrier with a load in flight";
+  cta->barriers.erase(at);
 }
 void mbarrier_arrive(u32 at) { update(at, 1, 0); }
 void mbarrier_expect_tx(u32 at, u32 bytes) { update(at, 1, bytes); }
 void mbarrier_wait(u32 at, u32 parity) {
-  for (Barrier& barrier = barriers.at(at); barrier.phase == int(parity);) {
+  for (Barrier& barrier = cta->barriers.at(at); barrier.phase == int(parity);) {
     if (barrier.missing > 0 || barrier.loads.empty())
       yield();
     else
@@ -290,8 +334,38 @@ void mbarrier_wait(u32 at, u32 parity) {
 }
 void fence_async_proxy() {
   fencing = true;
-  for (auto& [at, barrier] : barriers)
+  for (auto& [at, barrier] : cta->barriers)
     if (barrier.unfenced_by == current) barrier.unfenced_by = -1;
+}
+
+void cluster_sync() { meet(cluster_meeting, cluster_size * cta->threads.size(), true); }
+void mbarrier_arrive_remote(u32 at) { in_cta_of(at, mbarrier_arrive); }
+void store_remote(u32 to, const void* from, u32 bytes, u32 barrier) {
+  Words value;
+  std::memcpy(&value, from, bytes);
+  to %= 1 << RANK_SHIFT;
+  in_cta_of(barrier, [&](u32 at) { defer_load(to, bytes, at, [=] { std::memcpy(shared + to, &value, bytes); }); });
+}
+
+void cp_async(u32 to, const void* from, bool exists) {
+  if (to % 16 || (exists && reinterpret_cast<u64>(from) % 16)) fault = "gave cp.async an address that is not aligned";
+  std::memset(shared + to, 0xff, LINE);
+  note_load(to, LINE);
+  cta->threads[current].copies.push_back([=] {
+    exists ? std::memcpy(shared + to, from, LINE) : std::memset(shared + to, 0, LINE);
+    note_load(to, LINE);
+    cta->unfenced[to / LINE] = ANY_WARP;
+  });
+}
+void cp_async_arrive(u32 at) {
+  cta->barriers.at(at).loads.push_back([=, copies = std::exchange(cta->threads[current].copies, {})] {
+    for (auto& land : copies) land();
+    update(at, 0, -1);
+  });
+  update(at, 1, 1);
+}
+void cp_async_wait() {
+  for (auto& land : std::exchange(cta->threads[current].copies, {})) land();
 }
 
 void semaphore_wait(const int* count, int least) {
@@ -324,7 +398,7 @@ static void defer_bulk_store(u32 from, u32 bytes, Write write) {
   defer_store(from, bytes, [=] {
     std::vector<float> read(bytes / 4);
     std::memcpy(read.data(), shared + from, bytes);
-    threads[current].landing.push_back([=] { write(read); });
+    cta->threads[current].landing.push_back([=] { write(read); });
   });
 }
 void bulk_store(void* to, u32 from, u32 bytes) {
@@ -337,6 +411,6 @@ void bulk_add_floats(void* to, u32 from, u32 bytes) {
 }
 void tma_store_complete() {
   await(STORES, 0);
-  for (auto& land : std::exchange(threads[current].landing, {})) land();
+  for (auto& land : std::exchange(cta->threads[current].landing, {})) land();
   ++progress;
 }

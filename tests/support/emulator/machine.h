@@ -19,11 +19,13 @@ struct Product {
   bool a_mn_major, b_mn_major, add;
 };
 
-extern char shared[];
+// Of the thread that is running.
+extern char* shared;
 extern int current, block;
+constexpr u32 RANK_SHIFT = 24;  // a remote address holds its CTA's rank, plus one, in the bits from here on
 
 // Null, or what the kernel did wrong.
-const char* run(int blocks, int threads, void (*kernel)(const void*), const void* arguments);
+const char* run(int blocks, int cluster, int threads, void (*kernel)(const void*), const void* arguments);
 void meet(int id, int count, bool waits);
 // Every lane posts its words, and gets all the lanes'.
 const Words* exchange(Words words);

@@ -6,16 +6,20 @@
 #define DEVICE inline
 #define UNROLL
 #define NO_UNROLL
+#define UNROLL_BY(n)
 #define OFFSET_OF __builtin_offsetof
-#define KERNEL(name, threads, Shared, Arguments)                                                        \
-  ASSERT_LAYOUTS                                                                                        \
-  static_assert(sizeof(Shared) <= 227 * 1024, "a block's limit");                                       \
-  static void name(const Arguments& args);                                                              \
-  extern "C" __attribute__((visibility("default"))) const char* launch(int blocks, const void* bytes) { \
-    Arguments args;                                                                                     \
-    __builtin_memcpy(static_cast<void*>(&args), bytes, sizeof(args));                                   \
-    return run(blocks, threads, [](const void* x) { name(*static_cast<const Arguments*>(x)); }, &args); \
-  }                                                                                                     \
+#ifndef CLUSTER
+#define CLUSTER 1
+#endif
+#define KERNEL(name, threads, Shared, Arguments)                                                                 \
+  ASSERT_LAYOUTS                                                                                                 \
+  static_assert(sizeof(Shared) <= 227 * 1024, "a block's limit");                                                \
+  static void name(const Arguments& args);                                                                       \
+  extern "C" __attribute__((visibility("default"))) const char* launch(int blocks, const void* bytes) {          \
+    Arguments args;                                                                                              \
+    __builtin_memcpy(static_cast<void*>(&args), bytes, sizeof(args));                                            \
+    return run(blocks, CLUSTER, threads, [](const void* x) { name(*static_cast<const Arguments*>(x)); }, &args); \
+  }                                                                                                              \
   static void name(const Arguments& args)
 
 using namespace emulation;
@@ -82,6 +86,13 @@ u32 multiply_packed(u32 a, u32 b) {
   return pack<F>(widen(F, a) * widen(F, b), widen(F, a >> 16) * widen(F, b >> 16));
 }
 inline Pair widen_fp16(u32 bits) { return {widen(FP16, bits), widen(FP16, bits >> 16)}; }
+inline u32 widen_fp8(u32 bits) {
+  const auto one = [](u32 code) {
+    const float scaled = widen(FP16, (code & 0x80) << 8 | (code & 0x7f) << 7);
+    return (code & 0x7f) == 0x7f ? as_float(~0u) : 256 * scaled;
+  };
+  return pack<FP16>(one(bits), one(bits >> 8));
+}
 
 inline int atomic_increment(int* counter) { return (*counter)++; }
 inline void semaphore_release(int* count, int value) { *count = value; }
@@ -95,6 +106,21 @@ void mbarrier_arrive(u32 at);
 void mbarrier_expect_tx(u32 at, u32 bytes);
 void mbarrier_wait(u32 at, u32 parity);
 void fence_async_proxy();
+
+#define cluster_rank() u32(block_index() % CLUSTER)
+void cluster_sync();
+inline u32 remote_address(u32 address, u32 rank) { return address | (rank + 1) << RANK_SHIFT; }
+void mbarrier_arrive_remote(u32 at);
+void store_remote(u32 to, const void* from, u32 bytes, u32 barrier);
+template <class Value>
+void store_async(u32 to, Value x, u32 barrier) {
+  store_remote(to, &x, sizeof(x), barrier);
+}
+
+void cp_async(u32 to, const void* from, bool exists);
+void cp_async_arrive(u32 barrier);
+void cp_async_wait();
+inline void prefetch_l2(const void*) {}
 
 void tma_load(u32 to, const TensorMap& map, Position at, u32 barrier);
 inline void tma_prefetch(const TensorMap&, Position) {}

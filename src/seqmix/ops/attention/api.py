@@ -9,7 +9,7 @@ from seqmix.ops.attention.dropout import Dropout, Stream, checked_dropout, new_s
 from seqmix.ops.attention.eager import probabilities
 from seqmix.ops.attention.masks import Mask, Window, WindowSize
 from seqmix.ops.attention.ops import OPERATOR
-from seqmix.ops.attention.problem import MAX_HEAD_SIZE, Problem
+from seqmix.ops.attention.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE, Problem
 from seqmix.runtime import backends, checks, sequences
 from seqmix.softmax.scores import Scores
 
@@ -68,7 +68,7 @@ def attention(
     Returns:
         The output [batch, queries, H, DV]; or a tuple of it and whichever of lse, weights and kept were asked for.
     """
-    q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE, MAX_HEAD_SIZE)
+    q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
     check_keys(q, k, v)
     mask = Mask(key_ranges=key_ranges, key_mask=key_mask)
     mask.check(q, k)

@@ -11,7 +11,7 @@ from seqmix.runtime.precision import wide
 from seqmix.softmax.kv_cache import KVCache
 from seqmix.softmax.scores import Scores
 
-MAX_HEAD_SIZE = 512
+MAX_KEY_SIZE, MAX_VALUE_SIZE = 576, 512
 
 
 @dataclass(kw_only=True, eq=False)

@@ -8,7 +8,7 @@ from torch import Tensor
 from seqmix.ops.attention.api import check_keys
 from seqmix.ops.attention.masks import Window, WindowSize
 from seqmix.ops.attention.ops import STEP
-from seqmix.ops.attention.problem import MAX_HEAD_SIZE, Step
+from seqmix.ops.attention.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE, Step
 from seqmix.runtime import backends, checks, sequences
 from seqmix.softmax.kv_cache import KVCache
 from seqmix.softmax.scores import Scores
@@ -47,7 +47,8 @@ def attention_step(
         q: [batch, queries, H, D].
         k, v: [batch, new keys, HK, dim], or both None.
         k_cache, v_cache: [slots, capacity, HK, dim], or with `pages` [pages, page size, HK, dim]. In the
-            dtype of `q`, or both in `torch.float8_e4m3fn`.
+            dtype of `q`, or both in `torch.float8_e4m3fn`. For latent attention, `v_cache` is
+            `k_cache[..., :DV]`, and `v` is `k[..., :DV]`.
         lengths: [sequences] integers: where each sequence's cached keys end. The caller advances it.
         starts: [sequences] integers: where they begin, for left padding. Zero by default.
         slots: [sequences] integers: each sequence's slot, by default its own number. Below 0 marks padding.
@@ -55,7 +56,7 @@ def attention_step(
         key_mask: [sequences, a sequence's capacity] booleans: which of its keys are real, the new ones included.
         cu_seqlens: the boundaries [sequences + 1] of packed queries and new keys, whose batch size is 1.
         k_scale, v_scale: for a cache in 8 bits, which holds `k / k_scale` and `v / v_scale`. Each is a positive number,
-            or a tensor of one or of HK. 1 by default.
+            or a tensor of one or of HK. 1 by default, but a latent cache's values take `k_scale`.
         out: like the output, to take it.
 
     The other arguments are those of `attention`, but `causal` is on by default.
@@ -63,16 +64,16 @@ def attention_step(
     if (k is None) != (v is None):
         raise ValueError(f"k and v must be given together, got only {'v' if k is None else 'k'}")
     if k is None or v is None:
-        q, _, _ = checks.checked_qkv(q, q, q, MAX_HEAD_SIZE, MAX_HEAD_SIZE)
+        q, _, _ = checks.checked_qkv(q, q, q, MAX_KEY_SIZE, MAX_VALUE_SIZE)
     else:
-        q, k, v = checks.checked_qkv(q, k, v, MAX_HEAD_SIZE, MAX_HEAD_SIZE)
+        q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
         check_keys(q, k, v)
         if k_cache is v_cache and k is not v and torch.compiler.is_compiling():  # which would write back only one
             raise ValueError("v_cache must not share memory with k_cache when k and v differ, got one tensor for both")
     cache = KVCache(
         k=k, v=v, k_cache=k_cache, v_cache=v_cache, lengths=lengths, starts=starts, pages=pages, paged=slots is None
     )
-    cache.check_tensors(q, MAX_HEAD_SIZE, MAX_HEAD_SIZE)
+    cache.check_tensors(q, MAX_KEY_SIZE, MAX_VALUE_SIZE)
     if cu_seqlens is not None:
         checks.check_cu_seqlens("cu_seqlens", cu_seqlens, q.device, q.shape[0])
         if k is not None and k.shape[1] != q.shape[1]:

@@ -32,6 +32,7 @@ class Layout:
     values: int
     page_size: int  # 0 for one page a sequence
     quantized: bool
+    shared: bool  # the values are the keys' first channels
     warps: int = 4
     stages: int = 1
 
@@ -45,6 +46,7 @@ class Layout:
             "values": power_of_two(value_size, 16),
             "page_size": 0 if cache.table_width == 1 else int(cache.v_cache.shape[1]),
             "quantized": cache.k_cache.dtype == FP8,
+            "shared": cache.values_lie_in_keys,
         }
 
 
@@ -61,8 +63,8 @@ def cache_arguments(plan: Plan, cache: KVCache, cu_seqlens: Array | None) -> Arg
         "key_heads": cache.k_cache.shape[2],
     }
     for name, rows, scales, factor in (
-        ("k", cache.k_cache, cache.k_scale, cache.k_factor),
-        ("v", cache.v_cache, cache.v_scale, cache.v_factor),
+        ("k", cache.k_cache, *cache.key_scale),
+        ("v", cache.v_cache, *cache.value_scale),
     ):
         arguments[f"{name}_cache"] = rows.view(torch.uint8) if rows.dtype == FP8 else rows
         arguments[f"{name}_scale"], arguments[f"{name}_factor"] = scales, factor
@@ -195,20 +197,23 @@ def _append(
     length, fits = extent(table, lengths, sequence, new)
     if fits:
         page, within, exists = find(table, sequence, length + token, length + new, cfg)
+        key_scale = load_scale(k_scale, k_scale_stride, k_factor, head)
+        value_scale = load_scale(v_scale, v_scale_stride, v_factor, head)
         _copy_rows(
             rows_at(k, k_strides, batch, start + token, head, cfg.keys),
             rows_at(k_cache, k_cache_strides, page, within, head, cfg.keys),
             exists & (tl.arange(0, cfg.keys)[None, :] < cfg.key_size),
-            load_scale(k_scale, k_scale_stride, k_factor, head),
+            tl.where(key_scale == value_scale, key_scale, float("nan")) if cfg.shared else key_scale,
             cfg,
         )
-        _copy_rows(
-            rows_at(v, v_strides, batch, start + token, head, cfg.values),
-            rows_at(v_cache, v_cache_strides, page, within, head, cfg.values),
-            exists & (tl.arange(0, cfg.values)[None, :] < cfg.value_size),
-            load_scale(v_scale, v_scale_stride, v_factor, head),
-            cfg,
-        )
+        if not cfg.shared:
+            _copy_rows(
+                rows_at(v, v_strides, batch, start + token, head, cfg.values),
+                rows_at(v_cache, v_cache_strides, page, within, head, cfg.values),
+                exists & (tl.arange(0, cfg.values)[None, :] < cfg.value_size),
+                value_scale,
+                cfg,
+            )
         if claims is not None:
             tl.debug_barrier()  # all of the program's stores come before its claims
             claims += (page * (capacity // width) + within) * key_heads + head

@@ -31,10 +31,10 @@ def case(
     sizes: tuple[int, int] = (64, 64), *, bounds: Sequence[int] | None = None,
     bounds_k: Sequence[int] | None = None, alibi: bool = False, sinks: bool = False,
     blocks: tuple[int, int] | None = None, mask_planes: Sequence[int] = (), density: float = 0.6,
-    ranges: str | None = None, holes: bool = False, **options: Any,
+    ranges: str | None = None, holes: bool = False, latent: bool = False, **options: Any,
 ) -> Case:  # fmt: skip
     """`blocks` is the block shape of a random mask whose leading sizes are `mask_planes`. `ranges` is a kind of
-    `key_ranges`, and `holes` asks for a key mask."""
+    `key_ranges`, and `holes` asks for a key mask. With `latent`, v is a view of k."""
     (queries, keys), (query_heads, key_heads), (key_size, value_size) = lengths, heads, sizes
     arguments: dict[str, Any] = {
         "q": make.normal(batch, queries, query_heads, key_size),
@@ -43,6 +43,8 @@ def case(
         "cu_seqlens": make.boundaries(bounds),
         "cu_seqlens_k": make.boundaries(bounds_k),
     }
+    if latent:
+        arguments["v"] = arguments["k"][..., :value_size]
     if alibi:
         arguments["alibi_slopes"] = make.normal(query_heads, wide=True).sigmoid() / 8
     if sinks:
@@ -111,6 +113,8 @@ def _checks(make: Maker) -> Iterator[Check]:
     sparse = case(make, 1, (260, 260), blocks=(128, 128), dropout=0.1, sinks=True, softcap=20.0)
     yield Check("attention, sparse", sparse, True)
     yield Check("attention_step", case(make, 2, (1, 600), (4, 2), causal=True))
+    yield Check("attention, wide heads", case(make, 1, (140, 140), (2, 1), (512, 512), causal=True), True)
+    yield Check("latent attention_step", case(make, 2, (2, 600), (16, 1), (576, 512), causal=True, latent=True), True)
 
 
 def _random(draw: Draw) -> Case:
@@ -152,11 +156,16 @@ def _compiled(chip: str, everything: bool) -> Iterator[tuple[str, Case]]:
     yield "every option", case(half, 1, (64, 64), (2, 1), (32, 32), **options)
     yield "ranges", case(half, 1, (64, 64), (2, 1), (128, 128), ranges="rows", holes=True)
     yield "ranges and blocks", case(half, 1, (64, 64), (2, 1), (32, 32), holes=True, **options)
-    yield "512 in float32", case(full, 1, (64, 64), (2, 2), (256 if chip == "sm_89" else 512, 512))
+    yield "widest in float32", case(full, 1, (64, 64), (2, 2), (256 if chip == "sm_89" else 576, 512))
     for size in (16, 32, 64, 96, 128, 160, 192, 256, 384, 512) if everything else (128, 160, 256, 512):
         yield f"{size}", case(half, 1, (64, 64), (2, 2), (size, size))
     for make, size in ((half, 128), (half, 512), (full, 512)):
         yield f"step, {size} {make.dtype}", steps.as_step(case(make, 2, (1, 600), (8, 2), (size, size)))
+    yield "576", case(half, 1, (64, 64), (2, 2), (576, 512))
+    for make, heads in ((half, 128), (full, 16)):
+        latent = case(make, 2, (1, 600), (heads, 1), (576, 512), latent=True)
+        yield f"step, latent {make.dtype}", steps.as_step(latent)
+    yield "step, 576", steps.as_step(case(full, 2, (1, 600), (16, 1), (576, 512)))
     step = steps.as_step(case(half, 1, (64, 600), (8, 2), (128, 128), sinks=True))
     step = step.with_(cu_seqlens=numbers[0, :3], lengths=numbers[0, :2], pages=numbers.view(2, 32))
     yield "step, mixed", step
@@ -201,14 +210,21 @@ def _as_ranges(name: str, causal: Workload) -> Workload:
 
 def _cached(
     name: str, batch: int, queries: int, keys: int, heads: tuple[int, int] = (32, 8), size: int = 128,
-    page_size: int | None = 16, dtype: torch.dtype | None = None,
+    page_size: int | None = 16, dtype: torch.dtype | None = None, latent: int | None = None,
 ) -> Workload:  # fmt: skip
-    """Attention to shuffled pages in `dtype`. Without a `page_size`, it appends to a contiguous cache."""
+    """Attention to shuffled pages in `dtype`. Without a `page_size`, it appends to a contiguous cache.
+
+    With `latent`, the values are so many of the keys' first channels.
+    """
 
     def build(make: Maker, shrink: int) -> Case:
         lengths = max(queries // shrink, min(queries, 8)), max(keys // shrink, 256)
-        made = case(make, max(batch // shrink, 1), lengths, heads, (size, size), causal=True)
-        return made.with_(**{x: made[x].to(dtype or make.dtype).to(make.dtype) for x in "kv"})
+        made = case(
+            make, max(batch // shrink, 1), lengths, heads, (size, latent or size), causal=True, latent=bool(latent)
+        )
+        for x in "kv" if dtype else ():
+            made[x].copy_(made[x].to(dtype))
+        return made
 
     def as_step(made: Case) -> Case:
         return steps.as_step(made) if page_size is None else steps.on_pages(made, page_size, dtype)
@@ -258,6 +274,7 @@ _TRAINING = (
     workload("attn-long-gqa", 1, 16384, (32, 8)),
     workload("attn-d64", 4, 4096, (32, 32), (64, 64)),
     workload("attn-d256", 2, 8192, (16, 2), (256, 256)),
+    workload("attn-d512", 1, 8192, (16, 2), (512, 512)),
     workload("attn-packed", 1, PACKED_LENGTHS, (16, 16)),
     workload("attn-window", 2, 8192, (16, 16), window=1024),
     workload("attn-short", 64, 512, (32, 8)),
@@ -280,9 +297,16 @@ _WORKLOADS = (
     _cached("paged-decode", 64, 1, 8192),
     _cached("paged-decode-fp8", 64, 1, 8192, dtype=torch.float8_e4m3fn),
     _cached("paged-decode-d256", 64, 1, 8192, (16, 2), 256),
+    _cached("paged-decode-d512", 64, 1, 8192, (16, 2), 512),
+    _cached("latent-128h", 128, 1, 8192, (128, 1), 576, 64, latent=512),
+    _cached("latent-16h", 128, 1, 8192, (16, 1), 576, 64, latent=512),
+    _cached("latent-16h-fp8", 128, 1, 8192, (16, 1), 576, 64, torch.float8_e4m3fn, latent=512),
+    _cached("latent-64h-mtp", 64, 2, 8192, (64, 1), 576, 64, latent=512),
+    _cached("latent-long", 8, 1, 65536, (16, 1), 576, 64, latent=512),
     _cached("paged-decode-small", 8, 1, 2048),
     _cached("paged-verify", 32, 8, 8192),
     _cached("paged-prefill", 2, 2048, 16384, page_size=256),
+    _cached("paged-chunk", 6, 400, 6144),
     _mixed("mixed-batch", 2, 32),
     _mixed("mixed-prefills", 2, 0),
     _mixed("mixed-decodes", 0, 32),

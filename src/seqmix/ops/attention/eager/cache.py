@@ -19,8 +19,8 @@ class CachedSequence:
         self.total = length + (0 if p.cache.k is None else p.cache.k[tokens].shape[1])
         self.fits = 0 <= length and self.total <= p.cache.capacity
         self.sides = (
-            (p.cache.k_cache, p.cache.k, p.cache.k_scale, p.cache.k_factor),
-            (p.cache.v_cache, p.cache.v, p.cache.v_scale, p.cache.v_factor),
+            (p.cache.k_cache, p.cache.k, *p.cache.key_scale),
+            (p.cache.v_cache, p.cache.v, *p.cache.value_scale),
         )
 
     def append(self) -> Tensor:

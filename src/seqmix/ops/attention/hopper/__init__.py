@@ -7,14 +7,13 @@ from collections.abc import Sequence
 
 import torch
 
-from seqmix.ops.attention.hopper import config, paged, rows, tiling
-from seqmix.ops.attention.hopper.arguments import common_of, result
+from seqmix.ops.attention.hopper import config, latent, paged, rows, tiling
+from seqmix.ops.attention.hopper.arguments import common_of, launch_forward, result
 from seqmix.ops.attention.hopper.kernels import Variant, kernel
-from seqmix.ops.attention.hopper.paged import step as step
 from seqmix.ops.attention.problem import Problem, Step
 from seqmix.ops.attention.triton import parameters, ranges
 from seqmix.runtime import sequences
-from seqmix.runtime.hopper.launch import FORMATS, InRows, for_tma, numbers
+from seqmix.runtime.hopper.launch import FORMATS, InRows, for_tma
 from seqmix.runtime.plans.buffers import Array, Arrays
 from seqmix.runtime.plans.plan import Arguments, Plan
 from seqmix.runtime.protocols import Gradients
@@ -22,36 +21,36 @@ from seqmix.runtime.triton.fills import zeroed_counter
 from seqmix.runtime.triton.launch import power_of_two
 from seqmix.runtime.triton.sequences import layout_arguments
 
-_MOST_CHANNELS = 256
-
 
 def unsupported(p: Problem | Step) -> str | None:
     if isinstance(p, Step):
-        return unsupported(paged.as_problem(p)) or paged.unsupported(p)
+        return unsupported(paged.as_problem(p)) or (None if latent.serves(p) else paged.unsupported(p))
     if p.q.dtype not in FORMATS:
         return f"it needs bfloat16 or float16, got {p.q.dtype}"
     sizes = int(p.q.shape[3]), int(p.v.shape[3])
-    if any(size % 8 or size > _MOST_CHANNELS for size in sizes):
-        return f"it needs head sizes (D, DV) that are multiples of 8 up to {_MOST_CHANNELS}, got {sizes}"
+    if any(size % 8 for size in sizes):
+        return f"it needs head sizes (D, DV) that are multiples of 8, got {sizes}"
     if p.mask.blocks is not None and (p.mask.block_queries % 128 or p.mask.block_keys % 128):
         return f"it needs a mask's blocks in multiples of 128, got {(p.mask.block_queries, p.mask.block_keys)}"
     return p.scores.cuda_refusal(p.q)
 
 
 def slower(p: Problem | Step, direction: str) -> str | None:
-    return paged.slower(p) if isinstance(p, Step) else config.slower(p, direction)
+    if isinstance(p, Step):
+        return None if latent.serves(p) else paged.slower(p)
+    return config.slower(p, direction)
+
+
+def step(plan: Plan, p: Step, out: Array, lse: Array) -> None:
+    (latent.step if latent.serves(p) else paged.step)(plan, p, out, lse)
 
 
 def forward(plan: Plan, p: Problem, out: Array, lse: Array) -> None:
     tiles = _forward_tiles(p)
     common = common_of(plan, p, tiles, ranges.plan_tables(plan, p))
-    if common["tile_ids"] * common["batch_heads"] > plan.gpu.processors:
+    if common["tile_ids"] * common["batch_heads"] > common["clusters"]:
         common["counter"] = zeroed_counter(plan)
-    plan.launch(
-        kernel(_variant(p), tiles), common["blocks_launched"], q=for_tma(plan, p.q),
-        k=InRows(for_tma(plan, p.k), tiles.inner), v=InRows(for_tma(plan, p.v), tiles.inner), out=result(out), lse=lse,
-        common=common, sinks=numbers(plan, p.scores.sinks),
-    )  # fmt: skip
+    launch_forward(plan, p, _variant(p), tiles, common, out, lse)
 
 
 def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Array]) -> Arrays:
@@ -96,7 +95,7 @@ def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Arr
             arguments |= {"sums": sums, "dq_semaphore": dq_semaphore}
         if fused or not tiles.by_key:
             arguments["d_q"] = result(found["q"])
-        plan.launch(kernel(variant, tiles), common["blocks_launched"], **arguments)
+        plan.launch(kernel(variant, tiles), common["clusters"] * tiles.cluster, **arguments)
     if needs_passes:
         plan.launch(
             rows.finish_rows, heads * tile_ids, cfg, sums=sums, d_q=found["q"], scale=p.score_scale, heads=heads,

@@ -1,8 +1,10 @@
-"""The values of the structures in kernels.py."""
+"""The values of the structures in kernels.py, and the forward's launch, which training and steps share."""
 
 from seqmix.ops.attention.hopper import config, tiling
+from seqmix.ops.attention.hopper.kernels import Variant, kernel
 from seqmix.ops.attention.problem import Problem
 from seqmix.runtime import sequences
+from seqmix.runtime.hopper.launch import InRows, for_tma, numbers
 from seqmix.runtime.plans.buffers import Array
 from seqmix.runtime.plans.plan import Arguments, Plan
 from seqmix.runtime.plans.symbols import sym_min
@@ -13,6 +15,17 @@ _NO_CACHE = CACHE.zeros()
 
 def result(x: Array) -> Arguments:
     return {"data": x, "tokens": x.shape[1], "heads": x.shape[2]}
+
+
+def launch_forward(
+    plan: Plan, p: Problem, variant: Variant, tiles: tiling.Tiles, common: Arguments, out: Array, lse: Array
+) -> None:
+    key_rows = variant.page_rows or tiles.inner
+    plan.launch(
+        kernel(variant, tiles), common["clusters"] * tiles.cluster, q=InRows(for_tma(plan, p.q), min(tiles.outer, 64)),
+        k=InRows(for_tma(plan, p.k), key_rows), v=InRows(for_tma(plan, p.v), key_rows), out=result(out), lse=lse,
+        common=common, sinks=numbers(plan, p.scores.sinks),
+    )  # fmt: skip
 
 
 def _side(bounds: Array | None, total: int, window: int, mask_size: int, mask_stride: int, block: int) -> Arguments:
@@ -35,7 +48,7 @@ def common_of(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: Arguments) ->
     key_side = _side(p.cu_seqlens_k, keys, p.window.right, mask_columns, 1, block_keys)
     outer, inner = (key_side, query_side) if tiles.by_key else (query_side, key_side)
     tile_ids = sequences.tile_ids(1, outer["total"], outer["bounds"], tiles.outer)
-    batch_heads = batch * (key_heads if tiles.by_key else heads)
+    batch_heads = batch * (key_heads if tiles.by_key else heads // tiles.packed_heads)
     return {
         "outer": outer,
         "inner": inner,
@@ -51,10 +64,10 @@ def common_of(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: Arguments) ->
         "group": heads // key_heads,
         "tile_ids": tile_ids,
         "batch_heads": batch_heads,
-        "l2_swizzle": sym_min(config.l2_swizzle(p, keys, tiles.by_key), batch_heads),
-        "blocks_launched": sym_min(tile_ids * batch_heads, plan.gpu.processors),
+        "l2_swizzle": sym_min(config.l2_swizzle(p, keys, tiles), batch_heads),
+        "clusters": sym_min(tile_ids * batch_heads, plan.gpu.processors // tiles.cluster),
         "query_tile_ids": sequences.tile_ids(batch, queries, p.cu_seqlens, 64),
-        "wave": config.wave(p) if tiles.by_key else 0,
+        "wave": config.wave(p, tiles) if tiles.by_key else 0,
         "ordered_keys": config.NEVER_ORDERED,
         "mask_planes": planes,
         "mask_heads": mask_heads,

@@ -3,27 +3,27 @@
 // A work tile has OUTER tokens of one side, and its main loop takes INNER tokens of the other side at a time. The outer
 // side is the keys if BY_KEY, and else the queries. Tokens count from the start of their sequence.
 #pragma once
+#include "key_ranges.cuh"
 #include "kv_cache.cuh"
-#include "score_terms.cuh"
 
-// Products sum 16 terms at a time. TMA fills what lies past a head's last channel with zeros.
-constexpr int QK_WIDTH = (QK_SIZE + 15) / 16 * 16;
-constexpr int V_WIDTH = (V_SIZE + 15) / 16 * 16;
+// The channels of one CTA. Heads above 256 are SPLIT between the two CTAs of a cluster, which run the same work tiles,
+// and add up their partial products Q K^T and dO V^T. Products sum 16 terms at a time. TMA fills what lies past a
+// head's last channel with zeros.
+constexpr bool SPLIT = CLUSTER > 1;
+constexpr int QK_WIDTH = (QK_SIZE + 16 * CLUSTER - 1) / (16 * CLUSTER) * 16;
+constexpr int V_WIDTH = (V_SIZE + 16 * CLUSTER - 1) / (16 * CLUSTER) * 16;
+template <int WIDTH>
+DEVICE Position own_part(Position at) {
+  return {at.batch, at.token, at.head, SPLIT ? int(cluster_rank()) * WIDTH : at.channel};
+}
 // With PAGE_ROWS, the keys lie in a cache, from which TMA moves so many at a time.
 constexpr bool PAGED = PAGE_ROWS > 0;
 constexpr bool HAS_DEAD_KEYS = RANGED || PAGED;
 static_assert(!PAGED || (!BY_KEY && !RANGED && PAGE_ROWS % 8 == 0 && INNER % (PAGED ? PAGE_ROWS : 1) == 0));
-static_assert(OUTER % 64 == 0 && INNER % 16 == 0);
+// A work tile of the forward may hold OUTER tokens of each of PACKED_HEADS heads that share a key head (PackGQA).
+static_assert(OUTER * PACKED_HEADS % 64 == 0 && OUTER % 16 == 0 && INNER % 16 == 0);
+static_assert(PACKED_HEADS == 1 || (!BY_KEY && !RANGED && !DROPOUT));
 static_assert(!BY_KEY || INNER == 64, "the tables and the statistics have an entry for each 64 queries");
-
-struct Span {
-  int start, length;
-};
-struct alignas(8) Range {
-  int first, end;
-  DEVICE bool meets(int from, int count) const { return max(first, from) < min(end, from + count); }
-  DEVICE bool holds(int from, int count) const { return first <= from && end >= from + count; }
-};
 
 // The tables of `key_ranges` and `key_mask`, for tiles of 64 tokens: see triton/ranges.py. Only RANGED kernels have
 // them.

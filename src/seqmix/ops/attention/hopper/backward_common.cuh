@@ -44,8 +44,8 @@ struct Loader {
   DEVICE void load_keys(int number) {
     const WorkTile& work = records.scheduler.work_tile(number);
     const auto start = [&](u32 mbarrier) {
-      args.k.load(operands.k, work.at, mbarrier);
-      args.v.load(operands.v, work.at, mbarrier);
+      args.k.load(operands.k, own_part<QK_WIDTH>(work.at), mbarrier);
+      args.v.load(operands.v, own_part<V_WIDTH>(work.at), mbarrier);
     };
     const bool ragged = RANGED ? !work.all_live : args.common.packed() && work.rows < OUTER;
     records.keys.producer_acquire(number);
@@ -61,8 +61,8 @@ struct Loader {
     const u32 stage = u32(iter) % STAGES;
     const u32 range_bytes = RANGED && record.partial ? sizeof(QueryRanges) : 0;
     const auto start = [&](u32 mbarrier) {
-      args.q.load(operands.q[stage], record.at, mbarrier);
-      args.d_out.load(operands.d_out[stage], record.at, mbarrier);
+      args.q.load(operands.q[stage], own_part<QK_WIDTH>(record.at), mbarrier);
+      args.d_out.load(operands.d_out[stage], own_part<V_WIDTH>(record.at), mbarrier);
       bulk_load(address_of(&records.statistics[stage]), args.statistics + record.entry, sizeof(Statistics), mbarrier);
       if (range_bytes == 0) return;
       const QueryRanges* ranges = args.common.ranges + (record.entry - record.at.head * args.common.query_tile_ids);
@@ -78,8 +78,8 @@ struct Loader {
   DEVICE void run() {
     for (int number = 0, iter = 0, iters; (iters = records.scheduler.wait_work_tile(number)) >= 0; ++number) {
       if (lane() == 0) {
-        args.k.prefetch<Tile<OUTER, QK_WIDTH>::SLABS>(records.scheduler.work_tile(number).at);
-        args.v.prefetch<Tile<OUTER, V_WIDTH>::SLABS>(records.scheduler.work_tile(number).at);
+        args.k.prefetch<Tile<OUTER, QK_WIDTH>::SLABS>(own_part<QK_WIDTH>(records.scheduler.work_tile(number).at));
+        args.v.prefetch<Tile<OUTER, V_WIDTH>::SLABS>(own_part<V_WIDTH>(records.scheduler.work_tile(number).at));
       }
       NO_UNROLL for (int i = 0; i < max(iters, 1); ++i) {
         if (i < iters) load_queries(iter++);
@@ -155,15 +155,3 @@ struct SoftmaxBackward {
     });
   }
 };
-
-// Float32 numbers for 64 rows and 8 columns, in the order of the accumulators.
-struct EightColumns {
-  Quad quads[WARPGROUP];
-
-  DEVICE Quad& own() { return quads[thread_index() % WARPGROUP]; }
-};
-template <int N>
-DEVICE void write_columns(EightColumns* to, const Accumulator<N>& a) {
-  UNROLL for (int i = 0; i < N / 8; ++i)
-    to[i].own() = {a.x[4 * i], a.x[4 * i + 1], a.x[4 * i + 2], a.x[4 * i + 3]};
-}

@@ -3,6 +3,7 @@
 `scripts/fit attention-order` and `scripts/fit attention-routes` fit them on an H100.
 """
 
+from seqmix.ops.attention.hopper.tiling import Tiles
 from seqmix.ops.attention.problem import Problem
 from seqmix.runtime import hardware, sequences
 from seqmix.runtime.plans.symbols import sym_max, sym_min
@@ -14,21 +15,23 @@ _MOST_ORDERED_KEYS, _FAR_KEYS = 2048, 2048
 NEVER_ORDERED, ALWAYS_ORDERED = -(2**31), 2**31 - 1
 
 
-def l2_swizzle(p: Problem, keys: int, by_key: bool) -> int:
+def l2_swizzle(p: Problem, keys: int, tiles: Tiles) -> int:
     """The batch-heads that run together. `keys` is the length of their time axis."""
-    size, value_size = p.q.shape[3], p.v.shape[3]
+    size, value_size, by_key = p.q.shape[3], p.v.shape[3], tiles.by_key
     channels = size + value_size + (2 * size if by_key else 0)  # the backward also adds to dq, in float32
     streamed = 2 * (p.q.shape[1] if by_key else keys) * channels
-    return sym_max(_L2_BYTES // sym_max(streamed, 1), _LEAST_SWIZZLE) * (1 if by_key else p.q.shape[2] // p.k.shape[2])
+    per_key_head = 1 if by_key else p.q.shape[2] // p.k.shape[2] // tiles.packed_heads
+    return sym_max(_L2_BYTES // sym_max(streamed, 1), _LEAST_SWIZZLE) * per_key_head
 
 
-def wave(p: Problem) -> int:
+def wave(p: Problem, tiles: Tiles) -> int:
     """The `wave` of `BlockRange`. A packed batch keeps in step less well, so there it pays only with grouped heads.
 
     Work tiles that add dQ in order must all go one way. With waves, dK's and dV's order of sums depends on the batch.
     """
     pays = p.window.right == 0 and (p.cu_seqlens is None or p.q.shape[2] > p.k.shape[2])
-    return hardware.describe(p.q.device).processors if pays and ordered_keys(p) == NEVER_ORDERED else 0
+    clusters = hardware.describe(p.q.device).processors // tiles.cluster
+    return clusters if pays and ordered_keys(p) == NEVER_ORDERED else 0
 
 
 def _keys_seen(p: Problem) -> float:

@@ -13,7 +13,7 @@ struct Arguments {
   FIELDS_OF_Arguments;
 };
 
-constexpr int CONSUMERS = OUTER / 64;
+constexpr int CONSUMERS = OUTER * PACKED_HEADS / 64;
 using Budget = RegisterBudget<CONSUMERS, PRODUCER_REGISTERS>;
 enum Role { SCHEDULES, LOADS_QUERIES, LOADS_KEYS, LOADS_VALUES };  // of the producer warpgroup's warps
 
@@ -24,6 +24,7 @@ struct Shared {
   Tile<64, QK_WIDTH> q[CONSUMERS];
   KPipeline::Keys k[STAGES];
   VPipeline::Keys v[STAGES];
+  PartialScores<1> partial[CONSUMERS];
   TileScheduler<STAGES> scheduler;
   Pipeline<1> queries[CONSUMERS];
   KPipeline::Barriers key_barriers;
@@ -48,14 +49,18 @@ struct Consumer {
   Fragments<FORMAT, INNER> weights;
   Accumulator<V_WIDTH> out;
 
+  // What to add to `own_row` for a token within the work tile, and to the work tile's head.
+  DEVICE int first_row() const { return PACKED_HEADS > 1 ? (64 * wg + 16 * warp()) % OUTER - 16 * warp() : 64 * wg; }
+  DEVICE int own_head() const { return PACKED_HEADS > 1 ? (64 * wg + 16 * warp()) / OUTER : 0; }
+
   DEVICE void begin_work_tile() {
     shared.queries[wg].full.wait(number);
     if constexpr (HOLDS_QUERIES) q = load_rows<FORMAT>(shared.q[wg]);
   }
   DEVICE void reset_softmax() {
     const WorkTile& work = shared.scheduler.work_tile(number);
-    mask = RowMask(common, work, 64 * wg);
-    softmax.reset(args.sinks.data ? args.sinks[work.at.head] * LOG2_E : minus_infinity());
+    mask = RowMask(common, work, first_row());
+    softmax.reset(args.sinks.data ? args.sinks[work.at.head + own_head()] * LOG2_E : minus_infinity());
   }
 
   DEVICE void issue_qk() {
@@ -75,6 +80,7 @@ struct Consumer {
   DEVICE void softmax_step(bool opens, const RowMask::Edge& edge, FreeWeights free_weights) {
     shared.keys().consumer_release(iter);
     if (HOLDS_QUERIES ? opens : iter + 1 == end) shared.queries[wg].consumer_release(number);
+    if constexpr (SPLIT) shared.partial[wg].add_to(iter, s);
     common.scores.apply(s);
     mask.apply(common, s, shared.scheduler.inner_tile(iter), edge);
     float rescale[2] = {1, 1};
@@ -131,18 +137,21 @@ struct Consumer {
   // Stores the lse, and finds what O must be multiplied by.
   DEVICE void store_lse(int closed, float (&factors)[2]) const {
     const WorkTile& work = shared.scheduler.work_tile(closed);
-    float* lse = args.lse + (i64(work.at.batch) * common.heads + work.at.head) * common.outer.total + work.at.token;
+    const int head = work.at.head + own_head();
+    float* lse = args.lse + (i64(work.at.batch) * common.heads + head) * common.outer.total + work.at.token;
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       const float sum = quad_sum(softmax.row_sum[lower]);
       const float row_sum = PAGED && work.mask.first_key < 0 ? as_float(~0u) : sum;  // NaN, for a bad length or page
-      const int row = 64 * wg + own_row(lower);
+      const int row = first_row() + own_row(lower);
       factors[lower] = row_sum == 0 ? 0 : common.keep_scale * fast_rcp(row_sum);
-      if (lane() % 4 == 0 && row < work.rows) lse[row] = (softmax.row_max[lower] + fast_log2(row_sum)) * (1 / LOG2_E);
+      if (lane() % 4 == 0 && row < work.rows && cluster_rank() == 0)
+        lse[row] = (softmax.row_max[lower] + fast_log2(row_sum)) * (1 / LOG2_E);
     }
   }
   DEVICE void epilogue(int closed, const float (&factors)[2]) {
     const WorkTile& work = shared.scheduler.work_tile(closed);
-    args.out.store<V_SIZE>(later(work.at, 64 * wg), work.rows - 64 * wg, out, factors);
+    const Position at = {work.at.batch, work.at.token + first_row(), work.at.head + own_head(), work.at.channel};
+    args.out.store<V_SIZE>(own_part<V_WIDTH>(at), work.rows - first_row(), out, factors);
     shared.scheduler.work_pipeline.consumer_release(closed);
     out = {};
     // After those branches, the compiler no longer knows that a warp's threads agree on these.
@@ -182,6 +191,7 @@ struct Consumer {
       epilogue(number, factors);
     }
     if (wg == 0) ping_pong.wait_turn();
+    if (SPLIT) shared.partial[wg].close(iter);
   }
 };
 
@@ -190,8 +200,10 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
   if (role == SCHEDULES) {
     run_scheduler(args.common, shared.scheduler);
   } else if (role == LOADS_QUERIES) {
-    const auto prefetch = [&](Position at) { args.q.prefetch<Tile<64, QK_WIDTH>::SLABS>(at); };
-    const auto load = [&](int wg, Position at, u32 mbarrier) { args.q.load(shared.q[wg], at, mbarrier); };
+    const auto prefetch = [&](Position at) { args.q.prefetch<Tile<64, QK_WIDTH>::SLABS>(own_part<QK_WIDTH>(at)); };
+    const auto load = [&](int wg, int row, Position at, u32 mbarrier) {
+      args.q.load(shared.q[wg], own_part<QK_WIDTH>(at), mbarrier, row);
+    };
     load_queries(shared.scheduler, shared.queries, sizeof(shared.q[0]), prefetch, load);
   } else if (role == LOADS_KEYS) {
     shared.keys().load(args.common, args.k, shared.scheduler, /*clears=*/false, /*frees_inner_tiles=*/false);
@@ -207,9 +219,10 @@ KERNEL(seqmix_attention_hopper_forward, Budget::THREADS, Shared, Arguments) {
     for (auto& pipeline : shared.queries) pipeline.init(4);
     shared.key_barriers.init(4 * CONSUMERS);
     shared.value_barriers.init(4 * CONSUMERS);
+    for (int wg = 0; wg < CONSUMERS && SPLIT; ++wg) shared.partial[wg].init();
     fence_async_proxy();
   }
-  named_barrier_sync(BLOCK_BARRIER, Budget::THREADS);
+  sync_after_init(Budget::THREADS);
   if (Budget::is_producer()) {
     Budget::become_producer();
     produce(args, shared);

@@ -12,11 +12,14 @@ struct Arguments {
 
 static_assert(OUTER == 64);
 enum Role { SCHEDULES, LOADS };  // of the producer warpgroup's warps
-constexpr u32 HANDED_STAGES = 2;
+constexpr u32 HANDED_STAGES = SPLIT ? 1 : 2;
 
 struct Shared {
   Operands operands;
-  EightColumns factors[HANDED_STAGES][INNER / 8];
+  // The stages of dS's factors. If heads are SPLIT, these are the two warpgroups' inboxes, and the factors replace the
+  // partial scores in the first.
+  EightColumns columns[2][INNER / 8];
+  Mailbox mailboxes[2][4];
   Records records;
   // A thread hands its factors to the same thread of the other warpgroup, so each pair of warps has its own pipeline.
   Pipeline<HANDED_STAGES> handed[4];
@@ -28,16 +31,24 @@ struct Consumer {
   Shared& shared;
   Operands& operands = shared.operands;
   Records& records = shared.records;
-  Accumulator<FINDS_VALUES ? V_WIDTH : QK_WIDTH> sums;
+  static constexpr int WIDTH = FINDS_VALUES ? V_WIDTH : QK_WIDTH;
+  Accumulator<WIDTH> sums;
+
+  DEVICE Mailbox& mailbox() const { return shared.mailboxes[!FINDS_VALUES][warp()]; }
+  DEVICE void add_partial(Scores& products, int iter) const {
+    gemm_wait<0>(products);
+    sum_over_cluster(mailbox(), shared.columns[!FINDS_VALUES], iter, products);
+  }
 
   DEVICE void iterate(const SoftmaxBackward& softmax, int number, int iter, bool closes) {
     const u32 stage = u32(iter) % STAGES;
-    EightColumns* factors = shared.factors[u32(iter) % HANDED_STAGES];
+    EightColumns* factors = shared.columns[u32(iter) % HANDED_STAGES];
     auto& handed = shared.handed[warp()];
     Scores s;
     records.queries.full.wait(iter);
     if constexpr (FINDS_VALUES) {
       gemm<QK_WIDTH, FORMAT>(s, OVERWRITE, k_major(operands.k), k_major(operands.q[stage]));
+      if constexpr (SPLIT) add_partial(s, iter);
       auto weights = softmax.probabilities(s, records.scheduler.inner_tile(iter), stage);
       if (closes) records.keys.consumer_release(number);
       handed.producer_acquire(iter);
@@ -47,6 +58,10 @@ struct Consumer {
     } else {
       Scores d_weights;
       gemm<V_WIDTH, FORMAT>(d_weights, OVERWRITE, k_major(operands.v), k_major(operands.d_out[stage]));
+      if constexpr (SPLIT) {
+        add_partial(d_weights, iter);
+        mailbox().release();
+      }
       handed.full.wait(iter);
       UNROLL for (int i = 0; i < INNER / 8; ++i) {
         const Quad x = factors[i].own();
@@ -54,6 +69,7 @@ struct Consumer {
         s.set(2 * i + 1, {x.c, x.d});
       }
       handed.consumer_release(iter);
+      if (SPLIT) shared.mailboxes[0][warp()].release();
       auto d_scores = softmax.score_gradients<0>(s, d_weights, stage);
       if (closes) records.keys.consumer_release(number);
       gemm(sums, ADD, d_scores, mn_major(operands.q[stage]));
@@ -63,7 +79,8 @@ struct Consumer {
   }
 
   DEVICE void run() {
-    for (int number = 0, iter = 0, iters; (iters = records.scheduler.wait_work_tile(number)) >= 0; ++number) {
+    int iter = 0;
+    for (int number = 0, iters; (iters = records.scheduler.wait_work_tile(number)) >= 0; ++number) {
       const WorkTile& work = records.scheduler.work_tile(number);
       const SoftmaxBackward softmax(args.common, records, work, 0);
       sums = {};
@@ -72,9 +89,10 @@ struct Consumer {
       if (iters == 0) records.keys.consumer_release(number);
       const float factor = FINDS_VALUES ? args.common.keep_scale : args.scale;
       (FINDS_VALUES ? args.d_v : args.d_k)
-          .store<(FINDS_VALUES ? V_SIZE : QK_SIZE)>(work.at, work.rows, sums, {factor, factor});
+          .store<(FINDS_VALUES ? V_SIZE : QK_SIZE)>(own_part<WIDTH>(work.at), work.rows, sums, {factor, factor});
       records.scheduler.work_pipeline.consumer_release(number);
     }
+    if (SPLIT) mailbox().acquire(iter);
   }
 };
 
@@ -83,9 +101,10 @@ KERNEL(seqmix_attention_hopper_key_gradients, Budget::THREADS, Shared, Arguments
   if (thread_index() == 0) {
     shared.records.init();
     for (auto& pipeline : shared.handed) pipeline.init(1);
+    for (int i = 0; i < 8 && SPLIT; ++i) shared.mailboxes[i / 4][i % 4].init();
     fence_async_proxy();
   }
-  named_barrier_sync(BLOCK_BARRIER, Budget::THREADS);
+  sync_after_init(Budget::THREADS);
   if (Budget::is_producer()) {
     Budget::become_producer();
     const int role = warp_uniform(warp());

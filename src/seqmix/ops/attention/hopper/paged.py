@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 
 from seqmix.ops.attention.hopper import config, tiling
-from seqmix.ops.attention.hopper.arguments import common_of, result
-from seqmix.ops.attention.hopper.kernels import Variant, kernel
+from seqmix.ops.attention.hopper.arguments import common_of, launch_forward
+from seqmix.ops.attention.hopper.kernels import Variant
 from seqmix.ops.attention.problem import Problem, Step
 from seqmix.ops.attention.triton import step_config
 from seqmix.ops.attention.triton.step import begin_step
-from seqmix.runtime.hopper.launch import InRows, for_tma, numbers, suits_tma
+from seqmix.runtime.hopper.launch import suits_tma
 from seqmix.runtime.plans.buffers import Array
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.plans.symbols import sym_min
@@ -41,6 +41,7 @@ def slower(p: Step) -> str | None:
 def form(p: Step) -> tuple[Variant, tiling.Tiles]:
     sizes = int(p.q.shape[3]), int(p.cache.v_cache.shape[3])
     tiles = tiling.forward(*sizes, aligned=_has_pages(p), far=False, softcap=bool(p.scores.terms))
+    tiles = tiling.with_packed_heads(tiles, int(p.q.shape[2] // p.cache.k_cache.shape[2]))
     rows = math.gcd(tiles.inner, int(p.cache.k_cache.shape[1])) if _has_pages(p) else tiles.inner
     return Variant(p.q.dtype, *sizes, p.scores.terms, False, False, rows), tiles
 
@@ -48,16 +49,12 @@ def form(p: Step) -> tuple[Variant, tiling.Tiles]:
 def step(plan: Plan, p: Step, out: Array, lse: Array) -> None:
     (variant, tiles), most_short = form(p), step_config.most_short(p) or 0  # if this back end is forced, none is short
     common = common_of(plan, as_problem(p), tiles, dict.fromkeys(("row_ranges", "query_tiles", "key_tiles")))
-    common["l2_swizzle"] = sym_min(config.l2_swizzle(as_problem(p), p.cache.capacity, False), common["batch_heads"])
-    if common["tile_ids"] * common["batch_heads"] > plan.gpu.processors:
+    common["l2_swizzle"] = sym_min(config.l2_swizzle(as_problem(p), p.cache.capacity, tiles), common["batch_heads"])
+    if common["tile_ids"] * common["batch_heads"] > common["clusters"]:
         common["counter"] = zeroed_counter(plan)
     begin_step(plan, p, out, lse, most_short)
     common["cache"] = cache_arguments(plan, p.cache, p.key_mask, p.cu_seqlens is not None, most_short)
-    plan.launch(
-        kernel(variant, tiles), common["blocks_launched"], q=for_tma(plan, p.q),
-        k=InRows(p.cache.k_cache, variant.page_rows), v=InRows(p.cache.v_cache, variant.page_rows), out=result(out),
-        lse=lse, common=common, sinks=numbers(plan, p.scores.sinks),
-    )  # fmt: skip
+    launch_forward(plan, as_problem(p), variant, tiles, common, out, lse)
 
 
 def _has_pages(p: Step) -> bool:

@@ -24,10 +24,8 @@ struct KVPipeline {
 
   DEVICE static void load_pages(const Tensor& x, Keys& keys, const InnerTile& record, u32 mbarrier) {
     NO_UNROLL for (int run = 0; run < PAGE_RUNS; ++run) {
-      UNROLL for (int i = 0; i < Keys::SLABS; ++i) {
-        const Position at = {record.pages[run], record.places[run], record.at.head, 64 * i};
-        tma_load(address_of(keys.slabs[i].vectors[run * PAGE_ROWS]), x.map, at, mbarrier);
-      }
+      const Position at = {record.pages[run], record.places[run], record.at.head, 0};
+      x.load(keys, own_part<CHANNELS>(at), mbarrier, run * PAGE_ROWS);
     }
   }
 
@@ -48,7 +46,7 @@ struct KVPipeline {
         Keys& keys = tiles[u32(iter) % DEPTH];
         const bool ragged = clears && (HAS_DEAD_KEYS ? record.partial : common.packed() && record.rows < INNER);
         const auto start = [&](u32 mbarrier) {
-          PAGED ? load_pages(x, keys, record, mbarrier) : x.load(keys, record.at, mbarrier);
+          PAGED ? load_pages(x, keys, record, mbarrier) : x.load(keys, own_part<CHANNELS>(record.at), mbarrier);
         };
         loader.fill(barriers.pipeline.full.at(iter), sizeof(keys), start, ragged,
                     {record.rows, HAS_DEAD_KEYS ? record.live : nullptr}, keys);
@@ -57,21 +55,31 @@ struct KVPipeline {
   }
 };
 
-// The main loop of the producer warp that loads each consumer's 64 query rows. `load` takes the consumer, the position
-// and the mbarrier. The rows have only one stage, so they are prefetched to the L2 cache first.
+// The query at one of a work tile's rows, from that at its first.
+DEVICE Position query_of_row(Position first, u32 row) {
+  const u32 head = PACKED_HEADS > 1 ? row / OUTER : 0;
+  return {first.batch, first.token + int(row - head * OUTER), first.head + int(head), 0};
+}
+
+// The main loop of the producer warp that loads each consumer's 64 query rows, in runs of one head. `load` takes the
+// consumer, the run's first row, its position and the mbarrier. The rows have only one stage, so they are prefetched to
+// the L2 cache first.
 template <class Scheduler, int CONSUMERS, class Prefetch, class Load>
 DEVICE void load_queries(Scheduler& scheduler, Pipeline<1> (&pipelines)[CONSUMERS], u32 bytes, Prefetch prefetch,
                          Load load) {
+  constexpr int RUN = OUTER < 64 ? OUTER : 64;
   for (int number = 0; scheduler.wait_work_tile(number) >= 0; ++number) {
     const Position first = scheduler.work_tile(number).at;
     scheduler.work_pipeline.consumer_release(number);
-    const auto at = [&](int wg) { return Position{first.batch, first.token + 64 * wg, first.head, 0}; };
-    UNROLL for (int wg = 0; wg < CONSUMERS; ++wg) {
-      if (lane() == 0 && number > 0) prefetch(at(wg));
+    UNROLL for (int row = 0; row < 64 * CONSUMERS; row += RUN) {
+      if (lane() == 0 && number > 0) prefetch(query_of_row(first, row));
     }
     UNROLL for (int wg = 0; wg < CONSUMERS; ++wg) {
       pipelines[wg].producer_acquire(number);
-      if (lane() == 0) load(wg, at(wg), pipelines[wg].full.expect_tx(number, bytes));
+      if (lane() != 0) continue;
+      const u32 mbarrier = pipelines[wg].full.expect_tx(number, bytes);
+      UNROLL for (int row = 0; row < 64; row += RUN)
+        load(wg, row, query_of_row(first, 64 * wg + row), mbarrier);
     }
   }
 }

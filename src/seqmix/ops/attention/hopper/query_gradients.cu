@@ -21,6 +21,7 @@ struct Shared {
   Tile<64, V_WIDTH> d_out[CONSUMERS];
   KPipeline::Keys k[STAGES];
   VPipeline::Keys v[VALUE_STAGES];
+  PartialScores<2> partial[CONSUMERS];
   TileScheduler<STAGES> scheduler;
   Pipeline<1> queries[CONSUMERS];
   KPipeline::Barriers key_barriers;
@@ -61,6 +62,7 @@ struct Consumer {
     gemm_wait<0>(s);
     if (closes) shared.queries[wg].consumer_release(number);
 
+    if constexpr (SPLIT) shared.partial[wg].add_to(iter, s, d_weights);
     common.scores.apply(s);
     mask.apply(common, s, record, edge);
     const DropoutKeys dropout = record.dropout;
@@ -77,7 +79,8 @@ struct Consumer {
   }
 
   DEVICE void run() {
-    for (int number = 0, iter = 0, iters; (iters = shared.scheduler.wait_work_tile(number)) >= 0; ++number) {
+    int iter = 0;
+    for (int number = 0, iters; (iters = shared.scheduler.wait_work_tile(number)) >= 0; ++number) {
       const WorkTile& work = shared.scheduler.work_tile(number);
       const RowMask mask(common, work, 64 * wg);
       load_statistics(work);
@@ -85,9 +88,11 @@ struct Consumer {
       shared.queries[wg].full.wait(number);
       for (const int end = iter + iters; iter < end; ++iter) iterate(mask, number, iter, iter + 1 == end);
       if (iters == 0) shared.queries[wg].consumer_release(number);
-      args.d_q.store<QK_SIZE>(later(work.at, 64 * wg), work.rows - 64 * wg, d_q, {args.scale, args.scale});
+      args.d_q.store<QK_SIZE>(own_part<QK_WIDTH>(later(work.at, 64 * wg)), work.rows - 64 * wg, d_q,
+                              {args.scale, args.scale});
       shared.scheduler.work_pipeline.consumer_release(number);
     }
+    if (SPLIT) shared.partial[wg].close(iter);
   }
 };
 
@@ -97,12 +102,12 @@ DEVICE void produce(const Arguments& args, Shared& shared) {
     run_scheduler(args.common, shared.scheduler);
   } else if (role == LOADS_QUERIES) {
     const auto prefetch = [&](Position at) {
-      args.q.prefetch<Tile<64, QK_WIDTH>::SLABS>(at);
-      args.d_out.prefetch<Tile<64, V_WIDTH>::SLABS>(at);
+      args.q.prefetch<Tile<64, QK_WIDTH>::SLABS>(own_part<QK_WIDTH>(at));
+      args.d_out.prefetch<Tile<64, V_WIDTH>::SLABS>(own_part<V_WIDTH>(at));
     };
-    const auto load = [&](int wg, Position at, u32 mbarrier) {
-      args.q.load(shared.q[wg], at, mbarrier);
-      args.d_out.load(shared.d_out[wg], at, mbarrier);
+    const auto load = [&](int wg, int, Position at, u32 mbarrier) {
+      args.q.load(shared.q[wg], own_part<QK_WIDTH>(at), mbarrier);
+      args.d_out.load(shared.d_out[wg], own_part<V_WIDTH>(at), mbarrier);
     };
     load_queries(shared.scheduler, shared.queries, sizeof(shared.q[0]) + sizeof(shared.d_out[0]), prefetch, load);
   } else if (role == LOADS_KEYS) {
@@ -119,9 +124,10 @@ KERNEL(seqmix_attention_hopper_query_gradients, Budget::THREADS, Shared, Argumen
     for (auto& pipeline : shared.queries) pipeline.init(4);
     shared.key_barriers.init(4 * CONSUMERS);
     shared.value_barriers.init(4 * CONSUMERS);
+    for (int wg = 0; wg < CONSUMERS && SPLIT; ++wg) shared.partial[wg].init();
     fence_async_proxy();
   }
-  named_barrier_sync(BLOCK_BARRIER, Budget::THREADS);
+  sync_after_init(Budget::THREADS);
   if (Budget::is_producer()) {
     Budget::become_producer();
     produce(args, shared);

@@ -10,22 +10,6 @@ struct alignas(16) Statistics {
   float lse[64], delta[64];
 };
 
-// Hides the columns of one of a thread's two rows that lie outside `seen`, which counts from the tile's first.
-DEVICE void confine_row(Scores& s, int lower, Range seen) {
-  // A bit for each of this thread's elements, among 128 columns, that lies before a column.
-  const auto before = [](int column) {
-    const int own = max(min(column - own_column(0), 128), 0);
-    return u32((u64(1) << (own / 8 * 2 + min(own % 8, 2))) - 1);
-  };
-  UNROLL for (int first = 0; first < INNER; first += 128) {
-    const u32 bits = before(seen.end - first) & ~before(seen.first - first);
-    UNROLL for (int i = 0; i < 32 && first + 4 * i < INNER; ++i) {
-      float& x = s.x[first / 2 + i / 2 * 4 + 2 * lower + i % 2];
-      x = bits >> i & 1 ? x : minus_infinity();
-    }
-  }
-}
-
 // The masks of a consumer's 64 rows of a work tile, where each row sees one range. By key, ranges need `confine_keys`.
 struct RowMask {
   const WorkTile* work;
@@ -88,6 +72,23 @@ DEVICE float score_gradient(const Common& common, float factor, float d_weight, 
   return factor * (d_weight - delta);
 }
 
+// What a consumer needs to add the other CTA's partial products to its own, if heads are SPLIT.
+template <int PRODUCTS>
+struct PartialScores {
+  Quad inbox[SPLIT ? PRODUCTS * INNER / 8 * WARPGROUP : 1];
+  Mailbox mailboxes[4];
+
+  DEVICE void init() {
+    for (Mailbox& mailbox : mailboxes) mailbox.init();
+  }
+  template <class... Products>
+  DEVICE void add_to(int iter, Products&... products) {
+    sum_over_cluster(mailboxes[warp()], reinterpret_cast<EightColumns*>(inbox), iter, products...);
+    mailboxes[warp()].release();
+  }
+  DEVICE void close(int iters) const { mailboxes[warp()].acquire(iters); }
+};
+
 // The epilogue's target: a contiguous result [batch, time, heads, SIZE]. See kernels.py.
 struct Result {
   FIELDS_OF_Result;
@@ -97,7 +98,7 @@ struct Result {
   DEVICE void store(Position at, int rows, const Accumulator<N>& sums, const float (&factors)[2]) const {
     Vector* first = data + ((i64(at.batch) * tokens + at.token) * heads + at.head) * (SIZE / 8) + at.channel / 8;
     const auto scaled = fragments<FORMAT, N>([&](int pair) { return sums[pair] * factors[pair % 2]; });
-    store_rows(first, i64(heads) * (SIZE / 8), rows, SIZE % 16 == 0 ? N : SIZE - at.channel, scaled);
+    store_rows(first, i64(heads) * (SIZE / 8), rows, SIZE % (16 * CLUSTER) == 0 ? N : SIZE - at.channel, scaled);
   }
 };
 

@@ -5,6 +5,7 @@
 // from one atomic counter, a few iterations before they need them.
 #pragma once
 #include "dropout.cuh"
+#include "mailbox.cuh"
 
 constexpr int LIVE_WORDS = HAS_DEAD_KEYS ? ((BY_KEY ? OUTER : INNER) + 31) / 32 : 1;
 constexpr int PAGE_RUNS = PAGED ? INNER / (PAGED ? PAGE_ROWS : 1) : 1;  // of a tile of keys, each within one page
@@ -34,18 +35,47 @@ struct InnerTile {
   int turn_before, turn;  // both 0 if they are not ordered
 };
 
+// Draws tickets. In a cluster, the first CTA draws for both.
+struct TicketOffice {
+  Mailbox mailbox;
+  int ticket;
+
+  // `drawn` counts the calls.
+  DEVICE int draw(const Common& common, int& drawn) {
+    if (!common.counter) return block_index() / CLUSTER;
+    if (SPLIT && cluster_rank() == 1) {
+      mailbox.receive(drawn++, sizeof(ticket));
+      const int received = warp_uniform(ticket);
+      mailbox.release();
+      return received;
+    }
+    const int own = from_lane(lane() == 0 ? atomic_increment(common.counter + BY_KEY) : 0, 0);
+    if (SPLIT) {
+      mailbox.acquire(drawn++);
+      sync_warp();
+      if (lane() == 0) mailbox.send(ticket, own);
+    }
+    return own;
+  }
+  DEVICE void close(int drawn) const {
+    if (SPLIT && cluster_rank() == 0) mailbox.acquire(drawn);
+  }
+};
+
 // The records that the scheduler warp writes, in two pipelines. An inner tile's record must outlast its data in a
 // pipeline of DEPTH stages, and be written ahead of it. With mask tables to read, finding the next work tile takes the
 // time of several iterations, so the scheduler then runs further ahead.
 template <int DEPTH>
 struct TileScheduler {
-  static constexpr u32 WORK_STAGES = 4, INNER_STAGES = DEPTH + (RANGED && !BY_KEY ? 8 : 3);
+  static constexpr u32 WORK_STAGES = 4, INNER_STAGES = DEPTH + (RANGED && !BY_KEY ? 8 : SPLIT ? 2 : 3);
   WorkTile work_tiles[WORK_STAGES];
   InnerTile inner_tiles[INNER_STAGES];
   Pipeline<WORK_STAGES> work_pipeline;
   Pipeline<INNER_STAGES> inner_pipeline;
+  TicketOffice tickets;
 
   DEVICE void init(int work_readers) {
+    if (SPLIT) tickets.mailbox.init();
     work_pipeline.init(work_readers);
     inner_pipeline.init(1);
   }
@@ -83,7 +113,7 @@ DEVICE bool decode_work_tile(const Common& common, int ticket, WorkTile& work) {
   const u32 width = min(u32(common.l2_swizzle), common.batch_heads - first_batch_head);
   const u32 within = from_end - first_batch_head * common.tile_ids;
   const u32 batch_head = first_batch_head + within % width;
-  const u32 heads = BY_KEY ? common.heads / common.group : common.heads;
+  const u32 heads = BY_KEY ? common.heads / common.group : common.heads / PACKED_HEADS;
   int tile = BY_KEY ? common.tile_ids - 1 - within / width : within / width;
   const int sequence = common.packed() ? owner(common, tile) : batch_head / heads;
   if (common.packed()) tile -= common.outer.first_tile_id(sequence, OUTER);
@@ -94,7 +124,7 @@ DEVICE bool decode_work_tile(const Common& common, int ticket, WorkTile& work) {
   if (lane() == 0) {
     work.first = tile * OUTER;
     work.rows = outer.length - work.first;
-    work.at = {common.packed() ? 0 : sequence, outer.start + work.first, int(batch_head % heads), 0};
+    work.at = {common.packed() ? 0 : sequence, outer.start + work.first, int(batch_head % heads) * PACKED_HEADS, 0};
     work.mask = AttentionMask::of(common, sequence);
   }
   sync_warp();
@@ -215,12 +245,11 @@ DEVICE void describe_inner_tile(const Common& common, WorkTile& work, int head, 
   }
 }
 
-// The ticket of the next work tile that has rows, or -1. Where there are as many blocks as tickets, each takes only
+// The ticket of the next work tile that has rows, or -1. Where there are as many clusters as tickets, each takes only
 // one.
-DEVICE int fetch_work_tile(const Common& common, bool is_first, WorkTile& work) {
-  for (; is_first || common.tile_ids * common.batch_heads > common.blocks_launched; is_first = false) {
-    const int ticket =
-        common.counter ? from_lane(lane() == 0 ? atomic_increment(common.counter + BY_KEY) : 0, 0) : block_index();
+DEVICE int fetch_work_tile(const Common& common, TicketOffice& tickets, int& drawn, bool is_first, WorkTile& work) {
+  for (; is_first || common.tile_ids * common.batch_heads > common.clusters; is_first = false) {
+    const int ticket = tickets.draw(common, drawn);
     if (ticket >= common.tile_ids * common.batch_heads) break;
     if (decode_work_tile(common, ticket, work)) return ticket;
   }
@@ -230,13 +259,14 @@ DEVICE int fetch_work_tile(const Common& common, bool is_first, WorkTile& work) 
 // The scheduler warp's main loop. Returns the number of iterations in all of this CTA's work tiles.
 template <int DEPTH>
 DEVICE int run_scheduler(const Common& common, TileScheduler<DEPTH>& scheduler) {
-  for (int number = 0, iter = 0;; ++number) {
+  for (int number = 0, iter = 0, drawn = 0;; ++number) {
     WorkTile& work = scheduler.work_tile(number);
     scheduler.work_pipeline.producer_acquire(number);
-    const int ticket = fetch_work_tile(common, number == 0, work);
+    const int ticket = fetch_work_tile(common, scheduler.tickets, drawn, number == 0, work);
     if (ticket < 0) {
       if (lane() == 0) work.iters = -1;
       scheduler.work_pipeline.producer_commit(number);
+      scheduler.tickets.close(drawn);
       return iter;
     }
     work.mask.prefetch_rows(common, work.first);

@@ -3,11 +3,13 @@
 Each field is a macro of its kernel. docs/kernels.md describes the buffers.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 # Sizes in KiB: what a block has for tiles, beside its barriers and records, and 64 tokens by 64 channels.
 _ROOM, _BOX = 224, 8
+_MOST_CHANNELS = 256  # of one CTA. Wider heads are split between the two CTAs of a cluster.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +21,8 @@ class Tiles:
     stages: int = 2
     producer_registers: int = 40
     adds_d_q: bool = False  # to that of other work tiles
+    cluster: int = 1
+    packed_heads: int = 1  # of which a work tile owns `outer` tokens each
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,11 +66,28 @@ def _kibibytes(size: int) -> int:
     return -(-size // 64) * _BOX
 
 
+def _halves(key_size: int, value_size: int) -> tuple[int, int] | None:
+    """The channels of each CTA, if heads are split."""
+    wide = max(key_size, value_size) > _MOST_CHANNELS
+    return (width(-(-key_size // 2)), width(-(-value_size // 2))) if wide else None
+
+
+def with_packed_heads(tiles: Forward, group: int) -> Forward:
+    """The same rows, as fewer tokens of several heads. A sequence's last work tile then wastes less."""
+    heads = math.gcd(group, tiles.outer // 16)
+    return replace(tiles, outer=tiles.outer // heads, packed_heads=heads)
+
+
 def forward(key_size: int, value_size: int, aligned: bool, far: bool, softcap: bool, dropout: bool = False) -> Forward:
     """With `aligned`, tiles do not straddle a mask's blocks. With `far`, each query sees many keys.
 
     A softcap and dropout take registers of their own.
     """
+    if halves := _halves(key_size, value_size):
+        keys, values = map(_kibibytes, halves)
+        inboxes, choices = 4 * _BOX, (64, 32) if aligned else (80, 64, 48)  # for 64 keys
+        inner = next(n for n in choices if 2 * keys + (2 * (keys + values) + inboxes) * n / 64 <= _ROOM)
+        return Forward(inner=inner, holds_queries=False, cluster=2)
     # Three consumers share each tile of keys. That also helps where heads start within a sector, and so load slowly.
     size = max(key_size, value_size)
     if far and not softcap and size <= (120 if key_size % 16 or value_size % 16 else 96):
@@ -89,6 +110,12 @@ def backward(key_size: int, value_size: int, crowded: bool = False, ranged: bool
 
     If it is `ranged`, each stage also holds its queries' ranges, so a third needs room beside the tiles.
     """
+    if halves := _halves(key_size, value_size):
+        both = sum(map(_kibibytes, halves))
+        own_keys = KeyGradients(stages=min((_ROOM - 4 * _BOX - both) // both, 2), cluster=2)
+        inboxes, choices = 8 * _BOX, ((64, 2), (32, 2), (32, 1))
+        inner, stages = next((n, s) for n, s in choices if 2 * both + (s * both + inboxes) * n / 64 <= _ROOM)
+        return own_keys, QueryGradients(inner=inner, stages=stages, value_stages=stages, cluster=2)
     keys, values, channels = _kibibytes(key_size), _kibibytes(value_size), width(key_size) + width(value_size)
     if channels > 256 and (key_size > 192 or value_size > 128):
         own_keys = KeyGradients(stages=2 + (_ROOM - ranged - 4 * _BOX >= 4 * (keys + values)))

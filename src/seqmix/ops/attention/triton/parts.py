@@ -19,9 +19,13 @@ def _width(size: int, part: int) -> int:
     return ((whole // 2, rest) if whole > 64 and rest < whole // 2 else (whole, 0))[part]
 
 
+def widths(size: int) -> tuple[int, int]:
+    return _width(size, 0), _width(size, 1)
+
+
 def width(size: int) -> int:
     """A head's channels as products see them."""
-    return _width(size, 0) + _width(size, 1)
+    return sum(widths(size))
 
 
 @triton.constexpr_function

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from seqmix.ops.attention.problem import Step
+from seqmix.ops.attention.problem import MAX_VALUE_SIZE, Step
+from seqmix.ops.attention.triton import parts
 from seqmix.runtime import hardware
 from seqmix.runtime.plans.symbols import Size, sym_max, sym_min
 from seqmix.runtime.triton.launch import ceil_div
@@ -20,6 +21,8 @@ _MANY_KEYS = 4096  # which a few tiles of queries visit sooner in splits
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Layout):
+    first_part: int  # of a key's channels, as in parts.py
+    second_part: int
     rows: int
     inner: int
     short: bool  # a tile's rows are the queries of all the heads that share a key head, and keys may be split
@@ -58,7 +61,9 @@ def splits(gpu: hardware.Gpu, p: Step, programs: Size) -> Size:
 
 def choose(gpu: hardware.Gpu, p: Step, short: bool) -> Config:
     layout, itemsize = Layout.fields(p.cache), p.q.element_size()
-    size, group = max(layout["keys"], layout["values"]), p.q.shape[2] // p.cache.k_cache.shape[2]
+    in_parts = layout["shared"] or layout["keys"] > MAX_VALUE_SIZE
+    first, second = parts.widths(layout["key_size"]) if in_parts else (layout["keys"], 0)
+    size, group = max(first, layout["values"]), p.q.shape[2] // p.cache.k_cache.shape[2]
     rows, warps = 16 if itemsize == 4 or (short and usual_queries(p) * group <= 16) else 32, 4
     if not short and itemsize == 2 and size <= 256:
         rows, warps = (_LONG_ROWS, 8) if gpu.roomy else (64, 4)
@@ -69,7 +74,7 @@ def choose(gpu: hardware.Gpu, p: Step, short: bool) -> Config:
     doubled = short and staged
     inner = min(64, max(fitting, 16)) * (1 + doubled)
     return Config(
-        **layout, rows=rows, inner=inner, short=short, terms=p.scores.terms,
+        **layout, first_part=first, second_part=second, rows=rows, inner=inner, short=short, terms=p.scores.terms,
         precision=hardware.fp32_products(gpu) if itemsize == 4 else "ieee", has_fp8=gpu.arch >= 89, warps=warps,
         stages=1 if not staged else 2 if doubled else 3,
     )  # fmt: skip

@@ -27,9 +27,9 @@ struct Operand {
     rest.first += term / 64 * TERM_BYTES / 16;
     return rest;
   }
-  DEVICE Operand next_box() const {
+  DEVICE Operand next_box(int boxes = 1) const {
     Operand next = *this;
-    next.first += WIDTH_BYTES / 16;
+    next.first += boxes * WIDTH_BYTES / 16;
     return next;
   }
 };
@@ -60,8 +60,14 @@ DEVICE void gemm(Accumulator<N>& d, Into into, Fragments<F, TERMS>& a, Operand<M
   a.pin_all();
   if (into == ADD) d.pin_all();
   wgmma_fence();
-  UNROLL for (int k_step = 0; k_step < TERMS / 16; ++k_step)
-    wgmma<F, N, MN_MAJOR>(d.x, a.x + 4 * k_step, b.descriptor(k_step), into == ADD || k_step > 0);
+  UNROLL for (int k_step = 0; k_step < TERMS / 16; ++k_step) {
+    const bool adds = into == ADD || k_step > 0;
+    wgmma<F, (N < 256 ? N : 256), MN_MAJOR>(d.x, a.x + 4 * k_step, b.descriptor(k_step), adds);
+    if constexpr (N > 256) {  // which is the most that one instruction takes
+      static_assert(MN_MAJOR);
+      wgmma<F, N - 256, MN_MAJOR>(d.x + 128, a.x + 4 * k_step, b.next_box(4).descriptor(k_step), adds);
+    }
+  }
   wgmma_commit();
 }
 

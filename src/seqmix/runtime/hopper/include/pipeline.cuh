@@ -77,11 +77,11 @@ struct Tensor {
       tma_prefetch(map, at);
   }
 
-  // Loads a tile. The tensor map must have a box of ROWS tokens. What lies outside the tensor loads as zeros.
+  // Loads as many of a tile's rows as the tensor map's box has tokens. What lies outside the tensor loads as zeros.
   template <int ROWS, int CHANNELS>
-  DEVICE void load(Tile<ROWS, CHANNELS>& tile, Position at, u32 mbarrier) const {
+  DEVICE void load(Tile<ROWS, CHANNELS>& tile, Position at, u32 mbarrier, int first_row = 0) const {
     UNROLL for (int i = 0; i < tile.SLABS; ++i, at.channel += 64)
-      tma_load(address_of(&tile.slabs[i]), map, at, mbarrier);
+      tma_load(address_of(tile.slabs[i].vectors[first_row]), map, at, mbarrier);
   }
 
   // Stores a box's first `rows` rows. A whole warpgroup calls this, and its leader must then commit the store. TMA

@@ -6,7 +6,18 @@
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(n) PRAGMA(unroll n)
 #define OFFSET_OF(Type, field) __INTADDR__(&static_cast<Type*>(nullptr)->field)
+// The CTAs of a cluster, which is a macro of the kernel. The grid must be a multiple of it.
+#ifndef CLUSTER
+#define CLUSTER 1
+#endif
+#if CLUSTER > 1
+#define CLUSTER_DIMS __cluster_dims__(CLUSTER, 1, 1)
+#else
+#define CLUSTER_DIMS
+#endif
 // One block per processor, so that its threads may have all the registers.
 #define KERNEL(name, threads, Shared, Arguments)                      \
   extern "C" {                                                        \
@@ -14,7 +25,7 @@
   }                                                                   \
   ASSERT_LAYOUTS                                                      \
   static_assert(sizeof(Shared) <= 227 * 1024, "a block's limit");     \
-  extern "C" __global__ __launch_bounds__(threads, 1) void name(const __grid_constant__ Arguments args)
+  extern "C" __global__ CLUSTER_DIMS __launch_bounds__(threads, 1) void name(const __grid_constant__ Arguments args)
 
 // ---- Threads
 
@@ -106,6 +117,12 @@ DEVICE Pair widen_fp16(u32 bits) {
   return pair;
 }
 
+// Two e4m3 numbers, from the low 16 bits, as two of float16.
+DEVICE u32 widen_fp8(u32 bits) {
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bits) : "h"(static_cast<unsigned short>(bits)));
+  return bits;
+}
+
 // ---- Between blocks, through global memory
 
 DEVICE int atomic_increment(int* counter) { return atomicAdd(counter, 1); }
@@ -158,6 +175,48 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
 }
 // Makes this thread's writes to shared memory visible to the tensor cores and TMA.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Between the CTAs of a cluster
+
+DEVICE u32 cluster_rank() { return blockIdx.x % CLUSTER; }
+// By all threads of the cluster, after its mbarriers have been initialised.
+DEVICE void cluster_sync() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+                   : "memory");
+}
+// The same place in another CTA's shared memory. That CTA must not exit while the address is in use.
+DEVICE u32 remote_address(u32 address, u32 rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+DEVICE void mbarrier_arrive_remote(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+// Both addresses are remote. The store counts its bytes on the mbarrier, as a copy of TMA does.
+DEVICE void store_async(u32 to, Quad x, u32 barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+               "f"(x.a), "f"(x.b), "f"(x.c), "f"(x.d), "r"(barrier)
+               : "memory");
+}
+DEVICE void store_async(u32 to, int x, u32 barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(to), "r"(x),
+               "r"(barrier)
+               : "memory");
+}
+
+// ---- A thread's asynchronous copies
+
+// Copies 16 bytes, or writes zeros and reads nothing unless `exists`.
+DEVICE void cp_async(u32 to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0)
+               : "memory");
+}
+// Arrives once this thread's copies so far have landed.
+DEVICE void cp_async_arrive(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+DEVICE void cp_async_wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+DEVICE void prefetch_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }  // 128 bytes
 
 // ---- TMA
 

@@ -10,11 +10,26 @@ DEVICE int warpgroup() { return warp_uniform(thread_index() / WARPGROUP); }
 DEVICE bool leads_warpgroup() { return thread_index() % WARPGROUP == 0; }
 DEVICE bool leads_warp(u32 number) { return thread_index() == 32 * number; }  // of the block's
 
+DEVICE i64 wide_from_lane(i64 x, int lane) {
+  return i64(u64(from_lane(u32(x >> 32), lane)) << 32 | from_lane(u32(x), lane));
+}
+template <class T>
+DEVICE T* pointer_from_lane(T* x, int lane) {
+  return reinterpret_cast<T*>(wide_from_lane(reinterpret_cast<i64>(x), lane));
+}
+
 // The hardware's 16 named barriers. Warpgroup n has WARPGROUP_BARRIERS + n, and a kernel's own start at OWN_BARRIERS.
 constexpr int BLOCK_BARRIER = 0;
 constexpr int WARPGROUP_BARRIERS = 1;
 constexpr int OWN_BARRIERS = 8;
 DEVICE void sync_warpgroup() { named_barrier_sync(WARPGROUP_BARRIERS + thread_index() / WARPGROUP, WARPGROUP); }
+// Ends a kernel's prologue, in which one thread has initialised the mbarriers.
+DEVICE void sync_after_init(int threads) {
+  if constexpr (CLUSTER > 1)
+    cluster_sync();
+  else
+    named_barrier_sync(BLOCK_BARRIER, threads);
+}
 
 // How `setmaxnreg` divides a CTA's registers between one producer warpgroup and the consumer warpgroups. Counts are per
 // thread.

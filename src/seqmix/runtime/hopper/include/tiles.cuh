@@ -220,6 +220,18 @@ DEVICE Fragments<F, N> load_rows(const Tile<ROWS, N>& tile, int first_row = 0) {
   return result;
 }
 
+// Float32 numbers for 64 rows and 8 columns, in the order of the accumulators.
+struct EightColumns {
+  Quad quads[WARPGROUP];
+
+  DEVICE Quad& own() { return quads[thread_index() % WARPGROUP]; }
+};
+template <int N>
+DEVICE void write_columns(EightColumns* to, const Accumulator<N>& a) {
+  UNROLL for (int i = 0; i < N / 8; ++i)
+    to[i].own() = {a.x[4 * i], a.x[4 * i + 1], a.x[4 * i + 2], a.x[4 * i + 3]};
+}
+
 // ---- From registers straight to global memory
 
 // The four threads of a row swap words: thread t gets word t of each.
@@ -234,6 +246,21 @@ DEVICE Vector transposed(Vector x) {
     }
   }
   return x;
+}
+
+// Stores the first `columns` columns of one of this thread's two rows, times a factor, unless `row` is null.
+template <Format F, int N>
+DEVICE void store_row(Vector* row, int columns, const Accumulator<N>& a, int lower, float factor) {
+  static_assert(N % 32 == 0);
+  UNROLL for (int eight = 0; eight < N / 8; eight += 4) {
+    Vector own;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const Pair pair = a[2 * (eight + i) + lower] * factor;
+      own.words[i] = pack<F>(pair.x, pair.y);
+    }
+    const Vector whole = transposed(own);
+    if (row && 8 * (eight + int(lane() % 4)) < columns) row[eight + lane() % 4] = whole;
+  }
 }
 
 // Stores the first `rows` rows and `columns` columns, 16 bytes at a time. `stride` counts vectors.

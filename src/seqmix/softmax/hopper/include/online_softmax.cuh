@@ -15,7 +15,8 @@ struct OnlineSoftmax {
   }
 
   // Makes room for a row's scores. Returns whether any m of the warp rose, and if so sets what O must be multiplied by.
-  template <int N>
+  // With INTERLEAVED, the upper row has been exponentiated before the lower row comes here.
+  template <bool INTERLEAVED = true, int N>
   DEVICE bool update_max(const Accumulator<N>& s, int lower, float to_base_2, float& rescale) {
     float maxima[4];
     UNROLL for (int i = 0; i < N / 4; ++i) {
@@ -24,7 +25,8 @@ struct OnlineSoftmax {
     }
     const float own = fmaxf(fmaxf(maxima[0], maxima[1]), fmaxf(maxima[2], maxima[3])) * to_base_2;
     if (!any_lane(own > row_max[lower] + SLACK)) return false;
-    if (lower) force_evaluation(row_sum[0]);  // or the upper row's weights would be put off until after this branch
+    if (INTERLEAVED && lower)
+      force_evaluation(row_sum[0]);  // or the upper row's weights would be put off until after this branch
     const float highest = quad_max(own);
     if (highest > row_max[lower] + SLACK) {
       rescale = fast_exp2(row_max[lower] - highest);

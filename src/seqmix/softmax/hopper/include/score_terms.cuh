@@ -9,6 +9,10 @@ DEVICE float minus_infinity() { return as_float(0xff800000); }
 struct ScoreOptions {
   FIELDS_OF_ScoreOptions;
 
+  // For products that must first be multiplied by a positive `factor`.
+  DEVICE ScoreOptions times(float factor) const {
+    return SOFTCAP ? ScoreOptions{cap_scale * factor, to_base_2} : ScoreOptions{cap_scale, to_base_2 * factor};
+  }
   // Turns products into scores, short of the factor `to_base_2`.
   template <int N>
   DEVICE void apply(Accumulator<N>& s) const {
