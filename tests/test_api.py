@@ -61,6 +61,8 @@ SIGNATURES = {
     "nn.DeltaNet": DELTA_LAYER,
     "nn.GatedDeltaNet": DELTA_LAYER,
     "nn.KimiDeltaAttention": f"{DELTA_LAYER}, gate_bias=False, lower_bound=None",
+    "nn.LatentAttention": "width, heads, *, latent_size=512, head_size=128, rotary_size=64, value_size=None, "
+    "query_rank=None, rotary_base=10000.0, dropout=0.0, eps=1e-06",
     "nn.Batch": "slots, cu_seqlens=None, lengths=None, pages=None, initial_slots=None, token_slots=None, "
     "snapshot_counts=None, snapshot_slots=None",
     "nn.Mamba2": "width, heads, *, head_size=64, state_size=128, groups=1, conv_width=4, eps=1e-05",
@@ -75,6 +77,7 @@ STATE_DICTS = {
     "KimiDeltaAttention": DELTA_WEIGHTS
     | {"decay.0.weight": (16, 32), "decay.1.weight": (32, 16), "gate.0.weight": (16, 32), "gate.1.weight": (32, 16)}
     | {"A_log": (2,), "dt_bias": (2, 16)},
+    "LatentAttention": {"q.weight": (160, 32), "down.weight": (576, 32), "norm.weight": (512,), "up.weight": (64, 512)},
     "Mamba2": {"inputs.weight": (82, 32), "conv.weight": (48, 4), "conv.bias": (48,), "norm_weight": (32,)}
     | dict.fromkeys(("A_log", "dt_bias", "D"), (2,)),
     "RGLRU": {"branches.weight": (64, 32), "branches.bias": (64,), "conv.weight": (32, 4), "conv.bias": (32,)}
@@ -100,6 +103,7 @@ def test_names_and_keywords():
 def test_layers_calls_and_state_dicts(name):
     layer = getattr(seqmix.nn, name)(32, 2, **({"key_size": 16} if "Delta" in name else {}))
     layer = seqmix.nn.Mamba2(32, 2, head_size=16, state_size=8) if name == "Mamba2" else layer
+    layer = seqmix.nn.LatentAttention(32, 2, head_size=16) if name == "LatentAttention" else layer
     assert signature(layer.forward) == "x, *, cu_seqlens=None, cache=None, group=None, shard_lengths=None"
     assert list(inspect.signature(layer.new_cache).parameters) == ["sequences", "capacity"]
     assert {key: x.shape for key, x in layer.state_dict().items()} == STATE_DICTS[name] | {"out.weight": (32, 32)}

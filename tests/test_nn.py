@@ -10,6 +10,7 @@ from tests.support.targets import GPU
 
 LAYERS = {
     "attention": lambda: nn.Attention(32, 4, key_heads=2, window=20),
+    "latent": lambda: nn.LatentAttention(32, 4, latent_size=24, head_size=8, rotary_size=8, query_rank=16),
     "delta": lambda: nn.DeltaNet(32, 2, key_size=16, conv_width=2),
     "gated-delta": lambda: nn.GatedDeltaNet(32, 1, key_size=16, value_heads=2, value_size=24, beta_scale=2),
     "kda": lambda: nn.KimiDeltaAttention(32, 2, key_size=16),
@@ -70,6 +71,50 @@ def test_rotary_attention_matches_complex_rotation():
     assert_close(layer(x), layer.out(want.transpose(1, 2).flatten(2)))
 
 
+class Bent(torch.nn.Module):
+    """An adapter that is not linear."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+
+    def forward(self, x):
+        return self.base(x + x.tanh())
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("adapter", [None, "lora", "bent", "hook"])
+def test_latent_prefills_and_steps_go_on_from_a_cache_with_any_adapter(adapter):
+    layer, x = LAYERS["latent"](), torch.randn(2, 300, 32, device=DEVICE)
+    if adapter == "lora":
+        peft = pytest.importorskip("peft")
+        peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["up"], init_lora_weights=False), layer)
+    elif adapter == "bent":
+        layer.up = Bent(layer.up)
+    elif adapter == "hook":
+        layer.up.register_forward_hook(lambda module, given, out: out.relu())
+    cache = layer.to(DEVICE).new_cache(2, 300)
+    assert_close(torch.cat([layer(part, cache=cache) for part in x.split([140, 1, 150, 9], 1)], 1), layer(x))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("prompt", [20, 600])
+def test_a_latent_layer_serves_a_ragged_batch_on_pages(prompt):
+    layer, x = LAYERS["latent"]().to(DEVICE), torch.randn(2, prompt + 1, 32, device=DEVICE)
+    pool, pages = layer.new_cache(80, 16), torch.randperm(80, device=DEVICE).view(2, 40)
+    pages = torch.cat([pages, pages[:1] * 0 - 1])
+
+    def serve(parts, lengths):
+        bounds = torch.tensor([0, *map(len, parts)], device=DEVICE).cumsum(0)
+        batch = nn.Batch(pages[:, 0], bounds, torch.tensor(lengths, device=DEVICE), pages)
+        return layer.serve(torch.cat(parts)[None], pool, batch)[0].split(list(map(len, parts)))
+
+    serve([x[0, :prompt], x[1, :3], x[1, :0]], [0, 0, 0])
+    decoded, prefilled, padding = serve([x[0, prompt:], x[1, 3:], x[1, :2]], [prompt, 3, 0])
+    assert_close((decoded, prefilled), (layer(x)[0, prompt:], layer(x)[1, 3:]))
+    assert not padding.any()
+
+
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("each_module", [False, True])
 def test_a_layer_from_the_meta_device_is_like_a_fresh_one(name, each_module):
@@ -113,7 +158,7 @@ def test_a_cache_made_inside_a_checkpoint_is_allowed():
 
 def test_a_call_that_fails_late_leaves_the_cache_unchanged(layer):
     cache, x = layer.new_cache(2, 50), torch.randn(2, 20, 32, device=DEVICE)
-    if isinstance(layer, nn.Attention):
+    if isinstance(layer, (nn.Attention, nn.LatentAttention)):
         layer, x = layer.bfloat16(), x.bfloat16()
     else:
         layer.out.bfloat16()
@@ -127,6 +172,7 @@ def test_a_call_that_fails_late_leaves_the_cache_unchanged(layer):
     [
         *[(nn.GatedDeltaNet, x) for x in ({"key_size": 9999}, {"value_size": 9999}, {"eps": -1}, {"beta_scale": "2"})],
         *[(nn.Attention, x) for x in ({"head_size": 9998}, {"window": 0}, {"dropout": 1}, {"rotary_base": -1.0})],
+        *[(nn.LatentAttention, x) for x in ({"latent_size": 513}, {"rotary_size": 66}, {"rotary_size": 3})],
         (nn.RGLRU, {"conv_width": 4.5}),
     ],
 )

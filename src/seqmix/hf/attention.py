@@ -9,6 +9,8 @@ from torch import Tensor
 
 import seqmix
 from seqmix.hf import masks, notices, origins, packing
+from seqmix.hf.deferred import as_stock
+from seqmix.hf.latent import Expansion, latent_of
 from seqmix.hf.masks import Mask
 from seqmix.ops.attention.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.runtime.checks import FLOATS
@@ -49,10 +51,12 @@ class Registry:
 
 def attend(
     stock: Callable[..., Any], implementation: str, /,
-    module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **more: Any,
+    module: Any, query: Tensor, key: Any, value: Any, *args: Any, **more: Any,
 ) -> Any:  # fmt: skip
     """`query`, `key` and `value` are [batch, heads, time, dim]. The mask follows, by position or by name."""
-    mask = args[0] if args else more.get("attention_mask")
+    mask, latent = args[0] if args else more.get("attention_mask"), latent_of(key, value)
+    if latent is None:
+        key, value = as_stock((key, value))
     refusal = (
         _refuse_function(implementation, stock)
         or ("it passes options by position" if len(args) > 1 else None)
@@ -63,21 +67,32 @@ def attend(
     if refusal is not None:
         message = f"{type(module).__name__} runs on transformers' attention in some calls, as {refusal}"
         notices.warn_once(notices.number_of(module), message)
-        return stock(module, query, key, value, *masks.as_stock(args), **masks.stock_keywords(more))
+        return stock(module, query, *as_stock((key, value, *args)), **masks.stock_keywords(more))
 
-    kind = query.device.type
-    narrowed = kind != "meta" and torch.is_autocast_enabled(kind) and value.dtype != torch.float64
-    q, k, v = (
-        x.transpose(1, 2).to(torch.get_autocast_dtype(kind) if narrowed else value.dtype) for x in (query, key, value)
-    )
-    options: Any = {"scale": more.get("scaling"), "softcap": more.get("softcap"), "sinks": more.get("s_aux")}
+    kind, dtype = query.device.type, (value if latent is None else latent.latents).dtype
+    if kind != "meta" and torch.is_autocast_enabled(kind) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(kind)
+    q, scale = query.transpose(1, 2).to(dtype), more.get("scaling")
+    options: Any = {"softcap": more.get("softcap"), "sinks": more.get("s_aux")}
+    options["scale"] = q.shape[3] ** -0.5 if scale is None else scale
     dropout = more.get("dropout", 0.0) if module.training or implementation != "eager" else 0.0
+    keys, step, masking = key.shape[2], None, None
     if mask is None:
-        k, v, step, masking = _without_mask(implementation, module, q, k, v, more)
+        keys, step, masking = _without_mask(implementation, module, q, keys, more)
     else:
         step, masking = mask.step, mask.options
-    if step is not None and not dropout and not torch.is_grad_enabled():
-        return seqmix.attention_step(q, k_cache=k, v_cache=v, **_moved(step, q), **options), None
+    steps = step is not None and not dropout and not torch.is_grad_enabled()
+
+    up = latent.up_projection() if latent is not None and steps else None
+    if latent is not None and up is not None:
+        q, (k, v) = up.queries(q), latent.rows(dtype)
+    else:
+        k, v = (x.transpose(1, 2).to(dtype) for x in as_stock((key, value)))
+    if keys != k.shape[1]:
+        k, v = k[:, :keys], v[:, :keys]
+    if step is not None and steps:
+        out = seqmix.attention_step(q, k_cache=k, v_cache=v, **_moved(step, q), **options)
+        return out if up is None else up.outputs(out), None
     masking = _moved(mask.attention_options() if mask is not None and masking is None else masking, q)
     deterministic = bool(more.get("deterministic"))
     return seqmix.attention(q, k, v, dropout=dropout, deterministic=deterministic, **masking, **options), None
@@ -87,22 +102,21 @@ def _moved(options: dict[str, Any], q: Tensor) -> dict[str, Any]:
     return {name: x.to(q.device) if isinstance(x, Tensor) else x for name, x in options.items()}
 
 
-def _without_mask(implementation: str, module: Any, q: Tensor, k: Tensor, v: Tensor, more: dict[str, Any]) -> Any:
-    """k, v, and the options of a step and of attention, by what each implementation makes of no mask."""
+def _without_mask(implementation: str, module: Any, q: Tensor, keys: int, more: dict[str, Any]) -> Any:
+    """How many keys count, and the options of a step and of attention, by what an implementation makes of no mask."""
     causal = _is_causal(implementation, module, more)
     if implementation.startswith("flash") and more.get("cu_seq_lens_q") is not None:
         return (
-            k,
-            v,
+            keys,
             None,
             {"causal": causal, "cu_seqlens": more["cu_seq_lens_q"], "cu_seqlens_k": more["cu_seq_lens_k"]},
         )
     if causal and implementation == "sdpa" and q.shape[1] > 1:  # which aligns the first query with the first key
-        k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
+        keys = q.shape[1]
     step = None
     if q.shape[1] <= masks.MOST_STEPPED and not torch.is_grad_enabled():
-        step = {"causal": causal, "lengths": torch.full(q.shape[:1], k.shape[1], device=q.device)}
-    return k, v, step, {"causal": causal}
+        step = {"causal": causal, "lengths": torch.full(q.shape[:1], keys, device=q.device)}
+    return keys, step, {"causal": causal}
 
 
 def _refuse_function(implementation: str, stock: Callable[..., Any]) -> str | None:
@@ -113,10 +127,11 @@ def _refuse_function(implementation: str, stock: Callable[..., Any]) -> str | No
     )
 
 
-def _refuse_tensors(q: Tensor, k: Tensor, v: Tensor) -> str | None:
-    if type(q) is not Tensor or type(k) is not Tensor or type(v) is not Tensor:
+def _refuse_tensors(q: Tensor, k: Any, v: Any) -> str | None:
+    if any(type(x) not in (Tensor, Expansion) for x in (q, k, v)):
         return "its tensors are of a subclass, which may have an attention of its own"
-    if not (q.dim() == k.dim() == v.dim() == 4 and q.numel() and k.numel() and v.numel() and v.dtype in FLOATS):
+    is_float = isinstance(v, Expansion) or v.dtype in FLOATS
+    if not is_float or any(len(x.shape) != 4 or any(n == 0 for n in x.shape) for x in (q, k, v)):
         return "its tensors are not floats of shape [batch, heads, time, dim]"
     if q.shape[0] != k.shape[0] or k.shape[:3] != v.shape[:3] or q.shape[1] % k.shape[1]:
         return "its tensors are broadcast"

@@ -1,7 +1,6 @@
 """The mask that a switched model hands to its layers: linear in size for seqmix, and stock's for any other reader."""
 
 import copy
-import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqmix.hf import origins, packing, rules
+from seqmix.hf.deferred import Deferred, as_stock
 from seqmix.hf.rules import FAR, Reach
 from seqmix.runtime import private
 
@@ -18,7 +18,7 @@ MOST_STEPPED = 8  # queries that go to `attention_step`
 WEIGHTS_WANTED = "the attention weights were asked for"
 
 
-class Mask:
+class Mask(Deferred):
     """`arguments` are those of the mask interface `stock`. `refusal` says why seqmix cannot serve it, if it cannot."""
 
     ndim = 4
@@ -126,34 +126,6 @@ class Mask:
 
     def contiguous(self) -> "Mask":
         return self
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(name)
-        return getattr(self.dense(), name)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return function(*as_stock(args), **{name: as_stock(x) for name, x in (kwargs or {}).items()})
-
-
-def _as_tensor(operation: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Mask, *others: Any) -> Any:
-        return operation(*others, self.dense()) if reflected else operation(self.dense(), *as_stock(others))
-
-    return method
-
-
-for _name in "getitem invert neg eq ne lt le gt ge add sub mul and or".split():
-    setattr(Mask, f"__{_name}__", _as_tensor(getattr(operator, f"__{_name}__")))
-for _name in "add sub mul and or".split():
-    setattr(Mask, f"__r{_name}__", _as_tensor(getattr(operator, f"__{_name}__"), reflected=True))
-
-
-def as_stock(x: Any) -> Any:
-    if type(x) in (tuple, list):
-        return type(x)([as_stock(part) for part in x])
-    return x.dense() if isinstance(x, Mask) else x
 
 
 def stock_keywords(keywords: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from seqmix.hf import masks, notices
+from seqmix.hf.deferred import as_stock
+from seqmix.hf.reroute import PREFIX
 from seqmix.hf.routes import reroute
 
 Function = Callable[..., Any]
@@ -67,7 +69,7 @@ class Method:
         if self.module is not None:
             message = f"{type(self.module).__name__} was patched after enable, and now runs without seqmix"
             notices.warn_once(notices.number_of(self.module), f"{message}, so packed sequences may leak")
-        return function(*masks.as_stock(args), **masks.stock_keywords(kwargs))
+        return function(*as_stock(args), **masks.stock_keywords(kwargs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Method, (self.function, self.module, self.around, self.shadowed, self.name, self.is_on)
@@ -119,6 +121,9 @@ def function_of(module: nn.Module, name: str) -> Function | None:
 
 def replace(module: nn.Module, name: str, around: Around | None = None, default: Function | None = None) -> None:
     """`default` is the plain function to take where the module has no such method."""
+    if name.startswith(PREFIX):  # a name that only rerouted copies read
+        vars(module)[name] = Method(getattr(type(module), name.removeprefix(PREFIX)), module, around, None, name).bound
+        return
     slot, function = _slot(module, name), function_of(module, name) or default
     assert function is not None, name
     if (buried := _buried(module, name)) is not None:

@@ -10,8 +10,9 @@ from typing import Any
 from torch import nn
 
 from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
-from seqmix.hf import delta_layer, linear, methods, norms, origins, padding, recurrent, routes
+from seqmix.hf import delta_layer, latent, linear, methods, norms, origins, padding, recurrent, routes
 from seqmix.hf.methods import Function
+from seqmix.hf.reroute import PREFIX
 from seqmix.ops.conv.problem import MAX_WIDTH
 
 # Mixers that call nothing which seqmix knows can only be told by their classes' names.
@@ -79,6 +80,9 @@ def find(module: nn.Module, name: str = "", owner: Any = None, seen: set[int] | 
         ]
     if routes.ATTENTION in every_job:
         left = _why_not_attention(module, owner)
+        if hasattr(type(module), latent.METHOD) and not left:
+            defers = latent.can_defer(module, methods.function_of(module, "forward") or type(module).forward)
+            replacements.append((module, PREFIX + latent.METHOD, partial(latent.expand, defers)))
         return [Part(name, module, routes.ATTENTION, [] if left else replacements, left, bool(left)), *inner]
     if every_job:
         return [*_recurrent(name, module, every_job, replacements), *others]

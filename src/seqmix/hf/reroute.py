@@ -13,7 +13,7 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
-_PREFIX = "_seqmix_"
+PREFIX = "_seqmix_"
 _SHARED_HELPERS = ("transformers.masking_utils", "transformers.models.")
 
 
@@ -39,10 +39,13 @@ def _joined(value: Any, parts: list[Rerouted]) -> Rerouted:
 
 
 class Rerouter:
-    """`route(name, value)` says what stands in for a global, or gives None to keep it."""
+    """`route(name, value)` says what stands in for a global, or gives None to keep it.
 
-    def __init__(self, route: Callable[[str, Any], Rerouted | None]) -> None:
-        self.route = route
+    A copy also reads the layer's `methods` with PREFIX before their names. So only copies reach what is put there.
+    """
+
+    def __init__(self, route: Callable[[str, Any], Rerouted | None], methods: tuple[str, ...]) -> None:
+        self.route, self.methods = route, methods
         self.known: dict[FunctionType, Rerouted] = {}
 
     def __call__(self, value: Any) -> Rerouted:
@@ -80,7 +83,8 @@ class Rerouter:
         return cell if inner.value is cell.cell_contents else CellType(inner.value)
 
     def _code(self, code: CodeType, home: dict[str, Any], parts: list[Rerouted]) -> CodeType:
-        renamed = {}
+        is_stock = home.get("__name__", "").startswith("transformers.models.")
+        renamed = {name: PREFIX + name for name in self.methods if is_stock and name in code.co_names}
         for name in code.co_names:
             if name not in home:
                 continue
@@ -90,7 +94,7 @@ class Rerouter:
                 if getattr(module := sys.modules.get(home.get("__name__", "")), "__dict__", None) is home:
                     found = found._replace(reads=(Read(module, name, home[name]), *found.reads))
                 # Models that were switched before and after a patch need stand-ins of their own.
-                renamed[name] = f"{_PREFIX}{name}_{abs(hash(tuple(id(read.value) for read in found.reads))):x}"
+                renamed[name] = f"{PREFIX}{name}_{abs(hash(tuple(id(read.value) for read in found.reads))):x}"
                 home[renamed[name]] = found.value
                 parts.append(found)
         constants = tuple(self._code(x, home, parts) if isinstance(x, CodeType) else x for x in code.co_consts)

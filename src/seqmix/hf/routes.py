@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from seqmix.hf import attention, linear, masks, origins, packing, recurrent, rules
+from seqmix.hf import attention, latent, linear, masks, origins, packing, recurrent, rules
 from seqmix.hf.reroute import Rerouted, Rerouter
 
 ATTENTION, MASK, CONVOLUTION, DELTA_RULE = "attention", "mask", "convolution", "delta rule"
@@ -50,4 +50,4 @@ def _route(name: str, value: Any) -> Rerouted | None:
     return None
 
 
-reroute = Rerouter(_route)
+reroute = Rerouter(_route, (latent.METHOD,))

@@ -8,8 +8,18 @@ serving engine's ragged batch.
 
 from seqmix.nn.attention import Attention
 from seqmix.nn.delta import DeltaNet, GatedDeltaNet, KimiDeltaAttention
+from seqmix.nn.latent import LatentAttention
 from seqmix.nn.mamba import Mamba2
 from seqmix.nn.parts import Batch
 from seqmix.nn.rglru import RGLRU
 
-__all__ = ["RGLRU", "Attention", "Batch", "DeltaNet", "GatedDeltaNet", "KimiDeltaAttention", "Mamba2"]
+__all__ = [
+    "RGLRU",
+    "Attention",
+    "Batch",
+    "DeltaNet",
+    "GatedDeltaNet",
+    "KimiDeltaAttention",
+    "LatentAttention",
+    "Mamba2",
+]

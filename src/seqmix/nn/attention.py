@@ -1,10 +1,10 @@
 """Causal self-attention with rotary embeddings."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 import seqmix
+from seqmix.nn import rotary
 from seqmix.nn.cache import Cache, checked_count, new_cache
 from seqmix.nn.parts import Layout, Mixer, carried, checked_size
 from seqmix.ops.attention.dropout import checked_dropout
@@ -43,8 +43,7 @@ class Attention(Mixer):
         size = checked_size("head_size", head_size or width // heads, MAX_VALUE_SIZE)
         checked_window(window)
         checked_dropout(dropout)
-        if rotary_base is not None and checks.check_number("rotary_base", rotary_base) <= 0:
-            raise ValueError(f"rotary_base must be positive, or None, got {rotary_base}")
+        rotary.check_base(rotary_base)
         if heads % key_heads != 0:
             raise ValueError(f"key_heads must divide heads, {heads}, got {key_heads}")
         if rotary_base is not None and size % 2 != 0:
@@ -62,52 +61,47 @@ class Attention(Mixer):
         return new_cache(k=k, v=v, lengths=k.new_zeros(sequences, dtype=torch.int32))
 
     def _mix(self, x: Tensor, layout: Layout, cache: Cache | None) -> Tensor:
-        if cache is not None and cache["k"].dtype != x.dtype and not torch.is_autocast_enabled(x.device.type):
-            raise TypeError(f"cache must have the dtype of x, {x.dtype}, got {cache['k'].dtype}")
-        batch = layout.get("batch")
-        lengths = None if cache is None else cache["lengths"] if batch is None else batch.lengths
-        if cache is not None:
-            checks.check_tensor("lengths", lengths, x.device)
-            count = sequences.count(x.shape[0], layout["cu_seqlens"])
-            checks.check_integers("lengths", lengths, x.device, "[sequences]", (count,))
+        lengths = None if cache is None else cached_lengths(x, layout, cache, cache["k"])
         key_heads, size = self.key_shape
         qk, v = self.qkv(x).unflatten(-1, (-1, size)).split([self.heads + key_heads, key_heads], 2)
         if self.rotary_base is not None:
-            qk = _rotated(qk, _positions(x, layout, lengths), self.rotary_base)
+            qk = rotary.rotated(qk, rotary.positions(x, layout, lengths), self.rotary_base)
         q, k = qk.split([self.heads, key_heads], 2)
         if cache is None or lengths is None:
             dropout = self.dropout if self.training else 0.0
             out = carried("attention", None, "", layout, q, k, v, causal=True, window=self.window, dropout=dropout)
             return self.out(out.flatten(2))
-        bounds, where = layout["cu_seqlens"], {}
-        if batch is not None:
-            where = {"slots": batch.slots} if batch.pages is None else {"pages": batch.pages}
         with torch.autocast(x.device.type, enabled=False):  # the cache has the parameters' dtype
             q, k, v = (part.to(cache["k"].dtype) for part in (q, k, v))
             out = seqmix.attention_step(
-                q, k, v, k_cache=cache["k"], v_cache=cache["v"], lengths=lengths, cu_seqlens=bounds, window=self.window,
-                **where,
-            )  # fmt: skip
-        if batch is None:
-            added = x.shape[1] if bounds is None else sequences.checked("cu_seqlens", bounds, x.shape[1]).diff()
-            cache["lengths"] = lengths + added
+                q, k, v, k_cache=cache["k"], v_cache=cache["v"], lengths=lengths, window=self.window, **places(layout)
+            )
+        advance(x, layout, cache)
         return self.out(out.flatten(2))
 
 
-def _positions(x: Tensor, layout: Layout, lengths: Tensor | None) -> Tensor:
-    """Each token's position in its sequence, after `lengths` earlier ones: [1 or batch, time]."""
-    tokens, bounds = torch.arange(x.shape[1], device=x.device)[None], layout["cu_seqlens"]
-    if (shards := layout.get("shard_lengths")) is not None:
-        tokens, bounds = tokens + shards.first_token, shards.bounds
-    if bounds is None:
-        return tokens if lengths is None else tokens + lengths[:, None]
-    bounds = sequences.canonical(bounds)
-    origins = bounds if lengths is None else bounds - F.pad(lengths, (0, 1))
-    return tokens - origins[(torch.bucketize(tokens, bounds, right=True) - 1).clamp(min=0)]
+def cached_lengths(x: Tensor, layout: Layout, cache: Cache, keys: Tensor) -> Tensor:
+    """Each sequence's tokens before these."""
+    if keys.dtype != x.dtype and not torch.is_autocast_enabled(x.device.type):
+        raise TypeError(f"cache must have the dtype of x, {x.dtype}, got {keys.dtype}")
+    lengths = layout["batch"].lengths if "batch" in layout else cache["lengths"]
+    checks.check_tensor("lengths", lengths, x.device)
+    count = sequences.count(x.shape[0], layout["cu_seqlens"])
+    checks.check_integers("lengths", lengths, x.device, "[sequences]", (count,))
+    return lengths
 
 
-def _rotated(x: Tensor, positions: Tensor, base: float) -> Tensor:
-    dtype, size = torch.promote_types(x.dtype, torch.float32), x.shape[-1]
-    angles = positions[..., None, None] * base ** (torch.arange(0, size, 2, device=x.device, dtype=dtype) / -size)
-    (first, second), cos, sin = x.chunk(2, -1), angles.cos(), angles.sin()
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+def places(layout: Layout) -> Layout:
+    """The keywords with which `attention_step` finds the sequences."""
+    batch, bounds = layout.get("batch"), {"cu_seqlens": layout["cu_seqlens"]}
+    if batch is None:
+        return bounds
+    return bounds | ({"slots": batch.slots} if batch.pages is None else {"pages": batch.pages})
+
+
+def advance(x: Tensor, layout: Layout, cache: Cache) -> None:
+    """Count the call's tokens, unless an engine does."""
+    if "batch" not in layout:
+        bounds = layout["cu_seqlens"]
+        added = x.shape[1] if bounds is None else sequences.checked("cu_seqlens", bounds, x.shape[1]).diff()
+        cache["lengths"] = cache["lengths"] + added

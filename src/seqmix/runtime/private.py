@@ -162,10 +162,13 @@ def in_transform() -> bool:
     return _C._are_functorch_transforms_active()
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
+def has_hooks(module: torch.nn.Module, but_for_accelerate: bool = False) -> bool:
     """Whether calling a module does more than its class's `forward`."""
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return any(len(kind) > 0 for kind in hooks) or "forward" in module.__dict__
+    is_wrapped = "forward" in module.__dict__
+    if is_wrapped and but_for_accelerate:
+        is_wrapped = type(module.__dict__.get("_hf_hook")).__name__ != "AlignDevicesHook"
+    return any(len(kind) > 0 for kind in hooks) or is_wrapped
 
 
 scaled_dot_product_attention = _C._nn.scaled_dot_product_attention  # before any library has patched it
