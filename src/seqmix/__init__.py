@@ -9,9 +9,12 @@ from seqmix.ops.attention.step_api import attention_step
 from seqmix.ops.beta.api import beta_sigmoid
 from seqmix.ops.conv.api import causal_conv, causal_conv_step
 from seqmix.ops.delta.api import delta_rule, delta_rule_step
+from seqmix.ops.indexer.api import indexer_loss
 from seqmix.ops.linear.api import linear_attention, linear_attention_step
 from seqmix.ops.norm.api import gated_rms_norm
 from seqmix.ops.scan.api import scan
+from seqmix.ops.select.api import select_keys
+from seqmix.ops.sparse.api import sparse_attention, sparse_attention_step
 from seqmix.runtime.explain import explain
 
 __version__ = "0.2.0"
@@ -26,9 +29,13 @@ __all__ = [
     "delta_rule_step",
     "explain",
     "gated_rms_norm",
+    "indexer_loss",
     "linear_attention",
     "linear_attention_step",
     "scan",
+    "select_keys",
+    "sparse_attention",
+    "sparse_attention_step",
 ]
 
 

@@ -135,6 +135,14 @@ def deterministic(asked: bool) -> bool:
     return bool(asked) or torch.are_deterministic_algorithms_enabled()
 
 
+def autocast(*tensors: Tensor) -> Sequence[Tensor]:
+    """In the dtype of autocast, if that is on for their device."""
+    kind = "cuda" if tensors[0].is_cuda else tensors[0].device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return tensors
+    return [x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(kind)) for x in tensors]
+
+
 def checked_qkv(
     q: Tensor, k: Tensor, v: Tensor, max_key_size: int, max_value_size: int
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -143,10 +151,7 @@ def checked_qkv(
     device = q.device
     check_float("k", k, device)
     check_float("v", v, device)
-    kind = "cuda" if q.is_cuda else device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
-        q, k, v = (x if x.dtype == torch.float64 else x.to(dtype) for x in (q, k, v))
+    q, k, v = autocast(q, k, v)
     needed, running = q.dtype, not torch.compiler.is_compiling()
     for name, x, max_size in (("q", q, max_key_size), ("k", k, max_key_size), ("v", v, max_value_size)):
         if x.dtype is not needed:
@@ -172,3 +177,19 @@ def check_cu_seqlens(name: str, cu_seqlens: Tensor, device: torch.device, batch:
     check_extent(name, cu_seqlens.shape[0] - 1, 0)
     if batch != 1:
         raise ValueError(f"{name} describes a packed batch, which needs a batch size of 1, got {batch}")
+
+
+def checked_packing(q: Tensor, k: Tensor, cu_seqlens: Tensor | None, cu_seqlens_k: Tensor | None) -> Tensor | None:
+    """The keys' boundaries."""
+    if cu_seqlens is None:
+        if cu_seqlens_k is not None:
+            raise ValueError("cu_seqlens_k needs the queries' boundaries too, got cu_seqlens=None")
+        return None
+    check_cu_seqlens("cu_seqlens", cu_seqlens, q.device, q.shape[0])
+    if cu_seqlens_k is None:
+        if k.shape[1] != q.shape[1]:
+            raise ValueError(f"cu_seqlens_k is needed for {q.shape[1]} queries and {k.shape[1]} keys, got None")
+        return cu_seqlens
+    check_cu_seqlens("cu_seqlens_k", cu_seqlens_k, q.device, q.shape[0])
+    check_shape("cu_seqlens_k", cu_seqlens_k, "like cu_seqlens", cu_seqlens.shape)
+    return cu_seqlens_k

@@ -33,6 +33,7 @@ class Operator(Registered[P]):
     ) -> None:
         super().__init__(name, problem, modules)
         self.result_names, self.results = results, len(results)
+        self._may_have_gradient = [name not in problem.CONSTANTS for name in self.layout.names]
         self.first_kept = 0 if keeps_results else self.results
         self._backward_executors: dict[tuple[str, int], Executor] = {}
         schema = f"({self.schema()}) -> Tensor[]"
@@ -144,7 +145,7 @@ class Operator(Registered[P]):
         self.warn_if_slow(route, problem := self.unflatten(*leaves))
         problem, valid = sequences.with_canonical_boundaries(problem)
         results = [x.detach() for x in backend.forward(problem)]  # autograd forbids changing a view
-        return results if valid else [x.fill_(torch.nan) for x in results]
+        return results if valid else sequences.spoiled(results)
 
     def _run_backward(self, route: Route, leaves: Flat, kept: Sequence[Tensor], grads: Sequence[Any]) -> list[Tensor]:
         if grads[0] is None:
@@ -155,7 +156,7 @@ class Operator(Registered[P]):
         problem, valid = sequences.with_canonical_boundaries(self.unflatten(*leaves))
         found = backend.backward(problem, kept, _pair(grads))
         results = [found[name].to(dtype) for name, dtype in self._gradient_dtypes(problem)]
-        return results if valid else [x.fill_(torch.nan) for x in results]
+        return results if valid else sequences.spoiled(results)
 
     # ---- Round the dispatcher
 
@@ -174,7 +175,7 @@ class Operator(Registered[P]):
                 values = self.backward_op([leaves[0].new_empty(0) if x is None else x for x in kept], grads, *leaves)
             else:
                 values = self._run_backward(ctx.route, leaves, kept, grads)
-            return None, *_in_place_of(tensors, values)
+            return None, *self._in_place_of(tensors, values)
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         return type(f"seqmix_{self.name}", (torch.autograd.Function,), methods)
@@ -216,7 +217,15 @@ class Operator(Registered[P]):
         """One for each leaf."""
         saved = ctx.saved_tensors
         values = backward_op(saved[self.tensors :], grads[: self.results], *saved[: self.tensors], *ctx.options)
-        return *_in_place_of(saved[: self.tensors], values), *[None] * len(ctx.options)
+        return *self._in_place_of(saved[: self.tensors], values), *[None] * len(ctx.options)
+
+    def _in_place_of(self, tensors: Sequence[Tensor | None], gradients: Sequence[Tensor]) -> list[Tensor | None]:
+        """The gradients of the differentiable tensors, with None for each other one."""
+        remaining = iter(gradients)
+        return [
+            next(remaining) if may_have_one and x is not None and x.dtype.is_floating_point else None
+            for x, may_have_one in zip(tensors, self._may_have_gradient)
+        ]
 
     def _op_gradients(self, ctx: Any, grads: Sequence[Any]) -> tuple[Tensor | None, ...]:
         _refuse_higher_derivatives(grads)
@@ -225,12 +234,6 @@ class Operator(Registered[P]):
 
 def _pair(grads: Sequence[Any]) -> Gradients[Any]:
     return grads[0], grads[1] if len(grads) > 1 else None
-
-
-def _in_place_of(tensors: Sequence[Tensor | None], gradients: Sequence[Tensor]) -> list[Tensor | None]:
-    """The gradients of the floating-point tensors, with None for each other one."""
-    remaining = iter(gradients)
-    return [next(remaining) if x is not None and x.dtype.is_floating_point else None for x in tensors]
 
 
 def _materialized(values: Sequence[Any]) -> Flat:

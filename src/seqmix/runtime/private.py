@@ -201,3 +201,33 @@ def current_trace() -> Any:
 
 def process_group(name: Any) -> Any:
     return dist.distributed_c10d._resolve_process_group(name)
+
+
+_VIEW_NODES = ("Alias", "AsStrided", "Permute", "Select", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze", "View")
+
+
+def is_first_channels(part: Tensor, whole: Tensor) -> bool:
+    """Whether `part` is `whole[..., :n]`, also to autograd, so that its gradient may go to `whole` instead."""
+    if part is whole:
+        return True
+    root = whole if whole._base is None else whole._base
+    if part._base is not root or part.shape[:-1] != whole.shape[:-1] or part.shape[-1] > whole.shape[-1]:
+        return False
+    if any(size > 1 and a != b for size, a, b in zip(part.shape, part.stride(), whole.stride())):
+        return False
+    if part.storage_offset() != whole.storage_offset() or part.requires_grad != whole.requires_grad:
+        return False
+    if torch.compiler.is_compiling() or not (part.requires_grad and torch.is_grad_enabled()):
+        return True
+    is_watched = part.retains_grad or bool(part._backward_hooks)
+    return not is_watched and _is_plain_view(part, root) and _is_plain_view(whole, root)
+
+
+def _is_plain_view(x: Tensor, root: Tensor) -> bool:
+    """A custom function may also return a view, and do anything with its gradient."""
+    node: Any = x.grad_fn
+    while x is not root and node is not None and node is not root.grad_fn and not hasattr(node, "variable"):
+        if isinstance(node, torch.autograd.function.BackwardCFunction) or not node.name().startswith(_VIEW_NODES):
+            return False
+        node = node.next_functions[0][0]
+    return x is root or (node is not None and (node is root.grad_fn or node.variable is root))

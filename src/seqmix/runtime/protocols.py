@@ -17,6 +17,7 @@ class Problem(Protocol):
     """A dataclass, as `fields` describes it. Inherit from this to get the defaults."""
 
     LEAD: ClassVar[str] = "q"  # the field whose tensor gives the call its device
+    CONSTANTS: ClassVar[tuple[str, ...]] = ()  # the floating-point leaves that get no gradient
     backend: str  # the one that is forced, or ""
 
     @property
@@ -34,7 +35,8 @@ class Problem(Protocol):
     @property
     def differentiable(self) -> list[str]:
         """The leaves that get a gradient."""
-        return [name for name, x in fields.tensors(self).items() if x.dtype.is_floating_point]
+        given = fields.tensors(self).items()
+        return [name for name, x in given if x.dtype.is_floating_point and name not in self.CONSTANTS]
 
     def new_gradient(self, name: str) -> Tensor:
         x = fields.leaves(self)[name]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from seqmix.runtime.plans.buffers import Array
 
-INVALID = -2  # as a boundary, it makes an operator give NaN
+INVALID = -2  # as a boundary or an index, it makes an operator give NaN
 
 
 class Packing(NamedTuple):
@@ -98,6 +98,11 @@ def with_canonical_boundaries(problem: Any) -> tuple[Any, bool]:
     return (
         dataclasses.replace(problem, **{name: x * valid for name, x in bounds.items()}) if bounds else problem
     ), valid
+
+
+def spoiled(results: list[Tensor]) -> list[Tensor]:
+    """Filled in place with what says that a call was invalid."""
+    return [x.fill_(torch.nan if x.is_floating_point() else INVALID) for x in results]
 
 
 def rows(batch: int, alone: bool) -> list[slice]:

@@ -1,13 +1,13 @@
-"""A decoding step: an operator that updates some arguments in place, and has no gradient."""
+"""An operator with no gradient. A decoding step is one that updates some arguments in place."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from seqmix.runtime import backends, checks, fields, overlap, private, sequences, slots
+from seqmix.runtime import backends, checks, fields, overlap, private, sequences, slots, transforms
 from seqmix.runtime.backends import Route
 from seqmix.runtime.fields import Flat
 from seqmix.runtime.hopper.launch import TMA_ALIGNMENT
@@ -32,7 +32,7 @@ class StepOperator(Registered[S]):
         super().__init__(name, problem, modules)
         self.result_names, self._mutates = results, mutates
         returns = "Tensor" if len(results) == 1 else f"({', '.join(['Tensor'] * len(results))})"
-        self.op = define(name, f"({self.schema(mutates)}) -> {returns}", self._step, self._fake_step, self._refuse_vmap)
+        self.op = define(name, f"({self.schema(mutates)}) -> {returns}", self._step, self._fake_step, self._batched)
         OPERATORS[self.op] = self
 
     def __call__(self, problem: S) -> Sequence[Tensor]:
@@ -121,7 +121,7 @@ class StepOperator(Registered[S]):
         results = problem.new_results()
         with checks.writing(*problem.written):
             self.backend("eager").step(problem, *results)
-            results = results if valid else [x.fill_(torch.nan) for x in results]
+            results = results if valid else sequences.spoiled(results)
         if problem.out is not None:
             with checks.writing(problem.out):
                 problem.out.copy_(results[0])
@@ -138,8 +138,13 @@ class StepOperator(Registered[S]):
         first = first if problem.out is None else first.new_empty(0)
         return (first, *rest) if rest else first
 
-    def _refuse_vmap(self, *arguments: Any) -> NoReturn:
-        raise NotImplementedError(f"seqmix.{self.name} works in place, and not under vmap: use its batch axis instead")
+    def _batched(self, *arguments: Any) -> Any:
+        if self._mutates:
+            raise NotImplementedError(
+                f"seqmix.{self.name} works in place, and not under vmap: use its batch axis instead"
+            )
+        results, axes = transforms.looped(lambda *leaves: _listed(self.op(*leaves)))(*arguments)
+        return (results[0], 0) if len(results) == 1 else (results, axes)
 
 
 def _listed(results: Any) -> Sequence[Tensor]:

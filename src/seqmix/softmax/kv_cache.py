@@ -18,6 +18,9 @@ class Scale(NamedTuple):
     values: Tensor | None  # [1 or key heads]
     factor: float  # which serves if there are no values
 
+    def of(self, head: int) -> Tensor | float:
+        return self.factor if self.values is None else self.values[head % len(self.values)].float()
+
 
 @dataclass(kw_only=True, eq=False)
 class KVCache:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 import seqmix
-from seqmix.verify import oracle
+from seqmix.runtime import private
+from seqmix.verify import oracle, registry
 from seqmix.verify.cases import Case
 
 # The relative L2 error allowed in any result or gradient: a few roundings in the inputs' dtype. The worst row may be
@@ -34,9 +35,15 @@ def evaluate(
 
     `function` stands in for the operator, and `dtype` replaces that of every floating-point argument.
     """
-    leaves = {name: x.detach().to(dtype or x.dtype).requires_grad_() for name, x in case.floats.items()}
+    entry = registry.entries().get(case.operator)
+    given = {name: x.detach().to(dtype or x.dtype) for name, x in case.floats.items()}
+    leaves = {name: x.requires_grad_() for name, x in given.items() if entry is None or name not in entry.constants}
+    if case.operator == "sparse_attention" and private.is_first_channels(case["v"], case["k"]):
+        given["v"] = given["k"][..., : leaves.pop("v").shape[3]]
     torch.manual_seed(_SEED)
-    results = (function or getattr(seqmix, case.operator))(**case.arguments | leaves)
+    results = (function or getattr(seqmix, case.operator))(**case.arguments | given)
+    if entry is not None and entry.judged is not None:
+        return {"out": entry.judged(case, results)}
     results = dict(zip(("out", "extra"), results if isinstance(results, tuple) else (results,)))
     # Passing the weights as gradients would make PyTorch import SymPy, which can take seconds.
     losses = [(x * _weights(x, seed)).sum() for seed, x in enumerate(results.values()) if x.requires_grad]

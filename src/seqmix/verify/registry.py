@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from torch import Tensor
+
 if TYPE_CHECKING:  # each of these looks operators up here
     from seqmix.verify.cases import Case, Maker
     from seqmix.verify.random_cases import Draw
@@ -32,6 +34,9 @@ class Entry(NamedTuple):
     flops: Callable[["Case"], float] = lambda case: 0.0  # of a forward, where they may take longer than its bytes
     on_hopper: bool = False  # it has a hopper back end
     weight: int = 1  # its share of the random tests
+    constants: tuple[str, ...] = ()  # the floating-point arguments that get no gradient
+    # For an operator whose result is indices: numbers that judge them, which near ties do not change.
+    judged: Callable[["Case", Tensor], Tensor] | None = None
 
 
 @functools.cache

@@ -9,13 +9,14 @@ from seqmix.runtime import overlap, sequences
 from seqmix.verify import compare, oracle
 from seqmix.verify.cases import Case
 
-_DROPPED = "initial_state", "return_state", "cu_seqlens", "cu_seqlens_k"
+_DROPPED = "initial_state", "return_state", "cu_seqlens", "cu_seqlens_k", "key_ranges"
+ON_CACHES = "attention", "sparse_attention"  # the operators whose steps take a cache
 
 
 def as_step(case: Case) -> Case:
     """A dense case as a step. Attention's keys but the new ones are cached; the others go on from their state."""
     arguments: dict[str, Any] = {name: x for name, x in case.arguments.items() if name not in _DROPPED}
-    if case.operator == "attention":
+    if case.operator in ON_CACHES:
         cached = case["k"].shape[1] - case["q"].shape[1]
         for name in "kv":
             arguments[name], arguments[f"{name}_cache"] = case[name][:, cached:], case[name].clone()
@@ -52,7 +53,7 @@ def on_pages(case: Case, page_size: int, dtype: torch.dtype | None = None) -> Ca
     caches |= _latent_values(case, caches["k_cache"]) or {"v_cache": paged(case["v"])}
     options = {name: x for name, x in case.arguments.items() if name not in (*_DROPPED, "k", "v")}
     table = {"pages": order.argsort().int().view(batch, -1), "lengths": order.new_full((batch,), keys).int()}
-    return Case("attention_step", options | caches | table | {"cu_seqlens": case["cu_seqlens"]})
+    return Case(f"{case.operator}_step", options | caches | table | {"cu_seqlens": case["cu_seqlens"]})
 
 
 def errors(case: Case) -> dict[str, compare.Error]:
@@ -64,7 +65,7 @@ def errors(case: Case) -> dict[str, compare.Error]:
 
 def errors_from(case: Case, step: Case, want: Any) -> dict[str, compare.Error]:
     """`want` is what the case's operator should give."""
-    if case.operator != "attention":
+    if case.operator not in ON_CACHES:
         return {"out": compare.error(step(), want[0]), "state": compare.error(step["state"], want[1])}
     found = {"out": compare.error(step(), want)}
     return found | {"state": compare.error(step["k_cache"], case["k"])} if "k" in step.arguments else found

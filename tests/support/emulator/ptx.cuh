@@ -70,6 +70,9 @@ Layout& shared_memory() {
 }
 inline u32 address_of(const void* at) { return static_cast<const char*>(at) - emulation::shared; }
 
+inline u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
+inline float max_or_nan(float a, float b) { return a < b ? b : a; }
+inline void shared_increment(int* counter) { ++*counter; }
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline float fast_log2(float x) { return __builtin_log2f(x); }
 inline float fast_rcp(float x) { return 1 / x; }

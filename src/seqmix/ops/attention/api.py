@@ -10,7 +10,7 @@ from seqmix.ops.attention.eager import probabilities
 from seqmix.ops.attention.masks import Mask, Window, WindowSize
 from seqmix.ops.attention.ops import OPERATOR
 from seqmix.ops.attention.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE, Problem
-from seqmix.runtime import backends, checks, sequences
+from seqmix.runtime import backends, checks, private, sequences
 from seqmix.softmax.scores import Scores
 
 
@@ -68,11 +68,10 @@ def attention(
     Returns:
         The output [batch, queries, H, DV]; or a tuple of it and whichever of lse, weights and kept were asked for.
     """
-    q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
-    check_keys(q, k, v)
+    q, k, v = checked_qkv(q, k, v)
     mask = Mask(key_ranges=key_ranges, key_mask=key_mask)
     mask.check(q, k)
-    cu_seqlens_k = _checked_packing(q, k, cu_seqlens, cu_seqlens_k)
+    cu_seqlens_k = checks.checked_packing(q, k, cu_seqlens, cu_seqlens_k)
     count = sequences.count(q.shape[0], cu_seqlens)
     scores = Scores(scale=scale, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks)
     scores.check(q, count)
@@ -91,7 +90,12 @@ def attention(
     return (out, *extras) if extras else out
 
 
-def check_keys(q: Tensor, k: Tensor, v: Tensor) -> None:
+def checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """After autocast, under which values that are the keys' first channels stay so."""
+    given_k, given_v = k, v
+    q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
+    if k is not given_k and private.is_first_channels(given_v, given_k):
+        v = k[..., : v.shape[3]]
     (batch, _, heads, size), (key_batch, keys, key_heads, key_size), (*of_values, value_size) = (
         q.shape,
         k.shape,
@@ -102,19 +106,4 @@ def check_keys(q: Tensor, k: Tensor, v: Tensor) -> None:
         checks.check_shape("v", v, "[batch, keys, key heads, DV]", (batch, keys, key_heads, value_size))
     if heads % key_heads != 0:
         raise ValueError(f"q must have a multiple of the {key_heads} heads of k and v, got {heads}")
-
-
-def _checked_packing(q: Tensor, k: Tensor, cu_seqlens: Tensor | None, cu_seqlens_k: Tensor | None) -> Tensor | None:
-    """The keys' boundaries."""
-    if cu_seqlens is None:
-        if cu_seqlens_k is not None:
-            raise ValueError("cu_seqlens_k needs the queries' boundaries too, got cu_seqlens=None")
-        return None
-    checks.check_cu_seqlens("cu_seqlens", cu_seqlens, q.device, q.shape[0])
-    if cu_seqlens_k is None:
-        if k.shape[1] != q.shape[1]:
-            raise ValueError(f"cu_seqlens_k is needed for {q.shape[1]} queries and {k.shape[1]} keys, got None")
-        return cu_seqlens
-    checks.check_cu_seqlens("cu_seqlens_k", cu_seqlens_k, q.device, q.shape[0])
-    checks.check_shape("cu_seqlens_k", cu_seqlens_k, "like cu_seqlens", cu_seqlens.shape)
-    return cu_seqlens_k
+    return q, k, v

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqmix.ops.attention.api import check_keys
+from seqmix.ops.attention.api import checked_qkv
 from seqmix.ops.attention.masks import Window, WindowSize
 from seqmix.ops.attention.ops import STEP
 from seqmix.ops.attention.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE, Step
@@ -61,25 +61,10 @@ def attention_step(
 
     The other arguments are those of `attention`, but `causal` is on by default.
     """
-    if (k is None) != (v is None):
-        raise ValueError(f"k and v must be given together, got only {'v' if k is None else 'k'}")
-    if k is None or v is None:
-        q, _, _ = checks.checked_qkv(q, q, q, MAX_KEY_SIZE, MAX_VALUE_SIZE)
-    else:
-        q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
-        check_keys(q, k, v)
-        if k_cache is v_cache and k is not v and torch.compiler.is_compiling():  # which would write back only one
-            raise ValueError("v_cache must not share memory with k_cache when k and v differ, got one tensor for both")
     cache = KVCache(
         k=k, v=v, k_cache=k_cache, v_cache=v_cache, lengths=lengths, starts=starts, pages=pages, paged=slots is None
     )
-    cache.check_tensors(q, MAX_KEY_SIZE, MAX_VALUE_SIZE)
-    if cu_seqlens is not None:
-        checks.check_cu_seqlens("cu_seqlens", cu_seqlens, q.device, q.shape[0])
-        if k is not None and k.shape[1] != q.shape[1]:
-            raise ValueError(f"k must have a key for each of the {q.shape[1]} packed queries, got {k.shape[1]}")
-    count = sequences.count(q.shape[0], cu_seqlens)
-    cache.check_table(count, slots)
+    q, count = check_cache(q, cache, slots, cu_seqlens)
     cache.set_scales(k_scale, v_scale)
     checks.check_booleans("key_mask", key_mask, q.device, "[sequences, capacity]", (count, cache.capacity))
     checks.check_out(out, q, (*q.shape[:3], v_cache.shape[3]))
@@ -91,3 +76,26 @@ def attention_step(
     )  # fmt: skip
     out, lse = STEP(step)
     return (out, lse) if return_lse else out
+
+
+def check_cache(q: Tensor, cache: KVCache, slots: Tensor | None, cu_seqlens: Tensor | None) -> tuple[Tensor, int]:
+    """Check a step's tensors and indices, and apply autocast. Returns q, and the number of sequences."""
+    k, v = cache.k, cache.v
+    if (k is None) != (v is None):
+        raise ValueError(f"k and v must be given together, got only {'v' if k is None else 'k'}")
+    if k is None or v is None:
+        q, _, _ = checks.checked_qkv(q, q, q, MAX_KEY_SIZE, MAX_KEY_SIZE)
+    else:
+        # A compiled graph would write back only one.
+        if cache.k_cache is cache.v_cache and k is not v and torch.compiler.is_compiling():
+            raise ValueError("v_cache must not share memory with k_cache when k and v differ, got one tensor for both")
+        q, k, v = checked_qkv(q, k, v)
+        cache.k, cache.v = k, v
+    cache.check_tensors(q, MAX_KEY_SIZE, MAX_VALUE_SIZE)
+    if cu_seqlens is not None:
+        checks.check_cu_seqlens("cu_seqlens", cu_seqlens, q.device, q.shape[0])
+        if k is not None and k.shape[1] != q.shape[1]:
+            raise ValueError(f"k must have a key for each of the {q.shape[1]} packed queries, got {k.shape[1]}")
+    count = sequences.count(q.shape[0], cu_seqlens)
+    cache.check_table(count, slots)
+    return q, count

@@ -1,8 +1,9 @@
 """What a GPU back end builds for one direction of a call. Building it allocates and launches nothing."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol, overload
 
@@ -37,11 +38,22 @@ class Kernel(Protocol):
         """The Python that launches it."""
 
 
+class Loop:
+    """Launches that run `count` times. As an argument of one of them, it is the number of the turn."""
+
+    def __init__(self, count: Size) -> None:
+        self.count = count
+
+    def __repr__(self) -> str:
+        return "turn"  # the variable in a plan's code
+
+
 class Launch(NamedTuple):
     kernel: Kernel
     programs: Size  # the blocks of the grid, which has one axis
     config: Any  # a Triton kernel's compile-time choices
     arguments: Arguments
+    loop: Loop | None = None
 
 
 class TorchCall(NamedTuple):
@@ -58,6 +70,7 @@ class Plan:
         self.results: dict[str, Buffer] = {}
         self.saved_bytes: Size | None = None
         self.spare_counter: Buffer | None = None  # an int32 that an earlier launch zeroes, and nothing uses yet
+        self._loop: Loop | None = None
 
     def new(self, name: str, shape: Sequence[Size], dtype: torch.dtype = torch.float32) -> Buffer:
         """A contiguous buffer."""
@@ -76,7 +89,14 @@ class Plan:
         bound = kernel.bind(arguments)
         checks.check_programs(programs)
         if programs > 0:
-            self.nodes.append(Launch(kernel, programs, config, bound))
+            self.nodes.append(Launch(kernel, programs, config, bound, self._loop))
+
+    @contextmanager
+    def repeated(self, count: Size) -> Iterator[Loop]:
+        """The launches inside run `count` times, so that scratch for a part of a call can serve all its parts."""
+        self._loop = Loop(count)
+        yield self._loop
+        self._loop = None
 
     def set_results(self, results: Arrays) -> None:
         for name, x in results.items():
@@ -90,6 +110,7 @@ class Plan:
         return [node for node in self.nodes if isinstance(node, Launch)]
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> None:
+        assert self._loop is None, "a loop holds only launches"
         self.nodes.append(TorchCall(function, arguments))
 
     def copy(self, x: Array, dtype: torch.dtype | None = None) -> Buffer:

@@ -1,4 +1,4 @@
-"""From a plan to a Python function with no loop, lookup or branch, apart from the plan's guards.
+"""From a plan to a Python function with no lookup or branch, apart from the plan's guards.
 
 The function takes a call's tensors and options. It returns None if a guard fails, and has then done nothing.
 Otherwise it allocates, launches, and returns the results. Scratch buffers share one allocation, and kernels get bare
@@ -72,11 +72,16 @@ class Writer:
     def function(self, parameters: Sequence[str], title: str) -> Callable[..., Any]:
         """Tracebacks, debuggers and `inspect.getsource` find its source, under a file name with the `title` in it."""
         last_use = {x.memory: node for node in self.plan.nodes for x in buffers_in(node.arguments)}
-        for node in self.plan.nodes:
-            statement = node.kernel.statement(node, self) if isinstance(node, Launch) else self._torch_statement(node)
-            self._statements.append(statement)
-            for memory in [x for x in self._temporary if last_use[x] is node]:
-                self._statements.append(f"del {self._variable(memory)}")
+        for loop, group in itertools.groupby(self.plan.nodes, lambda x: x.loop if isinstance(x, Launch) else None):
+            nodes = list(group)
+            for run in [[node] for node in nodes] if loop is None else [nodes]:
+                lines = [
+                    x.kernel.statement(x, self) if isinstance(x, Launch) else self._torch_statement(x) for x in run
+                ]
+                if loop is not None:
+                    lines = [f"for {loop} in range({code_of(loop.count)}):", *(f"    {line}" for line in lines)]
+                ended = [x for x in self._temporary if any(last_use[x] is node for node in run)]
+                self._statements += [*lines, *(f"del {self._variable(memory)}" for memory in ended)]
         results = ["None" if _is_absent(x) else self._tensor(x) for x in self._results]
         body = [*self._statements, f"return [{', '.join(results)}]"]
         source = "\n    ".join([f"def run({', '.join(parameters)}):", *self.scope.source("\n".join(body)), *body])

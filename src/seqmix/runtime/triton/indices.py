@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from seqmix.runtime import fields
+from seqmix.runtime import fields, sequences
 from seqmix.runtime.plans.buffers import Arrays
 from seqmix.runtime.plans.plan import Arguments, Plan
 from seqmix.runtime.plans.symbols import Size, sym_max, sym_min
@@ -25,6 +25,7 @@ from seqmix.runtime.triton.slots import check_slots, slot_check_arguments
 P = TypeVar("P", bound=Problem)
 _BLOCK = tl.constexpr(1024)  # boundaries or elements at a time
 _TOKENS_PER_PROGRAM = 8
+_INVALID = tl.constexpr(sequences.INVALID)
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,11 @@ def _fill_padding(padded: tl.tuple, total: tl.tensor, first: tl.tensor, end: tl.
     if padded is not None:
         for i in tl.static_range(len(padded)):
             x, planes, width = padded[i]
-            row, value = tl.cast(width, tl.int64), tl.where(valid, 0.0, float("nan"))
+            row = tl.cast(width, tl.int64)
+            if x.dtype.element_ty.is_int():  # indices
+                value = tl.where(valid, -1, _INVALID)
+            else:
+                value = tl.where(valid, 0.0, float("nan"))
             _fill_range(x, planes, total * row, first * row, value)
             _fill_range(x + end * row, planes, total * row, (total - end) * row, value)
 

@@ -19,7 +19,7 @@ import triton.language as tl
 from seqmix.runtime import private
 from seqmix.runtime.backends import interpreting, warn_once
 from seqmix.runtime.plans.buffers import Array, Buffer
-from seqmix.runtime.plans.plan import Arguments, Launch, Plan
+from seqmix.runtime.plans.plan import Arguments, Launch, Loop, Plan
 from seqmix.runtime.plans.symbols import code_of, value_of
 from seqmix.runtime.plans.writer import Writer, tuple_code
 from seqmix.runtime.triton import miscompiles
@@ -130,6 +130,8 @@ def _example(x: Array, specialized: bool) -> Any:
         return type(x)(*(_example(part, False) for part in x))
     if isinstance(x, tuple):
         return tuple(_example(part, True) for part in x)
+    if isinstance(x, Loop):
+        return 3
     if type(value_of(x)) is not int:
         return value_of(x)
     plain = 3
@@ -166,5 +168,5 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two(n: int, least: int = 1) -> int:
-    """The smallest power of two that is at least `n` and `sym_min`."""
+    """The smallest power of two that is at least `n` and `least`."""
     return max(least, 1 << max(n - 1, 0).bit_length())

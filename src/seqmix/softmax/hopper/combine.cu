@@ -21,8 +21,7 @@ KERNEL(seqmix_attention_hopper_combine, 32 * WARPS, char, Arguments) {
     const int row = unit / RUNS, channel = unit % RUNS * 128 + 4 * lane();
     float highest = minus_infinity();
     for (int i = lane(); i < own.count; i += 32) highest = fmaxf(highest, results.partial_lse[partial_row(i, row)]);
-    UNROLL for (int lanes = 1; lanes < 32; lanes *= 2)
-      highest = fmaxf(highest, shuffle_xor(highest, lanes));
+    highest = warp_max(highest);
     if (highest == minus_infinity()) highest = 0;
 
     Quad sums = {};

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from seqmix.runtime.hopper.launch import FORMATS, NUMBERS, TMA_ALIGNMENT, Kernel, numbers
 from seqmix.runtime.hopper.structs import Struct
@@ -13,6 +14,7 @@ from seqmix.runtime.plans.buffers import Array
 from seqmix.runtime.plans.plan import Arguments, Plan
 from seqmix.runtime.plans.symbols import Size, sym_min
 from seqmix.softmax.hopper import INCLUDE
+from seqmix.softmax.kv_cache import KVCache
 from seqmix.softmax.scores import CUDA_SCORES, Scores, Terms
 
 ROWS = Struct("Rows", data="const char*", batch_stride="i64", token_stride="i64", head_stride="i64")
@@ -35,7 +37,7 @@ RESULTS = Struct(
     right="int",
 )
 _COMBINE = Struct("Arguments", results=RESULTS, pieces="const Piece*", team="int")
-_PIECE_WORDS = 10
+_PIECE_WORDS = 11
 _MOST_TEAM = 8
 _ROOM, _MOST_STAGES = 27, 6  # in slabs of 8 KiB
 TUNING = {"LAGS": 1, "PREFETCHES": 1, "PRODUCER_REGISTERS": 40}
@@ -48,16 +50,28 @@ class Variant:
     value_size: int
     terms: Terms
     quantized: bool = False
+    shares_values: bool = True  # which are the keys' first channels
+
+    def fits(self) -> bool:
+        """Whether rows are whole vectors, and three stages and Q's registers have room."""
+        vector = 16 if self.quantized else 8
+        if self.shares_values:
+            return self.key_size % vector == 0 and self.value_size % 8 == 0
+        return all(size % vector == 0 and size <= 256 for size in (self.key_size, self.value_size))
 
     def macros(self) -> dict[str, Any]:
-        half = max(-(-self.value_size // 128), -(-self.key_size // 64) // 2)  # in slabs
-        stages = min((_ROOM - half) // (2 * half + 1), _MOST_STAGES)
+        half, others = -(-self.value_size // 128), -(-self.key_size // 64)  # in slabs
+        if self.shares_values:
+            half, others = max(half, others // 2), 1
+        stages = min((_ROOM - half * self.shares_values) // (2 * half + others), _MOST_STAGES)
         return {
             "FORMAT": FORMATS[self.dtype],
             "QK_SIZE": self.key_size,
             "V_SIZE": self.value_size,
             **self.terms.macros(),
             "QUANTIZED": self.quantized,
+            "SHARES_VALUES": self.shares_values,
+            "OTHER_SLABS": others,
             "HALF_SLABS": half,
             "STAGES": max(stages, 3),
             "EARLY_STAGES": stages,
@@ -81,16 +95,15 @@ def rows(plan: Plan, x: Array) -> Arguments:
     return {"data": x, "batch_stride": batch, "token_stride": token, "head_stride": head}
 
 
-def scale(plan: Plan, values: Array | None, factor: float) -> Arguments:
-    """The value of SCALE."""
+def scales(plan: Plan, cache: KVCache) -> Arguments:
+    """Those of RESULTS."""
     return {
-        "values": numbers(plan, values),
-        "stride": int(values is not None and values.shape[0] != 1),
-        "factor": factor,
+        name: {"values": numbers(plan, x), "stride": int(x is not None and x.shape[0] != 1), "factor": factor}
+        for name, (x, factor) in (("k_scale", cache.key_scale), ("v_scale", cache.value_scale))
     }
 
 
-def results(plan: Plan, q: Array, scores: Scores, out: Array, lse: Array, group: Size) -> Arguments:
+def results(plan: Plan, q: Tensor, scores: Scores, out: Array, lse: Array, group: Size) -> Arguments:
     """The value of RESULTS, with no pieces, scales or window."""
     own = {"out": out, "lse": lse, "sinks": numbers(plan, scores.sinks), "scores": scores.cuda_arguments(q)}
     return RESULTS.zeros() | own | {"tokens": q.shape[1], "heads": q.shape[2], "group": group}

@@ -15,7 +15,7 @@ from seqmix.runtime.plans.buffers import Array
 from seqmix.runtime.plans.plan import Arguments, Plan
 from seqmix.runtime.triton.launch import kernel, power_of_two
 from seqmix.runtime.triton.sequences import locate, span
-from seqmix.softmax.kv_cache import FP8, KVCache
+from seqmix.softmax.kv_cache import FP8, KVCache, Scale
 
 TABLE_SIZES = "width", "count", "capacity", "sequences", "appended", "key_heads", "k_scale_stride", "v_scale_stride"
 _APPENDED = tl.constexpr(16)  # tokens of a program
@@ -62,14 +62,16 @@ def cache_arguments(plan: Plan, cache: KVCache, cu_seqlens: Array | None) -> Arg
         "appended": cache.appended,
         "key_heads": cache.k_cache.shape[2],
     }
-    for name, rows, scales, factor in (
-        ("k", cache.k_cache, *cache.key_scale),
-        ("v", cache.v_cache, *cache.value_scale),
-    ):
+    for name, rows, scale in (("k", cache.k_cache, cache.key_scale), ("v", cache.v_cache, cache.value_scale)):
         arguments[f"{name}_cache"] = rows.view(torch.uint8) if rows.dtype == FP8 else rows
-        arguments[f"{name}_scale"], arguments[f"{name}_factor"] = scales, factor
-        arguments[f"{name}_scale_stride"] = 0 if scales is None or scales.shape[0] == 1 else scales.stride()[0]
+        arguments |= scale_arguments(name, scale)
     return arguments
+
+
+def scale_arguments(name: str, scale: Scale) -> Arguments:
+    """For `load_scale`."""
+    stride = 0 if scale.values is None or scale.values.shape[0] == 1 else scale.values.stride()[0]
+    return {f"{name}_scale": scale.values, f"{name}_scale_stride": stride, f"{name}_factor": scale.factor}
 
 
 @triton.jit

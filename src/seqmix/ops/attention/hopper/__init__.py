@@ -45,18 +45,26 @@ def step(plan: Plan, p: Step, out: Array, lse: Array) -> None:
     (latent.step if latent.serves(p) else paged.step)(plan, p, out, lse)
 
 
-def forward(plan: Plan, p: Problem, out: Array, lse: Array) -> None:
-    tiles = _forward_tiles(p)
-    common = common_of(plan, p, tiles, ranges.plan_tables(plan, p))
+def forward(plan: Plan, p: Problem, out: Array, lse: Array, picked: Array | None = None) -> None:
+    """`picked` is [query tile ids, groups, words, 64]: for each query and group of heads, a bit for each key.
+
+    It takes the place of the other masks, which then only say which tiles to visit.
+    """
+    variant = _variant(p, picked)
+    tiles = _forward_tiles(p, variant)
+    common = common_of(plan, p, tiles, ranges.plan_tables(plan, p), picked)
     if common["tile_ids"] * common["batch_heads"] > common["clusters"]:
         common["counter"] = zeroed_counter(plan)
-    launch_forward(plan, p, _variant(p), tiles, common, out, lse)
+    launch_forward(plan, p, variant, tiles, common, out, lse)
 
 
-def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Array]) -> Arrays:
+def backward(
+    plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Array], picked: Array | None = None
+) -> Arrays:
     found: Arrays = {name: p.new_gradient(name) for name in "qkv"}
     lse = plan.dense(kept[1])
-    (batch, queries, heads, _), variant, all_tiles = p.q.shape, _variant(p), _backward_tiles(p)
+    (batch, queries, heads, _), variant = p.q.shape, _variant(p, picked)
+    all_tiles = tiling.backward(*variant[1:3], bool(variant.terms) or variant.dropout, variant.ranged)
     cfg = rows.Config(*variant[1:3], tiling.width(variant.key_size), power_of_two(variant.value_size))
     tile_ids, fused = sequences.tile_ids(batch, queries, p.cu_seqlens, 64), len(all_tiles) == 1
     ordered_keys, tables = config.ordered_keys(p) if fused else config.NEVER_ORDERED, ranges.plan_tables(plan, p)
@@ -85,7 +93,10 @@ def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Arr
         tile_ids=tile_ids, **layout,
     )  # fmt: skip
     for tiles in all_tiles:
-        common: Arguments = common_of(plan, p, tiles, tables) | {"counter": counters, "ordered_keys": ordered_keys}
+        common: Arguments = common_of(plan, p, tiles, tables, picked) | {
+            "counter": counters,
+            "ordered_keys": ordered_keys,
+        }
         key_rows = tiles.outer if tiles.by_key else tiles.inner
         arguments: Arguments = inputs | {name: InRows(inputs[name], key_rows) for name in "kv"}
         arguments |= {"statistics": statistics, "common": common, "scale": p.score_scale}
@@ -106,20 +117,11 @@ def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Arr
     return found
 
 
-def _variant(p: Problem) -> Variant:
-    return Variant(
-        p.q.dtype, int(p.q.shape[3]), int(p.v.shape[3]), p.scores.terms, p.dropout.seed is not None, p.mask.ranged
-    )
+def _variant(p: Problem, picked: Array | None) -> Variant:
+    sizes, drops = (int(p.q.shape[3]), int(p.v.shape[3])), p.dropout.seed is not None
+    return Variant(p.q.dtype, *sizes, p.scores.terms, drops, p.mask.ranged, picked=picked is not None)
 
 
-def _forward_tiles(p: Problem) -> tiling.Tiles:
-    form = _variant(p)
-    return tiling.forward(
-        *form[1:3], p.mask.blocks is not None, config.has_long_rows(p), bool(form.terms), form.dropout
-    )
-
-
-def _backward_tiles(p: Problem) -> tuple[tiling.Tiles, ...]:
-    return tiling.backward(
-        int(p.q.shape[3]), int(p.v.shape[3]), bool(p.scores.terms) or p.dropout.seed is not None, p.mask.ranged
-    )
+def _forward_tiles(p: Problem, form: Variant) -> tiling.Tiles:
+    aligned, far = p.mask.blocks is not None or form.picked, config.has_long_rows(p) and not form.picked
+    return tiling.forward(*form[1:3], aligned, far, bool(form.terms), form.dropout)

@@ -39,7 +39,7 @@ def _side(bounds: Array | None, total: int, window: int, mask_size: int, mask_st
     }
 
 
-def common_of(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: Arguments) -> Arguments:
+def common_of(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: Arguments, picked: Array | None = None) -> Arguments:
     """The fields of `Common`, for a call with no cache and no counter that is not ordered."""
     (batch, queries, heads, _), (_, keys, key_heads, _) = p.q.shape, p.k.shape
     planes, mask_heads, mask_rows, mask_columns = (1, 1, 1, 1) if p.mask.blocks is None else p.mask.blocks.shape
@@ -59,6 +59,10 @@ def common_of(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: Arguments) ->
         "ranges": tables["row_ranges"],
         "query_tiles": tables["query_tiles"],
         "key_tiles": tables["key_tiles"],
+        "picked": picked,
+        "picked_words": 0 if picked is None else picked.shape[2],
+        "picked_groups": 0 if picked is None else picked.shape[1],
+        "picked_step": 0 if picked is None else picked.shape[1] * 2**32 // heads + 1,
         "sequences": sequences.count(batch, p.cu_seqlens),
         "heads": heads,
         "group": heads // key_heads,

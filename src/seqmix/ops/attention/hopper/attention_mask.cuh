@@ -38,6 +38,12 @@ struct alignas(16) KeyTile {
   Range queries;
 };
 
+// For 64 queries, a bit for each of 32 keys. In PICKED kernels these alone say which pairs count.
+struct alignas(16) PickedWords {
+  u32 of[64];
+};
+static_assert(!PICKED || (INNER % 32 == 0 && PACKED_HEADS == 1 && !PAGED));
+
 // The queries or the keys: see kernels.py.
 struct Side {
   FIELDS_OF_Side;
@@ -55,6 +61,9 @@ struct Side {
 struct Common {
   FIELDS_OF_Common;
 
+  DEVICE const PickedWords* picked_keys(int query_tile_id, int head, int key) const {
+    return picked + (i64(query_tile_id) * picked_groups + u32(u64(head) * picked_step >> 32)) * picked_words + key / 32;
+  }
   DEVICE bool packed() const { return outer.bounds; }
   DEVICE const Side& queries() const { return BY_KEY ? inner : outer; }
   DEVICE const Side& keys() const { return BY_KEY ? outer : inner; }
@@ -78,7 +87,7 @@ struct AttentionMask {
       const int first_key = max(common.cache.first_key(sequence, keys), keys - queries.length - common.outer.window);
       return {sequence, queries, {0, max(keys, 0)}, 0, 0, keys < 0 ? -1 : first_key};
     }
-    const int query_tile_id = RANGED || BY_KEY ? common.queries().first_tile_id(sequence, 64) : 0;
+    const int query_tile_id = RANGED || PICKED || BY_KEY ? common.queries().first_tile_id(sequence, 64) : 0;
     const int key_tile_id = RANGED ? common.keys().first_tile_id(sequence, 64) : 0;
     return {sequence, common.outer.span(sequence), common.inner.span(sequence), query_tile_id, key_tile_id};
   }

@@ -124,12 +124,12 @@ struct SoftmaxBackward {
 
   // Waits for the scores. Returns the weights that dropout kept, and leaves in `s` the factors of dS.
   DEVICE Fragments<FORMAT, INNER> probabilities(Scores& s, const InnerTile& record, u32 stage) const {
-    const auto edge = mask.edge(record);
+    const auto edge = mask.edge(common, record);
     const int token = edge.token;
     const Columns<(READS_EARLY > 0)> all_lse(records.statistics[stage].lse);
     gemm_wait<0>(s);
     common.scores.apply(s);
-    if (!RANGED) mask.apply(common, s, record, edge);
+    if (!RANGED || PICKED) mask.apply(common, s, record, edge);
     if (RANGED && edge.has_dead_keys) confine_keys(s, records.ranges[stage]);
     const DropoutKeys dropout = record.dropout;
     const auto one = [&](int i, float lse) {

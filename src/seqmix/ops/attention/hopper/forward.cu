@@ -102,7 +102,7 @@ struct Consumer {
   DEVICE void prologue() {
     shared.keys().wait(iter);
     issue_qk();
-    const auto edge = mask.edge(shared.scheduler.inner_tile(iter));
+    const auto edge = mask.edge(common, shared.scheduler.inner_tile(iter));
     gemm_wait<0>(s);
     softmax_step(true, edge, [] {});
     ++iter;
@@ -116,14 +116,14 @@ struct Consumer {
     ping_pong.wait_turn();
     issue_qk();
     RowMask::Edge edge;
-    if (!OPENS) edge = mask.edge(shared.scheduler.inner_tile(iter));
+    if (!OPENS) edge = mask.edge(common, shared.scheduler.inner_tile(iter));
     issue_pv();
     ping_pong.pass_turn();
     float factors[2];
     if (OPENS) {
       store_lse(number - 1, factors);
       reset_softmax();
-      edge = mask.edge(shared.scheduler.inner_tile(iter));
+      edge = mask.edge(common, shared.scheduler.inner_tile(iter));
     }
     gemm_wait<1>(s);
     softmax_step(OPENS, edge, [&] {

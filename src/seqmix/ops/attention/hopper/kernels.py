@@ -35,6 +35,10 @@ COMMON = Struct(
     ranges="const QueryRanges*",  # these three only if RANGED
     query_tiles="const QueryTile*",
     key_tiles="const KeyTile*",
+    picked="const PickedWords*",  # only if PICKED: [query tile ids, groups, picked_words]
+    picked_words="int",
+    picked_groups="int",
+    picked_step="i64",  # a head times this, over 2^32, is its group
     sequences="int",
     heads="int",
     group="int",
@@ -90,6 +94,7 @@ class Variant(NamedTuple):
     dropout: bool
     ranged: bool
     page_rows: int = 0  # on a cache: the keys that TMA moves at a time
+    picked: bool = False  # a bit for each pair of a query and a key says whether it counts
 
 
 @functools.cache
@@ -101,6 +106,7 @@ def kernel(variant: Variant, tiles: Tiles) -> Kernel:
         **variant.terms.macros(),
         "DROPOUT": variant.dropout,
         "RANGED": variant.ranged,
+        "PICKED": variant.picked,
         "PAGE_ROWS": variant.page_rows,
         "MIX_0": hex(dropout.MIX[0]),
         "MIX_1": hex(dropout.MIX[1]),

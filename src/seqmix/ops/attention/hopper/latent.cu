@@ -60,6 +60,7 @@ DEVICE void load_work_tile(const Arguments& args, Gatherer& gatherer, const Sequ
   WorkTile work = {args.bounds ? 0 : sequence.number,
                    sequence.queries.start,
                    key_head * results.group,
+                   key_head,
                    first_row,
                    rows,
                    sequence.position(),
@@ -80,7 +81,7 @@ DEVICE void load_work_tile(const Arguments& args, Gatherer& gatherer, const Sequ
   for (; first < end; first += 64) {
     const u32 own_flags = flags | (seen_by_all.holds(first, 64) ? 0 : StageRecord::CUTS_ROWS);
     const char* next = find_key(args, sequence.number, key_head, first + 64, end, flags);
-    gatherer.load_keys(key, own_flags, first, next);
+    gatherer.load_keys({key}, own_flags, first, {next});
     key = next;
   }
 }

@@ -53,12 +53,8 @@ def step(plan: Plan, p: Step, out: Array, lse: Array) -> None:
     key_heads = cache.k_cache.shape[2]
     group, quantized = heads // key_heads, cache.k_cache.dtype == FP8
     variant = gathering.Variant(p.q.dtype, int(size), int(out.shape[3]), p.scores.terms, quantized)
-    results = gathering.results(plan, p.q, p.scores, out, lse, group) | {
-        "k_scale": gathering.scale(plan, *cache.key_scale),
-        "v_scale": gathering.scale(plan, *cache.value_scale),
-        "left": p.window.left,
-        "right": p.window.right,
-    }
+    results = gathering.results(plan, p.q, p.scores, out, lse, group) | gathering.scales(plan, cache)
+    results |= {"left": p.window.left, "right": p.window.right}
     gathering.launch_with_split_keys(
         plan, kernel(variant), variant, sym_max(step_config.usual_queries(p), 1) * group, tokens * group, results,
         q=gathering.rows(plan, p.q), k_cache=gathering.rows(plan, cache.k_cache), bounds=p.cu_seqlens,

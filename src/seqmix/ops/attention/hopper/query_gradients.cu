@@ -56,7 +56,7 @@ struct Consumer {
     shared.keys().wait(iter);
     gemm<QK_WIDTH, FORMAT>(s, OVERWRITE, k_major(shared.q[wg]), k_major(shared.keys().tile(iter)));
     const InnerTile& record = shared.scheduler.inner_tile(iter);
-    const auto edge = mask.edge(record);
+    const auto edge = mask.edge(common, record);
     gemm_wait<1>(d_weights);
     shared.values().consumer_release(iter);
     gemm_wait<0>(s);

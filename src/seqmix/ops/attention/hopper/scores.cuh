@@ -13,12 +13,17 @@ struct alignas(16) Statistics {
 // The masks of a consumer's 64 rows of a work tile, where each row sees one range. By key, ranges need `confine_keys`.
 struct RowMask {
   const WorkTile* work;
-  int row;    // this thread's upper one, within the sequence
-  Range all;  // what both of its rows see
+  int row;            // this thread's upper one, within the sequence
+  Range all;          // what both of its rows see
+  const u32* picked;  // if PICKED and not BY_KEY: the first word of its upper row
 
   RowMask() = default;
   DEVICE RowMask(const Common& common, const WorkTile& work, int first_row)
       : work(&work), row(work.first + first_row + own_row(0)) {
+    if constexpr (PICKED) {
+      if (!BY_KEY) picked = common.picked_keys(work.mask.query_tile_id + row / 64, work.at.head, 0)->of + row % 64;
+      return;
+    }
     const Range upper = seen(common, 0);
     const Range lower = seen(common, 1);
     all = {max(upper.first, lower.first), min(upper.end, lower.end)};
@@ -33,13 +38,41 @@ struct RowMask {
   struct Edge {
     int token;
     bool cuts_rows, has_dead_keys;
+    u32 picked[2][INNER / 32 + 1];  // its two rows' words. If BY_KEY, one word of each of two queries for each lane.
   };
-  DEVICE Edge edge(const InnerTile& record) const {
+  DEVICE Edge edge(const Common& common, const InnerTile& record) const {
+    if constexpr (PICKED) {
+      Edge found = {record.token, false, false};
+      UNROLL for (int i = 0; i < INNER / 16 && !BY_KEY; ++i)
+        found.picked[i % 2][i / 2] = picked[(record.token / 32 + i / 2) * 64 + i % 2 * 8];
+      if (BY_KEY) {
+        const auto* words = common.picked_keys(work->mask.query_tile_id + record.token / 64, record.at.head, row);
+        const u64 pair = reinterpret_cast<const u64*>(words)[lane()];
+        found.picked[0][0] = pair;
+        found.picked[1][0] = pair >> 32;
+      }
+      return found;
+    }
     const bool cuts_rows = !(RANGED && BY_KEY) && any_lane(!all.holds(record.token, INNER));
     return {record.token, cuts_rows, HAS_DEAD_KEYS && any_lane(record.partial)};
   }
 
   DEVICE void apply(const Common& common, Scores& s, const InnerTile& record, const Edge& edge) const {
+    UNROLL for (int i = 0; i < INNER / 2 && PICKED && !BY_KEY; ++i) {
+      const u32 bits = edge.picked[i / 2 % 2][i / 16] >> own_column(0);
+      s.x[i] = bits >> (i % 16 / 4 * 8 + i % 2) & 1 ? s.x[i] : minus_infinity();
+    }
+    if (PICKED && BY_KEY) {
+      const u32 first_key = warp() % 2 * 16;
+      const u32 of_lane = (edge.picked[0][0] >> first_key & 0xffff) | edge.picked[1][0] >> first_key << 16;
+      UNROLL for (int eight = 0; eight < INNER / 8; ++eight) {
+        const u32 bits = from_lane(of_lane, 4 * eight + lane() % 4) >> lane() / 4;
+        UNROLL for (int i = 0; i < 4; ++i) {
+          float& x = s.x[4 * eight + i];
+          x = bits >> (i % 2 * 16 + i / 2 * 8) & 1 ? x : minus_infinity();
+        }
+      }
+    }
     if (edge.cuts_rows) {
       UNROLL for (int lower = 0; lower < 2; ++lower) {
         const Range own = seen(common, lower);

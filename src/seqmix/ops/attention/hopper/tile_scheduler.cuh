@@ -151,7 +151,7 @@ struct BlockRange {
   // while the L2 cache holds them.
   DEVICE BlockRange(const Common& common, const WorkTile& work, int ticket) {
     const Range seen = work.mask.block_range(common, work.first);
-    const int alignment = BY_KEY || common.blocks ? INNER : PAGED ? INNER / PAGE_RUNS : 1;
+    const int alignment = BY_KEY || PICKED || common.blocks ? INNER : PAGED ? INNER / PAGE_RUNS : 1;
     const int begin = seen.first / alignment * alignment;
     const int tiles = seen.first < seen.end ? (seen.end - begin + INNER - 1) / INNER : 0;
     const bool down = BY_KEY && (common.wave == 0 || ticket / common.wave % 2 == 0);
@@ -236,6 +236,12 @@ DEVICE void describe_inner_tile(const Common& common, WorkTile& work, int head, 
     record.rows = mask.inner.length - token;
     if (DROPOUT) record.dropout = DropoutKeys::of(common, mask.sequence, head);
     if (BY_KEY) record.entry = head * common.query_tile_ids + mask.query_tile_id + token / 64;
+  }
+  if (PICKED && lane() < OUTER * INNER / 1024) {  // the bits of 32 queries and 32 keys fill a line of the L1 cache
+    constexpr int RUNS = (BY_KEY ? INNER : OUTER) / 32;
+    const int query = (BY_KEY ? token : work.first) + lane() % RUNS * 32,
+              key = (BY_KEY ? work.first : token) + lane() / RUNS * 32;
+    prefetch_line(common.picked_keys(mask.query_tile_id + query / 64, head, key)->of + query % 64);
   }
   if (PAGED) {
     list_pages(common.cache, mask, token, record);

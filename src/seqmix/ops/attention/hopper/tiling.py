@@ -85,8 +85,8 @@ def forward(key_size: int, value_size: int, aligned: bool, far: bool, softcap: b
     """
     if halves := _halves(key_size, value_size):
         keys, values = map(_kibibytes, halves)
-        inboxes, choices = 4 * _BOX, (64, 32) if aligned else (80, 64, 48)  # for 64 keys
-        inner = next(n for n in choices if 2 * keys + (2 * (keys + values) + inboxes) * n / 64 <= _ROOM)
+        inboxes, widths = 4 * _BOX, (64, 32) if aligned else (80, 64, 48)  # for 64 keys
+        inner = next(n for n in widths if 2 * keys + (2 * (keys + values) + inboxes) * n / 64 <= _ROOM)
         return Forward(inner=inner, holds_queries=False, cluster=2)
     # Three consumers share each tile of keys. That also helps where heads start within a sector, and so load slowly.
     size = max(key_size, value_size)

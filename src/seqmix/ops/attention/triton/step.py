@@ -10,7 +10,7 @@ import triton.language as tl
 
 from seqmix.ops.attention.masks import UNLIMITED
 from seqmix.ops.attention.problem import Step
-from seqmix.ops.attention.triton import parts, step_config
+from seqmix.ops.attention.triton import gathered, parts, step_config
 from seqmix.runtime import sequences
 from seqmix.runtime.plans.buffers import Array
 from seqmix.runtime.plans.plan import Arguments, Plan
@@ -21,7 +21,7 @@ from seqmix.runtime.triton.rows import readable
 from seqmix.runtime.triton.sequences import layout_arguments, locate, span
 from seqmix.softmax.triton import kv_cache, online, scores
 from seqmix.softmax.triton.combine import combine_splits, partial_row
-from seqmix.softmax.triton.kv_cache import TABLE_SIZES, rows_at
+from seqmix.softmax.triton.kv_cache import TABLE_SIZES
 
 
 @triton.jit
@@ -35,64 +35,24 @@ def _real(
 
 
 @triton.jit
-def _load_parts(
-    x: tl.tensor, strides: tl.tuple, outer: tl.tensor, token: tl.tensor, head: tl.tensor, exists: tl.tensor,
-    cfg: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    """Queries or keys, as a tile in the sense of parts.py."""
-    tile = ()
-    for i in tl.static_range(2 if cfg.second_part else 1):
-        at = rows_at(x, strides, outer, token, head, cfg.second_part if i else cfg.first_part)
-        inside = tl.arange(0, cfg.second_part if i else cfg.first_part)[None, :] < cfg.key_size - i * cfg.first_part
-        tile += (tl.load(at + i * cfg.first_part * tl.cast(strides[3], tl.int64), exists & inside, other=0),)
-    return tile
-
-
-@triton.jit
-def _in_float16(q: tl.tuple) -> tl.tuple:
-    """Each row divided by a power of two, and those powers."""
-    largest = tl.max(tl.abs(q[0].to(tl.float32)), 1)
-    if len(q) > 1:
-        largest = tl.maximum(largest, tl.max(tl.abs(q[1].to(tl.float32)), 1))
-    powers, tile = tl.exp2(tl.floor(tl.log2(tl.maximum(largest, 1e-30))) - 13)[:, None], ()
-    for i in tl.static_range(len(q)):
-        tile += ((q[i] * (1 / powers)).to(tl.float16),)
-    return tile, powers
-
-
-@triton.jit
-def _decoded(codes: tl.tuple, dtype: tl.constexpr, cfg: tl.constexpr) -> tl.tuple:
-    tile = ()
-    for i in tl.static_range(len(codes)):
-        tile += (kv_cache.decoded(codes[i], cfg.has_fp8).to(dtype) if cfg.quantized else codes[i],)
-    return tile
-
-
-@triton.jit
 def _attend_rows(
     q: tl.tuple, own: tl.tensor, keys: tl.tuple, source: tl.tuple, rule: tl.tuple, cfg: tl.constexpr
 ) -> tl.tuple:
     """The normalised output of the queries at the positions `own`, over a range of keys, and the lse in base 2."""
     begin, end = keys
-    k_cache, k_strides, v_cache, v_strides, table, key_mask, key_mask_strides, sequence, key_head = source
+    caches, table, key_mask, key_mask_strides, sequence, key_head = source
     score_inputs, scale, head, left, right = rule
     if cfg.quantized and q[0].dtype == tl.bfloat16:  # keys reach float16 in one instruction, so q goes there too
-        q, q_scale = _in_float16(q)
+        q, q_scale = gathered.in_float16(q)
         scale *= q_scale
     own_scores = scores.of_head(score_inputs, scale, sequence, head, cfg)
-    in_value = tl.arange(0, cfg.values)[None, :] < cfg.value_size
     row_max, row_sum = tl.full([cfg.rows], float("-inf"), tl.float32), tl.zeros([cfg.rows], tl.float32)
     out = tl.zeros([cfg.rows, cfg.values], tl.float32)
     for first in range(begin, end, cfg.inner):
         position = first + tl.arange(0, cfg.inner)
         page, within, exists = kv_cache.find(table, sequence, position[:, None], end, cfg)
         exists = _real(key_mask, key_mask_strides, sequence, position[:, None], exists)
-        k = _decoded(_load_parts(k_cache, k_strides, page, within, key_head, exists, cfg), q[0].dtype, cfg)
-        if cfg.shared and cfg.values == cfg.first_part:
-            v = k[0]
-        else:
-            v = tl.load(rows_at(v_cache, v_strides, page, within, key_head, cfg.values), exists & in_value, other=0)
-            v = _decoded((v,), q[0].dtype, cfg)[0]
+        k, v = gathered.load_keys(caches, page, within, key_head, exists, q[0].dtype, cfg)
         products, ahead = parts.pair_products(q, k, cfg), position[None, :] - own
         s, _ = scores.score(products, own_scores, own - first, tl.arange(0, cfg.inner)[None, :], cfg)
         _, _, visible = kv_cache.find(table, sequence, position[None, :], end, cfg)
@@ -134,7 +94,7 @@ def _attend(
     length, fits = kv_cache.extent(table, lengths, sequence, new)
     keys, key_head = tl.where(fits, length + new, 0), (first_head // group).to(tl.int64)
     first_key = 0 if starts is None else tl.minimum(tl.maximum(tl.load(starts + sequence), 0), keys).to(tl.int32)
-    source = k_cache, k_cache_strides, v_cache, v_cache_strides, table, key_mask, key_mask_strides, sequence, key_head
+    source = (k_cache, k_cache_strides, v_cache, v_cache_strides), table, key_mask, key_mask_strides, sequence, key_head
     scale = score_inputs.scale * kv_cache.load_scale(k_scale, k_scale_stride, k_factor, key_head)
 
     rows = tl.where((queries <= most_short) == cfg.short, queries * members, 0)
@@ -146,7 +106,7 @@ def _attend(
         share = tl.cdiv(tl.maximum(end - begin, 0), splits * cfg.inner) * cfg.inner
         key_range = begin + split * share, tl.minimum(begin + (split + 1) * share, end)
 
-        q_tile = _load_parts(q, q_strides, batch, start + query, head, row < rows, cfg)
+        q_tile = gathered.load_parts(q, q_strides, batch, start + query, head, row < rows, cfg)
         rule = score_inputs, scale, head, left, right
         mean, logs = _attend_rows(q_tile, keys - queries + query, key_range, source, rule, cfg)
         mean *= kv_cache.load_scale(v_scale, v_scale_stride, v_factor, key_head)

@@ -65,11 +65,17 @@ template <class Layout>
 DEVICE Layout& shared_memory() {
   return *reinterpret_cast<Layout*>(dynamic_shared);
 }
+DEVICE void shared_increment(int* counter) { atomicAdd(counter, 1); }
 DEVICE u32 address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
 
 // ---- Numbers
 
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
+DEVICE u32 as_bits(float x) { return __float_as_uint(x); }
+DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -17,6 +17,18 @@ template <class T>
 DEVICE T* pointer_from_lane(T* x, int lane) {
   return reinterpret_cast<T*>(wide_from_lane(reinterpret_cast<i64>(x), lane));
 }
+template <class T>
+DEVICE T warp_sum(T x) {
+  UNROLL for (int lanes = 1; lanes < 32; lanes *= 2)
+    x += shuffle_xor(x, lanes);
+  return x;
+}
+template <class T>
+DEVICE T warp_max(T x) {
+  UNROLL for (int lanes = 1; lanes < 32; lanes *= 2)
+    x = max(x, shuffle_xor(x, lanes));
+  return x;
+}
 
 // The hardware's 16 named barriers. Warpgroup n has WARPGROUP_BARRIERS + n, and a kernel's own start at OWN_BARRIERS.
 constexpr int BLOCK_BARRIER = 0;
@@ -45,4 +57,16 @@ struct RegisterBudget {
   DEVICE static bool is_producer() { return warpgroup() == CONSUMER_WARPGROUPS; }
   DEVICE static void become_producer() { setmaxnreg_dec<PER_PRODUCER>(); }
   DEVICE static void become_consumer() { setmaxnreg_inc<PER_CONSUMER>(); }
+};
+
+// Ping-pong scheduling: the warpgroups issue their GEMMs in turn, so that one's arithmetic overlaps another's GEMMs.
+template <int CONSUMERS>
+struct PingPong {
+  const int wg;
+
+  DEVICE explicit PingPong(int wg) : wg(wg) {
+    if (wg == CONSUMERS - 1) pass_turn();
+  }
+  DEVICE void wait_turn() const { named_barrier_sync(OWN_BARRIERS + wg, 2 * WARPGROUP); }
+  DEVICE void pass_turn() const { named_barrier_arrive(OWN_BARRIERS + (wg + 1) % CONSUMERS, 2 * WARPGROUP); }
 };

@@ -128,11 +128,6 @@ DEVICE float quad_max(float x) {
   x = fmaxf(x, shuffle_xor(x, 1));
   return fmaxf(x, shuffle_xor(x, 2));
 }
-DEVICE float warp_sum(float x) {
-  UNROLL for (int lanes = 1; lanes < 32; lanes *= 2)
-    x += shuffle_xor(x, lanes);
-  return x;
-}
 // Into `sums` [64], from this thread's shares of its two rows.
 DEVICE void store_row_sums(float* sums, const float (&rows)[2]) {
   UNROLL for (int i = 0; i < 2; ++i) {

@@ -17,8 +17,8 @@ struct SoftmaxWarpgroup {
   GatherShared& shared;
   int iter = 0, number = 0;
   ScoreOptions scores;
-  Fragments<FORMAT, FIRST_WIDTH> q;
-  Fragments<FORMAT, 64> q_others;
+  Fragments<FORMAT, HALF> q;
+  Fragments<FORMAT, 64 * OTHER_SLABS> q_others;
   OnlineSoftmax softmax;
 
   DEVICE Holds wait_stage() const {
@@ -37,9 +37,11 @@ struct SoftmaxWarpgroup {
   }
 
   DEVICE void begin_work_tile(const WorkTile& work) {
-    q = load_rows<FORMAT>(*reinterpret_cast<const Tile<64, FIRST_WIDTH>*>(shared.late(iter)));
-    if (OTHER_WIDTH > 0) q_others = load<false, FORMAT>(shared.late(iter)[HALF_SLABS]);
-    scores = QUANTIZED ? results.scores.times(results.k_scale.of(work.head / results.group)) : results.scores;
+    if (SHARES_VALUES) q = load_rows<FORMAT>(*reinterpret_cast<const Tile<64, HALF>*>(shared.late(iter)));
+    if (OTHER_WIDTH > 0)
+      q_others =
+          load_rows<FORMAT>(*reinterpret_cast<const Tile<64, 64 * OTHER_SLABS>*>(shared.late(iter) + HALF_SLABS));
+    scores = QUANTIZED ? results.scores.times(results.k_scale.of(work.key_head)) : results.scores;
     softmax.reset(minus_infinity());
     const bool has_sinks = warp_uniform(work.has_sinks);
     UNROLL for (int lower = 0; lower < 2; ++lower) {
@@ -60,7 +62,7 @@ struct SoftmaxWarpgroup {
     fence_async_proxy();  // for the writes of cp.async
     wgmma_fence();
     append_qk<FIRST_WIDTH>(s, OVERWRITE, q, shared.late(iter));
-    append_qk<OTHER_WIDTH>(s, ADD, q_others, shared.late(iter) + HALF_SLABS);
+    append_qk<OTHER_WIDTH>(s, SHARES_VALUES ? ADD : OVERWRITE, q_others, shared.late(iter) + HALF_SLABS);
     gemm_append<SECOND_WIDTH, FORMAT>(s, ADD, k_major(shared.early_queries()), k_major(shared.early(key_tile)));
     wgmma_commit();
   }
@@ -110,7 +112,7 @@ struct SoftmaxWarpgroup {
   // Stores the lse, and tells the value warpgroups where O goes.
   DEVICE void end_work_tile(const WorkTile& work) const {
     Handoff& handoff = shared.handoff(iter);
-    const float v_scale = QUANTIZED ? results.v_scale.of(work.head / results.group) : 1;
+    const float v_scale = QUANTIZED ? results.v_scale.of(work.key_head) : 1;
     float factors[2];
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       const float sum = quad_sum(softmax.row_sum[lower]), lse = softmax.row_max[lower] + fast_log2(sum);

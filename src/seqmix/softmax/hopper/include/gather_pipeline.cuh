@@ -1,33 +1,27 @@
 // The pipeline of the forward kernels that gather their keys, and its producer warpgroup.
 //
-// One stream of stages brings a work tile's queries, then its keys 64 at a time, then the next work tile's queries. The
-// values are the keys' first V_SIZE channels. A stage's channels lie in two buffers:
+// One stream of stages brings a work tile's queries, then its keys 64 at a time, then the next work tile's queries. A
+// stage's channels lie in two buffers:
 //
 //   early    the second half of the values, whose P V runs as soon as P is there
-//   late     the first half, whose P V runs an iteration later, and one slab for the other channels and then for P
+//   late     the first half, whose P V runs an iteration later, and then the other channels, which P replaces
 //
-// So fewer early buffers are needed. Q's late channels pass through a late buffer to registers, and its early channels
-// have a buffer of their own.
+// So fewer early buffers are needed. If SHARES_VALUES, the values are the keys' first channels, and else all of a key's
+// channels are others. Q's late channels pass through a late buffer to registers, and its early ones have a buffer of
+// their own.
 #pragma once
 #include "gather_results.cuh"
+#include "rows.cuh"
 
 constexpr int HALF = 64 * HALF_SLABS;  // channels
 constexpr int clamped(int x, int most) { return x < 0 ? 0 : x < most ? x : most; }
 // The channels of the three runs, as products see them.
 constexpr int QK_WIDTH = (QK_SIZE + 15) / 16 * 16;
-constexpr int FIRST_WIDTH = clamped(QK_WIDTH, HALF), SECOND_WIDTH = clamped(QK_WIDTH - HALF, HALF);
-constexpr int OTHER_WIDTH = clamped(QK_WIDTH - 2 * HALF, 64);
-static_assert(V_SIZE <= 2 * HALF && QK_SIZE <= 2 * HALF + 64 && V_SIZE <= QK_SIZE && V_SIZE % 8 == 0);
+constexpr int OTHER_FIRST = SHARES_VALUES ? 2 * HALF : 0, OTHER_WIDTH = clamped(QK_WIDTH - OTHER_FIRST, QK_WIDTH);
+constexpr int FIRST_WIDTH = clamped(QK_WIDTH - OTHER_WIDTH, HALF), SECOND_WIDTH = QK_WIDTH - OTHER_WIDTH - FIRST_WIDTH;
+static_assert(V_SIZE <= 2 * HALF && OTHER_WIDTH <= 64 * OTHER_SLABS && FIRST_WIDTH + OTHER_WIDTH <= 320);
+static_assert(V_SIZE % (QUANTIZED && !SHARES_VALUES ? 16 : 8) == 0);
 static_assert(QK_SIZE % (QUANTIZED ? 16 : 8) == 0, "rows are copied 16 bytes at a time");
-
-// A tensor [batch, time, heads, channels] with contiguous channels. Strides are in bytes.
-struct Rows {
-  FIELDS_OF_Rows;
-
-  DEVICE const char* at(int batch, int token, int head) const {
-    return data + batch * batch_stride + token * token_stride + head * head_stride;
-  }
-};
 
 enum Holds : u32 { KEYS, QUERIES, NOTHING };  // which ends the stream
 
@@ -49,9 +43,9 @@ struct Handoff {
 
 struct GatherShared {
   // These three are boxes. Declared as such, their alignment would pad this structure.
-  Vector late_buffers[STAGES][(HALF_SLABS + 1) * BOX_BYTES / 16];
+  Vector late_buffers[STAGES][(HALF_SLABS + OTHER_SLABS) * BOX_BYTES / 16];
   Vector early_buffers[EARLY_STAGES][HALF_SLABS * BOX_BYTES / 16];
-  Vector query_buffer[HALF_SLABS * BOX_BYTES / 16];
+  Vector query_buffer[SHARES_VALUES ? HALF_SLABS * BOX_BYTES / 16 : 1];
   StageRecord records[STAGES];
   Handoff handoffs[STAGES];
   WorkTile work_tiles[STAGES + 1];
@@ -79,8 +73,7 @@ struct GatherShared {
   DEVICE WorkTile& work_tile(int number) { return work_tiles[u32(number) % (STAGES + 1)]; }
 };
 
-// Each warp of the producer warpgroup fills 16 rows of every stage, with cp.async. A lane brings the address of row
-// `own_row()`, or null for a row of zeros.
+// Each warp of the producer warpgroup fills 16 rows of every stage, with cp.async. A lane brings row `own_row()`.
 struct Gatherer {
   static constexpr int KEY_BYTES = QUANTIZED ? 1 : 2;  // of an element
   GatherShared& shared;
@@ -88,23 +81,25 @@ struct Gatherer {
 
   DEVICE static int own_row() { return 16 * warp() + lane() % 16; }
 
-  // Copies a run of WIDTH channels from FIRST on, to the place `to` of this lane's vector in the run's first slab.
-  // Elements of one byte land in every other slab.
-  template <int BYTES, int FIRST, int WIDTH>
+  // Copies a run of WIDTH channels from FIRST on, of rows with SIZE channels, to `to` in the run's first slab. Elements
+  // of one byte land in every other slab.
+  template <int BYTES, int SIZE, int FIRST, int WIDTH>
   DEVICE static void copy_run(u32 to, const char* row) {
-    constexpr int END = BYTES * clamped(QK_SIZE - FIRST, WIDTH);
+    constexpr int END = BYTES * clamped(SIZE - FIRST, WIDTH);
     UNROLL for (int byte = 0; byte < BYTES * WIDTH; byte += 128) {
       const bool exists = row && (byte + 128 <= END || byte + 16 * int(lane() % 8) < END);
       cp_async(to + byte / (64 * BYTES) * BOX_BYTES, row + 16 * (lane() % 8) + BYTES * FIRST + byte, exists);
     }
   }
-  template <int BYTES, bool IS_LATE>
-  DEVICE static void copy(Box* buffer, const char* source) {
+  template <int BYTES, bool IS_LATE, bool HAS_VALUES = !SHARES_VALUES>
+  DEVICE static void copy(Box* buffer, Source source) {
     UNROLL for (u32 first = 0; first < 16; first += 4) {
-      const char* row = pointer_from_lane(source, first + lane() / 8);
+      const char* row = pointer_from_lane(source.key, first + lane() / 8);
       const u32 to = address_of(&buffer->at(16 * warp() + first + lane() / 8, lane() % 8));
-      copy_run<BYTES, IS_LATE ? 0 : HALF, IS_LATE ? FIRST_WIDTH : SECOND_WIDTH>(to, row);
-      if (IS_LATE) copy_run<BYTES, 2 * HALF, OTHER_WIDTH>(to + HALF_SLABS * BOX_BYTES, row);
+      copy_run<BYTES, QK_SIZE, IS_LATE ? 0 : HALF, IS_LATE ? FIRST_WIDTH : SECOND_WIDTH>(to, row);
+      if (IS_LATE) copy_run<BYTES, QK_SIZE, OTHER_FIRST, OTHER_WIDTH>(to + HALF_SLABS * BOX_BYTES, row);
+      if (HAS_VALUES)
+        copy_run<BYTES, V_SIZE, IS_LATE ? 0 : HALF, HALF>(to, pointer_from_lane(source.value, first + lane() / 8));
     }
   }
   template <int DEPTH>
@@ -134,7 +129,7 @@ struct Gatherer {
   DEVICE static void widen(Box* buffer) {
     NO_UNROLL for (u32 first = 0; first < 4; ++first) {
       const u32 row = 16 * warp() + first + lane() / 8 * 4;  // neighbouring groups of lanes read different banks
-      widen_run<IS_LATE ? FIRST_WIDTH : SECOND_WIDTH>(buffer, row);
+      widen_run<!SHARES_VALUES ? HALF : IS_LATE ? FIRST_WIDTH : SECOND_WIDTH>(buffer, row);
       if (IS_LATE) widen_run<OTHER_WIDTH>(buffer + HALF_SLABS, row);
     }
     fence_async_proxy();
@@ -148,23 +143,28 @@ struct Gatherer {
       shared.work_tile(number) = work;
       shared.record(iter).holds = QUERIES;
     }
-    copy<2, true>(shared.late(iter), source);
+    copy<2, true, false>(shared.late(iter), {source});
     commit(shared.late_pipeline, iter++);
     shared.query_pipeline.producer_acquire(number);
-    copy<2, false>(shared.early_queries(), source);
+    copy<2, false, false>(shared.early_queries(), {source});
     commit(shared.query_pipeline, number++);
   }
 
-  DEVICE static void prefetch_key(const char* source) {
-    UNROLL for (int byte = 0; byte < KEY_BYTES * QK_SIZE && PREFETCHES; byte += 256) {
+  template <int BYTES>
+  DEVICE static void prefetch_row(const char* row) {
+    UNROLL for (int byte = 0; byte < BYTES; byte += 256) {
       const int own = byte + 128 * (lane() / 16);
-      if (source && own < KEY_BYTES * QK_SIZE) prefetch_l2(source + own);
+      if (row && own < BYTES) prefetch_l2(row + own);
     }
   }
+  DEVICE static void prefetch_key(Source source) {
+    if (PREFETCHES) prefetch_row<KEY_BYTES * QK_SIZE>(source.key);
+    if (PREFETCHES && !SHARES_VALUES) prefetch_row<KEY_BYTES * V_SIZE>(source.value);
+  }
   // `flags` are those of `StageRecord`. The `next` stage's row is prefetched.
-  DEVICE void load_keys(const char* source, u32 flags, int token, const char* next) {
+  DEVICE void load_keys(Source source, u32 flags, int token, Source next) {
     const int key_tile = iter - number;
-    flags |= ballot(source) & StageRecord::ALL_LIVE;
+    flags |= ballot(source.key) & StageRecord::ALL_LIVE;
     shared.late_pipeline.producer_acquire(iter);
     if (lane() == 0) shared.record(iter).flags.words[warp()] = flags;
     if (leads_warpgroup()) {

@@ -14,10 +14,11 @@ struct Scale {
 };
 
 struct WorkTile {
-  int batch, token, head;  // of row 0 of its sequence and key head
-  int first_row, rows;     // from there. Row r is the query r / group of the head r % group.
-  int position;            // of that sequence's first query among its keys
-  int piece;               // -1, or if its keys are split, its index among the partial results
+  int batch, token, head;  // of row 0
+  int key_head;
+  int first_row, rows;  // from there. Row r is the query r / group of the head r % group.
+  int position;         // of that sequence's first query among its keys
+  int piece;            // -1, or if its keys are split, its index among the partial results
   bool has_sinks, is_valid;
 };
 

@@ -48,15 +48,3 @@ struct OnlineSoftmax {
     row_sum[lower] += sum.x + sum.y;
   }
 };
-
-// Ping-pong scheduling: the warpgroups issue their GEMMs in turn, so that one's softmax overlaps another's GEMMs.
-template <int CONSUMERS>
-struct PingPong {
-  const int wg;
-
-  DEVICE explicit PingPong(int wg) : wg(wg) {
-    if (wg == CONSUMERS - 1) pass_turn();
-  }
-  DEVICE void wait_turn() const { named_barrier_sync(OWN_BARRIERS + wg, 2 * WARPGROUP); }
-  DEVICE void pass_turn() const { named_barrier_arrive(OWN_BARRIERS + (wg + 1) % CONSUMERS, 2 * WARPGROUP); }
-};

@@ -1,0 +1,1 @@
+"""The loss that trains an indexer."""

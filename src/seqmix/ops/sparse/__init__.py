@@ -1,0 +1,1 @@
+"""Attention to the keys that each query has picked."""

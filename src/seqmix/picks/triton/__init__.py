@@ -1,0 +1,1 @@
+"""The Triton kernels and helpers that the operators of indexed attention share."""
