@@ -237,12 +237,13 @@ def test_results_may_be_changed_in_place(target, operator, heads):
 def test_export_with_a_length_that_has_no_bound(target, operator):
     case, other = sample(operator, target, 20), sample(operator, target, 90)
     names = [name for name, x in case.floats.items() if x.dim() > 2 and name != "initial_state"]
+    names += ["indices"] * ("indices" in case.arguments)
 
     class Model(torch.nn.Module):
         def forward(self, tensors):
             return case(**dict(zip(names, tensors)))[0]
 
-    tensors, time = [case[name].requires_grad_() for name in names], torch.export.Dim("time")
+    tensors, time = [case[name].requires_grad_(name != "indices") for name in names], torch.export.Dim("time")
     program = torch.export.export(Model(), (tensors,), dynamic_shapes=([{1: time}] * len(names),))
     longer = [other[name] for name in names]
     target.close(program.module()(longer), Model()(longer))

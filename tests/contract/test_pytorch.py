@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import seqmix
 from seqmix.runtime.operator import Operator
-from seqmix.verify import compare
+from seqmix.verify import compare, registry
 from seqmix.verify.cases import Case, Maker
 from tests.support.samples import over_operators, sample
 from tests.support.targets import BF16, FP64, MAIN, ON_GPU, HopperMaker, over
@@ -26,6 +26,11 @@ def with_every_option(make, operator, length=20):
         options = dict(window=9, softcap=5.0, sinks=True, return_lse=True, scale=0.5)
         options |= dict(blocks=(128, 128)) if on_hopper else dict(blocks=(16, 16), alibi=True)
         return make.attention(1, (length, length), (2, 1), sizes, bounds=bounds, causal=True, **options)
+    if operator in ("sparse", "latent"):
+        options = dict(bounds=bounds, count=3, block=2, sinks=True, return_lse=True, latent=operator == "latent")
+        return make.sparse_attention(1, (length, length), (2, 1), sizes, **options)
+    if operator == "indexer":
+        return make.indexer_loss(1, length, (2, 1), 4, index_heads=2, index_size=4, count=3, bounds=bounds)
     if operator == "mamba":
         return make.linear_attention(1, length, (1, 2), sizes, gate="dt", skip="head", state=True, bounds=bounds)
     if operator == "scan":
@@ -41,7 +46,7 @@ def with_every_option(make, operator, length=20):
 
 
 over_all = pytest.mark.parametrize(
-    "operator", ["attention", "gated-delta", "kda", "mamba", "scan", "beta", "conv", "norm"]
+    "operator", ["attention", "sparse", "indexer", "gated-delta", "kda", "mamba", "scan", "beta", "conv", "norm"]
 )
 
 
@@ -75,8 +80,9 @@ def test_opcheck_on_dense_transposed_inputs(target, operator):
 @over_all
 def test_gradcheck(operator):
     case = with_every_option(Maker(FP64), operator, 9)
-    leaves = [x.requires_grad_() for x in case.floats.values()]
-    assert torch.autograd.gradcheck(lambda *xs: case(**dict(zip(case.floats, xs))), leaves, fast_mode=True)
+    names = [name for name in case.floats if name not in registry.entry(case.operator).constants]
+    leaves = [case[name].requires_grad_() for name in names]
+    assert torch.autograd.gradcheck(lambda *xs: case(**dict(zip(names, xs))), leaves, fast_mode=True)
 
 
 @over(MAIN)
@@ -91,6 +97,28 @@ def test_compiles_whole_and_once(target, operator):
             got = compare.evaluate(case, compiled)
         for name, want in compare.evaluate(case).items():
             target.close(got[name], want)
+
+
+@over(MAIN)
+def test_a_view_of_the_keys_compiles(target):
+    torch.compiler.reset()
+    case = with_every_option(target.make, "latent").with_(backend=target.backend)
+    others = {name: x for name, x in case.arguments.items() if name not in ("q", "k", "v", "sinks")}
+
+    def model(q, k, sinks, **unused):
+        return seqmix.sparse_attention(q, k, k[..., : case["v"].shape[3]], sinks=sinks, **others)
+
+    got = compare.evaluate(case, torch.compile(model, fullgraph=True, backend="aot_eager"))
+    for name, want in compare.expected(case).items():
+        target.close(got[name], want)
+
+
+def test_a_graph_does_not_rely_on_its_inputs_being_views_of_each_other():
+    torch.compiler.reset()
+    case, compiled = with_every_option(Maker(), "latent"), torch.compile(seqmix.sparse_attention, backend="aot_eager")
+    compiled(**case.arguments)
+    apart = case.with_(v=torch.randn_like(case["k"])[..., : case["v"].shape[3]])
+    torch.testing.assert_close(compiled(**apart.arguments), apart())
 
 
 @over([MAIN[0], *ON_GPU])

@@ -2,8 +2,16 @@
 
 import pytest
 
+
+def first_block(make, batch, n, bounds=None, **more):
+    """Sparse attention with the only picks that are in range whatever the boundaries."""
+    case = make.sparse_attention(batch, (n, n), count=1, block=96, return_lse=True, **more)
+    return case.with_(indices=case["indices"] * 0, cu_seqlens=make.boundaries(bounds))
+
+
 SAMPLES = {
     "attention": lambda make, batch, n, **more: make.attention(batch, (n, n), causal=True, return_lse=True, **more),
+    "sparse": first_block,
     "gated-delta": lambda make, batch, n, **more: make.delta_rule(batch, n, state=True, normalize_qk=False, **more),
     "kda": lambda make, batch, n, **more: make.delta_rule(
         batch, n, gate="channel", state=True, normalize_qk=False, **more

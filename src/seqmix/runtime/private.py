@@ -207,7 +207,10 @@ _VIEW_NODES = ("Alias", "AsStrided", "Permute", "Select", "Slice", "Split", "Squ
 
 
 def is_first_channels(part: Tensor, whole: Tensor) -> bool:
-    """Whether `part` is `whole[..., :n]`, also to autograd, so that its gradient may go to `whole` instead."""
+    """Whether `part` is `whole[..., :n]`, also to autograd, so that its gradient may go to `whole` instead.
+
+    Dynamo cannot trace this.
+    """
     if part is whole:
         return True
     root = whole if whole._base is None else whole._base
@@ -217,7 +220,7 @@ def is_first_channels(part: Tensor, whole: Tensor) -> bool:
         return False
     if part.storage_offset() != whole.storage_offset() or part.requires_grad != whole.requires_grad:
         return False
-    if torch.compiler.is_compiling() or not (part.requires_grad and torch.is_grad_enabled()):
+    if not (part.requires_grad and torch.is_grad_enabled()):
         return True
     is_watched = part.retains_grad or bool(part._backward_hooks)
     return not is_watched and _is_plain_view(part, root) and _is_plain_view(whole, root)

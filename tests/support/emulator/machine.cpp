@@ -376,6 +376,9 @@ void tma_load(u32 to, const TensorMap& map, Position at, u32 barrier) {
   defer_load(to, box_bytes(map), barrier,
              [=] { each_element(map, at, to, [](auto& near, auto* far) { near = far ? *far : 0; }); });
 }
+void tma_multicast(u32 to, const TensorMap& map, Position at, u32 barrier) {
+  for (u32 rank : {0, 1}) in_cta_of(remote_address(barrier, rank), [&](u32 own) { tma_load(to, map, at, own); });
+}
 void tma_store(const TensorMap& map, Position at, u32 from) {
   defer_store(from, box_bytes(map), [=] {
     each_element(map, at, from, [](auto& near, auto* far) {

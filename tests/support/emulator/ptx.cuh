@@ -126,6 +126,7 @@ void cp_async_wait();
 inline void prefetch_l2(const void*) {}
 
 void tma_load(u32 to, const TensorMap& map, Position at, u32 barrier);
+void tma_multicast(u32 to, const TensorMap& map, Position at, u32 barrier);
 inline void tma_prefetch(const TensorMap&, Position) {}
 void tma_store(const TensorMap& map, Position at, u32 from);
 void tma_reduce_add(const TensorMap& map, Position at, u32 from);

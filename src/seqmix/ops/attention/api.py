@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from seqmix.ops.attention.block_mask import BlockMask
@@ -94,7 +95,7 @@ def checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor
     """After autocast, under which values that are the keys' first channels stay so."""
     given_k, given_v = k, v
     q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
-    if k is not given_k and private.is_first_channels(given_v, given_k):
+    if k is not given_k and not torch.compiler.is_compiling() and private.is_first_channels(given_v, given_k):
         v = k[..., : v.shape[3]]
     (batch, _, heads, size), (key_batch, keys, key_heads, key_size), (*of_values, value_size) = (
         q.shape,

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from seqmix.ops.attention.api import checked_qkv
 from seqmix.ops.attention.step_api import check_cache
-from seqmix.ops.sparse.ops import OPERATOR, STEP
+from seqmix.ops.sparse.ops import OPERATOR, STEP, own_values
 from seqmix.ops.sparse.problem import Problem, Step
 from seqmix.picks import indexer, listing, spans
-from seqmix.runtime import backends, checks, private, sequences
+from seqmix.runtime import backends, checks, sequences
 from seqmix.softmax.kv_cache import KVCache
 from seqmix.softmax.scores import Scores
 
@@ -64,7 +64,7 @@ def sparse_attention(
     scores = Scores(scale=scale, sinks=sinks)
     scores.check(q, sequences.count(q.shape[0], cu_seqlens))
     problem = Problem(
-        q=q, k=k, v=None if private.is_first_channels(v, k) else v, value_size=v.shape[3], indices=indices, block=block,
+        q=q, k=k, v=own_values(k, v), value_size=v.shape[3], indices=indices, block=block,
         causal=bool(causal), scores=scores, cu_seqlens=cu_seqlens, cu_seqlens_k=cu_seqlens_k, key_ranges=key_ranges,
         deterministic=checks.deterministic(deterministic), backend=backends.requested(backend),
     )  # fmt: skip

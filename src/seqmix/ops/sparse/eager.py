@@ -74,8 +74,8 @@ def step(p: Step, out: Tensor, lse: Tensor) -> None:
 @without_autocast
 def backward(p: Problem, kept: Sequence[Tensor], grads: Gradients[Tensor]) -> dict[str, Tensor]:
     found = {"q": p.new_gradient("q"), "k": p.k.new_zeros(p.k.shape, dtype=wide(p.q))}
-    if p.v is not None:
-        found["v"] = p.v.new_zeros(p.v.shape, dtype=wide(p.q))
+    if p.has_own_values:
+        found["v"] = p.k.new_zeros(p.values.shape, dtype=wide(p.q))
     row_sums = torch.zeros_like(kept[1])
     for part in _parts(p):
         d_out = grads[0][part.at].to(part.q.dtype)

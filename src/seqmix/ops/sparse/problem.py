@@ -60,7 +60,7 @@ class Queries(protocols.Problem):
 @dataclass(kw_only=True, eq=False)
 class Problem(Queries):
     k: Tensor
-    v: Tensor | None  # None if the values are the keys' first channels, whose gradient then includes theirs
+    v: Tensor | None  # see `has_own_values`
     value_size: int
     cu_seqlens_k: Tensor | None  # given whenever cu_seqlens is
     key_ranges: Tensor | None
@@ -72,7 +72,14 @@ class Problem(Queries):
 
     @property
     def values(self) -> Tensor:
-        return self.k.as_strided((*self.k.shape[:3], self.value_size), self.k.stride()) if self.v is None else self.v
+        if self.v is not None and self.has_own_values:
+            return self.v
+        return self.k.as_strided((*self.k.shape[:3], self.value_size), self.k.stride())
+
+    @property
+    def has_own_values(self) -> bool:
+        """Otherwise they are the keys' first channels, whose gradient then includes theirs."""
+        return self.v is not None and self.v.dtype.is_floating_point
 
     @property
     def layout(self) -> KeyLayout:

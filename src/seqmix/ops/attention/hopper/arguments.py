@@ -20,7 +20,7 @@ def result(x: Array) -> Arguments:
 def launch_forward(
     plan: Plan, p: Problem, variant: Variant, tiles: tiling.Tiles, common: Arguments, out: Array, lse: Array
 ) -> None:
-    key_rows = variant.page_rows or tiles.inner
+    key_rows = variant.page_rows or tiles.inner // (1 + tiles.multicasts)
     plan.launch(
         kernel(variant, tiles), common["clusters"] * tiles.cluster, q=InRows(for_tma(plan, p.q), min(tiles.outer, 64)),
         k=InRows(for_tma(plan, p.k), key_rows), v=InRows(for_tma(plan, p.v), key_rows), out=result(out), lse=lse,

@@ -9,9 +9,10 @@
 // The channels of one CTA. Heads above 256 are SPLIT between the two CTAs of a cluster, which run the same work tiles,
 // and add up their partial products Q K^T and dO V^T. Products sum 16 terms at a time. TMA fills what lies past a
 // head's last channel with zeros.
-constexpr bool SPLIT = CLUSTER > 1;
-constexpr int QK_WIDTH = (QK_SIZE + 16 * CLUSTER - 1) / (16 * CLUSTER) * 16;
-constexpr int V_WIDTH = (V_SIZE + 16 * CLUSTER - 1) / (16 * CLUSTER) * 16;
+constexpr bool SPLIT = CLUSTER > 1 && !MULTICASTS;
+constexpr int PARTS = SPLIT ? CLUSTER : 1;
+constexpr int QK_WIDTH = (QK_SIZE + 16 * PARTS - 1) / (16 * PARTS) * 16;
+constexpr int V_WIDTH = (V_SIZE + 16 * PARTS - 1) / (16 * PARTS) * 16;
 template <int WIDTH>
 DEVICE Position own_part(Position at) {
   return {at.batch, at.token, at.head, SPLIT ? int(cluster_rank()) * WIDTH : at.channel};

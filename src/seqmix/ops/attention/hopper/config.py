@@ -80,7 +80,7 @@ def _forward_is_slower(p: Problem) -> bool:
 def _backward_is_slower(p: Problem) -> bool:
     """Triton's narrower tiles fill an idle GPU better, and waste less on very short sequences."""
     size, group = p.q.shape[3], p.q.shape[2] // p.k.shape[2]
-    if p.deterministic:
+    if p.deterministic or max(size, p.v.shape[3]) > 256:
         return False
     idle = _waves(p, True) <= (1 if size <= 64 else 0.5 if group > 1 else 0)
     return idle or _mean_length(p, p.k.shape[1]) <= 64

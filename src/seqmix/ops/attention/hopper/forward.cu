@@ -13,7 +13,7 @@ struct Arguments {
   FIELDS_OF_Arguments;
 };
 
-constexpr int CONSUMERS = OUTER * PACKED_HEADS / 64;
+constexpr int CONSUMERS = OUTER * PACKED_HEADS / 64 / (MULTICASTS ? 2 : 1);
 using Budget = RegisterBudget<CONSUMERS, PRODUCER_REGISTERS>;
 enum Role { SCHEDULES, LOADS_QUERIES, LOADS_KEYS, LOADS_VALUES };  // of the producer warpgroup's warps
 
@@ -49,9 +49,12 @@ struct Consumer {
   Fragments<FORMAT, INNER> weights;
   Accumulator<V_WIDTH> out;
 
+  DEVICE int own_first() const { return 64 * (wg + (MULTICASTS ? CONSUMERS * cluster_rank() : 0)); }
   // What to add to `own_row` for a token within the work tile, and to the work tile's head.
-  DEVICE int first_row() const { return PACKED_HEADS > 1 ? (64 * wg + 16 * warp()) % OUTER - 16 * warp() : 64 * wg; }
-  DEVICE int own_head() const { return PACKED_HEADS > 1 ? (64 * wg + 16 * warp()) / OUTER : 0; }
+  DEVICE int first_row() const {
+    return PACKED_HEADS > 1 ? (own_first() + 16 * warp()) % OUTER - 16 * warp() : own_first();
+  }
+  DEVICE int own_head() const { return PACKED_HEADS > 1 ? (own_first() + 16 * warp()) / OUTER : 0; }
 
   DEVICE void begin_work_tile() {
     shared.queries[wg].full.wait(number);
@@ -144,7 +147,7 @@ struct Consumer {
       const float row_sum = PAGED && work.mask.first_key < 0 ? as_float(~0u) : sum;  // NaN, for a bad length or page
       const int row = first_row() + own_row(lower);
       factors[lower] = row_sum == 0 ? 0 : common.keep_scale * fast_rcp(row_sum);
-      if (lane() % 4 == 0 && row < work.rows && cluster_rank() == 0)
+      if (lane() % 4 == 0 && row < work.rows && !(SPLIT && cluster_rank()))
         lse[row] = (softmax.row_max[lower] + fast_log2(row_sum)) * (1 / LOG2_E);
     }
   }

@@ -10,9 +10,11 @@ struct KVPipeline {
   struct Barriers {
     Pipeline<DEPTH> pipeline;
     MBarriers<1> landed;
+    MBarriers<2> peer_is_ready;  // if MULTICASTS
     DEVICE void init(int consumer_warps) {
       pipeline.init(consumer_warps);
       landed.init(1);
+      if (MULTICASTS) peer_is_ready.init(1);
     }
   };
   Keys (&tiles)[DEPTH];
@@ -27,6 +29,14 @@ struct KVPipeline {
       const Position at = {record.pages[run], record.places[run], record.at.head, 0};
       x.load(keys, own_part<CHANNELS>(at), mbarrier, run * PAGE_ROWS);
     }
+  }
+
+  // Each CTA of the cluster loads half of the tile's rows for both.
+  DEVICE static void multicast(const Tensor& x, Keys& keys, Position at, u32 mbarrier) {
+    const int first_row = cluster_rank() * INNER / 2;
+    UNROLL for (int i = 0; i < Keys::SLABS; ++i)
+      tma_multicast(address_of(keys.slabs[i].vectors[first_row]), x.map,
+                    {at.batch, at.token + first_row, at.head, 64 * i}, mbarrier);
   }
 
   // The main loop of the pipeline's producer warp. Rows need no clearing if they only meet masked scores. The pipeline
@@ -45,7 +55,12 @@ struct KVPipeline {
         const InnerTile& record = scheduler.wait_inner_tile(iter);
         Keys& keys = tiles[u32(iter) % DEPTH];
         const bool ragged = clears && (HAS_DEAD_KEYS ? record.partial : common.packed() && record.rows < INNER);
+        if (MULTICASTS) {
+          if (lane() == 0) mbarrier_arrive_remote(remote_address(barriers.peer_is_ready.at(iter), cluster_rank() ^ 1));
+          barriers.peer_is_ready.wait(iter);
+        }
         const auto start = [&](u32 mbarrier) {
+          if (MULTICASTS) return multicast(x, keys, record.at, mbarrier);
           PAGED ? load_pages(x, keys, record, mbarrier) : x.load(keys, own_part<CHANNELS>(record.at), mbarrier);
         };
         loader.fill(barriers.pipeline.full.at(iter), sizeof(keys), start, ragged,
@@ -57,6 +72,7 @@ struct KVPipeline {
 
 // The query at one of a work tile's rows, from that at its first.
 DEVICE Position query_of_row(Position first, u32 row) {
+  if (MULTICASTS) row += cluster_rank() * OUTER * PACKED_HEADS / 2;
   const u32 head = PACKED_HEADS > 1 ? row / OUTER : 0;
   return {first.batch, first.token + int(row - head * OUTER), first.head + int(head), 0};
 }

@@ -131,7 +131,7 @@ struct Result {
   DEVICE void store(Position at, int rows, const Accumulator<N>& sums, const float (&factors)[2]) const {
     Vector* first = data + ((i64(at.batch) * tokens + at.token) * heads + at.head) * (SIZE / 8) + at.channel / 8;
     const auto scaled = fragments<FORMAT, N>([&](int pair) { return sums[pair] * factors[pair % 2]; });
-    store_rows(first, i64(heads) * (SIZE / 8), rows, SIZE % (16 * CLUSTER) == 0 ? N : SIZE - at.channel, scaled);
+    store_rows(first, i64(heads) * (SIZE / 8), rows, SIZE % (16 * PARTS) == 0 ? N : SIZE - at.channel, scaled);
   }
 };
 

@@ -43,14 +43,14 @@ struct TicketOffice {
   // `drawn` counts the calls.
   DEVICE int draw(const Common& common, int& drawn) {
     if (!common.counter) return block_index() / CLUSTER;
-    if (SPLIT && cluster_rank() == 1) {
+    if (CLUSTER > 1 && cluster_rank() == 1) {
       mailbox.receive(drawn++, sizeof(ticket));
       const int received = warp_uniform(ticket);
       mailbox.release();
       return received;
     }
     const int own = from_lane(lane() == 0 ? atomic_increment(common.counter + BY_KEY) : 0, 0);
-    if (SPLIT) {
+    if (CLUSTER > 1) {
       mailbox.acquire(drawn++);
       sync_warp();
       if (lane() == 0) mailbox.send(ticket, own);
@@ -58,7 +58,7 @@ struct TicketOffice {
     return own;
   }
   DEVICE void close(int drawn) const {
-    if (SPLIT && cluster_rank() == 0) mailbox.acquire(drawn);
+    if (CLUSTER > 1 && cluster_rank() == 0) mailbox.acquire(drawn);
   }
 };
 
@@ -75,7 +75,7 @@ struct TileScheduler {
   TicketOffice tickets;
 
   DEVICE void init(int work_readers) {
-    if (SPLIT) tickets.mailbox.init();
+    if (CLUSTER > 1) tickets.mailbox.init();
     work_pipeline.init(work_readers);
     inner_pipeline.init(1);
   }

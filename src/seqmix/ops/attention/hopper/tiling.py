@@ -22,6 +22,7 @@ class Tiles:
     producer_registers: int = 40
     adds_d_q: bool = False  # to that of other work tiles
     cluster: int = 1
+    multicasts: bool = False  # the cluster's CTAs share out a work tile's rows, and not its channels
     packed_heads: int = 1  # of which a work tile owns `outer` tokens each
 
 
@@ -41,6 +42,7 @@ class Backward(Tiles):
     held: int  # of K and V, in registers
     thrifty: bool  # with registers: P and dP are not both in float32
     reads_early: int  # of lse and delta, into registers
+    ahead: int = 0  # of S and dP, which the iteration before finds
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,6 +40,11 @@ struct Producer {
     const int query = args.turn * args.chunks.size + first_query, end = warp_uniform(warp_max(visible));
     const int iters = (min(end - first_key, RUN) + STAGE_KEYS - 1) / STAGE_KEYS;
     shared.queries.producer_acquire(number);
+    if (lane() == 0) {
+      const u32 mbarrier = shared.queries.full.expect_tx(number, sizeof(shared.q[0]));
+      NO_UNROLL for (int i = 0; i < QUERIES; ++i)
+        args.q.load(shared.q[number % 2], {query + i, 0, group, 0}, mbarrier, i * HEADS);
+    }
     WorkTile& work = shared.work_tiles[number % 2];
     UNROLL_BY(4) for (u32 first = 0; first < COLUMNS; first += 32) {
       const u32 column = first + lane();
@@ -52,12 +57,7 @@ struct Producer {
     work.group = group;
     work.first_key = first_key;
     work.iters = iters;
-    sync_warp();
-    if (lane() == 0) {
-      const u32 mbarrier = shared.queries.full.expect_tx(number, sizeof(shared.q[0]));
-      NO_UNROLL for (int i = 0; i < QUERIES; ++i)
-        args.q.load(shared.q[number % 2], {query + i, 0, group, 0}, mbarrier, i * HEADS);
-    }
+    shared.queries.producer_commit(number);
     ++number;
     NO_UNROLL for (int i = 0; i < iters; ++i, ++iter) {
       shared.keys.producer_acquire(iter);
@@ -91,6 +91,7 @@ struct Producer {
     }
     shared.queries.producer_acquire(number);
     shared.work_tiles[number % 2].iters = -1;
+    shared.queries.producer_commit(number);
     shared.queries.producer_commit(number);
   }
 };
@@ -163,7 +164,8 @@ struct Consumer {
 KERNEL(seqmix_select_hopper_scores, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
-    shared.queries.init(8);
+    shared.queries.full.init(2);  // for Q, and for the record
+    shared.queries.empty.init(8);
     shared.keys.init(8);
     fence_async_proxy();
   }

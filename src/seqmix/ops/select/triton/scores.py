@@ -9,7 +9,7 @@ from seqmix.ops.select.problem import Problem
 from seqmix.ops.select.triton.chunks import EXCLUDED, Chunks, Stage, rank_of
 from seqmix.picks.triton import spans
 from seqmix.picks.triton.spans import Keys
-from seqmix.runtime import hardware
+from seqmix.runtime import hardware, sequences
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.plans.symbols import sym_max, sym_min
 from seqmix.runtime.triton.launch import ceil_div, kernel, power_of_two
@@ -112,7 +112,7 @@ def _score(
 def _config(gpu: hardware.Gpu, p: Problem) -> Config:
     size, heads, pool, itemsize = int(p.q.shape[3]), int(p.heads), int(p.pool), p.q.element_size()
     channels, padded_heads = power_of_two(size, 16), power_of_two(heads)
-    is_decoding = p.lengths is not None and p.q.shape[0] * p.q.shape[1] <= p.lengths.shape[0]
+    is_decoding = p.q.shape[1] <= sequences.count(1, p.cu_seqlens)
     columns = 16 if is_decoding else _COLUMNS  # where each query has a sequence of its own, more would be wasted
     columns = max(min(columns, _MOST_QUERY_BYTES // (channels * itemsize)), padded_heads, 16)
     keys = min(max(_KEY_BYTES // (channels * itemsize), 16), 64)

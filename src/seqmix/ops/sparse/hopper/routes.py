@@ -15,7 +15,7 @@ def masks(p: Problem, direction: str) -> bool:
     (batch, total, heads, key_size), total_k = p.q.shape, p.k.shape[1]
     count = sym_max(sequences.count(1, p.cu_seqlens), 1)
     queries, keys, channels = total / count, total_k / count, key_size + p.value_size
-    if p.v is None or p.deterministic or queries < _FEWEST_QUERIES or total_k == 0:
+    if not p.has_own_values or p.deterministic or queries < _FEWEST_QUERIES or total_k == 0:
         return False
     if sequences.tile_ids(batch, total, p.cu_seqlens, 64) * 8 * p.indices.shape[2] * total_k > _MOST_MASK_BYTES:
         return False

@@ -83,9 +83,8 @@ def _differentiate(
 def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Array]) -> Arrays:
     lists, cfg = list_keys(plan, p.layout, p.indices, p.block), config.choose(plan.gpu, p, backward=True)
     found: Arrays = {"q": p.new_gradient("q")}
-    sums = {
-        name: scattering.new_sums(plan, x, p.deterministic) for name, x in (("k", p.k), ("v", p.v)) if x is not None
-    }
+    scattered = {"k": p.k, "v": p.values} if p.has_own_values else {"k": p.k}
+    sums = {name: scattering.new_sums(plan, x, p.deterministic) for name, x in scattered.items()}
     lse = plan.dense(kept[1])
     delta = None if p.scores.sinks is None else plan.new("delta", lse.shape)
     arguments = config.arguments(p, lists) | {"k": p.k, "v": p.values, "out": kept[0], "d_out": grads[0], "lse": lse}

@@ -234,6 +234,14 @@ DEVICE void tma_load(u32 to, const TensorMap& map, Position at, u32 barrier) {
       "r"(to), "r"(barrier)
       : "memory");
 }
+// To the same place and mbarrier in both CTAs of a cluster.
+DEVICE void tma_multicast(u32 to, const TensorMap& map, Position at, u32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%5], [%0, {%1, %2, %3, %4}], [%6], 3;" ::COORDINATES,
+      "r"(to), "r"(barrier)
+      : "memory");
+}
 DEVICE void tma_prefetch(const TensorMap& map, Position at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::COORDINATES : "memory");
 }
