@@ -150,7 +150,7 @@ def _prepare(
         _clear(states, number, cfg.together * cfg.slices * cfg.values * cfg.keys)
         _clear(v_new, number, cfg.together * cfg.values * cfg.chunk)
     _clear(operand_scales, number, cfg.together * cfg.slices * OPERAND_SCALES)
-    if parameters is not None and gate_inputs.gate is not None:
+    if parameters is not None and gate_inputs.gate.log_decay is not None:
         if tile_id == 0:
             for member in range(cfg.together):
                 _copy_parameters(parameters, gate_inputs.gate.A_log, gate_inputs.gate.dt_bias, head + member, cfg)

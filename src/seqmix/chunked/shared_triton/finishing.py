@@ -98,7 +98,7 @@ def _finish_gates(
             d_g = tl.cumsum(_total(token_sums, entry, RUNNING, 0, cfg), 1, reverse=True)
             d_g += tl.cumsum(_total(token_sums, entry, CARRIED, 1, cfg), 1)
             d_raw = d_g * by_raw
-            if gate_inputs.mamba is not None:  # dt is both beta and the decay
+            if gate_inputs.mamba.dt is not None:  # dt is both beta and the decay
                 d_strength += d_raw
                 d_raw = d_strength * slope
             elif cfg.formula != "constant":

@@ -47,21 +47,26 @@ class DtInputs(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """The groups of `seqmix.chunked.gates` as one argument of a kernel. Those that a call does not use are None."""
+    """The groups of `seqmix.chunked.gates` as one argument of a kernel.
 
-    update: UpdateInputs | None
-    gate: GateInputs | None
-    mamba: DtInputs | None
+    A group that a call does not use holds only None. Triton 3.6 cannot compare such a tuple itself with None.
+    """
+
+    update: UpdateInputs = UpdateInputs(None, None, None)
+    gate: GateInputs = GateInputs(None, None, None, None, None)
+    mamba: DtInputs = DtInputs(None, None, None, None, None)
 
 
 def inputs_of(plan: Plan, p: Problem | Step) -> Inputs:
     update, gate, mamba = p.rule.update, p.rule.gate, p.rule.discretization
     if mamba.dt is not None:
         parameters = {"A": plan.dense(mamba.A), "dt_bias": plan.dense(mamba.dt_bias)}
-        return Inputs(None, None, DtInputs(dt=mamba.dt, strides=mamba.dt.stride(), **parameters, limit=mamba.limit))
-    of_update = None if update.beta is None else UpdateInputs(update.beta, update.beta.stride(), update.beta_scale)
+        return Inputs(mamba=DtInputs(dt=mamba.dt, strides=mamba.dt.stride(), **parameters, limit=mamba.limit))
+    inputs = Inputs()
+    if update.beta is not None:
+        inputs = Inputs(update=UpdateInputs(update.beta, update.beta.stride(), update.beta_scale))
     if gate.log_decay is None:
-        return Inputs(of_update, None, None)
+        return inputs
     log_decay: Array = gate.log_decay
     if gate.kind.gate == "channel":
         log_decay = aligned(plan, log_decay)
@@ -74,7 +79,7 @@ def inputs_of(plan: Plan, p: Problem | Step) -> Inputs:
         dt_bias=plan.dense(gate.dt_bias),
         lower_bound=gate.lower_bound,
     )
-    return Inputs(of_update, of_gate, None)
+    return inputs._replace(gate=of_gate)
 
 
 def heads_together(heads: int) -> Arguments:
@@ -132,9 +137,9 @@ def _load_dt(mamba: DtInputs, place: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
 def load_beta(inputs: Inputs, place: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
     """Beta or dt, which is zero past the sequence's end, and its derivative by what was loaded."""
     inside, slope = tl.arange(0, cfg.chunk) < place[3], 1.0
-    if inputs.mamba is not None:
+    if inputs.mamba.dt is not None:
         beta, slope = _load_dt(inputs.mamba, place, cfg)
-    elif inputs.update is None:
+    elif inputs.update.beta is None:
         beta = tl.where(inside, 1.0, 0.0)
     else:
         beta = _per_token(inputs.update.beta, inputs.update.strides, place, cfg)
@@ -165,10 +170,10 @@ def load_gates(inputs: Inputs, place: tl.tuple, keys: tl.tensor, cfg: tl.constex
     loaded, or by dt, and by the head's own number: A_log, A, or a constant log decay."""
     batch, token, head, count = place
     inside, by_raw, by_rate = tl.arange(0, cfg.chunk) < count, 1.0, 1.0
-    if inputs.mamba is not None:
+    if inputs.mamba.dt is not None:
         by_raw, by_rate = tl.load(inputs.mamba.A + head).to(tl.float32), _load_dt(inputs.mamba, place, cfg)[0]
         g = tl.where(inside, by_raw * by_rate, 0.0)
-    elif inputs.gate is not None:
+    elif inputs.gate.log_decay is not None:
         if cfg.gate == "head":
             g = _per_token(inputs.gate.log_decay, inputs.gate.strides, place, cfg)
             if inputs.gate.dt_bias is not None:

@@ -40,7 +40,6 @@ _COMBINE = Struct("Arguments", results=RESULTS, pieces="const Piece*", team="int
 _PIECE_WORDS = 11
 _MOST_TEAM = 8
 _ROOM, _MOST_STAGES = 27, 6  # in slabs of 8 KiB
-TUNING = {"LAGS": 1, "PREFETCHES": 1, "PRODUCER_REGISTERS": 40}
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,6 @@ class Variant:
             "STAGES": max(stages, 3),
             "EARLY_STAGES": stages,
             "PIECE_WORDS": _PIECE_WORDS,
-            **TUNING,
         }
 
 

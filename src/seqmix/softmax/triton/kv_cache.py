@@ -218,9 +218,9 @@ def _append(
             )
         if claims is not None:
             tl.debug_barrier()  # all of the program's stores come before its claims
-            claims += (page * (capacity // width) + within) * key_heads + head
+            own = claims + (page * (capacity // width) + within) * key_heads + head
             place = page, within, exists
-            contested = _is_contested(claims, table, layout, lengths, sequence, length + token, place, cfg)
+            contested = _is_contested(own, table, layout, lengths, sequence, length + token, place, cfg)
             at = rows_at(k_cache, k_cache_strides, page, within, head, cfg.keys)
             nan: tl.constexpr = 0x7F if cfg.quantized else float("nan")
             tl.store(at, nan, contested & (tl.arange(0, cfg.keys)[None, :] < cfg.key_size))

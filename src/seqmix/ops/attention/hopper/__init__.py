@@ -124,4 +124,5 @@ def _variant(p: Problem, picked: Array | None) -> Variant:
 
 def _forward_tiles(p: Problem, form: Variant) -> tiling.Tiles:
     aligned, far = p.mask.blocks is not None or form.picked, config.has_long_rows(p) and not form.picked
-    return tiling.forward(*form[1:3], aligned, far, bool(form.terms), form.dropout)
+    tiles = tiling.forward(*form[1:3], aligned, far, bool(form.terms), form.dropout)
+    return tiling.with_multicast(tiles) if far and config.multicasts(p, tiles) else tiles

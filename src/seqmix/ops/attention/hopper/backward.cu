@@ -76,7 +76,6 @@ struct Consumer {
   const int lag = SCORE_STAGES > 1 && wg == 0;
   Accumulator<V_WIDTH> d_v;
   Accumulator<QK_WIDTH> d_k;
-  Scores next_s, next_d_weights;  // if they are found AHEAD
   Fragments<FORMAT, QK_WIDTH> k;  // if HELD > 0
   Fragments<FORMAT, V_WIDTH> v;   // if HELD > 1
 
@@ -144,32 +143,18 @@ struct Consumer {
       gemm<V_WIDTH, FORMAT>(d_weights, OVERWRITE, k_major(operands.v, 64 * wg), k_major(operands.d_out[stage]));
   }
 
-  // The first AHEAD of an iteration's two products are found at the end of the iteration before, beside its dK and dV.
-  DEVICE void start_scores(Scores& s, int iter) {
-    const u32 stage = u32(iter) % STAGES;
-    records.queries.full.wait(iter);
-    if constexpr (HELD > 0)
-      gemm(s, OVERWRITE, k, k_major(operands.q[stage]));
-    else
-      gemm<QK_WIDTH, FORMAT>(s, OVERWRITE, k_major(operands.k, 64 * wg), k_major(operands.q[stage]));
-    if (AHEAD > 1) start_weight_gradients(next_d_weights, stage);
-  }
-  DEVICE void wait_for_scores() {
-    gemm_wait<0>(next_s);
-    if (AHEAD > 1) next_d_weights.pin_all();
-  }
-
   // Leaves dV's product running.
   DEVICE Fragments<FORMAT, INNER> find_score_gradients(const SoftmaxBackward& softmax, int iter) {
     const u32 stage = u32(iter) % STAGES;
     Scores s, d_weights;
-    if (AHEAD > 0) s = next_s;
-    if (AHEAD > 1) d_weights = next_d_weights;
-    if (AHEAD == 0) start_scores(s, iter);
+    if constexpr (HELD > 0)
+      gemm(s, OVERWRITE, k, k_major(operands.q[stage]));
+    else
+      gemm<QK_WIDTH, FORMAT>(s, OVERWRITE, k_major(operands.k, 64 * wg), k_major(operands.q[stage]));
     auto weights = softmax.probabilities(s, records.scheduler.inner_tile(iter), stage);
     // Short of registers, dP takes the place of the scores, and the factors of dS are rounded.
     const auto factors = DROPOUT || HAS_TERMS ? to_fragments<FORMAT>(s) : weights;
-    if (AHEAD < 2) start_weight_gradients(d_weights, stage);
+    start_weight_gradients(d_weights, stage);
     gemm(d_v, ADD, weights, mn_major(operands.d_out[stage]));
     if constexpr (THRIFTY)
       return softmax.score_gradients<1>(factors, d_weights, stage);
@@ -177,8 +162,8 @@ struct Consumer {
       return softmax.score_gradients<1>(s, d_weights, stage);
   }
 
-  template <bool LOOKS_AHEAD>
   DEVICE void iterate(const SoftmaxBackward& softmax, int iter, bool opens) {
+    records.queries.full.wait(iter);
     auto d_scores = find_score_gradients(softmax, iter);
     shared.scores.producer_acquire(iter);
     store(reinterpret_cast<Box*>(&shared.d_scores[u32(iter) % SCORE_STAGES]) + wg, d_scores);
@@ -186,12 +171,8 @@ struct Consumer {
     fence_async_proxy();
     shared.scores.producer_commit(iter);
 
-    Scores unset;
-    next_s = next_d_weights = unset;  // or their old values would count as live
-    if (LOOKS_AHEAD) start_scores(next_s, iter + 1);
-    gemm_wait<(LOOKS_AHEAD ? AHEAD : 0)>(d_k, d_v);
+    gemm_wait<0>(d_k, d_v);
     records.queries.consumer_release(iter);
-    if (LOOKS_AHEAD) wait_for_scores();
     if (!(lag && opens) && (!ALTERNATES || has_turn(iter - lag))) find_query_gradients(iter - lag, [] {});
   }
 
@@ -205,15 +186,7 @@ struct Consumer {
       records.keys.full.wait(number);
       if constexpr (HELD > 0) k = load_rows<FORMAT>(operands.k, 64 * wg);
       if constexpr (HELD > 1) v = load_rows<FORMAT>(operands.v, 64 * wg);
-      const int first = iter;
-      if (AHEAD > 0 && iters > 0) {
-        start_scores(next_s, iter);
-        wait_for_scores();
-        for (; iter + 1 < first + iters; ++iter) iterate<true>(softmax, iter, iter == first);
-        iterate<false>(softmax, iter, iter == first);
-        ++iter;
-      }
-      for (; AHEAD == 0 && iter < first + iters; ++iter) iterate<false>(softmax, iter, iter == first);
+      for (const int first = iter; iter < first + iters; ++iter) iterate(softmax, iter, iter == first);
 
       const bool owes = lag && iters > 0 && (!ALTERNATES || has_turn(iter - 1));
       if (!owes) records.keys.consumer_release(number);

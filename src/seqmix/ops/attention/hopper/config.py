@@ -12,6 +12,7 @@ from seqmix.runtime.plans.symbols import sym_max, sym_min
 # section.
 _L2_BYTES, _LEAST_SWIZZLE = 2**25, 4
 _MOST_ORDERED_KEYS, _FAR_KEYS = 2048, 2048
+_LEAST_MULTICAST_WAVES = 2
 NEVER_ORDERED, ALWAYS_ORDERED = -(2**31), 2**31 - 1
 
 
@@ -53,6 +54,14 @@ def ordered_keys(p: Problem) -> int:
 def has_long_rows(p: Problem) -> bool:
     """Whether each query sees enough keys for taller forward tiles. A deterministic call must keep to one kernel."""
     return not p.deterministic and p.mask.blocks is None and _keys_seen(p) >= _FAR_KEYS
+
+
+def multicasts(p: Problem, tiles: Tiles) -> bool:
+    """Whether work tiles of twice the rows waste little: every query sees every key, and they still fill the GPU."""
+    is_plain = p.cu_seqlens is None and not p.mask.ranged and sym_min(p.window.left, p.window.right) >= p.k.shape[1] - 1
+    if tiles.cluster > 1 or not is_plain or not has_long_rows(p):
+        return False
+    return (p.q.shape[1] - 1) // tiles.outer % 2 == 1 and _waves(p, False) >= _LEAST_MULTICAST_WAVES
 
 
 def _waves(p: Problem, by_key: bool) -> float:

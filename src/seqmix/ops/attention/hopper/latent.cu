@@ -42,7 +42,7 @@ struct Sequence {
 // The address of this lane's key, or null if it is not live. A key in use with no page makes the result NaN.
 DEVICE const char* find_key(const Arguments& args, int sequence, int key_head, int first, int end, u32& flags) {
   const Cache& cache = args.cache;
-  const int key = first + Gatherer::own_row();
+  const int key = first + gathered_row();
   const int page = key < end ? cache.page(sequence, key) : -1;
   flags = any_lane(key < end && page < 0) && !cache.is_padding(sequence) ? StageRecord::INVALID : 0;
   if (page < 0 || (cache.key_mask && !cache.key_mask[i64(sequence) * cache.capacity + key])) return nullptr;
@@ -81,7 +81,7 @@ DEVICE void load_work_tile(const Arguments& args, Gatherer& gatherer, const Sequ
   for (; first < end; first += 64) {
     const u32 own_flags = flags | (seen_by_all.holds(first, 64) ? 0 : StageRecord::CUTS_ROWS);
     const char* next = find_key(args, sequence.number, key_head, first + 64, end, flags);
-    gatherer.load_keys({key}, own_flags, first, {next});
+    gatherer.load_keys({key}, own_flags, first);
     key = next;
   }
 }

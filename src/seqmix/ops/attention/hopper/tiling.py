@@ -42,7 +42,6 @@ class Backward(Tiles):
     held: int  # of K and V, in registers
     thrifty: bool  # with registers: P and dP are not both in float32
     reads_early: int  # of lse and delta, into registers
-    ahead: int = 0  # of S and dP, which the iteration before finds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +77,11 @@ def with_packed_heads(tiles: Forward, group: int) -> Forward:
     """The same rows, as fewer tokens of several heads. A sequence's last work tile then wastes less."""
     heads = math.gcd(group, tiles.outer // 16)
     return replace(tiles, outer=tiles.outer // heads, packed_heads=heads)
+
+
+def with_multicast(tiles: Forward) -> Forward:
+    """Twice the rows, for a cluster whose two CTAs read each tile of keys from the L2 cache once."""
+    return replace(tiles, outer=2 * tiles.outer, cluster=2, multicasts=True)
 
 
 def forward(key_size: int, value_size: int, aligned: bool, far: bool, softcap: bool, dropout: bool = False) -> Forward:

@@ -6,7 +6,7 @@ Both routes give the same results, so each direction takes its own.
 from collections.abc import Sequence
 
 from seqmix.ops.sparse import triton
-from seqmix.ops.sparse.hopper import gathered, masked, routes
+from seqmix.ops.sparse.hopper import gathered, masked, routes, scattering
 from seqmix.ops.sparse.problem import Problem, Step
 from seqmix.runtime.hopper.launch import FORMATS
 from seqmix.runtime.plans.buffers import Array, Arrays
@@ -33,7 +33,9 @@ def forward(plan: Plan, p: Problem, out: Array, lse: Array) -> None:
 
 
 def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Array]) -> Arrays:
-    return (masked.backward if routes.masks(p, "backward") else triton.backward)(plan, p, kept, grads)
+    if routes.masks(p, "backward"):
+        return masked.backward(plan, p, kept, grads)
+    return (scattering.backward if scattering.serves(p) else triton.backward)(plan, p, kept, grads)
 
 
 def step(plan: Plan, p: Step, out: Array, lse: Array) -> None:

@@ -36,30 +36,27 @@ struct Shared {
 DEVICE void load_work_tile(const Arguments& args, Gatherer& gatherer, int list, int round, Range tiles, int index,
                            int pieces) {
   const int count = args.keys.counts[list], end = min(count, 64 * tiles.end);
-  const int* rows = args.keys.list(list) + Gatherer::own_row();
-  const auto row_at = [&](int first) { return first + Gatherer::own_row() < end ? rows[first] : -1; };
+  const int* rows = args.keys.list(list) + gathered_row();
+  const auto row_at = [&](int first) { return first + gathered_row() < end ? rows[first] : -1; };
   WorkTile work = args.work_tile(list, round);
   if (work.rows <= 0 || count == KeyLists::PADDING) return;
-  const int first_row = row_at(64 * tiles.first);
-  int next_row = row_at(64 * tiles.first + 64);
+  int row = row_at(64 * tiles.first);
   work.has_sinks = index == 0 && args.results.sinks.data;
   work.is_valid = count != KeyLists::INVALID;
   if (SPLITS_KEYS) list_piece(args.pieces, work, index, pieces);
   gatherer.load_queries(args.q, args.results, work);
-  Source source = args.keys.source(first_row, work.key_head);
   for (int first = 64 * tiles.first; first < end; first += 64) {
-    const Source next = args.keys.source(next_row, work.key_head);
-    next_row = row_at(first + 128);
-    gatherer.load_keys(source, 0, 0, next);
-    source = next;
+    const Source source = args.keys.source(row, work.key_head);
+    row = row_at(first + 64);
+    gatherer.load_keys(source, 0, 0);
   }
 }
 
 // The work tile after the one that is about to be loaded.
 DEVICE void prefetch_work_tile(const Arguments& args, int list, int round) {
   const WorkTile work = args.work_tile(list, round);
-  const int head = work.head + work.first_row + min(Gatherer::own_row(), work.rows - 1);
-  Gatherer::prefetch_row<2 * QK_SIZE>(args.q.at(work.batch, work.token, head));
+  const int head = work.head + work.first_row + min(gathered_row(), work.rows - 1);
+  prefetch_row<2 * QK_SIZE>(args.q.at(work.batch, work.token, head));
   prefetch_l2(args.keys.list(list) + max(min(32 * int(thread_index() % WARPGROUP), args.keys.width - 1), 0));
   prefetch_line(args.keys.counts + list);
 }

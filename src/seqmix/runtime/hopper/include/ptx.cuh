@@ -132,6 +132,9 @@ DEVICE u32 widen_fp8(u32 bits) {
 // ---- Between blocks, through global memory
 
 DEVICE int atomic_increment(int* counter) { return atomicAdd(counter, 1); }
+DEVICE void atomic_add(Quad* to, Quad x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.a), "f"(x.b), "f"(x.c), "f"(x.d));
+}
 // Whoever awaits the count also sees what this thread had written, and the stores that it had completed.
 DEVICE void semaphore_release(int* count, int value) {
   asm volatile("fence.proxy.async.global; st.release.gpu.global.b32 [%0], %1;" ::"l"(count), "r"(value) : "memory");

@@ -88,7 +88,7 @@ struct SoftmaxWarpgroup {
   DEVICE void iterate(const WorkTile& work, bool opens) {
     Accumulator<64> s;
     issue_qk(s);
-    if (LAGS && !opens) hand_over(LATE, iter - 1);
+    if (!opens) hand_over(LATE, iter - 1);
     const bool masks = any_lane(shared.record(iter).flags.words[lane() % 4] != StageRecord::ALL_LIVE);
     gemm_wait<0>(s);
     scores.apply(s);
@@ -105,7 +105,6 @@ struct SoftmaxWarpgroup {
     store(shared.weights(iter), to_fragments<FORMAT>(s));
     fence_async_proxy();
     hand_over(EARLY, iter);
-    if (!LAGS) hand_over(LATE, iter);
     sync_warp();  // or the compiler would no longer know that the warp agrees, and do without uniform registers
   }
 
@@ -141,7 +140,7 @@ struct SoftmaxWarpgroup {
       bool opens = true;
       for (++iter; wait_stage() == KEYS; ++iter, opens = false) iterate(work, opens);
       shared.query_pipeline.consumer_release(number);
-      if (LAGS && !opens) hand_over(LATE, iter - 1);
+      if (!opens) hand_over(LATE, iter - 1);
       end_work_tile(work);
     }
     hand_over_both(NOTHING);
@@ -215,7 +214,7 @@ constexpr int GATHER_THREADS = 4 * WARPGROUP;
 template <class Produce>
 DEVICE void run_roles(const Results& results, GatherShared& shared, Produce produce) {
   // A product's registers start at the 24th, so 128 of O need 160.
-  constexpr int PER_VALUES = 160, PER_SOFTMAX = 512 - 2 * PER_VALUES - PRODUCER_REGISTERS;
+  constexpr int PER_VALUES = 160, PER_PRODUCER = 40, PER_SOFTMAX = 512 - 2 * PER_VALUES - PER_PRODUCER;
   const int role = warpgroup();
   if (role == 0) {
     setmaxnreg_inc<PER_SOFTMAX>();
@@ -227,7 +226,7 @@ DEVICE void run_roles(const Results& results, GatherShared& shared, Produce prod
     setmaxnreg_inc<PER_VALUES>();
     ValueWarpgroup<EARLY>{shared}.run();
   } else {
-    setmaxnreg_dec<PRODUCER_REGISTERS>();
+    setmaxnreg_dec<PER_PRODUCER>();
     Gatherer gatherer{shared};
     produce(gatherer);
     gatherer.finish();

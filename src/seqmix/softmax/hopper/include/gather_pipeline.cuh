@@ -14,7 +14,6 @@
 #include "rows.cuh"
 
 constexpr int HALF = 64 * HALF_SLABS;  // channels
-constexpr int clamped(int x, int most) { return x < 0 ? 0 : x < most ? x : most; }
 // The channels of the three runs, as products see them.
 constexpr int QK_WIDTH = (QK_SIZE + 15) / 16 * 16;
 constexpr int OTHER_FIRST = SHARES_VALUES ? 2 * HALF : 0, OTHER_WIDTH = clamped(QK_WIDTH - OTHER_FIRST, QK_WIDTH);
@@ -73,24 +72,12 @@ struct GatherShared {
   DEVICE WorkTile& work_tile(int number) { return work_tiles[u32(number) % (STAGES + 1)]; }
 };
 
-// Each warp of the producer warpgroup fills 16 rows of every stage, with cp.async. A lane brings row `own_row()`.
+// Each warp of the producer warpgroup fills 16 rows of every stage, with cp.async. A lane brings its `gathered_row`.
 struct Gatherer {
   static constexpr int KEY_BYTES = QUANTIZED ? 1 : 2;  // of an element
   GatherShared& shared;
   int iter = 0, number = 0;
 
-  DEVICE static int own_row() { return 16 * warp() + lane() % 16; }
-
-  // Copies a run of WIDTH channels from FIRST on, of rows with SIZE channels, to `to` in the run's first slab. Elements
-  // of one byte land in every other slab.
-  template <int BYTES, int SIZE, int FIRST, int WIDTH>
-  DEVICE static void copy_run(u32 to, const char* row) {
-    constexpr int END = BYTES * clamped(SIZE - FIRST, WIDTH);
-    UNROLL for (int byte = 0; byte < BYTES * WIDTH; byte += 128) {
-      const bool exists = row && (byte + 128 <= END || byte + 16 * int(lane() % 8) < END);
-      cp_async(to + byte / (64 * BYTES) * BOX_BYTES, row + 16 * (lane() % 8) + BYTES * FIRST + byte, exists);
-    }
-  }
   template <int BYTES, bool IS_LATE, bool HAS_VALUES = !SHARES_VALUES>
   DEVICE static void copy(Box* buffer, Source source) {
     UNROLL for (u32 first = 0; first < 16; first += 4) {
@@ -136,8 +123,8 @@ struct Gatherer {
   }
 
   DEVICE void load_queries(const Rows& q, const Results& results, const WorkTile& work) {
-    const auto own = results.query(work, own_row());
-    const char* source = own_row() < work.rows ? q.at(work.batch, work.token + own.token, own.head) : nullptr;
+    const auto own = results.query(work, gathered_row());
+    const char* source = gathered_row() < work.rows ? q.at(work.batch, work.token + own.token, own.head) : nullptr;
     shared.late_pipeline.producer_acquire(iter);
     if (leads_warpgroup()) {
       shared.work_tile(number) = work;
@@ -150,19 +137,8 @@ struct Gatherer {
     commit(shared.query_pipeline, number++);
   }
 
-  template <int BYTES>
-  DEVICE static void prefetch_row(const char* row) {
-    UNROLL for (int byte = 0; byte < BYTES; byte += 256) {
-      const int own = byte + 128 * (lane() / 16);
-      if (row && own < BYTES) prefetch_l2(row + own);
-    }
-  }
-  DEVICE static void prefetch_key(Source source) {
-    if (PREFETCHES) prefetch_row<KEY_BYTES * QK_SIZE>(source.key);
-    if (PREFETCHES && !SHARES_VALUES) prefetch_row<KEY_BYTES * V_SIZE>(source.value);
-  }
-  // `flags` are those of `StageRecord`. The `next` stage's row is prefetched.
-  DEVICE void load_keys(Source source, u32 flags, int token, Source next) {
+  // `flags` are those of `StageRecord`.
+  DEVICE void load_keys(Source source, u32 flags, int token) {
     const int key_tile = iter - number;
     flags |= ballot(source.key) & StageRecord::ALL_LIVE;
     shared.late_pipeline.producer_acquire(iter);
@@ -176,7 +152,6 @@ struct Gatherer {
     shared.early_pipeline.producer_acquire(key_tile);
     copy<KEY_BYTES, false>(shared.early(key_tile), source);
     if (!QUANTIZED) commit(shared.early_pipeline, key_tile);
-    prefetch_key(next);
     if (QUANTIZED) {
       cp_async_wait();
       sync_warp();

@@ -1,6 +1,6 @@
 // Tensors whose rows cp.async gathers.
 #pragma once
-#include "threads.cuh"
+#include "tiles.cuh"
 
 // A tensor [batch, time, heads, channels] with contiguous channels. Strides are in bytes.
 struct Rows {
@@ -15,3 +15,28 @@ struct Rows {
 struct Source {
   const char *key, *value;
 };
+
+constexpr int clamped(int x, int most) { return x < 0 ? 0 : x < most ? x : most; }
+
+// When a warpgroup gathers 64 rows, each warp copies 16, and this lane finds the address of this one.
+DEVICE int gathered_row() { return 16 * warp() + lane() % 16; }
+
+// Eight lanes copy a run of WIDTH channels from FIRST on, of a row with SIZE channels, to `to` in the run's first slab.
+// Elements of one byte land in every other slab.
+template <int BYTES, int SIZE, int FIRST, int WIDTH>
+DEVICE void copy_run(u32 to, const char* row) {
+  constexpr int END = BYTES * clamped(SIZE - FIRST, WIDTH);
+  UNROLL for (int byte = 0; byte < BYTES * WIDTH; byte += 128) {
+    const bool exists = row && (byte + 128 <= END || byte + 16 * int(lane() % 8) < END);
+    cp_async(to + byte / (64 * BYTES) * BOX_BYTES, row + 16 * (lane() % 8) + BYTES * FIRST + byte, exists);
+  }
+}
+
+// To the L2 cache, by the two lanes that have this `gathered_row`.
+template <int BYTES>
+DEVICE void prefetch_row(const char* row) {
+  UNROLL for (int byte = 0; byte < BYTES; byte += 256) {
+    const int own = byte + 128 * (lane() / 16);
+    if (row && own < BYTES) prefetch_l2(row + own);
+  }
+}

@@ -1,0 +1,299 @@
+// The backward on key lists, for values that lie in the keys. A work tile is up to 64 heads of one query, and each
+// iteration takes 64 of its keys:
+//
+//   the score warpgroup      S = Q K^T, P = exp(S - lse), and the first channels of dQ += dS K
+//   the gradient warpgroup   dP = dO V^T, dS = scale P (dP - delta), and the other channels of dQ
+//   the scatter warpgroup    dK = dS^T Q + P^T dO, which it adds to the keys' totals with atomics
+//
+// The L2 cache's atomics set the pace, so they must never pause. The scatter warpgroup takes P and dS into registers,
+// and works on them while the other two go on to the next keys. Q, dO and one tile of K fill shared memory, so those two
+// gather K themselves, as soon as dQ has read it.
+#include "key_lists.cuh"
+#include "pipeline.cuh"
+
+constexpr int KEY_SLABS = (QK_SIZE + 63) / 64, VALUE_SLABS = (V_SIZE + 63) / 64;
+constexpr int PIECES = (QK_SIZE + 31) / 32;  // of 32 channels, in which dK is found
+static_assert(KEY_SLABS >= 2 && V_SIZE <= QK_SIZE);
+
+struct WorkTile {
+  int list, batch, token, head, rows, key_head;
+  int count;  // of its keys, or a flag of `KeyLists`
+};
+
+// See scattering.py.
+struct Arguments {
+  FIELDS_OF_Arguments;
+
+  // CTAs take work tiles in turn, so that neighbouring queries run together and share their keys in the L2 cache.
+  template <class Visit>
+  DEVICE void each_work_tile(Visit visit) const {
+    const u32 of_group = (group + 63) / 64, of_list = of_group * (heads / keys.groups / group);
+    u32 list = block_index() / of_list, round = block_index() % of_list;
+    for (; list < u32(keys.lists); list += (round + blocks) / of_list, round = (round + blocks) % of_list) {
+      const u32 query = list / keys.groups, first_row = round % of_group * 64;
+      const int head = list % keys.groups * (heads / keys.groups) + round / of_group * group + first_row;
+      const WorkTile work = {int(list),
+                             int(query / tokens),
+                             int(query % tokens),
+                             head,
+                             min(group - int(first_row), 64),
+                             int(u32(head) / keys.key_group),
+                             warp_uniform(keys.counts[list])};
+      if (work.count != KeyLists::PADDING) visit(work);
+      sync_warp();
+    }
+  }
+  DEVICE int key_row(const WorkTile& work, int place) const {
+    return place < work.count ? keys.list(work.list)[place] : -1;
+  }
+  DEVICE i64 statistic(const WorkTile& work, int row) const {
+    return (i64(work.batch) * heads + work.head + row) * tokens + work.token;
+  }
+  DEVICE const char* head_row(const Rows& x, const WorkTile& work, int row) const {
+    return row < work.rows ? x.at(work.batch, work.token, work.head + row) : nullptr;
+  }
+};
+
+struct Shared {
+  Box q[KEY_SLABS], d_out[VALUE_SLABS], k[KEY_SLABS], weights, d_scores;
+};
+struct Barriers {
+  Pipeline<1> scores;           // P and dS, for each iteration
+  MBarriers<1> queries_free;  // Q and dO, for each work tile that has keys
+};
+struct Layout {
+  Shared tiles;
+  Barriers barriers;
+};
+enum Barrier { KEYS_LANDED = OWN_BARRIERS, WEIGHTS_STORED };
+
+// `row` is the address of this lane's `gathered_row`.
+template <int SIZE, int FIRST_SLAB, int SLABS>
+DEVICE void gather(Box* boxes, const char* row) {
+  UNROLL for (u32 first = 0; first < 16; first += 4) {
+    const u32 to = address_of(&boxes[FIRST_SLAB].at(16 * warp() + first + lane() / 8, lane() % 8));
+    copy_run<2, SIZE, 64 * FIRST_SLAB, 64 * SLABS>(to, pointer_from_lane(row, first + lane() / 8));
+  }
+}
+
+DEVICE Fragments<FORMAT, 16> unpacked(Vector x) { return {{x.words[0], x.words[1], x.words[2], x.words[3]}}; }
+
+enum Role { SCORES, GRADIENTS };
+
+template <Role ROLE>
+struct QueryWarpgroup {
+  static constexpr int FIRST_SLAB = ROLE == SCORES ? 0 : KEY_SLABS / 2;
+  static constexpr int SLABS = ROLE == SCORES ? KEY_SLABS / 2 : KEY_SLABS - FIRST_SLAB;
+  const Arguments& args;
+  Shared& shared;
+  Barriers& barriers;
+  int iter = 0, number = 0;
+  float statistics[2];  // of this thread's rows: lse in base 2, or delta times the scale
+  Accumulator<64 * SLABS> d_q;
+
+  DEVICE void gather_keys(const WorkTile& work, int row) {
+    if (!NO_LOADS || iter == 0)
+    gather<QK_SIZE, FIRST_SLAB, SLABS>(shared.k, args.keys.source(row, work.key_head).key);
+  }
+
+  DEVICE float find_delta(const WorkTile& work, int row) const {
+    const Vector* out = reinterpret_cast<const Vector*>(args.head_row(args.out, work, row));
+    const Vector* d_out = reinterpret_cast<const Vector*>(args.head_row(args.d_out, work, row));
+    float sum = 0;
+    UNROLL for (int first = 0; first < V_SIZE / 8; first += 4) {
+      const int vector = first + lane() % 4;
+      if (!out || (first + 4 > V_SIZE / 8 && vector >= V_SIZE / 8)) continue;
+      const auto a = unpacked(out[vector]), b = unpacked(d_out[vector]);
+      UNROLL for (int pair = 0; pair < 4; ++pair)
+        add_dot(sum, a[pair], b[pair]);
+    }
+    sum = quad_sum(sum);
+    if (out && args.d_lse) sum -= args.d_lse[args.statistic(work, row)];
+    if (out && args.delta && lane() % 4 == 0) args.delta[args.statistic(work, row)] = sum;
+    return sum;
+  }
+
+  DEVICE void begin_work_tile(const WorkTile& work) {
+    const char* own = args.head_row(ROLE == SCORES ? args.q : args.d_out, work, gathered_row());
+    if (ROLE == SCORES) prefetch_row<2 * QK_SIZE>(own);
+    if (work.count > 0) gather_keys(work, args.key_row(work, gathered_row()));
+    UNROLL for (int lower = 0; lower < 2; ++lower) {
+      const int row = own_row(lower);
+      if (ROLE == SCORES)
+        statistics[lower] = row < work.rows ? args.lse[args.statistic(work, row)] * LOG2_E : as_float(0x7f800000);
+      else
+        statistics[lower] = find_delta(work, row) * args.scale;
+    }
+    if (work.count <= 0) return;
+    if (number++ > 0) barriers.queries_free.wait(number - 2);
+    if (ROLE == SCORES)
+      gather<QK_SIZE, 0, KEY_SLABS>(shared.q, own);
+    else
+      gather<V_SIZE, 0, VALUE_SLABS>(shared.d_out, own);
+  }
+
+  DEVICE void find_weights(int keys) {
+    Accumulator<64> s;
+    gemm<(QK_SIZE + 15) / 16 * 16, FORMAT>(s, OVERWRITE, k_major(shared.q), k_major(shared.k));
+    gemm_wait<0>(s);
+    const float to_base_2 = args.scale * LOG2_E;
+    UNROLL for (int i = 0; i < 32; ++i)
+      s.x[i] = fast_exp2(s.x[i] * to_base_2 - statistics[i / 2 % 2]);
+    if (keys < 64) s.fill([&](int pair) { return up_to(keys - 1, pair, s[pair]); });
+    barriers.scores.producer_acquire(iter);
+    store(&shared.weights, to_fragments<FORMAT>(s));
+    named_barrier_arrive(WEIGHTS_STORED, 2 * WARPGROUP);
+  }
+
+  DEVICE void find_score_gradients() {
+    Accumulator<64> d_weights;
+    gemm<(V_SIZE + 15) / 16 * 16, FORMAT>(d_weights, OVERWRITE, k_major(shared.d_out), k_major(shared.k));
+    gemm_wait<0>(d_weights);
+    named_barrier_sync(WEIGHTS_STORED, 2 * WARPGROUP);
+    UNROLL for (int k_step = 0; k_step < 4; ++k_step) {
+      Fragments<FORMAT, 16> weights;
+      ldmatrix<false>(weights.x, matrix_row<false>(&shared.weights, k_step));
+      const auto d_scores = fragments<FORMAT, 16>([&](int pair) {
+        const float delta = statistics[pair % 2];
+        return weights[pair] * (d_weights[4 * k_step + pair] * args.scale - Pair{delta, delta});
+      });
+      store(&shared.d_scores, d_scores, 16 * k_step);
+    }
+    fence_async_proxy();
+    barriers.scores.producer_commit(iter);
+  }
+
+  DEVICE void add_query_gradients() {
+    constexpr int N = SLABS > 4 ? 192 : 64 * SLABS;  // one instruction takes at most 256 columns
+    const auto keys = mn_major(shared.k + FIRST_SLAB);
+    barriers.scores.full.wait(iter);
+    d_q.pin_all();
+    wgmma_fence();
+    UNROLL for (int k_step = 0; k_step < 4; ++k_step) {
+      const u32 a = k_major(&shared.d_scores).descriptor(k_step);
+      wgmma<FORMAT, N, false, true>(d_q.x, a, keys.descriptor(k_step), true);
+      if constexpr (SLABS > 4)
+        wgmma<FORMAT, 64 * SLABS - N, false, true>(d_q.x + N / 2, a, keys.next_box(N / 64).descriptor(k_step), true);
+    }
+    wgmma_commit();
+    gemm_wait<0>(d_q);
+    sync_warpgroup();  // every warp has read these slabs of K
+  }
+
+  DEVICE void run_work_tile(const WorkTile& work) {
+    begin_work_tile(work);
+    d_q = {};
+    for (int first = 0; first < work.count; first += 64, ++iter) {
+      const int next_row = args.key_row(work, first + 64 + gathered_row());
+      cp_async_wait();
+      fence_async_proxy();
+      named_barrier_sync(KEYS_LANDED, 2 * WARPGROUP);
+      ROLE == SCORES ? find_weights(work.count - first) : find_score_gradients();
+      add_query_gradients();
+      if (first + 64 < work.count) gather_keys(work, next_row);
+      sync_warp();
+    }
+    const i64 first_row = (i64(work.batch) * args.tokens + work.token) * args.heads + work.head;
+    UNROLL for (int lower = 0; lower < 2; ++lower) {
+      Vector* row = args.d_q + (first_row + own_row(lower)) * (QK_SIZE / 8) + 8 * FIRST_SLAB;
+      store_row<FORMAT>(own_row(lower) < work.rows ? row : nullptr, QK_SIZE - 64 * FIRST_SLAB, d_q, lower,
+                        work.count == KeyLists::INVALID ? as_float(~0u) : 1);
+    }
+  }
+  DEVICE void run() {
+    args.each_work_tile([&](const WorkTile& work) { run_work_tile(work); });
+  }
+};
+
+// Within each 32 channels, the totals keep the order of the accumulators: see `_finish` in scattering.py.
+struct ScatterWarpgroup {
+  const Arguments& args;
+  Shared& shared;
+  Barriers& barriers;
+  int iter = 0;
+  Fragments<FORMAT, 64> weights, d_scores;  // transposed
+  Quad* targets[4];                         // for the upper and lower rows of an even quad and of its odd neighbour
+
+  DEVICE void append(Accumulator<32>& d_k, Into into, Fragments<FORMAT, 64>& a, const Box* b, int piece) {
+    UNROLL for (int k_step = 0; k_step < 4; ++k_step) {
+      const u32 columns = mn_major(b + piece / 2).descriptor(k_step) + piece % 2 * 64 / sizeof(Vector);
+      wgmma<FORMAT, 32, true>(d_k.x, a.x + 4 * k_step, columns, into == ADD || k_step > 0);
+    }
+  }
+  DEVICE void issue(Accumulator<32>& d_k, int piece) {
+    wgmma_fence();
+    append(d_k, OVERWRITE, d_scores, shared.q, piece);
+    if (32 * piece < V_SIZE) append(d_k, ADD, weights, shared.d_out, piece);
+    wgmma_commit();
+  }
+
+  // Atomics are a fifth faster on whole lines of 128 bytes, so two quads swap halves and add to one row at a time.
+  DEVICE void scatter(const Accumulator<32>& d_k, int piece) const {
+    const bool is_odd = lane() & 4;
+    UNROLL for (int lower = 0; lower < 2; ++lower) {
+      float even[4], odd[4];
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const float first = d_k.x[i / 2 * 4 + 2 * lower + i % 2], second = d_k.x[8 + i / 2 * 4 + 2 * lower + i % 2];
+        const float theirs = shuffle_xor(is_odd ? first : second, 4);
+        even[i] = is_odd ? theirs : first;
+        odd[i] = is_odd ? second : theirs;
+      }
+      if (NO_ADDS && args.blocks > 0) continue;
+      if (targets[2 * lower]) atomic_add(targets[2 * lower] + 8 * piece, {even[0], even[1], even[2], even[3]});
+      if (targets[2 * lower + 1]) atomic_add(targets[2 * lower + 1] + 8 * piece, {odd[0], odd[1], odd[2], odd[3]});
+    }
+  }
+
+  DEVICE void run_work_tile(const WorkTile& work) {
+    int next_row = args.key_row(work, gathered_row());
+    for (int first = 0; first < work.count; first += 64, ++iter) {
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const int row = from_lane(next_row, i / 2 * 8 + lane() / 8 * 2 + i % 2);
+        const i64 line = (i64(row) * args.key_heads + work.key_head) * PIECES;
+        targets[i] = row < 0 ? nullptr : args.totals + 8 * line + lane() % 8;
+      }
+      next_row = args.key_row(work, first + 64 + gathered_row());
+      barriers.scores.full.wait(iter);
+      weights = load<true, FORMAT>(shared.weights);
+      d_scores = load<true, FORMAT>(shared.d_scores);
+      weights.pin_all();
+      d_scores.pin_all();
+      Accumulator<32> d_k[2];
+      issue(d_k[0], 0);
+      barriers.scores.consumer_release(iter);
+      UNROLL for (int piece = 0; piece + 1 < PIECES; ++piece) {
+        issue(d_k[1 - piece % 2], piece + 1);
+        gemm_wait<1>(d_k[piece % 2]);
+        scatter(d_k[piece % 2], piece);
+      }
+      gemm_wait<0>(d_k[1 - PIECES % 2], weights, d_scores);
+      if (first + 64 >= work.count && lane() == 0) barriers.queries_free.arrive(0);
+      scatter(d_k[1 - PIECES % 2], PIECES - 1);
+      sync_warp();
+    }
+  }
+  DEVICE void run() {
+    args.each_work_tile([&](const WorkTile& work) { run_work_tile(work); });
+  }
+};
+
+KERNEL(seqmix_sparse_attention_hopper_backward, 3 * WARPGROUP, Layout, Arguments) {
+  auto& [shared, barriers] = shared_memory<Layout>();
+  if (thread_index() == 0) {
+    barriers.scores.full.init(4);
+    barriers.scores.empty.init(4);
+    barriers.queries_free.init(4);
+  }
+  sync_after_init(3 * WARPGROUP);
+  const int role = warpgroup();
+  if (role == 0) {
+    setmaxnreg_inc<184>();
+    QueryWarpgroup<SCORES>{args, shared, barriers}.run();
+  } else if (role == 1) {
+    setmaxnreg_inc<216>();
+    QueryWarpgroup<GRADIENTS>{args, shared, barriers}.run();
+  } else {
+    setmaxnreg_dec<104>();
+    ScatterWarpgroup{args, shared, barriers}.run();
+  }
+}
