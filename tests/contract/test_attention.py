@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import seqmix
 from seqmix.ops.attention.hopper import config
 from seqmix.runtime import hardware
+from seqmix.runtime.explain import plans_of
 from seqmix.verify import compare
 from seqmix.verify.cases import Maker
 from tests.support.targets import ALL, BF16, FP16, FP16_ON_GPU, HALVES, HOPPER_SIZES, MAIN, ON_GPU, over, target
@@ -240,3 +241,14 @@ WIDE = {
 def test_heads_above_256(target, name):
     sizes, options = WIDE[name]
     target.check(target.make.attention(1, (270, 270), (2, 1), sizes, **options))
+
+
+@over([target("hopper", "cpu", BF16), ON_GPU[1]])
+@pytest.mark.parametrize(("queries", "size"), [(390, 128), (700, 72), (130, 256)])
+def test_hoppers_clusters_share_their_keys(target, queries, size, monkeypatch):
+    monkeypatch.setattr(config, "_FAR_KEYS", 0)
+    monkeypatch.setattr(config, "_LEAST_MULTICAST_WAVES", 0)
+    case = target.make.attention(2, (queries, 270), (2, 1), (size, size), causal=False, sinks=True, return_lse=True)
+    launches = plans_of(seqmix.attention, **case.arguments, backend="hopper")["forward"].plan.launches
+    assert "MULTICASTS=1" in launches[-1].kernel.source.macros
+    target.check(case)

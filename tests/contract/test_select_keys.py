@@ -23,6 +23,7 @@ def definition(case):
 
 FAMILIES = {
     "token": dict(lengths=(13, 1200), heads=64, size=128, count=300),
+    "long": dict(lengths=(3, 11003), heads=8, size=32, count=2048, first=3, last=70),
     "few-heads": dict(batch=2, lengths=(37, 200), heads=12, size=72, count=64, weighted=False),
     "strided": dict(lengths=(150, 37), heads=16, count=9, stride=4),
     "unfinished-key": dict(lengths=(150, 38), heads=16, count=9, stride=4),

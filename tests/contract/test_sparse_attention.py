@@ -8,19 +8,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seqmix
-from seqmix.ops.sparse.hopper import gathered, routes
+from seqmix.ops.sparse import routes
+from seqmix.ops.sparse.hopper import gathered
+from seqmix.ops.sparse.triton.by_block import inverting
 from seqmix.verify import compare, oracle, steps
 from tests.contract.test_latent import Latent
 from tests.support.serving import doubled
 from tests.support.targets import HALVES, MAIN, ON_GPU, over
 
 
-@pytest.fixture(params=["gathered", "masked"])
+@pytest.fixture(params=["gathered", "masked", "by block"], ids=lambda name: name.replace(" ", "-"))
 def route(request, target, monkeypatch):
-    """Each of Hopper's routes, whatever the shapes. The other back ends have one."""
-    if target.backend != "hopper" and request.param == "masked":
-        pytest.skip("it has one route")
-    monkeypatch.setattr(routes, "masks", lambda p, direction: request.param == "masked" and p.has_own_values)
+    """Each of Hopper's routes that can serve a call, whatever its shapes. Triton's route by block is the same one."""
+    wanted = request.param
+    if wanted != "gathered" and target.backend != "hopper":
+        pytest.skip("it does not have that route")
+    monkeypatch.setattr(routes, "choose", lambda p, *_: wanted if routes.serves(p, wanted) else "gathered")
+    monkeypatch.setattr(inverting, "_MOST_CHUNK_BYTES", 2**17)
     monkeypatch.setattr(gathered, "_MOST_SPLIT_WAVES", 0)
 
 
@@ -30,6 +34,19 @@ FAMILIES = {
     "glm": dict(lengths=(12, 200), heads=(8, 1), sizes=(512, 512), count=5, block=16, latent=True),
     "qwen4": dict(lengths=(70, 150), heads=(4, 2), sizes=(256, 256), count=20, block=4, sinks=True),
     "m3": dict(lengths=(40, 400), heads=(4, 2), sizes=(128, 128), groups=2, count=2, block=128),
+    "blocks": dict(
+        batch=2,
+        lengths=(30, 90),
+        heads=(12, 2),
+        sizes=(40, 24),
+        groups=3,
+        count=4,
+        block=24,
+        messy=True,
+        sinks=True,
+        return_lse=True,
+    ),
+    "one-block": dict(lengths=(150, 20), heads=(1, 1), count=1, block=32, causal=False),
     "wide": dict(lengths=(20, 100), heads=(2, 1), sizes=(512, 512), count=30),
     "messy": dict(batch=2, lengths=(30, 1100), heads=(6, 2), groups=3, count=40, block=3, messy=True),
     "not-causal": dict(lengths=(70, 20), count=7, causal=False, messy=True, return_lse=True),
@@ -69,14 +86,16 @@ def test_order_and_repeats_change_nothing(target, route):
 
 
 @over(MAIN)
-@pytest.mark.parametrize("latent", [False, True])
-def test_nan_in_a_key_that_nobody_picks_reaches_nothing(target, route, latent):
-    case = target.make.sparse_attention(1, (70, 200), (4, 2), groups=2, count=20, latent=latent, backend=target.backend)
+@pytest.mark.parametrize(("latent", "block"), [(False, 1), (True, 1), (False, 16)])
+def test_nan_in_a_key_that_nobody_picks_reaches_nothing(target, route, latent, block):
+    options = dict(groups=2, count=max(20 // block, 4), block=block, latent=latent, backend=target.backend)
+    case = target.make.sparse_attention(1, (70, 200), (4, 2), (96, 64), **options)
     indices = case["indices"]
     indices.masked_fill_(indices % 2 == torch.arange(2, device=target.device)[:, None], -1)
     want = compare.evaluate(case)
+    is_odd = torch.arange(200, device=target.device) // block % 2 == 1
     for name in "kv":
-        case[name][:, ::2, 0], case[name][:, 1::2, 1] = torch.nan, torch.inf
+        case[name][:, ~is_odd, 0], case[name][:, is_odd, 1] = torch.nan, torch.inf
     for name, got in compare.evaluate(case).items():
         target.close(got, want[name])
 
@@ -85,7 +104,7 @@ def test_nan_in_a_key_that_nobody_picks_reaches_nothing(target, route, latent):
 @pytest.mark.parametrize("index", [-2, 50, 2**40])
 def test_an_index_out_of_range(target, route, index, request):
     case = target.make.sparse_attention(
-        1, (70, 200), (4, 2), groups=2, block=4, return_lse=True, backend=target.backend
+        1, (70, 800), (4, 2), groups=2, count=6, block=16, return_lse=True, backend=target.backend
     )
     (want, _), indices = case(), case["indices"].long()
     indices[0, 33, 1, 5] = index

@@ -98,7 +98,9 @@ inline u32 widen_fp8(u32 bits) {
 }
 
 inline int atomic_increment(int* counter) { return (*counter)++; }
-inline void atomic_add(Quad* to, Quad x) { *to = {to->a + x.a, to->b + x.b, to->c + x.c, to->d + x.d}; }
+inline void atomic_add(Quad* to, Quad x, bool exists) {
+  if (exists) *to = {to->a + x.a, to->b + x.b, to->c + x.c, to->d + x.d};
+}
 inline void semaphore_release(int* count, int value) { *count = value; }
 void semaphore_wait(const int* count, int least);
 inline void semaphore_wait_warp(const int* count, int least) { semaphore_wait(count, least); }

@@ -108,6 +108,9 @@ def _compiled(chip: str, everything: bool) -> Iterator[tuple[str, Case]]:
     )
     step = steps.as_step(case(half, 2, (1, 64), (16, 2), (128, 128), block=128)).with_(pages=numbers)
     yield "step, 8 bits", step.with_(**{x: step[x].to(torch.float8_e4m3fn) for x in ("k_cache", "v_cache")})
+    for size, block in ((128, 128), (256, 64)):
+        block //= 1 if chip in ("sm_80", "sm_90", "sm_100") else 2
+        yield f"by block, {size}", case(half, 1, (512, 512), (8, 1), (size, size), count=2, block=block, sinks=True)
     if chip == "sm_90":
         yield "masked", case(half, 1, (256, 256), (4, 2), block=4, count=64, ranges=True, backend="hopper")
 

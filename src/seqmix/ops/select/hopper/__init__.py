@@ -66,8 +66,9 @@ def scores_kernel(dtype: torch.dtype, size: int, padded_heads: int, relu: bool) 
 
 
 @functools.cache
-def top_k_kernel(threads: int) -> Kernel:
-    macros = {"CTA_THREADS": threads, "INVALID_PICK": sequences.INVALID}
+def top_k_kernel(threads: int, shortlist: int) -> Kernel:
+    macros = {"CTA_THREADS": threads, "INVALID_PICK": sequences.INVALID, "SHORTLIST": shortlist}
+    macros["OCCUPANCY"] = TUNING["occ"] // threads
     return Kernel("seqmix_select_hopper_top_k", Path(__file__).parent / "top_k.cu", _TOP_K, macros)
 
 
@@ -89,11 +90,11 @@ def _scorer(plan: Plan, p: Problem, found: Chunks) -> Stage:
 
 def _choose(plan: Plan, p: Problem, found: Chunks, turn: Loop, faults: Array | None, out: Array) -> None:
     few_rows = found.size * p.groups <= 2 * plan.gpu.processors
-    threads = 128 if found.width <= 2048 else 1024 if few_rows or found.width > TUNING["wide"] else 256
+    threads = 128 if found.width <= 2048 else 1024 if few_rows or found.width > 65536 else TUNING["threads"]
     plan.launch(
-        top_k_kernel(threads), found.size * p.groups, chunks=found._asdict(), faults=faults, out=out, turn=turn,
+        top_k_kernel(threads, TUNING['short'] if found.width > TUNING['least'] else 0), found.size * p.groups, chunks=found._asdict(), faults=faults, out=out, turn=turn,
         pool=p.pool, count=p.choice.count, first_forced=p.choice.first, last_forced=p.choice.last,
     )  # fmt: skip
 
 
-TUNING = {"wide": 16384}
+TUNING = {"threads": 256, "short": 4608, "least": 0, "occ": 1280}

@@ -2,6 +2,7 @@
 //
 // Up to three histograms find a threshold. The ranks above it win, and so do the first of those that equal it. Each
 // warp then counts the winners in its own part of the row, and writes them after those of the warps before it.
+// A long row is read only twice: after the first histogram, a shortlist in shared memory takes its place.
 #include "chunks.cuh"
 
 // See __init__.py.
@@ -10,16 +11,25 @@ struct Arguments {
 };
 
 constexpr int WARPS = CTA_THREADS / 32, BINS = 2048, OWN_BINS = BINS / CTA_THREADS;
+constexpr int BITMAP_WORDS = 8 * CTA_THREADS;
+static_assert(SHORTLIST % 4 == 0);
 
 // The winners are the keys whose bits above `shift` exceed `prefix`, and the first `ties` of those that equal it.
 struct Threshold {
   u32 prefix;
   int shift, ties;
-  bool takes_all_ties;
+  int spare_ties;  // which do not win
+
+  DEVICE bool is_final() const { return shift == 0 || spare_ties == 0; }
 };
 
 struct Shared {
-  int histogram[BINS];
+  union {
+    int histogram[BINS];
+    u32 bitmap[SHORTLIST ? BITMAP_WORDS : 1];  // of the shortlist's candidates
+  };
+  alignas(16) u32 keys[SHORTLIST + 4];  // these two are the shortlist
+  int candidates[SHORTLIST + 1];
   int totals[2][WARPS];
   Threshold threshold;
 };
@@ -28,6 +38,8 @@ struct Row {
   const int* ranks;
   int candidates, forced_end, forced_start;
 
+  DEVICE int candidate(int place) const { return place; }
+  DEVICE u32 key(int at) const { return at < forced_end || at >= forced_start ? ~0u : ranks[at] ^ u32(EXCLUDED); }
   // Four neighbours' ranks as unsigned keys, of which 0 never wins.
   DEVICE Vector keys(int first) const {
     Vector x = {};
@@ -45,6 +57,17 @@ struct Row {
   }
 };
 
+// The part of a row that may still win, in the same order.
+struct Shortlist {
+  const Shared& shared;
+  int candidates;
+
+  DEVICE int candidate(int place) const { return shared.candidates[place]; }
+  DEVICE Vector keys(int first) const {
+    return first < candidates ? *reinterpret_cast<const Vector*>(shared.keys + first) : Vector{};
+  }
+};
+
 DEVICE int inclusive_scan(int x) {
   UNROLL for (int lanes = 1; lanes < 32; lanes *= 2) {
     const int earlier = from_lane(x, max(int(lane()) - lanes, 0));
@@ -58,7 +81,8 @@ DEVICE int of_earlier_warps(const int (&totals)[WARPS]) {
 }
 
 // Extends a threshold by up to 11 bits.
-DEVICE Threshold refine(Shared& shared, const Row& row, Threshold old) {
+template <class Keys>
+DEVICE Threshold refine(Shared& shared, const Keys& row, Threshold old) {
   const int shift = max(old.shift - 11, 0);
   UNROLL for (int i = 0; i < OWN_BINS; ++i)
     shared.histogram[i * CTA_THREADS + thread_index()] = 0;
@@ -82,14 +106,47 @@ DEVICE Threshold refine(Shared& shared, const Row& row, Threshold old) {
   UNROLL for (int i = 0; i < OWN_BINS; above += counts[i++]) {
     if (above < old.ties && above + counts[i] >= old.ties)
       shared.threshold = {base + (BINS - 1 - OWN_BINS * thread_index() - i), shift, old.ties - above,
-                          above + counts[i] == old.ties};
+                          above + counts[i] - old.ties};
   }
   named_barrier_sync(BLOCK_BARRIER, CTA_THREADS);
   return shared.threshold;
 }
 
+// The keys that reach a threshold, of which there are `length`.
+DEVICE Shortlist shortlist(Shared& shared, const Row& row, Threshold threshold, int length) {
+  const u32 least = threshold.prefix << threshold.shift;
+  const int words = (row.candidates + 31) / 32, share = (words + CTA_THREADS - 1) / CTA_THREADS;
+  UNROLL_BY(2) for (int byte = thread_index(); byte < 4 * words; byte += CTA_THREADS) {
+    const Vector x[2] = {row.keys(8 * byte), row.keys(8 * byte + 4)};
+    u32 bits = 0;
+    UNROLL for (int i = 0; i < 8; ++i)
+      bits |= x[i / 4].words[i % 4] >= least ? 1 << i : 0;
+    reinterpret_cast<unsigned char*>(shared.bitmap)[byte] = bits;
+  }
+  named_barrier_sync(BLOCK_BARRIER, CTA_THREADS);
+  const int begin = thread_index() * share, end = min(begin + share, words);
+  int own = 0;
+  for (int word = begin; word < end; ++word) own += popcount(shared.bitmap[word]);
+  int place = inclusive_scan(own);
+  if (lane() == 31) shared.totals[0][thread_index() / 32] = place;
+  named_barrier_sync(BLOCK_BARRIER, CTA_THREADS);
+  place += of_earlier_warps(shared.totals[0]) - own;
+  for (int word = begin; word < end; ++word) {
+    for (u32 bits = shared.bitmap[word]; bits; bits &= bits - 1)
+      shared.candidates[place++] = 32 * word + lowest_bit(bits);
+  }
+  named_barrier_sync(BLOCK_BARRIER, CTA_THREADS);
+  UNROLL_BY(4)
+  for (int i = thread_index(); i < length + 3; i += CTA_THREADS)
+      shared.keys[i] = i < length ? row.key(shared.candidates[i]) : 0;
+  named_barrier_sync(BLOCK_BARRIER, CTA_THREADS);
+  return {shared, length};
+}
+
 // Returns how many winners there are.
-DEVICE int write_winners(Shared& shared, const Row& row, Threshold threshold, int* target) {
+template <class Keys>
+DEVICE int write_winners(Shared& shared, const Keys& row, Threshold threshold, int* target) {
+  while (!threshold.is_final()) threshold = refine(shared, row, threshold);
   const int share = (row.candidates + 128 * WARPS - 1) / (128 * WARPS) * 128, begin = thread_index() / 32 * share;
   const int end = min(begin + share, row.candidates);
   // Whether a key is above the threshold, in the low 16 bits, or equals it, in the high ones.
@@ -123,7 +180,7 @@ DEVICE int write_winners(Shared& shared, const Row& row, Threshold threshold, in
     UNROLL for (int i = 0; i < 4; ++i) {
       const int verdict = judge(x.words[i]);
       if (verdict == 1 || (verdict > 1 && own_ties < threshold.ties))
-        target[own_above + min(own_ties, threshold.ties)] = first + 4 * lane() + i;
+        target[own_above + min(own_ties, threshold.ties)] = row.candidate(first + 4 * lane() + i);
       own_above += verdict & 1;
       own_ties += verdict >> 16;
     }
@@ -146,10 +203,17 @@ KERNEL(seqmix_select_hopper_top_k, CTA_THREADS, Shared, Arguments) {
   int written = 0, listed = candidates;
   if (candidates > chunks.most_unscored) {
     const Row row = {chunks.row(query, group), candidates, args.first_forced, candidates - args.last_forced};
-    Threshold threshold = {0, 31, candidates, true};
-    if (candidates > args.count) threshold = {0, 32, args.count, false};
-    while (threshold.shift > 0 && !threshold.takes_all_ties) threshold = refine(shared, row, threshold);
-    listed = written = write_winners(shared, row, threshold, target);
+    Threshold threshold = {0, 31, candidates, 0};
+    if (candidates > args.count) threshold = {0, 32, args.count, candidates - args.count};
+    const auto fits = [&] {
+      const int length = args.count + threshold.spare_ties;
+      return threshold.prefix > 0 && length <= min(SHORTLIST, candidates / 2) && candidates <= 32 * BITMAP_WORDS;
+    };
+    while (!threshold.is_final() && !fits()) threshold = refine(shared, row, threshold);
+    listed = written = fits()
+                           ? write_winners(shared, shortlist(shared, row, threshold, args.count + threshold.spare_ties),
+                                           threshold, target)
+                           : write_winners(shared, row, threshold, target);
   }
   for (int place = written + thread_index(); place < args.count; place += CTA_THREADS)
     target[place] = place < listed ? place : is_valid ? -1 : INVALID_PICK;

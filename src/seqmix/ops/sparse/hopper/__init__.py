@@ -1,18 +1,18 @@
-"""The Hopper back end of sparse attention. It gathers each query's keys, or masks the dense kernels.
-
-Both routes give the same results, so each direction takes its own.
-"""
+"""The Hopper back end of sparse attention. It gathers keys, goes by block of keys, or masks the dense kernels."""
 
 from collections.abc import Sequence
 
-from seqmix.ops.sparse import triton
-from seqmix.ops.sparse.hopper import gathered, masked, routes, scattering
+from seqmix.ops.sparse import routes, triton
+from seqmix.ops.sparse.hopper import gathered, masked, scattering
 from seqmix.ops.sparse.problem import Problem, Step
+from seqmix.ops.sparse.triton import by_block
 from seqmix.runtime.hopper.launch import FORMATS
 from seqmix.runtime.plans.buffers import Array, Arrays
 from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.protocols import Gradients
 from seqmix.softmax.triton import kv_cache
+
+_ROUTES = {routes.BY_BLOCK: by_block, routes.MASKED: masked}  # beside gathering
 
 
 def unsupported(p: Problem | Step) -> str | None:
@@ -24,8 +24,8 @@ def unsupported(p: Problem | Step) -> str | None:
 
 
 def forward(plan: Plan, p: Problem, out: Array, lse: Array) -> None:
-    if routes.masks(p, "forward"):
-        masked.forward(plan, p, out, lse)
+    if route := _ROUTES.get(routes.choose(p, "forward", tuple(_ROUTES))):
+        route.forward(plan, p, out, lse)
     elif gathered.unsupported(p):
         triton.forward(plan, p, out, lse)
     else:
@@ -33,8 +33,8 @@ def forward(plan: Plan, p: Problem, out: Array, lse: Array) -> None:
 
 
 def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Array]) -> Arrays:
-    if routes.masks(p, "backward"):
-        return masked.backward(plan, p, kept, grads)
+    if route := _ROUTES.get(routes.choose(p, "backward", tuple(_ROUTES))):
+        return route.backward(plan, p, kept, grads)
     return (scattering.backward if scattering.serves(p) else triton.backward)(plan, p, kept, grads)
 
 

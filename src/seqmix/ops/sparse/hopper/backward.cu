@@ -6,8 +6,8 @@
 //   the scatter warpgroup    dK = dS^T Q + P^T dO, which it adds to the keys' totals with atomics
 //
 // The L2 cache's atomics set the pace, so they must never pause. The scatter warpgroup takes P and dS into registers,
-// and works on them while the other two go on to the next keys. Q, dO and one tile of K fill shared memory, so those two
-// gather K themselves, as soon as dQ has read it.
+// and works on them while the other two go on to the next keys. Q, dO and one tile of K fill shared memory, so those
+// two gather K themselves, as soon as dQ has read it.
 #include "key_lists.cuh"
 #include "pipeline.cuh"
 
@@ -58,7 +58,7 @@ struct Shared {
   Box q[KEY_SLABS], d_out[VALUE_SLABS], k[KEY_SLABS], weights, d_scores;
 };
 struct Barriers {
-  Pipeline<1> scores;           // P and dS, for each iteration
+  Pipeline<1> scores;         // P and dS, for each iteration
   MBarriers<1> queries_free;  // Q and dO, for each work tile that has keys
 };
 struct Layout {
@@ -92,8 +92,7 @@ struct QueryWarpgroup {
   Accumulator<64 * SLABS> d_q;
 
   DEVICE void gather_keys(const WorkTile& work, int row) {
-    if (!NO_LOADS || iter == 0)
-    gather<QK_SIZE, FIRST_SLAB, SLABS>(shared.k, args.keys.source(row, work.key_head).key);
+    if (!NO_LOADS || iter == 0) gather<QK_SIZE, FIRST_SLAB, SLABS>(shared.k, args.keys.source(row, work.key_head).key);
   }
 
   DEVICE float find_delta(const WorkTile& work, int row) const {
@@ -228,20 +227,21 @@ struct ScatterWarpgroup {
   }
 
   // Atomics are a fifth faster on whole lines of 128 bytes, so two quads swap halves and add to one row at a time.
-  DEVICE void scatter(const Accumulator<32>& d_k, int piece) const {
+  DEVICE static void regroup(const Accumulator<32>& d_k, float (&lines)[4][4]) {
     const bool is_odd = lane() & 4;
     UNROLL for (int lower = 0; lower < 2; ++lower) {
-      float even[4], odd[4];
       UNROLL for (int i = 0; i < 4; ++i) {
         const float first = d_k.x[i / 2 * 4 + 2 * lower + i % 2], second = d_k.x[8 + i / 2 * 4 + 2 * lower + i % 2];
         const float theirs = shuffle_xor(is_odd ? first : second, 4);
-        even[i] = is_odd ? theirs : first;
-        odd[i] = is_odd ? second : theirs;
+        pin(lines[2 * lower][i] = is_odd ? theirs : first);
+        pin(lines[2 * lower + 1][i] = is_odd ? second : theirs);
       }
-      if (NO_ADDS && args.blocks > 0) continue;
-      if (targets[2 * lower]) atomic_add(targets[2 * lower] + 8 * piece, {even[0], even[1], even[2], even[3]});
-      if (targets[2 * lower + 1]) atomic_add(targets[2 * lower + 1] + 8 * piece, {odd[0], odd[1], odd[2], odd[3]});
     }
+  }
+  DEVICE void scatter(const float (&lines)[4][4], int piece) const {
+    if (NO_ADDS && args.blocks > 0) return;
+    UNROLL for (int i = 0; i < 4; ++i)
+      atomic_add(targets[i] + 8 * piece, {lines[i][0], lines[i][1], lines[i][2], lines[i][3]}, targets[i]);
   }
 
   DEVICE void run_work_tile(const WorkTile& work) {
@@ -258,17 +258,19 @@ struct ScatterWarpgroup {
       d_scores = load<true, FORMAT>(shared.d_scores);
       weights.pin_all();
       d_scores.pin_all();
-      Accumulator<32> d_k[2];
-      issue(d_k[0], 0);
+      Accumulator<32> d_k;
+      issue(d_k, 0);
       barriers.scores.consumer_release(iter);
-      UNROLL for (int piece = 0; piece + 1 < PIECES; ++piece) {
-        issue(d_k[1 - piece % 2], piece + 1);
-        gemm_wait<1>(d_k[piece % 2]);
-        scatter(d_k[piece % 2], piece);
+      UNROLL for (int piece = 0; piece < PIECES; ++piece) {
+        float lines[4][4];
+        gemm_wait<0>(d_k, weights, d_scores);
+        regroup(d_k, lines);
+        if (piece + 1 < PIECES)
+          issue(d_k, piece + 1);
+        else if (first + 64 >= work.count && lane() == 0)
+          barriers.queries_free.arrive(0);
+        scatter(lines, piece);
       }
-      gemm_wait<0>(d_k[1 - PIECES % 2], weights, d_scores);
-      if (first + 64 >= work.count && lane() == 0) barriers.queries_free.arrive(0);
-      scatter(d_k[1 - PIECES % 2], PIECES - 1);
       sync_warp();
     }
   }
@@ -287,13 +289,13 @@ KERNEL(seqmix_sparse_attention_hopper_backward, 3 * WARPGROUP, Layout, Arguments
   sync_after_init(3 * WARPGROUP);
   const int role = warpgroup();
   if (role == 0) {
-    setmaxnreg_inc<184>();
+    setmaxnreg_inc<192>();
     QueryWarpgroup<SCORES>{args, shared, barriers}.run();
   } else if (role == 1) {
-    setmaxnreg_inc<216>();
+    setmaxnreg_inc<224>();
     QueryWarpgroup<GRADIENTS>{args, shared, barriers}.run();
   } else {
-    setmaxnreg_dec<104>();
+    setmaxnreg_dec<88>();
     ScatterWarpgroup{args, shared, barriers}.run();
   }
 }

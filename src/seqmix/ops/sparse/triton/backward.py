@@ -80,7 +80,7 @@ def _differentiate(
             tl.store(target + channel, sums[i] * factor, is_head & (channel < cfg.key_size))
 
 
-def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Array]) -> Arrays:
+def scatter(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Array]) -> Arrays:
     lists, cfg = list_keys(plan, p.layout, p.indices, p.block), config.choose(plan.gpu, p, backward=True)
     found: Arrays = {"q": p.new_gradient("q")}
     scattered = {"k": p.k, "v": p.values} if p.has_own_values else {"k": p.k}

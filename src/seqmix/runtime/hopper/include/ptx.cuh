@@ -18,14 +18,18 @@
 #else
 #define CLUSTER_DIMS
 #endif
-// One block per processor, so that its threads may have all the registers.
+// The CTAs that a processor must have registers for.
+#ifndef OCCUPANCY
+#define OCCUPANCY 1
+#endif
 #define KERNEL(name, threads, Shared, Arguments)                      \
   extern "C" {                                                        \
   __device__ Needs needs = {"seqmix needs", sizeof(Shared), threads}; \
   }                                                                   \
   ASSERT_LAYOUTS                                                      \
   static_assert(sizeof(Shared) <= 227 * 1024, "a block's limit");     \
-  extern "C" __global__ CLUSTER_DIMS __launch_bounds__(threads, 1) void name(const __grid_constant__ Arguments args)
+  extern "C" __global__ CLUSTER_DIMS __launch_bounds__(threads,       \
+                                                       OCCUPANCY) void name(const __grid_constant__ Arguments args)
 
 // ---- Threads
 
@@ -132,8 +136,9 @@ DEVICE u32 widen_fp8(u32 bits) {
 // ---- Between blocks, through global memory
 
 DEVICE int atomic_increment(int* counter) { return atomicAdd(counter, 1); }
-DEVICE void atomic_add(Quad* to, Quad x) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.a), "f"(x.b), "f"(x.c), "f"(x.d));
+DEVICE void atomic_add(Quad* to, Quad x, bool exists) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p red.global.add.v4.f32 [%0], {%1, %2, %3, %4};}" ::"l"(to),
+               "f"(x.a), "f"(x.b), "f"(x.c), "f"(x.d), "r"(int(exists)));
 }
 // Whoever awaits the count also sees what this thread had written, and the stores that it had completed.
 DEVICE void semaphore_release(int* count, int value) {
