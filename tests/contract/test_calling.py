@@ -1,5 +1,7 @@
 """Layouts, sizes, streams and threads."""
 
+import contextlib
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -137,23 +139,40 @@ def test_numpys_numbers_serve_for_every_option(target):
         assert torch.equal(case(**options, backend=target.backend), case(**plain, backend=target.backend))
 
 
-@over(ON_GPU)
-@over_operators
-def test_a_green_context(target, operator):
-    """Kernels that wait for one another must also finish on a few of the GPU's processors."""
+@functools.cache  # kernels that were loaded in a context do not outlive it
+def green_context(processors):
     from torch.cuda.green_contexts import GreenContext
 
-    heads = {} if operator in ("scan", "conv") else dict(heads=(32, 8) if operator == "attention" else (8, 32))
+    return GreenContext.create(num_sms=processors, device_id=0)
+
+
+@over(ON_GPU)
+@over_operators
+@pytest.mark.parametrize("entered", ["stream", "context"])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_green_context(target, operator, entered):
+    """Kernels that wait for one another must also finish on a few of the GPU's processors."""
+    attends = operator in ("attention", "sparse")
+    heads = {} if operator in ("scan", "conv") else dict(heads=(32, 8) if attends else (8, 32))
     case = sample(operator, target, 1024, 5, **heads)
-    want = compare.evaluate(case)
-    for processors in (8, 64):
-        context = GreenContext.create(num_sms=processors, device_id=0)
-        context.set_context()
-        try:
-            found = [compare.evaluate(case) for _ in range(3)]
+    leaves = {name: x.requires_grad_() for name, x in case.floats.items()}
+    d_out = torch.randn_like(out[0] if isinstance(out := case(), tuple) else out)
+
+    def evaluate():
+        out = result[0] if isinstance(result := case(), tuple) else result
+        return dict(zip(["out", *leaves], [out.detach(), *torch.autograd.grad(out, list(leaves.values()), d_out)]))
+
+    want = evaluate()
+    for context in map(green_context, (8, 64)):
+        torch.cuda.synchronize()
+        with contextlib.ExitStack() as stack:
+            if entered == "stream":
+                stack.enter_context(torch.cuda.stream(context.Stream()))
+            else:
+                context.set_context()
+                stack.callback(context.pop_context)
+            found = [evaluate() for _ in range(3)]
             torch.cuda.synchronize()
-        finally:
-            context.pop_context()
         for got in found:
             for name in want:
                 target.close(got[name], want[name])

@@ -19,9 +19,9 @@ from tests.support.targets import HALVES, MAIN, ON_GPU, over
 
 @pytest.fixture(params=["gathered", "masked", "by block"], ids=lambda name: name.replace(" ", "-"))
 def route(request, target, monkeypatch):
-    """Each of Hopper's routes that can serve a call, whatever its shapes. Triton's route by block is the same one."""
-    wanted = request.param
-    if wanted != "gathered" and target.backend != "hopper":
+    """Each route that can serve a call, whatever its shapes."""
+    wanted, has_blocks = request.param, target.backend != "eager" and target.dtype.itemsize == 2
+    if not {"gathered": True, "masked": target.backend == "hopper", "by block": has_blocks}[wanted]:
         pytest.skip("it does not have that route")
     monkeypatch.setattr(routes, "choose", lambda p, *_: wanted if routes.serves(p, wanted) else "gathered")
     monkeypatch.setattr(inverting, "_MOST_CHUNK_BYTES", 2**17)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqmix.runtime import backends, fields, private, sequences, transforms
+from seqmix.runtime import backends, contexts, fields, private, sequences, transforms
 from seqmix.runtime.backends import Route
 from seqmix.runtime.fields import Flat
 from seqmix.runtime.plans.buffers import Arrays, Buffer
@@ -164,6 +164,9 @@ class Operator(Registered[P]):
         def forward(ctx: Any, leaves: Flat, *tensors: Tensor | None) -> tuple[Tensor, ...]:
             outputs, ctx.route = self._run(leaves)
             self._save(ctx, leaves, outputs)
+            ctx.is_unordered = contexts.is_unordered(leaves[0].get_device())
+            if ctx.is_unordered:
+                contexts.synchronize(leaves[0].get_device())
             return tuple(outputs[: self.results])
 
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -173,6 +176,10 @@ class Operator(Registered[P]):
             leaves = tensors + ctx.options
             if torch.compiler.is_compiling() or private.is_watched(saved + grads):
                 values = self.backward_op([leaves[0].new_empty(0) if x is None else x for x in kept], grads, *leaves)
+            elif ctx.is_unordered:
+                contexts.synchronize(leaves[0].get_device())
+                values = self._run_backward(ctx.route, leaves, kept, grads)
+                contexts.synchronize(leaves[0].get_device())
             else:
                 values = self._run_backward(ctx.route, leaves, kept, grads)
             return None, *self._in_place_of(tensors, values)

@@ -40,7 +40,8 @@ def serves(p: Problem, route: str) -> bool:
     # A block of K and V must fit in shared memory, and under `key_ranges` the queries' blocks do not line up.
     channels = power_of_two(int(p.q.shape[3]), 16) + power_of_two(int(p.value_size), 16)
     fits = power_of_two(int(p.block), 16) * channels <= (2**15 if hardware.describe(p.q.device).roomy else 2**14)
-    return fits and channels <= 512 and 8 < p.block <= 128 and p.q.element_size() == 2 and p.key_ranges is None
+    is_packable = 8 < p.block <= 128 and picks <= 2**13  # into an entry's bits
+    return fits and channels <= 512 and is_packable and p.q.element_size() == 2 and p.key_ranges is None
 
 
 def _seconds(p: Problem, route: str, direction: str, seen: float) -> float:

@@ -53,14 +53,22 @@ def tensor_map(
     return room.raw[skipped : skipped + _MAP_BYTES]
 
 
+def in_other_context(index: int) -> bool:
+    """Whether this thread has made a context current that is not the device's primary one, such as a green context."""
+    return _current_context() not in (None, _context(index).value)
+
+
+def _current_context() -> int | None:
+    _library().cuCtxGetCurrent(byref(current := c_void_p()))
+    return current.value
+
+
 def _with_context(index: int, function: str, *arguments: Any) -> None:
     """Repeat a call that failed. A thread that has not yet used the GPU has no context, and gets the primary one.
 
     Any other context stays: its default stream is not ordered with the primary context's.
     """
-    current = c_void_p()
-    _call("cuCtxGetCurrent", byref(current))
-    if not current:
+    if _current_context() is None:
         _call("cuCtxSetCurrent", _context(index))
     _call(function, *arguments)
 

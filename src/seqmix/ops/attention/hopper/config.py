@@ -59,7 +59,7 @@ def has_long_rows(p: Problem) -> bool:
 def multicasts(p: Problem, tiles: Tiles) -> bool:
     """Whether work tiles of twice the rows waste little: every query sees every key, and they still fill the GPU."""
     is_plain = p.cu_seqlens is None and not p.mask.ranged and sym_min(p.window.left, p.window.right) >= p.k.shape[1] - 1
-    if tiles.cluster > 1 or not is_plain or not has_long_rows(p):
+    if tiles.cluster > 1 or p.q.shape[3] <= 64 or not is_plain or not has_long_rows(p):
         return False
     return (p.q.shape[1] - 1) // tiles.outer % 2 == 1 and _waves(p, False) >= _LEAST_MULTICAST_WAVES
 

@@ -35,47 +35,56 @@ struct InnerTile {
   int turn_before, turn;  // both 0 if they are not ordered
 };
 
-// Draws tickets. In a cluster, the first CTA draws for both.
+// Draws tickets, by a whole warp. `drawn` counts the calls. A lone CTA needs no shared memory for that.
+template <bool IN_CLUSTER>
 struct TicketOffice {
+  DEVICE void open() {}
+  DEVICE static int draw(const Common& common, int& drawn) {
+    if (!common.counter) return block_index();
+    return from_lane(lane() == 0 ? atomic_increment(common.counter + BY_KEY) : 0, 0);
+  }
+  DEVICE void close(int drawn) const {}
+};
+// A cluster's first CTA draws for both.
+template <>
+struct TicketOffice<true> {
   Mailbox mailbox;
   int ticket;
 
-  // `drawn` counts the calls.
+  DEVICE void open() { mailbox.init(); }
   DEVICE int draw(const Common& common, int& drawn) {
     if (!common.counter) return block_index() / CLUSTER;
-    if (CLUSTER > 1 && cluster_rank() == 1) {
+    if (cluster_rank() == 1) {
       mailbox.receive(drawn++, sizeof(ticket));
       const int received = warp_uniform(ticket);
       mailbox.release();
       return received;
     }
-    const int own = from_lane(lane() == 0 ? atomic_increment(common.counter + BY_KEY) : 0, 0);
-    if (CLUSTER > 1) {
-      mailbox.acquire(drawn++);
-      sync_warp();
-      if (lane() == 0) mailbox.send(ticket, own);
-    }
+    const int own = TicketOffice<false>::draw(common, drawn);
+    mailbox.acquire(drawn++);
+    sync_warp();
+    if (lane() == 0) mailbox.send(ticket, own);
     return own;
   }
   DEVICE void close(int drawn) const {
-    if (CLUSTER > 1 && cluster_rank() == 0) mailbox.acquire(drawn);
+    if (cluster_rank() == 0) mailbox.acquire(drawn);
   }
 };
+using Tickets = TicketOffice<(CLUSTER > 1)>;
 
 // The records that the scheduler warp writes, in two pipelines. An inner tile's record must outlast its data in a
 // pipeline of DEPTH stages, and be written ahead of it. With mask tables to read, finding the next work tile takes the
 // time of several iterations, so the scheduler then runs further ahead.
 template <int DEPTH>
-struct TileScheduler {
+struct TileScheduler : Tickets {
   static constexpr u32 WORK_STAGES = 4, INNER_STAGES = DEPTH + (RANGED && !BY_KEY ? 8 : SPLIT ? 2 : 3);
   WorkTile work_tiles[WORK_STAGES];
   InnerTile inner_tiles[INNER_STAGES];
   Pipeline<WORK_STAGES> work_pipeline;
   Pipeline<INNER_STAGES> inner_pipeline;
-  TicketOffice tickets;
 
   DEVICE void init(int work_readers) {
-    if (CLUSTER > 1) tickets.mailbox.init();
+    open();
     work_pipeline.init(work_readers);
     inner_pipeline.init(1);
   }
@@ -253,7 +262,7 @@ DEVICE void describe_inner_tile(const Common& common, WorkTile& work, int head, 
 
 // The ticket of the next work tile that has rows, or -1. Where there are as many clusters as tickets, each takes only
 // one.
-DEVICE int fetch_work_tile(const Common& common, TicketOffice& tickets, int& drawn, bool is_first, WorkTile& work) {
+DEVICE int fetch_work_tile(const Common& common, Tickets& tickets, int& drawn, bool is_first, WorkTile& work) {
   for (; is_first || common.tile_ids * common.batch_heads > common.clusters; is_first = false) {
     const int ticket = tickets.draw(common, drawn);
     if (ticket >= common.tile_ids * common.batch_heads) break;
@@ -268,11 +277,11 @@ DEVICE int run_scheduler(const Common& common, TileScheduler<DEPTH>& scheduler) 
   for (int number = 0, iter = 0, drawn = 0;; ++number) {
     WorkTile& work = scheduler.work_tile(number);
     scheduler.work_pipeline.producer_acquire(number);
-    const int ticket = fetch_work_tile(common, scheduler.tickets, drawn, number == 0, work);
+    const int ticket = fetch_work_tile(common, scheduler, drawn, number == 0, work);
     if (ticket < 0) {
       if (lane() == 0) work.iters = -1;
       scheduler.work_pipeline.producer_commit(number);
-      scheduler.tickets.close(drawn);
+      scheduler.close(drawn);
       return iter;
     }
     work.mask.prefetch_rows(common, work.first);

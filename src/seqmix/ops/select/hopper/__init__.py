@@ -41,6 +41,8 @@ _TOP_K = Struct(
     **dict.fromkeys(("turn", "pool", "count", "first_forced", "last_forced"), "int"),
 )
 _COLUMNS, _STAGE_KEYS, _RUN = 256, 128, 1024  # of a work tile's product, and its keys
+# For a CTA's threads: the room in its shortlist, and the CTAs on a processor.
+_TOP_K_FORMS = {128: (1024, 10), 256: (4608, 5), 512: (6144, 3), 1024: (8192, 1)}
 
 
 def unsupported(p: Problem) -> str | None:
@@ -66,9 +68,10 @@ def scores_kernel(dtype: torch.dtype, size: int, padded_heads: int, relu: bool) 
 
 
 @functools.cache
-def top_k_kernel(threads: int, shortlist: int) -> Kernel:
+def top_k_kernel(threads: int) -> Kernel:
+    shortlist, occupancy = _TOP_K_FORMS[threads]
     macros = {"CTA_THREADS": threads, "INVALID_PICK": sequences.INVALID, "SHORTLIST": shortlist}
-    macros["OCCUPANCY"] = TUNING["occ"] // threads
+    macros["OCCUPANCY"] = occupancy
     return Kernel("seqmix_select_hopper_top_k", Path(__file__).parent / "top_k.cu", _TOP_K, macros)
 
 
@@ -90,11 +93,10 @@ def _scorer(plan: Plan, p: Problem, found: Chunks) -> Stage:
 
 def _choose(plan: Plan, p: Problem, found: Chunks, turn: Loop, faults: Array | None, out: Array) -> None:
     few_rows = found.size * p.groups <= 2 * plan.gpu.processors
-    threads = 128 if found.width <= 2048 else 1024 if few_rows or found.width > 65536 else TUNING["threads"]
+    threads = (
+        128 if found.width <= 2048 else 1024 if few_rows or found.width > 2**17 else 512 if found.width > 2**14 else 256
+    )
     plan.launch(
-        top_k_kernel(threads, TUNING['short'] if found.width > TUNING['least'] else 0), found.size * p.groups, chunks=found._asdict(), faults=faults, out=out, turn=turn,
+        top_k_kernel(threads), found.size * p.groups, chunks=found._asdict(), faults=faults, out=out, turn=turn,
         pool=p.pool, count=p.choice.count, first_forced=p.choice.first, last_forced=p.choice.last,
     )  # fmt: skip
-
-
-TUNING = {"threads": 256, "short": 4608, "least": 0, "occ": 1280}

@@ -26,10 +26,10 @@ struct Threshold {
 struct Shared {
   union {
     int histogram[BINS];
-    u32 bitmap[SHORTLIST ? BITMAP_WORDS : 1];  // of the shortlist's candidates
+    u32 bitmap[BITMAP_WORDS];  // of the shortlist's candidates
   };
   alignas(16) u32 keys[SHORTLIST + 4];  // these two are the shortlist
-  int candidates[SHORTLIST + 1];
+  int candidates[SHORTLIST];
   int totals[2][WARPS];
   Threshold threshold;
 };
@@ -138,7 +138,7 @@ DEVICE Shortlist shortlist(Shared& shared, const Row& row, Threshold threshold, 
   named_barrier_sync(BLOCK_BARRIER, CTA_THREADS);
   UNROLL_BY(4)
   for (int i = thread_index(); i < length + 3; i += CTA_THREADS)
-      shared.keys[i] = i < length ? row.key(shared.candidates[i]) : 0;
+    shared.keys[i] = i < length ? row.key(shared.candidates[i]) : 0;
   named_barrier_sync(BLOCK_BARRIER, CTA_THREADS);
   return {shared, length};
 }

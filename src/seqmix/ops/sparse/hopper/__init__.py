@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from seqmix.ops.sparse import routes, triton
-from seqmix.ops.sparse.hopper import gathered, masked, scattering
+from seqmix.ops.sparse.hopper import by_block, gathered, masked, scattering
 from seqmix.ops.sparse.problem import Problem, Step
-from seqmix.ops.sparse.triton import by_block
 from seqmix.runtime.hopper.launch import FORMATS
 from seqmix.runtime.plans.buffers import Array, Arrays
 from seqmix.runtime.plans.plan import Plan

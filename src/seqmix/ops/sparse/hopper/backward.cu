@@ -1,8 +1,8 @@
 // The backward on key lists, for values that lie in the keys. A work tile is up to 64 heads of one query, and each
 // iteration takes 64 of its keys:
 //
-//   the score warpgroup      S = Q K^T, P = exp(S - lse), and the first channels of dQ += dS K
-//   the gradient warpgroup   dP = dO V^T, dS = scale P (dP - delta), and the other channels of dQ
+//   the score warpgroup      P = exp(Q K^T - lse), dS = scale P (dO V^T - delta), and a few channels of dQ += dS K
+//   the query warpgroup      delta, and the other channels of dQ
 //   the scatter warpgroup    dK = dS^T Q + P^T dO, which it adds to the keys' totals with atomics
 //
 // The L2 cache's atomics set the pace, so they must never pause. The scatter warpgroup takes P and dS into registers,
@@ -12,7 +12,8 @@
 #include "pipeline.cuh"
 
 constexpr int KEY_SLABS = (QK_SIZE + 63) / 64, VALUE_SLABS = (V_SIZE + 63) / 64;
-constexpr int PIECES = (QK_SIZE + 31) / 32;  // of 32 channels, in which dK is found
+constexpr int SCORE_SLABS = (KEY_SLABS + 2) / 3;  // of dQ, in the score warpgroup
+constexpr int LINES = (QK_SIZE + 31) / 32;        // of 128 bytes, in a key's totals
 static_assert(KEY_SLABS >= 2 && V_SIZE <= QK_SIZE);
 
 struct WorkTile {
@@ -56,43 +57,29 @@ struct Arguments {
 
 struct Shared {
   Box q[KEY_SLABS], d_out[VALUE_SLABS], k[KEY_SLABS], weights, d_scores;
-};
-struct Barriers {
+  float delta[64];            // times the scale
   Pipeline<1> scores;         // P and dS, for each iteration
   MBarriers<1> queries_free;  // Q and dO, for each work tile that has keys
 };
-struct Layout {
-  Shared tiles;
-  Barriers barriers;
-};
-enum Barrier { KEYS_LANDED = OWN_BARRIERS, WEIGHTS_STORED };
-
-// `row` is the address of this lane's `gathered_row`.
-template <int SIZE, int FIRST_SLAB, int SLABS>
-DEVICE void gather(Box* boxes, const char* row) {
-  UNROLL for (u32 first = 0; first < 16; first += 4) {
-    const u32 to = address_of(&boxes[FIRST_SLAB].at(16 * warp() + first + lane() / 8, lane() % 8));
-    copy_run<2, SIZE, 64 * FIRST_SLAB, 64 * SLABS>(to, pointer_from_lane(row, first + lane() / 8));
-  }
-}
+constexpr int KEYS_LANDED = OWN_BARRIERS;
 
 DEVICE Fragments<FORMAT, 16> unpacked(Vector x) { return {{x.words[0], x.words[1], x.words[2], x.words[3]}}; }
 
-enum Role { SCORES, GRADIENTS };
+enum Role { SCORES, QUERIES };
 
 template <Role ROLE>
 struct QueryWarpgroup {
-  static constexpr int FIRST_SLAB = ROLE == SCORES ? 0 : KEY_SLABS / 2;
-  static constexpr int SLABS = ROLE == SCORES ? KEY_SLABS / 2 : KEY_SLABS - FIRST_SLAB;
+  static constexpr int FIRST_SLAB = ROLE == SCORES ? 0 : SCORE_SLABS;
+  static constexpr int SLABS = ROLE == SCORES ? SCORE_SLABS : KEY_SLABS - FIRST_SLAB;
   const Arguments& args;
   Shared& shared;
-  Barriers& barriers;
   int iter = 0, number = 0;
-  float statistics[2];  // of this thread's rows: lse in base 2, or delta times the scale
+  float lse[2];  // in base 2
   Accumulator<64 * SLABS> d_q;
 
   DEVICE void gather_keys(const WorkTile& work, int row) {
-    if (!NO_LOADS || iter == 0) gather<QK_SIZE, FIRST_SLAB, SLABS>(shared.k, args.keys.source(row, work.key_head).key);
+    if (!NO_LOADS || iter == 0)
+      gather_rows<QK_SIZE, FIRST_SLAB, SLABS>(shared.k, args.keys.source(row, work.key_head).key);
   }
 
   DEVICE float find_delta(const WorkTile& work, int row) const {
@@ -119,16 +106,16 @@ struct QueryWarpgroup {
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       const int row = own_row(lower);
       if (ROLE == SCORES)
-        statistics[lower] = row < work.rows ? args.lse[args.statistic(work, row)] * LOG2_E : as_float(0x7f800000);
+        lse[lower] = row < work.rows ? args.lse[args.statistic(work, row)] * LOG2_E : as_float(0x7f800000);
       else
-        statistics[lower] = find_delta(work, row) * args.scale;
+        shared.delta[row] = find_delta(work, row) * args.scale;
     }
     if (work.count <= 0) return;
-    if (number++ > 0) barriers.queries_free.wait(number - 2);
+    if (number++ > 0) shared.queries_free.wait(number - 2);
     if (ROLE == SCORES)
-      gather<QK_SIZE, 0, KEY_SLABS>(shared.q, own);
+      gather_rows<QK_SIZE, 0, KEY_SLABS>(shared.q, own);
     else
-      gather<V_SIZE, 0, VALUE_SLABS>(shared.d_out, own);
+      gather_rows<V_SIZE, 0, VALUE_SLABS>(shared.d_out, own);
   }
 
   DEVICE void find_weights(int keys) {
@@ -137,35 +124,34 @@ struct QueryWarpgroup {
     gemm_wait<0>(s);
     const float to_base_2 = args.scale * LOG2_E;
     UNROLL for (int i = 0; i < 32; ++i)
-      s.x[i] = fast_exp2(s.x[i] * to_base_2 - statistics[i / 2 % 2]);
+      s.x[i] = fast_exp2(s.x[i] * to_base_2 - lse[i / 2 % 2]);
     if (keys < 64) s.fill([&](int pair) { return up_to(keys - 1, pair, s[pair]); });
-    barriers.scores.producer_acquire(iter);
+    shared.scores.producer_acquire(iter);
     store(&shared.weights, to_fragments<FORMAT>(s));
-    named_barrier_arrive(WEIGHTS_STORED, 2 * WARPGROUP);
+    sync_warp();
   }
 
   DEVICE void find_score_gradients() {
     Accumulator<64> d_weights;
     gemm<(V_SIZE + 15) / 16 * 16, FORMAT>(d_weights, OVERWRITE, k_major(shared.d_out), k_major(shared.k));
     gemm_wait<0>(d_weights);
-    named_barrier_sync(WEIGHTS_STORED, 2 * WARPGROUP);
     UNROLL for (int k_step = 0; k_step < 4; ++k_step) {
       Fragments<FORMAT, 16> weights;
       ldmatrix<false>(weights.x, matrix_row<false>(&shared.weights, k_step));
       const auto d_scores = fragments<FORMAT, 16>([&](int pair) {
-        const float delta = statistics[pair % 2];
+        const float delta = shared.delta[own_row(pair % 2)];
         return weights[pair] * (d_weights[4 * k_step + pair] * args.scale - Pair{delta, delta});
       });
       store(&shared.d_scores, d_scores, 16 * k_step);
     }
     fence_async_proxy();
-    barriers.scores.producer_commit(iter);
+    shared.scores.producer_commit(iter);
   }
 
   DEVICE void add_query_gradients() {
     constexpr int N = SLABS > 4 ? 192 : 64 * SLABS;  // one instruction takes at most 256 columns
     const auto keys = mn_major(shared.k + FIRST_SLAB);
-    barriers.scores.full.wait(iter);
+    shared.scores.full.wait(iter);
     d_q.pin_all();
     wgmma_fence();
     UNROLL for (int k_step = 0; k_step < 4; ++k_step) {
@@ -187,7 +173,10 @@ struct QueryWarpgroup {
       cp_async_wait();
       fence_async_proxy();
       named_barrier_sync(KEYS_LANDED, 2 * WARPGROUP);
-      ROLE == SCORES ? find_weights(work.count - first) : find_score_gradients();
+      if (ROLE == SCORES) {
+        find_weights(work.count - first);
+        find_score_gradients();
+      }
       add_query_gradients();
       if (first + 64 < work.count) gather_keys(work, next_row);
       sync_warp();
@@ -208,40 +197,37 @@ struct QueryWarpgroup {
 struct ScatterWarpgroup {
   const Arguments& args;
   Shared& shared;
-  Barriers& barriers;
   int iter = 0;
   Fragments<FORMAT, 64> weights, d_scores;  // transposed
   Quad* targets[4];                         // for the upper and lower rows of an even quad and of its odd neighbour
 
-  DEVICE void append(Accumulator<32>& d_k, Into into, Fragments<FORMAT, 64>& a, const Box* b, int piece) {
-    UNROLL for (int k_step = 0; k_step < 4; ++k_step) {
-      const u32 columns = mn_major(b + piece / 2).descriptor(k_step) + piece % 2 * 64 / sizeof(Vector);
-      wgmma<FORMAT, 32, true>(d_k.x, a.x + 4 * k_step, columns, into == ADD || k_step > 0);
-    }
-  }
-  DEVICE void issue(Accumulator<32>& d_k, int piece) {
+  DEVICE void issue(Accumulator<64>& d_k, int slab) {
     wgmma_fence();
-    append(d_k, OVERWRITE, d_scores, shared.q, piece);
-    if (32 * piece < V_SIZE) append(d_k, ADD, weights, shared.d_out, piece);
+    UNROLL for (int i = 0; i < (slab < VALUE_SLABS ? 8 : 4); ++i) {
+      const u32 b = mn_major(i < 4 ? shared.q + slab : shared.d_out + slab).descriptor(i % 4);
+      wgmma<FORMAT, 64, true>(d_k.x, (i < 4 ? d_scores : weights).x + i % 4 * 4, b, i > 0);
+    }
     wgmma_commit();
   }
 
-  // Atomics are a fifth faster on whole lines of 128 bytes, so two quads swap halves and add to one row at a time.
-  DEVICE static void regroup(const Accumulator<32>& d_k, float (&lines)[4][4]) {
-    const bool is_odd = lane() & 4;
-    UNROLL for (int lower = 0; lower < 2; ++lower) {
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const float first = d_k.x[i / 2 * 4 + 2 * lower + i % 2], second = d_k.x[8 + i / 2 * 4 + 2 * lower + i % 2];
-        const float theirs = shuffle_xor(is_odd ? first : second, 4);
-        pin(lines[2 * lower][i] = is_odd ? theirs : first);
-        pin(lines[2 * lower + 1][i] = is_odd ? second : theirs);
+  // Atomics are a fifth faster on whole lines, so two quads swap halves and add to one row at a time.
+  struct Lines {
+    float x[4][4];  // for each target
+
+    DEVICE explicit Lines(const float* columns) {
+      const bool is_odd = lane() & 4;
+      UNROLL for (int i = 0; i < 8; ++i) {
+        const int lower = i / 4, at = i % 4 / 2 * 4 + 2 * lower + i % 2;
+        const float theirs = shuffle_xor(is_odd ? columns[at] : columns[at + 8], 4);
+        pin(x[2 * lower][i % 4] = is_odd ? theirs : columns[at]);
+        pin(x[2 * lower + 1][i % 4] = is_odd ? columns[at + 8] : theirs);
       }
     }
-  }
-  DEVICE void scatter(const float (&lines)[4][4], int piece) const {
+  };
+  DEVICE void scatter(const Lines& lines, int line) const {
     if (NO_ADDS && args.blocks > 0) return;
-    UNROLL for (int i = 0; i < 4; ++i)
-      atomic_add(targets[i] + 8 * piece, {lines[i][0], lines[i][1], lines[i][2], lines[i][3]}, targets[i]);
+    UNROLL for (int i = 0; i < (line < LINES ? 4 : 0); ++i)
+      atomic_add(targets[i] + 8 * line, {lines.x[i][0], lines.x[i][1], lines.x[i][2], lines.x[i][3]}, targets[i]);
   }
 
   DEVICE void run_work_tile(const WorkTile& work) {
@@ -249,27 +235,29 @@ struct ScatterWarpgroup {
     for (int first = 0; first < work.count; first += 64, ++iter) {
       UNROLL for (int i = 0; i < 4; ++i) {
         const int row = from_lane(next_row, i / 2 * 8 + lane() / 8 * 2 + i % 2);
-        const i64 line = (i64(row) * args.key_heads + work.key_head) * PIECES;
+        const i64 line = (i64(row) * args.key_heads + work.key_head) * LINES;
         targets[i] = row < 0 ? nullptr : args.totals + 8 * line + lane() % 8;
       }
       next_row = args.key_row(work, first + 64 + gathered_row());
-      barriers.scores.full.wait(iter);
+      shared.scores.full.wait(iter);
       weights = load<true, FORMAT>(shared.weights);
       d_scores = load<true, FORMAT>(shared.d_scores);
       weights.pin_all();
       d_scores.pin_all();
-      Accumulator<32> d_k;
+      Accumulator<64> d_k;
       issue(d_k, 0);
-      barriers.scores.consumer_release(iter);
-      UNROLL for (int piece = 0; piece < PIECES; ++piece) {
-        float lines[4][4];
+      shared.scores.consumer_release(iter);
+      UNROLL for (int slab = 0; slab < KEY_SLABS; ++slab) {
         gemm_wait<0>(d_k, weights, d_scores);
-        regroup(d_k, lines);
-        if (piece + 1 < PIECES)
-          issue(d_k, piece + 1);
+        Lines left(d_k.x);
+        if (HALF) scatter(left, 2 * slab);
+        Lines right(d_k.x + 16);
+        if (slab + 1 < KEY_SLABS)
+          issue(d_k, slab + 1);
         else if (first + 64 >= work.count && lane() == 0)
-          barriers.queries_free.arrive(0);
-        scatter(lines, piece);
+          shared.queries_free.arrive(0);
+        if (!HALF) scatter(left, 2 * slab);
+        scatter(right, 2 * slab + 1);
       }
       sync_warp();
     }
@@ -279,23 +267,25 @@ struct ScatterWarpgroup {
   }
 };
 
-KERNEL(seqmix_sparse_attention_hopper_backward, 3 * WARPGROUP, Layout, Arguments) {
-  auto& [shared, barriers] = shared_memory<Layout>();
+KERNEL(seqmix_sparse_attention_hopper_backward, 3 * WARPGROUP, Shared, Arguments) {
+  Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
-    barriers.scores.full.init(4);
-    barriers.scores.empty.init(4);
-    barriers.queries_free.init(4);
+    shared.scores.full.init(4);
+    shared.scores.empty.init(4);
+    shared.queries_free.init(4);
   }
   sync_after_init(3 * WARPGROUP);
+  // Each needs 32 registers beside those of its GEMMs.
+  constexpr int PER_SCORES = 160, PER_QUERIES = 224, PER_SCATTER = 120;
   const int role = warpgroup();
   if (role == 0) {
-    setmaxnreg_inc<192>();
-    QueryWarpgroup<SCORES>{args, shared, barriers}.run();
+    setmaxnreg_dec<PER_SCORES>();
+    QueryWarpgroup<SCORES>{args, shared}.run();
   } else if (role == 1) {
-    setmaxnreg_inc<224>();
-    QueryWarpgroup<GRADIENTS>{args, shared, barriers}.run();
+    setmaxnreg_inc<PER_QUERIES>();
+    QueryWarpgroup<QUERIES>{args, shared}.run();
   } else {
-    setmaxnreg_dec<88>();
-    ScatterWarpgroup{args, shared, barriers}.run();
+    setmaxnreg_dec<PER_SCATTER>();
+    ScatterWarpgroup{args, shared}.run();
   }
 }

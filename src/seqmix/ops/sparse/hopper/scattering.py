@@ -34,7 +34,7 @@ _ARGUMENTS = Struct(
     **dict.fromkeys(("tokens", "heads", "key_heads", "group", "blocks"), "int"),
 )
 _LINES = tl.constexpr(64)  # of 32 channels, that a program converts
-TUNING = {"NO_LOADS": 0, "NO_ADDS": 0}
+TUNING = {"NO_LOADS": 0, "NO_ADDS": 0, "HALF": 0}
 
 
 @dataclass(frozen=True)

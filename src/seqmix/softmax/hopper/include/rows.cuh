@@ -32,6 +32,15 @@ DEVICE void copy_run(u32 to, const char* row) {
   }
 }
 
+// By a warpgroup, for SLABS slabs of 64 rows of 16-bit elements. `row` is the address of this lane's `gathered_row`.
+template <int SIZE, int FIRST_SLAB, int SLABS>
+DEVICE void gather_rows(Box* boxes, const char* row) {
+  UNROLL for (u32 first = 0; first < 16; first += 4) {
+    const u32 to = address_of(&boxes[FIRST_SLAB].at(16 * warp() + first + lane() / 8, lane() % 8));
+    copy_run<2, SIZE, 64 * FIRST_SLAB, 64 * SLABS>(to, pointer_from_lane(row, first + lane() / 8));
+  }
+}
+
 // To the L2 cache, by the two lanes that have this `gathered_row`.
 template <int BYTES>
 DEVICE void prefetch_row(const char* row) {

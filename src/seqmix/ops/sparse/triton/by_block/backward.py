@@ -8,7 +8,7 @@ import triton.language as tl
 from seqmix.ops.attention.triton import parameters
 from seqmix.ops.sparse.problem import Problem
 from seqmix.ops.sparse.triton.by_block import inverting
-from seqmix.ops.sparse.triton.by_block.inverting import TUNING, Inverse
+from seqmix.ops.sparse.triton.by_block.inverting import Inverse
 from seqmix.picks.triton import scattering
 from seqmix.runtime.plans.buffers import Array, Arrays
 from seqmix.runtime.plans.plan import Plan
@@ -52,15 +52,15 @@ def _differentiate(
     """Scores are [keys, rows]."""
     if not inverting.has_work_tile(inverse, turn, heads, cfg):
         return
-    work, outer, token, is_seen = inverting.work_tile(inverse, turn, heads, cfg)
+    work, outer, token, is_seen = inverting.work_tile(inverse, heads, cfg)
     key_head, channel = (work[2] // (heads // key_heads)).to(tl.int64), tl.arange(0, cfg.keys)[None, :]
     in_key, in_value = channel < cfg.key_size, tl.arange(0, cfg.values)[None, :] < cfg.value_size
     k_tile = tl.load(rows_at(k, k_strides, outer, token, key_head, cfg.keys), is_seen & in_key, other=0.0)
     v_tile = tl.load(rows_at(v, v_strides, outer, token, key_head, cfg.values), is_seen & in_value, other=0.0)
     d_k, d_v = tl.zeros([cfg.inner, cfg.keys], tl.float32), tl.zeros([cfg.inner, cfg.values], tl.float32)
     first_token = turn * inverse.size - outer * tokens
-    for first in range(0, work[1] * cfg.group, cfg.rows):
-        _entry, own, head, exists, visible = inverting.rows_of(inverse, turn, work, first, cfg)
+    for first in range(0, work[1], cfg.rows):
+        exists, head, own, visible, _place = inverting.rows_of(work, first, cfg)
         row, own_token, own_head = own * heads + head, (first_token + own)[:, None], head.to(tl.int64)[:, None]
         q_tile = tl.load(
             rows_at(q, q_strides, outer, own_token, own_head, cfg.keys), exists[:, None] & in_key, other=0.0
@@ -97,9 +97,8 @@ def _finish(
 
 
 def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Array]) -> Arrays:
-    heads, lse, cfg = p.q.shape[2], plan.dense(kept[1]), inverting.config_of(p, TUNING["br"] if plan.gpu.roomy else 32)
-    if cfg.keys > 128 or cfg.values > 128:
-        cfg = replace(cfg, rows=cfg.rows // 2)
+    heads, lse, cfg = p.q.shape[2], plan.dense(kept[1]), inverting.config_of(p, 64 if plan.gpu.roomy else 32)
+    tiles = replace(cfg, warps=8 if cfg.inner * (cfg.keys + cfg.values) > 2**13 else 4, stages=1 + plan.gpu.roomy)
     inverter, scale = inverting.Inverter(plan, p, 4 * heads * cfg.key_size), p.scores.scale_for(p.q)
     found: Arrays = {"q": p.new_gradient("q")}
     sums = {name: scattering.new_sums(plan, x, False) for name, x in (("k", p.k), ("v", p.values))}
@@ -111,7 +110,7 @@ def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Arr
         inverter.invert(turn, cfg)
         plan.launch(_prepare, by_query, cfg, **shared, turn=turn, out=kept[0], lse=lse, d_lse=d_lse, delta=delta)
         plan.launch(
-            _differentiate, inverter.programs, replace(cfg, warps=TUNING["bw"], stages=TUNING["bs"] if plan.gpu.roomy else 1), **shared, turn=turn, q=p.q,
+            _differentiate, inverter.programs, tiles, **shared, turn=turn, q=p.q,
             k=p.k, v=p.values, k_totals=sums["k"].totals, v_totals=sums["v"].totals, scale=scale,
             key_heads=p.k.shape[2], length=p.k.shape[1],
         )  # fmt: skip

@@ -1,14 +1,16 @@
 """The forward by block of keys. Each entry gets a normalised output and an lse, which a second kernel combines."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import triton.language as tl
 
 from seqmix.ops.sparse.problem import Problem
 from seqmix.ops.sparse.triton.by_block import inverting
-from seqmix.ops.sparse.triton.by_block.inverting import TUNING, Inverse
+from seqmix.ops.sparse.triton.by_block.inverting import Config, Inverse
 from seqmix.runtime.plans.buffers import Array
-from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.plan import Arguments, Plan
+from seqmix.runtime.plans.symbols import Size
 from seqmix.runtime.triton.arithmetic import LOG2_E
 from seqmix.runtime.triton.launch import kernel
 from seqmix.softmax.triton.kv_cache import rows_at
@@ -20,17 +22,17 @@ def _attend(
     v: tl.tensor, v_strides: tl.tuple, partials: tl.tensor, partial_lse: tl.tensor, scale: tl.tensor, tokens: tl.tensor,
     heads: tl.tensor, key_heads: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`partials` is [size, picks, heads, DV], and `partial_lse` [size, heads, picks]."""
+    """`partials` is [size, picks, heads, DV], and `partial_lse` [size, picks, heads]."""
     if not inverting.has_work_tile(inverse, turn, heads, cfg):
         return
-    work, outer, token, is_seen = inverting.work_tile(inverse, turn, heads, cfg)
+    work, outer, token, is_seen = inverting.work_tile(inverse, heads, cfg)
     key_head, channel = (work[2] // (heads // key_heads)).to(tl.int64), tl.arange(0, cfg.values)[None, :]
     in_key, in_value = tl.arange(0, cfg.keys)[None, :] < cfg.key_size, channel < cfg.value_size
     k_tile = tl.load(rows_at(k, k_strides, outer, token, key_head, cfg.keys), is_seen & in_key, other=0.0)
     v_tile = tl.load(rows_at(v, v_strides, outer, token, key_head, cfg.values), is_seen & in_value, other=0.0)
     first_token = turn * inverse.size - outer * tokens  # of the chunk, in this row of the batch
-    for first in range(0, work[1] * cfg.group, cfg.rows):
-        entry, own, head, exists, visible = inverting.rows_of(inverse, turn, work, first, cfg)
+    for first in range(0, work[1], cfg.rows):
+        exists, head, own, visible, place = inverting.rows_of(work, first, cfg)
         at = rows_at(q, q_strides, outer, (first_token + own)[:, None], head.to(tl.int64)[:, None], cfg.keys)
         scores = tl.dot(tl.load(at, exists[:, None] & in_key, other=0.0), tl.trans(k_tile)) * (scale * LOG2_E)
         scores = tl.where(tl.arange(0, cfg.inner)[None, :] < visible[:, None], scores, float("-inf"))
@@ -39,10 +41,9 @@ def _attend(
         weights = tl.exp2(scores - shift[:, None])
         row_sum = tl.sum(weights, 1)
         mean = tl.dot(weights.to(v_tile.dtype), v_tile) * (1 / row_sum)[:, None]
-        row = entry.to(tl.int64) * heads + head
+        row = (own * inverse.picks + place).to(tl.int64) * heads + head
         tl.store(partials + row[:, None] * cfg.value_size + channel, mean, exists[:, None] & in_value)
-        place = (own.to(tl.int64) * heads + head) * inverse.picks + entry - own * inverse.picks
-        tl.store(partial_lse + place, shift + tl.log2(row_sum), exists)
+        tl.store(partial_lse + row, shift + tl.log2(row_sum), exists)
 
 
 @kernel("seqmix_sparse_attention_block_combine", "turn", "tokens", "heads")
@@ -58,8 +59,9 @@ def _combine(
         row_max = tl.load(sinks + head, exists, other=0.0).to(tl.float32) * LOG2_E
         row_sum = tl.where(row_max == float("-inf"), 0.0, 1.0)
     for place in tl.range(inverse.picks, loop_unroll_factor=4):
-        logs = tl.load(partial_lse + (own * heads + head) * inverse.picks + place, exists, other=float("-inf"))
-        part = tl.load(partials + ((own * inverse.picks + place) * heads + head) * cfg.value_size + channel, inside)
+        row = (own * inverse.picks + place) * heads + head
+        logs = tl.load(partial_lse + row, exists, other=float("-inf"))
+        part = tl.load(partials + row * cfg.value_size + channel, inside)
         new_max = tl.maximum(row_max, logs)
         shift = tl.where(new_max == float("-inf"), 0.0, new_max)
         weight, rescale = tl.exp2(logs - shift), tl.exp2(row_max - shift)
@@ -72,21 +74,38 @@ def _combine(
     tl.store(lse + at, (row_max + tl.log2(row_sum)) / LOG2_E, exists)
 
 
-def forward(plan: Plan, p: Problem, out: Array, lse: Array) -> None:
-    heads, picks, cfg = p.q.shape[2], p.indices.shape[3], inverting.config_of(p, TUNING["fr"] if plan.gpu.roomy else 64)
-    if cfg.keys > 128 or cfg.values > 128:
-        cfg = replace(cfg, rows=cfg.rows // 2)
+def _launch(plan: Plan, p: Problem, programs: Size, cfg: Config, arguments: Arguments) -> None:
+    cfg = replace(cfg, stages=3 if plan.gpu.roomy else 1)
+    plan.launch(
+        _attend,
+        programs,
+        cfg,
+        **arguments,
+        q=p.q,
+        k=p.k,
+        v=p.values,
+        scale=p.scores.scale_for(p.q),
+        key_heads=p.k.shape[2],
+    )
+
+
+def forward(
+    plan: Plan,
+    p: Problem,
+    out: Array,
+    lse: Array,
+    attend: Callable[[Plan, Problem, Size, Config, Arguments], None] = _launch,
+) -> None:
+    """`attend` launches the kernel that finds the entries' results."""
+    heads, picks, cfg = p.q.shape[2], p.indices.shape[3], inverting.config_of(p, 64)
     inverter = inverting.Inverter(plan, p, picks * heads * cfg.value_size * p.q.element_size())
     size, sinks = inverter.inverse.size, plan.dense(p.scores.sinks)
     shared = inverter.sizes | {
         "inverse": inverter.inverse,
         "partials": plan.new("partials", (size, picks, heads, cfg.value_size), p.q.dtype),
-        "partial_lse": plan.new("partial_lse", (size, heads, picks)),
+        "partial_lse": plan.new("partial_lse", (size, picks, heads)),
     }
     with plan.repeated(inverter.turns) as turn:
         inverter.invert(turn, cfg, shared["partial_lse"])
-        plan.launch(
-            _attend, inverter.programs, replace(cfg, warps=TUNING["fw"], stages=TUNING["fs"] if plan.gpu.roomy else 1), **shared, turn=turn, q=p.q, k=p.k,
-            v=p.values, scale=p.scores.scale_for(p.q), key_heads=p.k.shape[2],
-        )  # fmt: skip
+        attend(plan, p, inverter.programs, cfg, shared | {"turn": turn})
         plan.launch(_combine, inverter.query_programs(cfg), cfg, **shared, turn=turn, sinks=sinks, out=out, lse=lse)
