@@ -17,6 +17,7 @@ SCORES = "softcap=None, alibi_slopes=None, sinks=None"
 STATES = "initial_state=None, return_state=False"
 FUSED = "normalize_qk=False, beta_logits=False, beta_scale=1.0, A_log=None, dt_bias=None, lower_bound=None"
 SPLIT = "group=None, cu_seqlens=None, shard_lengths=None"
+SPANS = "cu_seqlens=None, cu_seqlens_k=None, key_ranges=None"
 PLACES = (
     "slots=None, token_slots=None, cu_seqlens=None, initial_slots=None, snapshot_counts=None, snapshot_slots=None, "
     "out=None"
@@ -43,12 +44,21 @@ SIGNATURES = {
     "explain": "function, /, *args, **kwargs",
     "gated_rms_norm": "x, gate, weight, *, activation='silu', eps=1e-06, group_size=None, norm_before_gate=True, "
     "backend=None",
+    "indexer_loss": "index_q, index_k, weights, indices, *, q, k, lse, scale=None, block=1, relu=True, stride=1, "
+    f"pool=1, {SPANS}, reduction='mean', deterministic=False, backend=None",
     "linear_attention": f"q, k, v, log_decay=None, *, beta=None, scale=None, {STATES}, {MAMBA}, cu_seqlens=None, "
     "recompute=False, deterministic=False, backend=None",
     "linear_attention_step": f"q, k, v, log_decay=None, *, state, {PLACES}, beta=None, scale=None, {MAMBA}, "
     "backend=None",
     "scan": f"gates, inputs, *, dim=1, {STATES}, reverse=False, log_gates=False, cu_seqlens=None, "
     "deterministic=False, backend=None",
+    "select_keys": "q, k, weights=None, *, count, groups=1, relu=True, stride=1, pool=1, first=0, last=0, within=None, "
+    f"{SPANS}, lengths=None, pages=None, backend=None",
+    "sparse_attention": f"q, k, v, indices, *, block=1, causal=True, scale=None, sinks=None, {SPANS}, "
+    "return_lse=False, deterministic=False, backend=None",
+    "sparse_attention_step": "q, k=None, v=None, *, indices, k_cache, v_cache, lengths, slots=None, pages=None, "
+    "cu_seqlens=None, k_scale=None, v_scale=None, out=None, block=1, causal=True, scale=None, sinks=None, "
+    "return_lse=False, backend=None",
     "distributed.attention": f"q, k, v, *, {SPLIT}, **options",
     "distributed.causal_conv": f"x, weight, bias=None, *, {SPLIT}, **options",
     "distributed.delta_rule": f"q, k, v, beta, log_decay=None, *, {SPLIT}, **options",

@@ -17,13 +17,17 @@ pytest.importorskip("cuda.bindings")
 
 import seqmix
 from seqmix.ops.attention.hopper import kernels as attention
-from seqmix.ops.attention.hopper import tiling
+from seqmix.ops.attention.hopper import latent, tiling
 from seqmix.ops.delta.hopper import kernels as delta
 from seqmix.ops.linear.hopper import kernels as linear
+from seqmix.ops.select import hopper as select
+from seqmix.ops.sparse.hopper import by_block, gathered, scattering
+from seqmix.ops.sparse.triton.by_block import inverting
 from seqmix.runtime import backends
 from seqmix.runtime.hardware import H100
 from seqmix.runtime.hopper import compiler, launch
 from seqmix.runtime.hopper.structs import Struct
+from seqmix.softmax.hopper import gathering
 from seqmix.softmax.scores import Terms
 from seqmix.verify import compare
 from seqmix.verify.cases import Maker
@@ -38,7 +42,7 @@ FEATURES = (
     (torch.bfloat16, True, True, False),
     (torch.bfloat16, False, False, True),
 )
-OTHER_SIZES = (32, 32), (72, 72), (96, 96), (120, 120), (160, 160), (64, 256)
+OTHER_SIZES = (32, 32), (72, 72), (96, 96), (120, 120), (160, 160), (64, 256), (512, 512), (576, 512)
 SOURCE = """
 #include "ptx.cuh"
 struct Arguments { int* x; };
@@ -63,6 +67,25 @@ def delta_family(gate, dtype):
     return [*passes, delta.kernel("channel_gradients", dtype, "plain", "softplus")] if gate == "channel" else passes
 
 
+def gathering_variants():
+    """The kernels of latent and indexed attention."""
+    half = torch.bfloat16
+    for sizes, quantized in product(((576, 512), (512, 512), (320, 256)), (False, True)):
+        yield latent.kernel(gathering.Variant(half, *sizes, Terms(), quantized)), 16 * quantized
+    for splits in (False, True):
+        yield gathered.forward_kernel(gathering.Variant(half, 576, 512, Terms()), splits), 16
+    yield gathering.combine_kernel(half, 512), 0
+    yield from ((scattering.backward_kernel(half, size, 512), 4) for size in (576, 512))
+    sizes = dict(key_size=128, keys=128, value_size=128, values=128)
+    yield (
+        by_block.forward_kernel(half, inverting.Config(block=128, inner=128, **sizes, group=16, members=16, rows=64)),
+        16,
+    )
+    yield from ((kernel, 0) for kernel in (select.scores_kernel(half, 128, 64, True), select.top_k_kernel(512)))
+    multicasting = tiling.with_multicast(tiling.forward(128, 128, False, True, False))
+    yield attention.kernel(attention.Variant(half, 128, 128, Terms(), False, False), multicasting), 0
+
+
 def variants():
     """Every kernel in each of its forms, with the bytes that it may spill. Softcap and dropout together are rare."""
     yield from zip(delta_family("head", torch.bfloat16), (0, 0, 0, 0))
@@ -79,6 +102,7 @@ def variants():
     ):
         yield delta.kernel(kernel_name, torch.bfloat16, "general"), spilled
     yield from ((linear.state_pass(backwards, "general"), 0) for backwards in (False, True))
+    yield from gathering_variants()
     forms = [*product(HOPPER_SIZES, FEATURES), *product(OTHER_SIZES, FEATURES[:1])]
     for sizes, (dtype, softcap, drops, ranged) in forms:
         forwards = [tiling.forward(*sizes, False, far, softcap, drops) for far in (False, True)]
@@ -104,14 +128,20 @@ def test_kernels_neither_spill_nor_serialise_products(kernel, allowed):
 def attention_layouts():
     """For each layout of shared memory, the widest heads that get it. Ranges and small pages take the most records."""
     widest = {}
-    for sizes in product(range(8, 257, 8), repeat=2):
+    for sizes in product(range(8, 577, 8), range(8, 513, 8)):
         for aligned, far, crowded, ranged in product((False, True), repeat=4):
             found = [(tiling.forward(*sizes, aligned, far, crowded), True, 0)]
             found += [(tiles, ranged, 0) for tiles in tiling.backward(*sizes, crowded, ranged)]
             found += [(tiling.forward(*sizes, aligned, False, crowded), False, 8)]
             for tiles, *records in found:
                 buffers = [n for name, n in vars(tiles).items() if name in ("outer", "inner") or "stages" in name]
-                key = tiles.kernel_name, *buffers, *(-(-n // 64) for n in sizes), *records
+                key = (
+                    tiles.kernel_name,
+                    *buffers,
+                    *(-(-n // (64 * tiles.cluster)) for n in sizes),
+                    tiles.cluster,
+                    *records,
+                )
                 widest[key] = attention.Variant(torch.bfloat16, *sizes, Terms(), False, *records), tiles
     return [attention.kernel(*form) for form in widest.values()]
 
@@ -198,4 +228,4 @@ def test_if_nvrtc_refuses_a_kernel_triton_serves(monkeypatch):
 @pytest.mark.parametrize("kernel", {x.name: x for x, _ in reversed(list(variants()))}.values(), ids=lambda x: x.name)
 def test_each_source_compiles(kernel):
     """CI runs this with other versions of NVRTC too."""
-    assert launch.needs(compiler.cubin(kernel.source))[1] in (256, 384, 512)
+    assert launch.needs(compiler.cubin(kernel.source))[1] in (256, 384, 512, 1024)

@@ -40,7 +40,7 @@ PADDED = [0, 30, 150, -1, 0]
 
 
 def calls(make, bounds, state=False):
-    return [case for case in all_calls(make, bounds, state) if PART in (None, case.operator)]
+    return [case for case in all_calls(make, bounds, state) if PART in (None, "compiled", case.operator)]
 
 
 def all_calls(make, bounds, state):
@@ -115,7 +115,7 @@ def check_compiled(device, splits):
             check_operator(case, list(lengths), compiled, shard_lengths=list(lengths) if given else None)
     with torch._inductor.config.patch({"cpp.vec_isa_ok": False}):
         for case in (make.scan((2, LENGTH, 4)), make.causal_conv((1, LENGTH, 4), bounds=PACKINGS[1])):
-            if PART in (None, case.operator):
+            if PART in (None, "compiled", case.operator):
                 check_operator(case, list(splits[-1]), lambda f: compiled(f, "inductor"), shard_lengths=splits[-1])
 
 
@@ -269,8 +269,9 @@ class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
         mixers = [kind(32, 2, key_size=16) for kind in (nn.DeltaNet, nn.GatedDeltaNet, nn.KimiDeltaAttention)]
+        mixers += [nn.Mamba2(32, 2, head_size=16, state_size=8), nn.RGLRU(32, 2), nn.Attention(32, 4, key_heads=2)]
         self.mixers = torch.nn.ModuleList(
-            [*mixers, nn.Mamba2(32, 2, head_size=16, state_size=8), nn.RGLRU(32, 2), nn.Attention(32, 4, key_heads=2)]
+            [*mixers, nn.LatentAttention(32, 2, latent_size=16, head_size=8, rotary_size=8)]
         )
 
     def forward(self, x, **layout):
@@ -333,27 +334,28 @@ def main(store, rank, size, device, backend):
     wait = datetime.timedelta(seconds=180)
     dist.init_process_group(backend, f"file://{store}", timeout=wait, world_size=int(size), rank=int(rank))
     splits = SPLITS[int(size)]
-    check_operators(device, splits)
+    if PART != "compiled":
+        check_operators(device, splits)
     check_boundaries(device, list(splits[0]))
     if backend == "nccl":
         check_no_waiting(device, list(splits[0]))
         check_graphs(device, list(splits[0]))
     else:
         check_isolation(device, list(splits[0]))
-    if device == "cpu":
+    if (device, PART) == ("cpu", None):
         check_traffic(device)
         check_flas_context(device)
         check_dropout(device)
         check_errors(device)
         check_disagreement(device)
         check_layers(device, list(splits[1]))
-    if (device, size) == ("cpu", "2") or backend == "nccl":
+    if (backend, PART) == ("nccl", "scan") or (device, size, PART) == ("cpu", "2", None):
+        check_order(device, list(splits[0]))
+    if PART == "compiled" or backend == "nccl":
         check_compiled(device, splits)
-        if PART in (None, "scan"):
-            check_order(device, list(splits[0]))
-        if PART in (None, "layers"):
+        if PART in ("compiled", "layers"):
             check_compiled_layers(device, list(splits[0]))
-        if PART in (None, "meta"):
+        if PART in ("compiled", "meta"):
             check_training_from_meta(device)
     dist.barrier()
     dist.destroy_process_group()

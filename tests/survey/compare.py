@@ -7,6 +7,7 @@ prints a line for each causal language model type: what runs on seqmix, what is 
 
 import copy
 import inspect
+import re
 import sys
 import warnings
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ from seqmix.hf import methods, routes
 from tests.survey import tiny
 
 LENGTH, PADS, PARTS = 21, 6, (12, 2, 11)  # all but the short part are longer than tiny.WINDOW
+_ATTENDS = re.compile("^attention$|indexer|compressor")
+_LINEAR = {"linear_attention", "linear_attention_step"}
 
 
 class Operators(TorchDispatchMode):
@@ -111,7 +114,10 @@ class Comparison:
 
     def is_as_if_alone(self, measure, inputs):
         """Stock lets padding into recurrent states. There, the right answer is what it gives for each row alone."""
-        mask, has_states = inputs.get("attention_mask"), set(self.outcome.report.replaced) - {"attention"}
+        mask, has_states = (
+            inputs.get("attention_mask"),
+            {x for x in self.outcome.report.replaced if not _ATTENDS.search(x)},
+        )
         if mask is None or not has_states or measure == self.gradients:
             return False
         if measure == self.generated:
@@ -190,7 +196,7 @@ class Comparison:
         for hook in hooks:
             hook.remove()
         self.outcome.used = operators.used
-        if "attention" in report.replaced and not any(name.startswith("attention") for name in operators.used):
+        if "attention" in report.replaced and not any("attention" in name for name in operators.used - _LINEAR):
             self.outcome.faults.append("attention is reported as replaced, and never runs on seqmix")
         if report.replaced and not operators.used:
             self.outcome.faults.append("nothing runs on seqmix")

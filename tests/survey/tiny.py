@@ -40,7 +40,8 @@ SIZES = {
     **_each(4, "num_experts num_local_experts n_routed_experts"),
     **_each(4, "moe_num_experts linear_num_value_heads linear_num_heads"),
     **_each(2, "num_experts_per_tok moe_k moe_topk top_k_experts"),
-    **_each(2, "zero_expert_num linear_num_key_heads index_n_heads o_groups"),
+    **_each(2, "zero_expert_num linear_num_key_heads o_groups"),
+    **_each(24, "index_n_heads"),  # with few, ReLU makes ties, which torch.topk breaks in no set order
     **_each(1, "n_group topk_group n_groups mamba_n_groups mamba_ngroups first_k_dense_replace num_dense_layers"),
     **_each(8, "mamba_d_state state_size ssm_state_size mamba_chunk_size chunk_size index_topk"),
     **_each(4, "mamba_n_heads mamba_num_heads n_mamba_heads"),
@@ -61,7 +62,7 @@ _ALWAYS = (
 )
 _HYBRID = ["linear_attention", "full_attention"]
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
-_INDEXER = dict(indexer_n_heads=2, indexer_kv_heads=1, indexer_head_dim=8, indexer_budget=8, indexer_compress_ratio=2)
+_INDEXER = dict(indexer_n_heads=24, indexer_kv_heads=1, indexer_head_dim=8, indexer_budget=8, indexer_compress_ratio=2)
 # What the rules above cannot guess, by the type of a config. Three dots leave an entry to the config.
 SPECIAL = {
     "bamba": dict(attn_layer_indices=[1]),
@@ -71,7 +72,12 @@ SPECIAL = {
         attn_config=dict(rope_theta=1e4, kv_n_heads=2, clip_qkv=8.0),
         ffn_config=dict(ffn_hidden_size=32, hidden_size=32),
     ),
-    "deepseek_v4": dict(num_key_value_heads=1, head_dim=16),
+    "deepseek_v4": dict(
+        num_key_value_heads=1,
+        head_dim=16,
+        index_topk=3,
+        compress_rates={"compressed_sparse_attention": 2, "heavily_compressed_attention": 5},
+    ),
     "dory": dict(
         num_hidden_layers=3,
         layer_types=["sliding_attention", *["full_attention"] * 2],
@@ -93,10 +99,20 @@ SPECIAL = {
         mlp_only_intermediate_size=16,
         index_compression=2,
         index_num_heads=2,
+        index_topk=3,
+        index_pool_size=10,
+        index_num_local_tokens=2,
+        index_num_sink_tokens=1,
         head_dim=16,
     ),
     "lfm2": dict(layer_types=["conv", "full_attention"]),
     "lfm2_moe": dict(layer_types=["conv", "full_attention"]),
+    "glm5_next_text": dict(index_kpool=4, qk_rope_head_dim=0, qk_head_dim=8),
+    "minimax_m3_vl_text": dict(
+        index_n_heads=2, index_block_size=4, index_topk_blocks=2, layer_types=["indexed_attention", "full_attention"]
+    ),
+    "qwen4_text": _INDEXER,
+    "qwen4_moe_text": _INDEXER,
     "mamba2": dict(head_dim=16),
     "llava": dict(image_seq_length=4),
     "clip_vision_model": dict(patch_size=8),

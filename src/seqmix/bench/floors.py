@@ -2,14 +2,19 @@
 
 from torch import Tensor
 
-from seqmix.verify import registry
+from seqmix.runtime import overlap
+from seqmix.verify import registry, steps
 from seqmix.verify.cases import Case
 
 
 def least_bytes(case: Case, out: Tensor) -> tuple[int, int]:
     """For the forward, and for forward and backward: each input read and each result written once."""
-    inputs = sum(x.nbytes for x in case.floats.values())
+    inputs = sum(x.nbytes for name, x in case.floats.items() if name != "v" or not _is_latent(case))
     return inputs + out.nbytes, 3 * inputs + 2 * out.nbytes
+
+
+def _is_latent(case: Case) -> bool:
+    return case.operator in steps.ON_CACHES and overlap.starts_alike(case["k"], case["v"])
 
 
 def least_flops(case: Case) -> tuple[float, float]:
@@ -20,8 +25,11 @@ def least_flops(case: Case) -> tuple[float, float]:
 
 def step_work(case: Case, step: Case) -> tuple[int, float]:
     """The bytes and products of a case as a step. A recurrent state is read and written, and a cache only read."""
-    if case.operator != "attention":
+    if case.operator not in steps.ON_CACHES:
         state = case["initial_state"].numel() * step["state"].element_size()
         out = case["x" if case.operator == "causal_conv" else "v"].nbytes
         return 2 * state + out + sum(x.nbytes for name, x in case.floats.items() if name != "initial_state"), 0
-    return step["k_cache"].nbytes + step["v_cache"].nbytes, least_flops(case)[0]
+    cached = step["k_cache"].nbytes + (0 if _is_latent(case) else step["v_cache"].nbytes)
+    if "indices" in step.arguments:
+        cached = cached * min(step["indices"].shape[3] * step["block"], case["k"].shape[1]) // case["k"].shape[1]
+    return cached, least_flops(case)[0]

@@ -69,11 +69,11 @@ def timings(case: Case, step: Case | None, peer: peers.Peer | None, ceilings: ti
     calls: list[Callable[[], Any]] = [function]
     if step is None:
         calls = [lambda: function(**case.floats)]
-        leaves = {name: x.detach().requires_grad_() for name, x in case.floats.items()}
-        d_out = torch.randn_like(out := case())
+        (given, leaves), out = compare.with_leaves(case), case()
         work = list(zip(least_bytes(case, out), least_flops(case)))
-        if peer is None or peer.has_backward:
-            calls.append(lambda: torch.autograd.grad(function(**leaves), list(leaves.values()), d_out))
+        if leaves and (peer is None or peer.has_backward):
+            d_out = torch.randn_like(out)
+            calls.append(lambda: torch.autograd.grad(function(**given), list(leaves.values()), d_out))
     else:
         work, out = (
             [step_work(case, step)],

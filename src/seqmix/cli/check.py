@@ -18,7 +18,7 @@ from seqmix.verify.cases import Case, Maker
 
 _MOST_WORKERS, _WORKER_BYTES = 16, 2**30  # each holds a context on the GPU
 Outcome = tuple[str, str, str]  # the error of the output and of the rest, and what missed
-_ROW = "{:23}{:14}{:10}{:9}{:10}{:7}{}"
+_ROW = "{:26}{:14}{:10}{:9}{:10}{:7}{}"
 
 
 class _Job(NamedTuple):
@@ -105,8 +105,12 @@ def _outcome(job: _Job) -> Outcome:
         errors = (steps if job.name.endswith("_step") else compare).errors(job.case())
     except Exception as error:  # report it, and still check the rest
         return "", "", f"{type(error).__name__}: {error}"
-    rest = max(error.whole for result, error in errors.items() if result != "out")
-    return f"{errors['out'].whole:.1e}", f"{rest:.1e}", ", ".join(compare.misses(errors, job.dtype))
+    rest = max((error.whole for result, error in errors.items() if result != "out"), default=None)
+    return (
+        f"{errors['out'].whole:.1e}",
+        "" if rest is None else f"{rest:.1e}",
+        ", ".join(compare.misses(errors, job.dtype)),
+    )
 
 
 def _awaited(future: Future[Outcome]) -> Outcome:

@@ -10,7 +10,8 @@ from torch import Tensor
 import seqmix
 from seqmix.hf import masks, notices, origins, packing
 from seqmix.hf.deferred import as_stock
-from seqmix.hf.latent import Expansion, latent_of
+from seqmix.hf.indexed.picks import PickedMask
+from seqmix.hf.latent import Expansion, Latent, latent_of
 from seqmix.hf.masks import Mask
 from seqmix.ops.attention.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.runtime.checks import FLOATS
@@ -61,7 +62,7 @@ def attend(
         _refuse_function(implementation, stock)
         or ("it passes options by position" if len(args) > 1 else None)
         or _refuse_tensors(query, key, value)
-        or _refuse_keywords(implementation, module, query, more)
+        or _refuse_keywords(implementation, module, query, _without_picks(mask, more))
         or _refuse_mask(implementation, module, query, key, mask, more)
     )
     if refusal is not None:
@@ -76,6 +77,13 @@ def attend(
     options: Any = {"softcap": more.get("softcap"), "sinks": more.get("s_aux")}
     options["scale"] = q.shape[3] ** -0.5 if scale is None else scale
     dropout = more.get("dropout", 0.0) if module.training or implementation != "eager" else 0.0
+    if isinstance(mask, PickedMask):
+        options = {
+            "scale": options["scale"],
+            "sinks": options["sinks"],
+            "deterministic": bool(more.get("deterministic")),
+        }
+        return _attend_to_picks(q, key, value, latent, _moved(mask.options, q) | options), None
     keys, step, masking = key.shape[2], None, None
     if mask is None:
         keys, step, masking = _without_mask(implementation, module, q, keys, more)
@@ -96,6 +104,19 @@ def attend(
     masking = _moved(mask.attention_options() if mask is not None and masking is None else masking, q)
     deterministic = bool(more.get("deterministic"))
     return seqmix.attention(q, k, v, dropout=dropout, deterministic=deterministic, **masking, **options), None
+
+
+def _attend_to_picks(q: Tensor, key: Any, value: Any, latent: Latent | None, options: dict[str, Any]) -> Tensor:
+    picks = options["indices"].shape[3] * options.get("block", 1)
+    if latent is not None and latent.absorbs_faster(q, picks) and (up := latent.up_projection()) is not None:
+        return up.outputs(seqmix.sparse_attention(up.queries(q), *latent.rows(q.dtype), **options))
+    k = as_stock(key).transpose(1, 2).to(q.dtype)
+    return seqmix.sparse_attention(q, k, k if value is key else as_stock(value).transpose(1, 2).to(q.dtype), **options)
+
+
+def _without_picks(mask: Any, more: dict[str, Any]) -> dict[str, Any]:
+    """Layers also pass their picks as a keyword, for kernels that take no mask."""
+    return more | {"indices": None, "block_indices": None} if isinstance(mask, PickedMask) else more
 
 
 def _moved(options: dict[str, Any], q: Tensor) -> dict[str, Any]:
@@ -157,6 +178,12 @@ def _refuse_mask(implementation: str, module: Any, q: Tensor, k: Tensor, mask: A
     if isinstance(mask, Mask):
         fits = mask.shape[0] == q.shape[0] and mask.shape[2] == q.shape[2] and mask.shape[3] == k.shape[2]
         return mask.refusal if fits else "its mask was made for other queries or keys"
+    if isinstance(mask, PickedMask):
+        batch, queries, groups, _ = mask.options["indices"].shape
+        if (batch, queries, mask.keys) != (q.shape[0], q.shape[2], k.shape[2]) or q.shape[1] % groups:
+            return "its mask was made for other queries or keys"
+        drops = more.get("dropout") and (module.training or implementation != "eager")
+        return "it has picked keys, and dropout or a softcap" if drops or more.get("softcap") else None
     if mask is not None:
         return "it brings a mask of its own"
     if implementation.startswith("flash"):  # which takes from keywords what others take from the mask

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqmix.hf import origins
+from seqmix.hf import masks, origins
 from seqmix.hf.deferred import Deferred
 from seqmix.nn import absorbing
 from seqmix.ops.attention.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
-from seqmix.runtime import private
+from seqmix.runtime import backends, private
 
 METHOD = "expand_kv"
 
@@ -39,11 +39,25 @@ class Latent:
             return None
         return absorbing.up_projection(self.module.kv_b_proj, self.latents, *self.sizes)
 
+    def absorbs_faster(self, q: Tensor, picks: int) -> bool:
+        """For queries that each pick so many keys. The expanded form pays only on Hopper's masked dense kernels."""
+        (_, queries, heads, _), (_, _, keys, latent), rotary = q.shape, self.latents.shape, self.rotary_keys.shape[3]
+        if queries <= masks.MOST_STEPPED or q.element_size() != 2 or not _is_hopper(q.device):
+            return True
+        seen, projecting = keys - queries // 2, latent * sum(self.sizes)
+        expanded = heads * (seen * (sum(self.sizes) + rotary) + projecting * keys // queries)
+        return -(-heads // 64) * 64 * torch.sym_min(picks, seen) * (2 * latent + rotary) + heads * projecting < expanded
+
     def rows(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The absorbed form's keys and values, [batch, keys, 1, channels]."""
         parts = [x.to(dtype) for x in (self.latents, self.rotary_keys) if x.shape[3]]
         rows = (torch.cat(parts, -1) if len(parts) > 1 else parts[0]).transpose(1, 2)
         return rows, rows[..., : self.latents.shape[3]]
+
+
+@torch.compiler.assume_constant_result
+def _is_hopper(device: torch.device) -> bool:
+    return backends.unavailable("hopper", device) is None
 
 
 class Expansion(Deferred):

@@ -71,7 +71,7 @@ class Mask(Deferred):
         unlimited = reach.left == FAR and reach.right == FAR
         return unlimited or (not isinstance(lead, Tensor) and lead == self.shape[3] - self.shape[2])
 
-    def _ranges(self, reach: Reach) -> Tensor:
+    def ranges(self, reach: Reach) -> Tensor:
         return (torch.stack(reach.bounds(self._places()), -1) - self.arguments["kv_offset"]).clamp(0, self.shape[3])
 
     def attention_options(self) -> dict[str, Any]:
@@ -79,7 +79,7 @@ class Mask(Deferred):
         reach = self.reach
         assert reach is not None
         aligned = self._is_aligned(reach)
-        ranges = None if aligned and reach.first is None else self._ranges(reach)
+        ranges = None if aligned and reach.first is None else self.ranges(reach)
         return {"key_mask": self.key_mask, "key_ranges": ranges} | (_window(reach) if aligned else {})
 
     def _step_options(self) -> dict[str, Any] | None:
@@ -96,7 +96,7 @@ class Mask(Deferred):
                 return {"key_mask": self.key_mask, "lengths": lengths} | _window(reach)
         if queries > 1:
             return None
-        first, end = self._ranges(reach)[:, 0].unbind(-1)
+        first, end = self.ranges(reach)[:, 0].unbind(-1)
         return {"key_mask": self.key_mask, "lengths": end, "starts": torch.minimum(first, end), "causal": False}
 
     def dense(self) -> Any:
@@ -120,6 +120,11 @@ class Mask(Deferred):
         moved = copy.copy(self)
         moved.step, moved.options = private.tree_map_only(Tensor, lambda x: x.to(args[0]), (self.step, self.options))
         return moved
+
+    @property
+    def dtype(self) -> torch.dtype:
+        is_additive = getattr(self.stock, "__name__", "") == "eager_mask"
+        return self.arguments["dtype"] if is_additive else self.dense().dtype
 
     def dim(self) -> int:
         return self.ndim

@@ -11,6 +11,7 @@ from torch import nn
 
 from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.hf import delta_layer, latent, linear, methods, norms, origins, padding, recurrent, routes
+from seqmix.hf.indexed import entries, indexers
 from seqmix.hf.methods import Function
 from seqmix.hf.reroute import PREFIX
 from seqmix.ops.conv.problem import MAX_WIDTH
@@ -83,7 +84,13 @@ def find(module: nn.Module, name: str = "", owner: Any = None, seen: set[int] | 
         if hasattr(type(module), latent.METHOD) and not left:
             defers = latent.can_defer(module, methods.function_of(module, "forward") or type(module).forward)
             replacements.append((module, PREFIX + latent.METHOD, partial(latent.expand, defers)))
+        for part in inner if left else ():
+            if part.job == routes.INDEXER:
+                part.replacements, part.left, part.leaks = [], "its attention is left", True
         return [Part(name, module, routes.ATTENTION, [] if left else replacements, left, bool(left)), *inner]
+    if _PICKS_KEYS.search(kind) and _is_indexed(module):
+        return [_indexer(name, module, replacements, is_stock), *inner]
+    every_job -= {routes.INDEXER}
     if every_job:
         return [*_recurrent(name, module, every_job, replacements), *others]
     if isinstance(module, nn.Conv1d) and module.kernel_size[0] > 1:
@@ -118,10 +125,30 @@ def _unknown(name: str, module: nn.Module) -> Part:
     return Part(name, module, routes.ATTENTION if is_attention else "other", [], left, True)
 
 
+def _is_indexed(module: nn.Module) -> bool:
+    return routes.is_indexed(getattr(inspect.unwrap(type(module).forward), "__globals__", {}))
+
+
+def _indexer(name: str, module: nn.Module, replacements: list[Any], is_stock: bool) -> Part:
+    """An indexer, its scorer, or a compressor."""
+    forward = methods.function_of(module, "forward")
+    if forward is None or not is_stock:
+        return Part(name, module, routes.INDEXER, [], "another library has replaced its forward", True)
+    names = set(inspect.unwrap(forward).__code__.co_names)
+    if (around := indexers.replacement_for(forward)) is not None:
+        replacements = [(module, "forward", around)]
+    elif "compress_kv" in names and "indexer" in names:
+        replacements = [(module, "forward", entries.around_compressor)]
+    elif not replacements or names & {"select_topk_indices", "nvfp4_fake_quantize"}:
+        return Part(name, module, routes.INDEXER, [], "it is not an indexer that seqmix knows", True)
+    return Part(name, module, routes.INDEXER, replacements)
+
+
 def _why_not_attention(module: nn.Module, owner: Any) -> str | None:
-    if any(_PICKS_KEYS.search(type(child).__name__) for child in module.children()):
-        return "an indexer or a compressor picks its keys"
-    if not any(getattr(owner, name, False) for name in _BACK_ENDS):
+    is_indexed = _is_indexed(module)
+    if not is_indexed and any(_PICKS_KEYS.search(type(child).__name__) for child in module.children()):
+        return "an indexer or a compressor picks its keys, in a way that seqmix does not know"
+    if not is_indexed and not any(getattr(owner, name, False) for name in _BACK_ENDS):
         return "the model works with its own eager attention only"
     forward = methods.function_of(module, "forward")
     function = inspect.unwrap(forward or type(module).forward)
@@ -130,7 +157,7 @@ def _why_not_attention(module: nn.Module, owner: Any) -> str | None:
     is_patched = implementation == "eager" and eager is not None and not origins.is_stock(eager)
     if is_patched or (implementation in origins.IMPLEMENTATIONS and not origins.uses_stock_attention(implementation)):
         return f"other code has taken over {implementation!r}"
-    if "prev_topk_indices" in code.co_varnames:
+    if not is_indexed and "prev_topk_indices" in code.co_varnames:
         return "an earlier layer's indexer picks its keys"
     if any(re.search("dynamic.*mask", name) for name in code.co_names):
         return "it makes a mask of its own from its inputs"

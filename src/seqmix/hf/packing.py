@@ -114,7 +114,7 @@ def _examine(model: Model, module: Any, given: dict[str, Any], outer: Call | Non
         return call
     batch, length = tokens.shape[:2]
     boundaries, numbers = given.get("cu_seq_lens_q"), given.get("seq_idx")
-    cached, dense_starts = _cached_tokens(given) if length > 1 else 0, None
+    cached, dense_starts = cached_tokens(given) if length > 1 else 0, None
     if KEYWORD in model.keywords:
         call.real, dense_starts = _read_mask(mask, batch, length, cached)
     if length < 2:
@@ -138,7 +138,7 @@ def _examine(model: Model, module: Any, given: dict[str, Any], outer: Call | Non
     return call
 
 
-def _cached_tokens(given: dict[str, Any]) -> Any:
+def cached_tokens(given: dict[str, Any]) -> Any:
     """How many tokens a call goes on from. A static cache keeps that on the device."""
     cache = given.get("past_key_values") if given.get("cache") is None else given["cache"]
     if cache is None or not hasattr(cache, "get_seq_length"):
@@ -162,10 +162,10 @@ def _read_mask(mask: Any, batch: int, length: int, cached: Any) -> tuple[Tensor 
         return None, None
     real = mask[:, -length:] != 0
     # Keeping a state through a padded token costs a copy of it. A decoding step would rather wait, to learn of none.
-    return None if length == 1 and not _must_not_wait(real) and real.all() else real, None
+    return None if length == 1 and not must_not_wait(real) and real.all() else real, None
 
 
-def _must_not_wait(x: Tensor) -> bool:
+def must_not_wait(x: Tensor) -> bool:
     return torch.compiler.is_compiling() or (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
@@ -201,7 +201,7 @@ def _read_positions(call: Call, positions: Tensor, mask: Tensor | None, shape: t
     real = None if mask is None else mask[:, -length:].to(axes.device) != 0
     # Only the time axis is orderly: the other two fall within an image.
     starts = stated.restarts(axes[0], real, cached, mask is not None) & (axes == axes[0]).all(0)
-    if _must_not_wait(starts):
+    if must_not_wait(starts):
         call.packing = Packing(starts)
         return
     skips = (axes[0].diff() != 1) & ~starts[:, 1:]

@@ -39,12 +39,14 @@ def _joined(value: Any, parts: list[Rerouted]) -> Rerouted:
 
 
 class Rerouter:
-    """`route(name, value)` says what stands in for a global, or gives None to keep it.
+    """`route(name, value, code, home)` says what stands in for a global that `code` reads, or gives None to keep it.
 
     A copy also reads the layer's `methods` with PREFIX before their names. So only copies reach what is put there.
     """
 
-    def __init__(self, route: Callable[[str, Any], Rerouted | None], methods: tuple[str, ...]) -> None:
+    def __init__(
+        self, route: Callable[[str, Any, CodeType, dict[str, Any]], Rerouted | None], methods: tuple[str, ...]
+    ) -> None:
         self.route, self.methods = route, methods
         self.known: dict[FunctionType, Rerouted] = {}
 
@@ -89,7 +91,7 @@ class Rerouter:
             if name not in home:
                 continue
             value = _unwrapped(home[name])
-            found = self.route(name, value) or (self(value) if _is_helper(value, home) else Rerouted(value))
+            found = self.route(name, value, code, home) or (self(value) if _is_helper(value, home) else Rerouted(value))
             if found.value is not value and _is_only_global(name, code):
                 if getattr(module := sys.modules.get(home.get("__name__", "")), "__dict__", None) is home:
                     found = found._replace(reads=(Read(module, name, home[name]), *found.reads))

@@ -1,13 +1,19 @@
 """Which of transformers' globals a switched layer reads from seqmix instead."""
 
+import inspect
 from functools import partial
+from types import CodeType
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+
 from seqmix.hf import attention, latent, linear, masks, origins, packing, recurrent, rules
+from seqmix.hf.indexed import counts, entries, helpers, picks, scores
 from seqmix.hf.reroute import Rerouted, Rerouter
 
 ATTENTION, MASK, CONVOLUTION, DELTA_RULE = "attention", "mask", "convolution", "delta rule"
-LINEAR = "linear attention"
+LINEAR, INDEXER = "linear attention", "indexer"
 
 # Each takes transformers' own function as its first argument.
 _FUNCTIONS: dict[str, Any] = {
@@ -28,9 +34,55 @@ _MASK_FUNCTIONS: dict[str, Any] = {
 }
 
 
-def _route(name: str, value: Any) -> Rerouted | None:
+# The functions of indexed models, by their names and parameters. Several families use one name for different things.
+_INDEXED: dict[str, Any] = {
+    "prepare_indexer_keys keys attention_mask kwargs": helpers.prepare_keys,
+    "prepare_compression_groups states attention_mask group_size tail kwargs": helpers.prepare_groups,
+    "prepare_compression_groups states attention_mask group_size overlap_groups tail kwargs": helpers.prepare_groups,
+    "compress_kv kv gate position_bias attention_mask tail overlap_groups kwargs": helpers.compress,
+    "select_indexer_tokens scores attention_mask budget kwargs": helpers.select_tokens,
+    "select_compression_indices scores attention_mask budget group_size include_tail kwargs": helpers.select_groups,
+    "select_compression_indices scores attention_mask budget group_size kwargs": helpers.select_entries,
+    "build_selection_mask topk_indices kv_length": entries.build_selection,
+    "build_attention_mask_from_topk config topk_indices query_states kv_length": picks.build_mask,
+}
+
+
+def is_indexed(home: dict[str, Any]) -> bool:
+    """Whether a modelling module picks its keys with the helpers that seqmix knows."""
+    return home.get("__name__", "").startswith("transformers.models.") and "select_topk_indices" in home
+
+
+def _route_indexed(name: str, value: Any, code: CodeType) -> Rerouted | None:
+    if (value is torch or value is F) and {"matmul", "relu"} <= set(code.co_names):
+        return Rerouted(scores.TORCH if value is torch else scores.FUNCTIONAL, frozenset([INDEXER]))
+    if value is torch and {"compressor", "zeros_like"} <= set(code.co_names):
+        return Rerouted(entries.TORCH)
+    ours = origins.is_stock(value) and _INDEXED.get(" ".join([name, *inspect.signature(value).parameters]))
+    if not ours:
+        return None
+    inner = reroute(value) if ours is helpers.compress else Rerouted(value)
+    return Rerouted(partial(ours, inner.value), frozenset([INDEXER]), inner.reads)
+
+
+def _with_counts(table: dict[str, Any], stock: Any) -> dict[str, Any]:
+    """`generate` finds its masks' functions in a table."""
+    return {
+        name: _with_counts(x, stock) if isinstance(x, dict) else partial(counts.create, x) if x is stock else x
+        for name, x in table.items()
+    }
+
+
+def _route(name: str, value: Any, code: CodeType, home: dict[str, Any]) -> Rerouted | None:
     from transformers import AttentionInterface, masking_utils
 
+    if is_indexed(home) and (found := _route_indexed(name, value, code)):
+        return found
+    if origins.is_stock(compression := getattr(masking_utils, "create_compression_mask", None)):
+        if value is compression and is_indexed(home):
+            return Rerouted(partial(counts.create, value), frozenset([MASK]))
+        if value is masking_utils.LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING:
+            return reroute(value)._replace(value=_with_counts(reroute(value).value, compression))
     if isinstance(value, AttentionInterface):
         return Rerouted(attention.Registry(value), frozenset([ATTENTION]))
     if value is masking_utils.ALL_MASK_ATTENTION_FUNCTIONS:

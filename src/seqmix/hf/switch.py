@@ -55,7 +55,7 @@ def _describe(forward: Any, parts: list[Part], attends: bool) -> packing.Model:
     """`parts` are those that the model runs itself, and not through a model inside it."""
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     keywords: tuple[str, ...] = ()
-    recurrent = [part for part in parts if part.job not in (routes.ATTENTION, "norm")]
+    recurrent = [part for part in parts if part.job not in (routes.ATTENTION, routes.INDEXER, "norm")]
     if any(part.replacements for part in recurrent) and any(x.kind == x.VAR_KEYWORD for x in parameters):
         # transformers' own recurrent code raises on `seq_idx`.
         keywords = (packing.KEYWORD,) if any(part.left for part in recurrent) else (packing.KEYWORD, "seq_idx")

@@ -36,10 +36,7 @@ def evaluate(
     `function` stands in for the operator, and `dtype` replaces that of every floating-point argument.
     """
     entry = registry.entries().get(case.operator)
-    given = {name: x.detach().to(dtype or x.dtype) for name, x in case.floats.items()}
-    leaves = {name: x.requires_grad_() for name, x in given.items() if entry is None or name not in entry.constants}
-    if case.operator == "sparse_attention" and private.is_first_channels(case["v"], case["k"]):
-        given["v"] = given["k"][..., : leaves.pop("v").shape[3]]
+    given, leaves = with_leaves(case, dtype)
     torch.manual_seed(_SEED)
     results = (function or getattr(seqmix, case.operator))(**case.arguments | given)
     if entry is not None and entry.judged is not None:
@@ -49,6 +46,16 @@ def evaluate(
     losses = [(x * _weights(x, seed)).sum() for seed, x in enumerate(results.values()) if x.requires_grad]
     grads = torch.autograd.grad(losses, list(leaves.values()), materialize_grads=True)
     return {name: x.detach() for name, x in results.items()} | {f"d_{name}": x for name, x in zip(leaves, grads)}
+
+
+def with_leaves(case: Case, dtype: torch.dtype | None = None) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The floating-point arguments anew, and those among them that take a gradient."""
+    entry = registry.entries().get(case.operator)
+    given = {name: x.detach().to(dtype or x.dtype) for name, x in case.floats.items()}
+    leaves = {name: x.requires_grad_() for name, x in given.items() if entry is None or name not in entry.constants}
+    if case.operator == "sparse_attention" and private.is_first_channels(case["v"], case["k"]):
+        given["v"] = given["k"][..., : leaves.pop("v").shape[3]]
+    return given, leaves
 
 
 def seeded(case: Case) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from seqmix.verify import compare, steps
+from seqmix.verify import compare, registry, steps
 from seqmix.verify.cases import Case
 
 _MOST_PARTS = 8
@@ -19,10 +19,13 @@ _NEIGHBOURS = 256  # tokens: about the length on which the tolerances were set
 
 def errors(case: Case) -> dict[str, compare.Error]:
     """Of a call with one result, and of its gradients. The forward is also run without them, as it may then differ."""
+    if registry.entry(case.operator).judged is not None:
+        picks = compare.evaluate(case.with_(backend="eager"), dtype=torch.float32)
+        return {"out": compare.error(compare.evaluate(case)["out"], picks["out"])}
     want = compare.evaluate(case, lambda **arguments: _in_parts(Case(case.operator, arguments)), torch.float32)
     got = compare.evaluate(case)
     found = {name: compare.error(x, want[name]) for name, x in got.items()}
-    if case.operator == "attention":
+    if case.operator in steps.ON_CACHES:
         found["d_q"] = found["d_q"]._replace(row=worst_row_among_neighbours(got["d_q"], want["d_q"]))
     return found | {"out without gradients": compare.error(compare.seeded(case), want["out"])}
 
@@ -42,6 +45,8 @@ def step_errors(case: Case, step: Case) -> dict[str, compare.Error]:
 
 
 def _in_parts(case: Case) -> Tensor:
+    if "indices" in case.arguments:  # the eager back end takes a band of queries at a time, and heads share picks
+        return case(**{name: x.double() for name, x in case.floats.items()}, backend="eager").float()
     axis = 1 if case.arguments.get("dim") == 2 else 2  # of heads, or of channels
     axes = {name: axis for name, x in case.floats.items() if x.dim() > 2}
     if case.operator != "gated_rms_norm":  # the others' parameters are for each head or channel

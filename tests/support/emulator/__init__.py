@@ -49,7 +49,7 @@ def shared_bytes(sources):
         declarations = text[: text.index("\n};", text.index("struct Shared {")) + 3]
         if not files:
             files = source.headers()
-            parts.append('#include "clearing_loader.cuh"')
+            parts += ['#include "clearing_loader.cuh"', '#include "mailbox.cuh"']
         headers = [path for folder in (source.path.parent, *source.include) for path in folder.glob("*.cuh")]
         own = {path.name: path.read_text().replace("#pragma once", "") for path in headers}
         while found := re.search(r'#include "(.*)"', declarations):

@@ -14,15 +14,32 @@ static_assert(OUTER == 64);
 enum Role { SCHEDULES, LOADS };  // of the producer warpgroup's warps
 constexpr u32 HANDED_STAGES = SPLIT ? 1 : 2;
 
+// A thread hands its factors to the same thread of the other warpgroup, so each pair of warps has its own pipeline.
+template <bool HAS_PEER>
+struct Barriers {
+  Pipeline<HANDED_STAGES> handed[4];
+
+  DEVICE void init() {
+    for (auto& pipeline : handed) pipeline.init(1);
+  }
+};
+template <>
+struct Barriers<true> : Barriers<false> {
+  Mailbox mailboxes[2][4];
+
+  DEVICE void init() {
+    Barriers<false>::init();
+    for (int i = 0; i < 8; ++i) mailboxes[i / 4][i % 4].init();
+  }
+};
+
 struct Shared {
   Operands operands;
   // The stages of dS's factors. If heads are SPLIT, these are the two warpgroups' inboxes, and the factors replace the
   // partial scores in the first.
   EightColumns columns[2][INNER / 8];
-  Mailbox mailboxes[2][4];
   Records records;
-  // A thread hands its factors to the same thread of the other warpgroup, so each pair of warps has its own pipeline.
-  Pipeline<HANDED_STAGES> handed[4];
+  Barriers<SPLIT> barriers;
 };
 
 template <bool FINDS_VALUES>
@@ -34,7 +51,10 @@ struct Consumer {
   static constexpr int WIDTH = FINDS_VALUES ? V_WIDTH : QK_WIDTH;
   Accumulator<WIDTH> sums;
 
-  DEVICE Mailbox& mailbox() const { return shared.mailboxes[!FINDS_VALUES][warp()]; }
+  // Only if heads are SPLIT.
+  DEVICE Mailbox& mailbox(int wg = !FINDS_VALUES) const {
+    return reinterpret_cast<Barriers<true>&>(shared.barriers).mailboxes[wg][warp()];
+  }
   DEVICE void add_partial(Scores& products, int iter) const {
     gemm_wait<0>(products);
     sum_over_cluster(mailbox(), shared.columns[!FINDS_VALUES], iter, products);
@@ -43,7 +63,7 @@ struct Consumer {
   DEVICE void iterate(const SoftmaxBackward& softmax, int number, int iter, bool closes) {
     const u32 stage = u32(iter) % STAGES;
     EightColumns* factors = shared.columns[u32(iter) % HANDED_STAGES];
-    auto& handed = shared.handed[warp()];
+    auto& handed = shared.barriers.handed[warp()];
     Scores s;
     records.queries.full.wait(iter);
     if constexpr (FINDS_VALUES) {
@@ -69,7 +89,7 @@ struct Consumer {
         s.set(2 * i + 1, {x.c, x.d});
       }
       handed.consumer_release(iter);
-      if (SPLIT) shared.mailboxes[0][warp()].release();
+      if (SPLIT) mailbox(0).release();
       auto d_scores = softmax.score_gradients<0>(s, d_weights, stage);
       if (closes) records.keys.consumer_release(number);
       gemm(sums, ADD, d_scores, mn_major(operands.q[stage]));
@@ -100,8 +120,7 @@ KERNEL(seqmix_attention_hopper_key_gradients, Budget::THREADS, Shared, Arguments
   Shared& shared = shared_memory<Shared>();
   if (thread_index() == 0) {
     shared.records.init();
-    for (auto& pipeline : shared.handed) pipeline.init(1);
-    for (int i = 0; i < 8 && SPLIT; ++i) shared.mailboxes[i / 4][i % 4].init();
+    shared.barriers.init();
     fence_async_proxy();
   }
   sync_after_init(Budget::THREADS);
