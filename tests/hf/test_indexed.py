@@ -99,9 +99,9 @@ class Largest(TorchDispatchMode):
 @over_types
 @pytest.mark.parametrize("padding", [0, *wide(7)])
 def test_no_tensor_is_of_queries_by_keys(model_type, padding):
-    ids = compare.tokens(1, 1024)
+    ids, ours = compare.tokens(1, 1024), pair(model_type)[1]
     with Largest() as largest:
-        pair(model_type)[1](input_ids=ids, attention_mask=(torch.arange(1024) >= padding).long()[None]).logits.sum()
+        ours(input_ids=ids, attention_mask=(torch.arange(1024) >= padding).long()[None])
     assert largest.elements < 1024 * 1024 // 2
 
 
@@ -122,11 +122,11 @@ def test_both_forms_of_the_latent_give_stocks_gradients_under_an_adapter(absorbs
 
 
 @over_families
-@pytest.mark.filterwarnings("ignore:seqmix.*attention weights")
 @torch.no_grad()
 def test_stock_attention_gets_the_same_picks(model_type):
     stock, ours = pair(model_type)
-    got, want = (model(input_ids=compare.tokens(2, 21), output_attentions=True) for model in (ours, stock))
+    with pytest.warns(UserWarning, match="attention weights"):
+        got, want = (model(input_ids=compare.tokens(2, 21), output_attentions=True) for model in (ours, stock))
     assert_close((got.logits, got.attentions), (want.logits, want.attentions))
 
 

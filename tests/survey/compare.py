@@ -67,6 +67,14 @@ def _row_by_row(real, module, args, kwargs, result):
         out[real[row]] = (alone[0] if isinstance(alone, tuple) else alone)[0]
 
 
+def _padding_first(module, args):
+    """Kolibri's stock indexer scores the wrong keys unless all padding stands at the left."""
+    q, k, counts, *rest = args
+    if counts[0, 0] == 0:  # so it is no static cache
+        k = k.take_along_dim(counts.diff().argsort(dim=1, stable=True)[:, None, :, None], 2)
+    return q, k, counts, *rest
+
+
 @dataclass
 class Outcome:
     report: hf.Report
@@ -83,6 +91,9 @@ class Comparison:
         self.image = image
         self.stock, self.ours, self.extra = stock, copy.deepcopy(stock), extra or tiny.extra_inputs(stock, LENGTH)
         self.outcome = Outcome(hf.enable(self.ours))
+        for module in stock.modules():
+            if type(module).__name__ == "Kolibri1_1Indexer":
+                module.register_forward_pre_hook(_padding_first)
 
     def run(self):
         with warnings.catch_warnings(record=True) as self.caught:

@@ -92,6 +92,7 @@ SPECIAL = {
     "falcon": dict(head_dim=...),
     "gpt_neo": dict(attention_types=[[["global", "local"], 1]]),
     "granitemoehybrid": dict(layer_types=_HYBRID),
+    "hy_v4_vl_text": dict(rope_parameters=_ROPE | {"mrope_section": [1, 1, 2]}),
     "jamba": dict(attn_layer_period=2, attn_layer_offset=1, mamba_dt_rank=4),
     "kolibri1_1": dict(
         kv_source_layers=[0, 1],

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from seqmix.hf import attention, latent, linear, masks, origins, packing, recurrent, rules
+from seqmix.hf.deferred import Namespace
 from seqmix.hf.indexed import counts, entries, helpers, picks, scores
 from seqmix.hf.reroute import Rerouted, Rerouter
 
@@ -46,6 +47,8 @@ _INDEXED: dict[str, Any] = {
     "build_selection_mask topk_indices kv_length": entries.build_selection,
     "build_attention_mask_from_topk config topk_indices query_states kv_length": picks.build_mask,
 }
+_TORCH = Namespace(torch, matmul=scores.matmul, zeros_like=entries.zeros_like, cat=entries.cat)
+_FUNCTIONAL = Namespace(F, relu=scores.relu)
 
 
 def is_indexed(home: dict[str, Any]) -> bool:
@@ -55,9 +58,9 @@ def is_indexed(home: dict[str, Any]) -> bool:
 
 def _route_indexed(name: str, value: Any, code: CodeType) -> Rerouted | None:
     if (value is torch or value is F) and {"matmul", "relu"} <= set(code.co_names):
-        return Rerouted(scores.TORCH if value is torch else scores.FUNCTIONAL, frozenset([INDEXER]))
+        return Rerouted(_TORCH if value is torch else _FUNCTIONAL, frozenset([INDEXER]))
     if value is torch and {"compressor", "zeros_like"} <= set(code.co_names):
-        return Rerouted(entries.TORCH)
+        return Rerouted(_TORCH)
     ours = origins.is_stock(value) and _INDEXED.get(" ".join([name, *inspect.signature(value).parameters]))
     if not ours:
         return None

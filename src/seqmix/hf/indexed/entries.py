@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqmix.hf.deferred import Deferred, Movable, Namespace, as_stock
+from seqmix.hf.deferred import Deferred, Movable, as_stock
 from seqmix.hf.indexed.counts import Counts
 from seqmix.hf.indexed.picks import PickedMask
 from seqmix.hf.masks import Mask
@@ -57,13 +57,13 @@ class Entries(Deferred):
         return self.replaced(step=BIAS_FOR_HEADS) if (self.step, dim) == (BIAS, 1) else self.dense().unsqueeze(dim)
 
 
-def _zeros_like(x: Any, *, dtype: torch.dtype | None = None, **others: Any) -> Any:
+def zeros_like(x: Any, *, dtype: torch.dtype | None = None, **others: Any) -> Any:
     if isinstance(x, Entries) and x.step == MASK and dtype is not None and not others:
         return x.replaced(step=ZEROS, element=dtype)
     return torch.zeros_like(as_stock(x), dtype=dtype, **others)
 
 
-def _cat(parts: Any, dim: int = 0) -> Any:
+def cat(parts: Any, dim: int = 0) -> Any:
     window, entries = parts if len(parts) == 2 and dim in (3, -1) else (None, None)
     is_pair = isinstance(window, Mask) and isinstance(entries, Entries) and entries.step == BIAS_FOR_HEADS
     if not is_pair or window.refusal or window.reach.left == FAR or window.reach.right != 0:
@@ -80,9 +80,6 @@ def _cat(parts: Any, dim: int = 0) -> Any:
 
 def _joined(parts: Any, dim: int) -> Tensor:
     return torch.cat(as_stock(parts), dim)
-
-
-TORCH = Namespace(torch, zeros_like=_zeros_like, cat=_cat)
 
 
 def build_selection(stock: Callable[..., Any], topk_indices: Any, kv_length: int) -> Any:

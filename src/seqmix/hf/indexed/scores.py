@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import seqmix
-from seqmix.hf.deferred import Deferred, Namespace, as_stock
+from seqmix.hf.deferred import Deferred, as_stock
 from seqmix.ops.select import reference
 from seqmix.picks.indexer import MAX_SIZE
 
@@ -51,7 +51,7 @@ class Scores(Deferred):
         return self.replaced(keeps_axis=False) if self.keeps_axis and dim in (2, -2) else self.dense().squeeze(dim)
 
 
-def _matmul(a: Any, b: Any) -> Any:
+def matmul(a: Any, b: Any) -> Any:
     if isinstance(b, Scores) and b.can_weigh(a, 2):
         return b.replaced(weights=a[:, :, 0], is_summed=True, keeps_axis=True)
     if (
@@ -64,11 +64,8 @@ def _matmul(a: Any, b: Any) -> Any:
     return torch.matmul(as_stock(a), as_stock(b))
 
 
-def _relu(x: Any, inplace: bool = False) -> Any:
+def relu(x: Any, inplace: bool = False) -> Any:
     return x.relu() if isinstance(x, Scores) and not inplace else F.relu(as_stock(x), inplace)
-
-
-TORCH, FUNCTIONAL = Namespace(torch, matmul=_matmul), Namespace(F, relu=_relu)
 
 
 def queries_of(scores: Any) -> int:
