@@ -75,7 +75,8 @@ def gathering_variants():
     for splits in (False, True):
         yield gathered.forward_kernel(gathering.Variant(half, 576, 512, Terms()), splits), 16
     yield gathering.combine_kernel(half, 512), 0
-    yield from ((scattering.backward_kernel(half, size, 512), 4) for size in (576, 512))
+    names = "backward", "score_gradients", "input_gradients"
+    yield from ((scattering.backward_kernel(name, half, size, 512), 4) for name, size in product(names, (576, 512)))
     sizes = dict(key_size=128, keys=128, value_size=128, values=128)
     yield (
         by_block.forward_kernel(half, inverting.Config(block=128, inner=128, **sizes, group=16, members=16, rows=64)),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import seqmix
 from seqmix.ops.sparse import routes
-from seqmix.ops.sparse.hopper import gathered
+from seqmix.ops.sparse.hopper import gathered, scattering
 from seqmix.ops.sparse.triton.by_block import inverting
 from seqmix.verify import compare, oracle, steps
 from tests.contract.test_latent import Latent
@@ -25,11 +25,22 @@ def route(request, target, monkeypatch):
         pytest.skip("it does not have that route")
     monkeypatch.setattr(routes, "choose", lambda p, *_: wanted if routes.serves(p, wanted) else "gathered")
     monkeypatch.setattr(inverting, "_MOST_CHUNK_BYTES", 2**17)
+    monkeypatch.setattr(scattering, "_MOST_SQUARE_BYTES", 2**19)
     monkeypatch.setattr(gathered, "_MOST_SPLIT_WAVES", 0)
 
 
 FAMILIES = {
     "token": dict(lengths=(9, 300), heads=(72, 1), sizes=(576, 512), count=130, latent=True, sinks=True),
+    "pairs": dict(
+        lengths=(7, 400),
+        heads=(256, 2),
+        sizes=(328, 200),
+        count=330,
+        latent=True,
+        return_lse=True,
+        bounds=[1, 3, 6],
+        bounds_k=[0, 1, 400],
+    ),
     "expanded": dict(lengths=(140, 200), heads=(2, 2), sizes=(192, 128), count=50, return_lse=True),
     "glm": dict(lengths=(12, 200), heads=(8, 1), sizes=(512, 512), count=5, block=16, latent=True),
     "qwen4": dict(lengths=(70, 150), heads=(4, 2), sizes=(256, 256), count=20, block=4, sinks=True),

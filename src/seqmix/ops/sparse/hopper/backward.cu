@@ -1,5 +1,4 @@
-// The backward on key lists, for values that lie in the keys. A work tile is up to 64 heads of one query, and each
-// iteration takes 64 of its keys:
+// The backward on key lists in one kernel. Each iteration takes 64 of a work tile's keys:
 //
 //   the score warpgroup      P = exp(Q K^T - lse), dS = scale P (dO V^T - delta), and a few channels of dQ += dS K
 //   the query warpgroup      delta, and the other channels of dQ
@@ -8,52 +7,10 @@
 // The L2 cache's atomics set the pace, so they must never pause. The scatter warpgroup takes P and dS into registers,
 // and works on them while the other two go on to the next keys. Q, dO and one tile of K fill shared memory, so those
 // two gather K themselves, as soon as dQ has read it.
-#include "key_lists.cuh"
-#include "pipeline.cuh"
+#include "backward_common.cuh"
 
-constexpr int KEY_SLABS = (QK_SIZE + 63) / 64, VALUE_SLABS = (V_SIZE + 63) / 64;
 constexpr int SCORE_SLABS = (KEY_SLABS + 2) / 3;  // of dQ, in the score warpgroup
-constexpr int LINES = (QK_SIZE + 31) / 32;        // of 128 bytes, in a key's totals
-static_assert(KEY_SLABS >= 2 && V_SIZE <= QK_SIZE);
-
-struct WorkTile {
-  int list, batch, token, head, rows, key_head;
-  int count;  // of its keys, or a flag of `KeyLists`
-};
-
-// See scattering.py.
-struct Arguments {
-  FIELDS_OF_Arguments;
-
-  // CTAs take work tiles in turn, so that neighbouring queries run together and share their keys in the L2 cache.
-  template <class Visit>
-  DEVICE void each_work_tile(Visit visit) const {
-    const u32 of_group = (group + 63) / 64, of_list = of_group * (heads / keys.groups / group);
-    u32 list = block_index() / of_list, round = block_index() % of_list;
-    for (; list < u32(keys.lists); list += (round + blocks) / of_list, round = (round + blocks) % of_list) {
-      const u32 query = list / keys.groups, first_row = round % of_group * 64;
-      const int head = list % keys.groups * (heads / keys.groups) + round / of_group * group + first_row;
-      const WorkTile work = {int(list),
-                             int(query / tokens),
-                             int(query % tokens),
-                             head,
-                             min(group - int(first_row), 64),
-                             int(u32(head) / keys.key_group),
-                             warp_uniform(keys.counts[list])};
-      if (work.count != KeyLists::PADDING) visit(work);
-      sync_warp();
-    }
-  }
-  DEVICE int key_row(const WorkTile& work, int place) const {
-    return place < work.count ? keys.list(work.list)[place] : -1;
-  }
-  DEVICE i64 statistic(const WorkTile& work, int row) const {
-    return (i64(work.batch) * heads + work.head + row) * tokens + work.token;
-  }
-  DEVICE const char* head_row(const Rows& x, const WorkTile& work, int row) const {
-    return row < work.rows ? x.at(work.batch, work.token, work.head + row) : nullptr;
-  }
-};
+static_assert(KEY_SLABS >= 2);
 
 struct Shared {
   Box q[KEY_SLABS], d_out[VALUE_SLABS], k[KEY_SLABS], weights, d_scores;
@@ -62,8 +19,6 @@ struct Shared {
   MBarriers<1> queries_free;  // Q and dO, for each work tile that has keys
 };
 constexpr int KEYS_LANDED = OWN_BARRIERS;
-
-DEVICE Fragments<FORMAT, 16> unpacked(Vector x) { return {{x.words[0], x.words[1], x.words[2], x.words[3]}}; }
 
 enum Role { SCORES, QUERIES };
 
@@ -78,8 +33,7 @@ struct QueryWarpgroup {
   Accumulator<64 * SLABS> d_q;
 
   DEVICE void gather_keys(const WorkTile& work, int row) {
-    if (!NO_LOADS || iter == 0)
-      gather_rows<QK_SIZE, FIRST_SLAB, SLABS>(shared.k, args.keys.source(row, work.key_head).key);
+    gather_rows<QK_SIZE, FIRST_SLAB, SLABS>(shared.k, args.keys.source(row, work.key_head).key);
   }
 
   DEVICE float find_delta(const WorkTile& work, int row) const {
@@ -93,10 +47,7 @@ struct QueryWarpgroup {
       UNROLL for (int pair = 0; pair < 4; ++pair)
         add_dot(sum, a[pair], b[pair]);
     }
-    sum = quad_sum(sum);
-    if (out && args.d_lse) sum -= args.d_lse[args.statistic(work, row)];
-    if (out && args.delta && lane() % 4 == 0) args.delta[args.statistic(work, row)] = sum;
-    return sum;
+    return args.finish_delta(work, row, sum);
   }
 
   DEVICE void begin_work_tile(const WorkTile& work) {
@@ -106,9 +57,9 @@ struct QueryWarpgroup {
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       const int row = own_row(lower);
       if (ROLE == SCORES)
-        lse[lower] = row < work.rows ? args.lse[args.statistic(work, row)] * LOG2_E : as_float(0x7f800000);
+        lse[lower] = args.lse_of(work, row);
       else
-        shared.delta[row] = find_delta(work, row) * args.scale;
+        shared.delta[row] = find_delta(work, row);
     }
     if (work.count <= 0) return;
     if (number++ > 0) shared.queries_free.wait(number - 2);
@@ -120,27 +71,23 @@ struct QueryWarpgroup {
 
   DEVICE void find_weights(int keys) {
     Accumulator<64> s;
-    gemm<(QK_SIZE + 15) / 16 * 16, FORMAT>(s, OVERWRITE, k_major(shared.q), k_major(shared.k));
+    gemm<QK_WIDTH, FORMAT>(s, OVERWRITE, k_major(shared.q), k_major(shared.k));
     gemm_wait<0>(s);
-    const float to_base_2 = args.scale * LOG2_E;
-    UNROLL for (int i = 0; i < 32; ++i)
-      s.x[i] = fast_exp2(s.x[i] * to_base_2 - lse[i / 2 % 2]);
-    if (keys < 64) s.fill([&](int pair) { return up_to(keys - 1, pair, s[pair]); });
+    const auto weights = args.weights(s, lse, keys);
     shared.scores.producer_acquire(iter);
-    store(&shared.weights, to_fragments<FORMAT>(s));
+    store(&shared.weights, weights);
     sync_warp();
   }
 
   DEVICE void find_score_gradients() {
     Accumulator<64> d_weights;
-    gemm<(V_SIZE + 15) / 16 * 16, FORMAT>(d_weights, OVERWRITE, k_major(shared.d_out), k_major(shared.k));
+    gemm<V_WIDTH, FORMAT>(d_weights, OVERWRITE, k_major(shared.d_out), k_major(shared.k));
     gemm_wait<0>(d_weights);
     UNROLL for (int k_step = 0; k_step < 4; ++k_step) {
       Fragments<FORMAT, 16> weights;
       ldmatrix<false>(weights.x, matrix_row<false>(&shared.weights, k_step));
       const auto d_scores = fragments<FORMAT, 16>([&](int pair) {
-        const float delta = shared.delta[own_row(pair % 2)];
-        return weights[pair] * (d_weights[4 * k_step + pair] * args.scale - Pair{delta, delta});
+        return args.score_gradients(weights[pair], d_weights[4 * k_step + pair], shared.delta[own_row(pair % 2)]);
       });
       store(&shared.d_scores, d_scores, 16 * k_step);
     }
@@ -181,25 +128,18 @@ struct QueryWarpgroup {
       if (first + 64 < work.count) gather_keys(work, next_row);
       sync_warp();
     }
-    const i64 first_row = (i64(work.batch) * args.tokens + work.token) * args.heads + work.head;
-    UNROLL for (int lower = 0; lower < 2; ++lower) {
-      Vector* row = args.d_q + (first_row + own_row(lower)) * (QK_SIZE / 8) + 8 * FIRST_SLAB;
-      store_row<FORMAT>(own_row(lower) < work.rows ? row : nullptr, QK_SIZE - 64 * FIRST_SLAB, d_q, lower,
-                        work.count == KeyLists::INVALID ? as_float(~0u) : 1);
-    }
+    args.store_query_gradients(work, 64 * FIRST_SLAB, d_q);
   }
   DEVICE void run() {
-    args.each_work_tile([&](const WorkTile& work) { run_work_tile(work); });
+    args.each_work_tile([&](const WorkTile& work, int) { run_work_tile(work); });
   }
 };
 
-// Within each 32 channels, the totals keep the order of the accumulators: see `_finish` in scattering.py.
 struct ScatterWarpgroup {
   const Arguments& args;
   Shared& shared;
   int iter = 0;
   Fragments<FORMAT, 64> weights, d_scores;  // transposed
-  Quad* targets[4];                         // for the upper and lower rows of an even quad and of its odd neighbour
 
   DEVICE void issue(Accumulator<64>& d_k, int slab) {
     wgmma_fence();
@@ -210,34 +150,10 @@ struct ScatterWarpgroup {
     wgmma_commit();
   }
 
-  // Atomics are a fifth faster on whole lines, so two quads swap halves and add to one row at a time.
-  struct Lines {
-    float x[4][4];  // for each target
-
-    DEVICE explicit Lines(const float* columns) {
-      const bool is_odd = lane() & 4;
-      UNROLL for (int i = 0; i < 8; ++i) {
-        const int lower = i / 4, at = i % 4 / 2 * 4 + 2 * lower + i % 2;
-        const float theirs = shuffle_xor(is_odd ? columns[at] : columns[at + 8], 4);
-        pin(x[2 * lower][i % 4] = is_odd ? theirs : columns[at]);
-        pin(x[2 * lower + 1][i % 4] = is_odd ? columns[at + 8] : theirs);
-      }
-    }
-  };
-  DEVICE void scatter(const Lines& lines, int line) const {
-    if (NO_ADDS && args.blocks > 0) return;
-    UNROLL for (int i = 0; i < (line < LINES ? 4 : 0); ++i)
-      atomic_add(targets[i] + 8 * line, {lines.x[i][0], lines.x[i][1], lines.x[i][2], lines.x[i][3]}, targets[i]);
-  }
-
   DEVICE void run_work_tile(const WorkTile& work) {
     int next_row = args.key_row(work, gathered_row());
     for (int first = 0; first < work.count; first += 64, ++iter) {
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const int row = from_lane(next_row, i / 2 * 8 + lane() / 8 * 2 + i % 2);
-        const i64 line = (i64(row) * args.key_heads + work.key_head) * LINES;
-        targets[i] = row < 0 ? nullptr : args.totals + 8 * line + lane() % 8;
-      }
+      const Targets targets(args, work.key_head, next_row);
       next_row = args.key_row(work, first + 64 + gathered_row());
       shared.scores.full.wait(iter);
       weights = load<true, FORMAT>(shared.weights);
@@ -249,21 +165,19 @@ struct ScatterWarpgroup {
       shared.scores.consumer_release(iter);
       UNROLL for (int slab = 0; slab < KEY_SLABS; ++slab) {
         gemm_wait<0>(d_k, weights, d_scores);
-        Lines left(d_k.x);
-        if (HALF) scatter(left, 2 * slab);
-        Lines right(d_k.x + 16);
+        targets.add(Lines(d_k.x), 2 * slab);
+        const Lines right(d_k.x + 16);
         if (slab + 1 < KEY_SLABS)
           issue(d_k, slab + 1);
         else if (first + 64 >= work.count && lane() == 0)
           shared.queries_free.arrive(0);
-        if (!HALF) scatter(left, 2 * slab);
-        scatter(right, 2 * slab + 1);
+        if (2 * slab + 1 < LINES) targets.add(right, 2 * slab + 1);
       }
       sync_warp();
     }
   }
   DEVICE void run() {
-    args.each_work_tile([&](const WorkTile& work) { run_work_tile(work); });
+    args.each_work_tile([&](const WorkTile& work, int) { run_work_tile(work); });
   }
 };
 
