@@ -1,10 +1,12 @@
 """Where no back end is forced, the hopper back end may leave a call, or one direction of it, to Triton."""
 
 import pytest
+import torch
 
 import seqmix
 from seqmix.runtime import backends, hardware
 from seqmix.verify import compare
+from tests.support import offline
 from tests.support.targets import BF16, FP16, FP32, HOPPER_SIZES, ON_GPU, over, target
 
 ON_HOPPER = [target("hopper", "cpu", BF16), ON_GPU[1]]
@@ -75,3 +77,23 @@ def test_what_hopper_serves(target):
 def test_only_small_kda_calls_go_to_triton(target, gate, length, options, refused_in):
     found = explained(target.make.delta_rule(1, length, gate=gate, **options))
     assert found.forward.backend == found.backward.backend == ("triton" if target.dtype in refused_in else "hopper")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "sizes", "picks", "block", "forward", "backward"),
+    [
+        (8192, (128, 1), (576, 512), 2048, 1, "sparse_attention_hopper_forward", "hopper_input_gradients"),
+        (8192, (64, 1), (512, 512), 640, 1, "sparse_attention_hopper_forward", "sparse_attention_hopper_backward"),
+        (8192, (16, 2), (256, 256), 512, 4, "seqmix_attention_hopper_forward", "hopper_key_gradients"),
+        (4096, (64, 4), (128, 128), 16, 128, "seqmix_attention_hopper_forward", "seqmix_attention_hopper_backward"),
+        (32768, (64, 4), (128, 128), 16, 128, "hopper_block_forward", "block_backward"),
+    ],
+)
+def test_sparse_attention_takes_its_route_from_the_shapes(tokens, heads, sizes, picks, block, forward, backward):
+    q, k = (torch.empty(1, tokens, n, sizes[0], dtype=BF16) for n in heads)
+    v = k[..., : sizes[1]] if heads[1] == 1 else torch.empty_like(k)
+    indices = torch.empty(1, tokens, 1, picks, dtype=torch.int32)
+    with offline.planning_for("sm_90"):
+        found = seqmix.explain(seqmix.sparse_attention, q, k, v, indices, block=block)
+    assert any(name.endswith(forward) for name in found.forward.kernels)
+    assert any(name.endswith(backward) for name in found.backward.kernels)

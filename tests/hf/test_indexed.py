@@ -5,13 +5,12 @@ import copy
 import pytest
 import torch
 import transformers
-from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from seqmix import hf
 from seqmix.hf import latent
 from tests.hf.test_generation import DEVICES
-from tests.hf.test_latent import assert_generate_alike
+from tests.hf.test_latent import assert_decodes_in_one_graph
 from tests.support.targets import wide
 from tests.survey import compare, tiny
 
@@ -154,10 +153,4 @@ def test_a_packed_training_step_is_one_graph(model_type):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_static_cache_decodes_in_one_graph(device):
     stock, ours = (x.to(device) for x in pair("deepseek_v32", mlp_layer_types=["dense"] * 2, first_k_dense_replace=9))
-    on_cpu = dict(backend="aot_eager", mode="default") if device == "cpu" else {}
-    compiling = transformers.CompileConfig(fullgraph=True, **on_cpu)
-    compiling._compile_all_devices = True
-    torch.compiler.reset()
-    counters.clear()
-    assert_generate_alike(stock, ours, cache_implementation="static", compile_config=compiling)
-    assert counters["stats"]["unique_graphs"] == 1
+    assert_decodes_in_one_graph(stock, ours)

@@ -65,7 +65,11 @@ def test_generates_stocks_tokens_and_expands_only_the_prompt(model_type, cache, 
 def test_a_static_cache_decodes_in_one_graph(device):
     stock = tiny.build("deepseek_v3", first_k_dense_replace=9).to(device)
     hf.enable(ours := copy.deepcopy(stock))
-    on_cpu = dict(backend="aot_eager", mode="default") if device == "cpu" else {}
+    assert_decodes_in_one_graph(stock, ours)
+
+
+def assert_decodes_in_one_graph(stock, ours):
+    on_cpu = dict(backend="aot_eager", mode="default") if ours.device.type == "cpu" else {}
     compiling = transformers.CompileConfig(fullgraph=True, **on_cpu)
     compiling._compile_all_devices = True
     torch.compiler.reset()

@@ -46,7 +46,8 @@ class Latent:
             return True
         seen, projecting = keys - queries // 2, latent * sum(self.sizes)
         expanded = heads * (seen * (sum(self.sizes) + rotary) + projecting * keys // queries)
-        return -(-heads // 64) * 64 * torch.sym_min(picks, seen) * (2 * latent + rotary) + heads * projecting < expanded
+        rows = -(-heads // 64) * 64  # of the gathering kernels' GEMMs
+        return rows * min(picks, seen) * (2 * latent + rotary) + heads * projecting < expanded
 
     def rows(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The absorbed form's keys and values, [batch, keys, 1, channels]."""

@@ -83,7 +83,7 @@ def _route(name: str, value: Any, code: CodeType, home: dict[str, Any]) -> Rerou
         return found
     if origins.is_stock(compression := getattr(masking_utils, "create_compression_mask", None)):
         if value is compression and is_indexed(home):
-            return Rerouted(partial(counts.create, value), frozenset([MASK]))
+            return Rerouted(partial(counts.create, masking_utils.create_compression_mask), frozenset([MASK]))
         if value is masking_utils.LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING:
             return reroute(value)._replace(value=_with_counts(reroute(value).value, compression))
     if isinstance(value, AttentionInterface):

@@ -65,11 +65,13 @@ def zeros_like(x: Any, *, dtype: torch.dtype | None = None, **others: Any) -> An
 
 def cat(parts: Any, dim: int = 0) -> Any:
     window, entries = parts if len(parts) == 2 and dim in (3, -1) else (None, None)
-    is_pair = isinstance(window, Mask) and isinstance(entries, Entries) and entries.step == BIAS_FOR_HEADS
-    if not is_pair or window.refusal or window.reach.left == FAR or window.reach.right != 0:
+    if not (isinstance(window, Mask) and isinstance(entries, Entries) and entries.step == BIAS_FOR_HEADS):
         return _joined(parts, dim)
-    keys, (first, end) = window.shape[3], window.ranges(window.reach).int().unbind(-1)
-    near = first[..., None] + torch.arange(window.reach.left + 1, device=first.device, dtype=first.dtype)
+    reach = window.reach
+    if reach is None or window.refusal or reach.left == FAR or reach.right != 0:
+        return _joined(parts, dim)
+    keys, (first, end) = window.shape[3], window.ranges(reach).int().unbind(-1)
+    near = first[..., None] + torch.arange(reach.left + 1, device=first.device, dtype=first.dtype)
     is_seen = near < end[..., None]
     if window.key_mask is not None:
         is_seen = is_seen & window.key_mask.gather(1, near.flatten(1).clamp(max=keys - 1).long()).view_as(near).bool()

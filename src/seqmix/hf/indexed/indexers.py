@@ -107,7 +107,7 @@ def _by_rank(keys: Tensor, counts: Counts, table: Tensor) -> Tensor:
 
 
 # For each of these, the helper of its module that it calls, and the names that its `forward` was written with.
-_FORMS: dict[Function, tuple[str, frozenset[str]]] = {
+_FORMS: dict[Any, tuple[str, frozenset[str]]] = {
     pick_blocks: (
         "apply_rotary_pos_emb",
         frozenset(

@@ -112,7 +112,12 @@ def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Arr
     fill(plan, 0, totals := plan.new("totals", (lines, 32)))
     delta = None if p.scores.sinks is None else plan.new("delta", lse.shape)
     rows = {name: gathering.rows(plan, x) for name, x in (("q", p.q), ("out", kept[0]), ("d_out", grads[0]))}
-    arguments = rows | {"keys": key_lists(plan, p), "lse": lse, "d_lse": plan.dense(grads[1]), "delta": delta}
+    arguments: Arguments = rows | {
+        "keys": key_lists(plan, p),
+        "lse": lse,
+        "d_lse": plan.dense(grads[1]),
+        "delta": delta,
+    }
     arguments |= {"d_q": found["q"], "totals": totals, "scale": p.scores.scale_for(p.q), "group": p.group}
     if lse.numel() > 0:
         _launch(plan, p, arguments | {"tokens": tokens, "heads": heads, "key_heads": p.k.shape[2]})

@@ -100,7 +100,7 @@ def forward(
     heads, picks, cfg = p.q.shape[2], p.indices.shape[3], inverting.config_of(p, 64)
     inverter = inverting.Inverter(plan, p, picks * heads * cfg.value_size * p.q.element_size())
     size, sinks = inverter.inverse.size, plan.dense(p.scores.sinks)
-    shared = inverter.sizes | {
+    shared: Arguments = inverter.sizes | {
         "inverse": inverter.inverse,
         "partials": plan.new("partials", (size, picks, heads, cfg.value_size), p.q.dtype),
         "partial_lse": plan.new("partial_lse", (size, picks, heads)),
