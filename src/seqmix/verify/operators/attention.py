@@ -162,10 +162,11 @@ def _compiled(chip: str, everything: bool) -> Iterator[tuple[str, Case]]:
     for make, size in ((half, 128), (half, 512), (full, 512)):
         yield f"step, {size} {make.dtype}", steps.as_step(case(make, 2, (1, 600), (8, 2), (size, size)))
     yield "576", case(half, 1, (64, 64), (2, 2), (576, 512))
-    for make, heads in ((half, 128), (full, 16)):
-        latent = case(make, 2, (1, 600), (heads, 1), (576, 512), latent=True)
+    widest = 576 if chip in ("sm_80", "sm_90", "sm_100") else 512  # in float32
+    for make, heads, size in ((half, 128, 576), (full, 16, widest)):
+        latent = case(make, 2, (1, 600), (heads, 1), (size, 512), latent=True)
         yield f"step, latent {make.dtype}", steps.as_step(latent)
-    yield "step, 576", steps.as_step(case(full, 2, (1, 600), (16, 1), (576, 512)))
+    yield "step, widest", steps.as_step(case(full, 2, (1, 600), (16, 1), (widest, 512)))
     step = steps.as_step(case(half, 1, (64, 600), (8, 2), (128, 128), sinks=True))
     step = step.with_(cu_seqlens=numbers[0, :3], lengths=numbers[0, :2], pages=numbers.view(2, 32))
     yield "step, mixed", step

@@ -101,7 +101,7 @@ def _compiled(chip: str, everything: bool) -> Iterator[tuple[str, Case]]:
         "latent",
         case(half, 1, (8, 64), (64, 1), (576, 512), latent=True, sinks=True, bounds=[0, 8], bounds_k=[0, 64]),
     )
-    size = 576 if chip in ("sm_80", "sm_90", "sm_100") else 256
+    size = 576 if chip in ("sm_80", "sm_90", "sm_100") else 128
     yield (
         "float32",
         case(Maker(torch.float32), 1, (8, 64), (4, 2), (size, min(size, 512)), deterministic=True, ranges=True),

@@ -28,6 +28,8 @@ def unsupported(p: Problem | Step) -> str | None:
     gpu = hardware.describe(p.q.device)
     if isinstance(p, Problem) and not config.fits(gpu, p.q.element_size(), p.q.shape[3], p.v.shape[3]):
         return "this GPU has too little shared memory for float32 keys and values that are both wider than 256"
+    if isinstance(p, Step) and not gpu.roomy and p.q.element_size() == 4 and p.q.shape[3] > 512:
+        return "this GPU has too little shared memory for float32 keys that are wider than 512"
     return unsupported_dtype(p.q)
 
 

@@ -17,7 +17,7 @@ from seqmix.softmax.triton import kv_cache
 
 def unsupported(p: Problem | Step) -> str | None:
     if isinstance(p, Problem) and not config.fits(hardware.describe(p.q.device), p):
-        return "this GPU has too little shared memory for float32 heads that are wider than 256"
+        return "this GPU has too little shared memory for float32 heads that are wider than 128"
     return unsupported_dtype(p.q)
 
 

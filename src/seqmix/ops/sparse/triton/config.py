@@ -38,7 +38,7 @@ class Config:
 
 
 def fits(gpu: hardware.Gpu, p: Problem) -> bool:
-    return gpu.roomy or p.q.element_size() == 2 or max(p.q.shape[3], p.value_size) <= 256
+    return gpu.roomy or p.q.element_size() == 2 or max(p.q.shape[3], p.value_size) <= 128
 
 
 def choose(gpu: hardware.Gpu, p: Queries, backward: bool) -> Config:
