@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from seqmix.verify import compare
-from tests.support.samples import over_operators, sample
+from tests.support.samples import over_operators, repeating
 from tests.support.targets import MAIN, ON_GPU, over
 
 CALLS = {
@@ -50,7 +50,9 @@ def test_a_sequence_does_not_depend_on_its_batch(target, operator):
 @over_operators
 def test_results_repeat_bit_for_bit(target, operator):
     options = {} if operator in ("scan", "conv") else {"sizes": (128, 128)}
-    case = sample(operator, target, 1000, 40, **options, **({"deterministic": True} if operator == "attention" else {}))
+    case = repeating(
+        operator, target, 1000, 40, **options, **({"deterministic": True} if operator == "attention" else {})
+    )
     want = compare.evaluate(case)
     differences = [(got != want[name]).any() for _ in range(200) for name, got in compare.evaluate(case).items()]
     assert not torch.stack(differences).any()

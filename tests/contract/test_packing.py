@@ -12,7 +12,7 @@ from seqmix.runtime.plans.plan import Plan
 from seqmix.runtime.plans.symbols import Scope
 from seqmix.runtime.plans.writer import Writer
 from seqmix.verify import compare
-from tests.support.samples import over_operators, per_token, sample, tokens_of
+from tests.support.samples import over_operators, per_token, repeating, sample, tokens_of
 from tests.support.targets import MAIN, ON_GPU, over
 
 BAD_BOUNDARIES = [[0, 90, 20, 130], [-5, 20, 64, 130], [0, 20, 64, 2**31 - 1], [0, 20, 0, 130], [0, 20, 64, -2]]
@@ -48,7 +48,7 @@ def test_nothing_to_do(target, operator, batch, length, bounds):
 @over_operators
 @pytest.mark.parametrize(("clean", "spoiled"), [(slice(0, 33), slice(33, 100)), (slice(33, 100), slice(0, 33))])
 def test_a_neighbours_nan_stays_there(target, operator, clean, spoiled):
-    case = sample(operator, target, 100, bounds=[0, 33, 100])
+    case = repeating(operator, target, 100, bounds=[0, 33, 100])
     want = tokens_of(compare.evaluate(case), clean)
     for x in per_token(case).values():
         x[:, spoiled] = torch.nan
@@ -122,7 +122,7 @@ def test_what_else_makes_attentions_boundaries_bad(target, options, unchecked):
 @over_operators
 @pytest.mark.parametrize("tail", [[-1, -1], [0, 0], [0, -1]], ids=str)
 def test_a_padded_tail_means_empty_sequences(target, operator, tail):
-    case = sample(operator, target, 130, bounds=[0, 0, 50, 120, 120, 120])
+    case = repeating(operator, target, 130, bounds=[0, 0, 50, 120, 120, 120])
     padded = case.with_(cu_seqlens=case["cu_seqlens"].new_tensor([0, 0, 50, 120, *tail]))
     torch.testing.assert_close(compare.evaluate(padded), compare.evaluate(case), rtol=0, atol=0)
 

@@ -16,8 +16,8 @@ from seqmix.runtime.plans import executor
 from seqmix.runtime.plans.symbols import Scope, Symbol, code_of, sym_max, sym_min
 from seqmix.verify import compare, steps
 from tests.support.layouts import LAYOUTS, laid_out
-from tests.support.samples import over_operators, sample
-from tests.support.targets import MAIN, ON_GPU, known_miss, over
+from tests.support.samples import over_operators, repeating, sample
+from tests.support.targets import MAIN, ON_GPU, ON_HOPPER, known_miss, over
 
 PLANNED = MAIN[1:]
 
@@ -60,7 +60,7 @@ def test_new_lengths_and_numbers_need_no_new_plan(target, operator, packed):
 @over(PLANNED)
 @over_operators
 def test_a_plan_never_serves_a_layout_that_it_was_not_made_for(target, operator):
-    plain = [sample(operator, target, length, batch) for length, batch in ((16, 2), (1, 1), (17, 2), (0, 2))]
+    plain = [repeating(operator, target, length, batch) for length, batch in ((16, 2), (1, 1), (17, 2), (0, 2))]
     cases = [*plain, *(laid_out(plain[0], layout) for layout in LAYOUTS)]
     shared = [compare.evaluate(case) for case in cases]
     for case, got in zip(cases, shared):
@@ -97,7 +97,7 @@ def test_bfloat16_parameters_and_padding_need_no_pytorch(target, operator):
     assert not missed
 
 
-@over([MAIN[2], ON_GPU[1]])
+@over(ON_HOPPER)
 def test_many_sequences_are_each_visited_once(target):
     bounds = torch.tensor([0, *[(7 * i * i) % 5 for i in range(70)]]).cumsum(0).tolist()
     target.check(target.make.delta_rule(1, bounds[-1] + 2, bounds=bounds, state=True), floor=0.01)
@@ -158,7 +158,7 @@ def test_a_traceback_shows_a_plans_source(target, monkeypatch):
     assert "attention" in frame.filename and " = empty(" in frame.line
 
 
-@over([MAIN[2], ON_GPU[1]])
+@over(ON_HOPPER)
 def test_only_the_kernels_that_a_call_needs_are_compiled(target):
     case = target.make.delta_rule(gate="channel", backend="hopper")
     leaves = {name: x.detach().requires_grad_() for name, x in case.floats.items()}

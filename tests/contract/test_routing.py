@@ -7,9 +7,8 @@ import seqmix
 from seqmix.runtime import backends, hardware
 from seqmix.verify import compare
 from tests.support import offline
-from tests.support.targets import BF16, FP16, FP32, HOPPER_SIZES, ON_GPU, over, target
+from tests.support.targets import BF16, FP16, FP32, HOPPER_SIZES, ON_HOPPER, over, target
 
-ON_HOPPER = [target("hopper", "cpu", BF16), ON_GPU[1]]
 # The second sequence has no keys, and the first has queries that see none.
 PACKED = dict(lengths=(200, 150), bounds=[0, 140, 150, 195], bounds_k=[0, 100, 100, 150], causal=True, return_lse=True)
 OPTIONS = dict(dropout=0.25, softcap=3.0, sinks=True)

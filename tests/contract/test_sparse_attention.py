@@ -14,7 +14,7 @@ from seqmix.ops.sparse.triton.by_block import inverting
 from seqmix.verify import compare, oracle, steps
 from tests.contract.test_latent import Latent
 from tests.support.serving import doubled
-from tests.support.targets import HALVES, MAIN, ON_GPU, over
+from tests.support.targets import HALVES, MAIN, ON_GPU, ON_HOPPER, over
 
 
 @pytest.fixture(params=["gathered", "masked", "by block"], ids=lambda name: name.replace(" ", "-"))
@@ -71,6 +71,12 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_matches_the_definition(target, family, route):
     target.check(target.make.sparse_attention(**FAMILIES[family]))
+
+
+@over(ON_HOPPER)
+def test_large_totals_are_summed_a_part_of_the_channels_at_a_time(target, monkeypatch):
+    monkeypatch.setattr(scattering, "_L2_BYTES", 0)
+    target.check(target.make.sparse_attention(1, (3, 90), (128, 1), (576, 512), count=70, latent=True))
 
 
 @over(MAIN)

@@ -27,6 +27,12 @@ def sample(operator, target, length=70, batch=1, **more):
     return SAMPLES[operator](target.make, batch, length, **more).with_(backend=target.backend)
 
 
+def repeating(operator, target, *sizes, **more):
+    """A sample whose results repeat bit for bit. On a GPU, sparse attention's otherwise sums dK and dV in any order."""
+    case = sample(operator, target, *sizes, **more)
+    return case.with_(deterministic=True) if (operator, target.device) == ("sparse", "cuda") else case
+
+
 def per_token(case):
     """The arguments [batch, time, ...]."""
     return {name: x for name, x in case.floats.items() if name not in ("initial_state", "weight", "bias")}

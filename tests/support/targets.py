@@ -75,6 +75,7 @@ def target(backend, device, dtype):
 ON_GPU = [target("triton", "cuda", BF16), target("hopper", "cuda", BF16)]
 MAIN = [target("eager", "cpu", FP32), target("triton", "cpu", FP32), target("hopper", "cpu", BF16), *ON_GPU]
 FP16_ON_GPU = [target("triton", "cuda", FP16), target("hopper", "cuda", FP16)]
+ON_HOPPER = [MAIN[2], ON_GPU[1]]
 HALVES = [*MAIN, target("triton", "cpu", BF16), *FP16_ON_GPU]
 ALL = [
     *HALVES,

@@ -117,6 +117,7 @@ void fence_async_proxy();
 void cluster_sync();
 inline u32 remote_address(u32 address, u32 rank) { return address | (rank + 1) << RANK_SHIFT; }
 void mbarrier_arrive_remote(u32 at);
+inline void fence_block() {}
 void store_remote(u32 to, const void* from, u32 bytes, u32 barrier);
 template <class Value>
 void store_async(u32 to, Value x, u32 barrier) {
@@ -124,6 +125,7 @@ void store_async(u32 to, Value x, u32 barrier) {
 }
 
 void cp_async(u32 to, const void* from, bool exists);
+inline void cp_async_streaming(u32 to, const void* from) { cp_async(to, from, true); }
 void cp_async_arrive(u32 barrier);
 void cp_async_wait();
 inline void prefetch_l2(const void*) {}

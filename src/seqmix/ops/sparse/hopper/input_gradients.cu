@@ -35,8 +35,8 @@ DEVICE void find_query_gradients(const Arguments& args, Shared& shared, int numb
     wg == 0 ? gather_part<QK_SIZE, 0, 1>(stage.k, key, part)
             : gather_part<QK_SIZE, 1, PART_SLABS - 1>(stage.k, key, part);
     each_vector([&](u32 row, u32 vector) {
-      cp_async(address_of(&stage.weights[wg].at(row, vector)), &squares[0].rows[row][vector], true);
-      cp_async(address_of(&stage.d_scores[wg].at(row, vector)), &squares[1].rows[row][vector], true);
+      cp_async_streaming(address_of(&stage.weights[wg].at(row, vector)), &squares[0].rows[row][vector]);
+      cp_async_streaming(address_of(&stage.d_scores[wg].at(row, vector)), &squares[1].rows[row][vector]);
     });
     cp_async_arrive(shared.pipeline.full.at(iter));
   };
@@ -87,7 +87,10 @@ DEVICE void find_key_gradients(const Arguments& args, Shared& shared, int number
 
 KERNEL(seqmix_sparse_attention_hopper_input_gradients, 4 * WARPGROUP, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
-  const int number = u32(block_index()) / PARTS * 2, part = u32(block_index()) % PARTS, role = warpgroup();
+  const u32 block = block_index(), pairs = args.chunk / 2;
+  const int number = 2 * (args.by_part ? block % pairs : block / PARTS),
+            part = args.by_part ? block / pairs : block % PARTS;
+  const int role = warpgroup();
   if (args.work_tile(number).count == KeyLists::PADDING) return;
   if (thread_index() == 0) {
     shared.pipeline.full.init(2 * WARPGROUP);

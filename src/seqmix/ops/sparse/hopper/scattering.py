@@ -12,7 +12,7 @@ import triton.language as tl
 from seqmix.ops.attention.triton import parameters
 from seqmix.ops.sparse.hopper.gathered import KEY_LISTS, key_lists
 from seqmix.ops.sparse.problem import Problem
-from seqmix.runtime import checks
+from seqmix.runtime import checks, sequences
 from seqmix.runtime.hopper.launch import FORMATS, Kernel
 from seqmix.runtime.hopper.structs import Struct
 from seqmix.runtime.plans.buffers import Array, Arrays
@@ -36,10 +36,12 @@ _ARGUMENTS = Struct(
     scale="float",
     chunk="int",  # the work tiles of a turn
     turn="int",
+    by_part="int",  # whether input_gradients.cu takes one part of the channels after another
     **dict.fromkeys(("tokens", "heads", "key_heads", "group", "blocks"), "int"),
 )
 _LINES = tl.constexpr(64)  # of 32 channels, that a program converts
 _PART_SLABS = 3  # of 64 channels, in a CTA of input_gradients.cu
+_L2_BYTES = 2**26  # Larger totals miss the L2 cache so often that taking one part of them at a time pays.
 _MOST_SQUARE_BYTES = 5 * 2**27
 
 
@@ -83,6 +85,7 @@ def _launch(plan: Plan, p: Problem, arguments: Arguments) -> None:
     of_group, processors = ceil_div(p.group, 64), plan.gpu.processors
     work_tiles, form = math.prod(p.q.shape[:3]) // p.group * of_group, (p.q.dtype, int(p.q.shape[3]), int(p.value_size))
     checks.check_programs(work_tiles)
+    arguments["by_part"] = int(4 * p.k.numel() > _L2_BYTES * sym_max(sequences.count(p.k.shape[0], p.cu_seqlens), 1))
     if of_group % 2:
         blocks = sym_min(work_tiles, processors)
         plan.launch(

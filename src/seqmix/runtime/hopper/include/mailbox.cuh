@@ -25,7 +25,9 @@ struct Mailbox {
     if (lane() == 0) full.expect_tx(number, bytes);
     full.wait(number);
   }
+  // A remote arrival overtakes reads of shared memory that are still queued, so those must finish first.
   DEVICE void release() {
+    fence_block();
     sync_warp();
     if (lane() == 0) mbarrier_arrive_remote(at_peer(&empty));
   }

@@ -206,6 +206,7 @@ DEVICE u32 remote_address(u32 address, u32 rank) {
 DEVICE void mbarrier_arrive_remote(u32 barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
+DEVICE void fence_block() { asm volatile("fence.acq_rel.cta;" ::: "memory"); }
 // Both addresses are remote. The store counts its bytes on the mbarrier, as a copy of TMA does.
 DEVICE void store_async(u32 to, Quad x, u32 barrier) {
   asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
@@ -223,6 +224,12 @@ DEVICE void store_async(u32 to, int x, u32 barrier) {
 // Copies 16 bytes, or writes zeros and reads nothing unless `exists`.
 DEVICE void cp_async(u32 to, const void* from, bool exists) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(exists ? 16 : 0)
+               : "memory");
+}
+// For data that is read once, and should be the first to leave the L2 cache.
+DEVICE void cp_async_streaming(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "l"(0x12F0000000000000ull)
                : "memory");
 }
 // Arrives once this thread's copies so far have landed.
