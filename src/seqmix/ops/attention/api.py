@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from seqmix.ops.attention.block_mask import BlockMask
-from seqmix.ops.attention.dropout import Dropout, Stream, checked_dropout, new_seed
+from seqmix.ops.attention.dropout import NO_DROPOUT, Dropout, Stream, checked_dropout, new_seed
 from seqmix.ops.attention.eager import probabilities
-from seqmix.ops.attention.masks import Mask, Window, WindowSize
+from seqmix.ops.attention.masks import NO_MASK, Mask, Window, WindowSize
 from seqmix.ops.attention.ops import OPERATOR
 from seqmix.ops.attention.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE, Problem
 from seqmix.runtime import backends, checks, private, sequences
@@ -70,8 +70,10 @@ def attention(
         The output [batch, queries, H, DV]; or a tuple of it and whichever of lse, weights and kept were asked for.
     """
     q, k, v = checked_qkv(q, k, v)
-    mask = Mask(key_ranges=key_ranges, key_mask=key_mask)
-    mask.check(q, k)
+    mask = NO_MASK  # building a group costs the host half a microsecond
+    if key_ranges is not None or key_mask is not None or block_mask is not None:
+        mask = Mask(key_ranges=key_ranges, key_mask=key_mask)
+        mask.check(q, k)
     cu_seqlens_k = checks.checked_packing(q, k, cu_seqlens, cu_seqlens_k)
     count = sequences.count(q.shape[0], cu_seqlens)
     scores = Scores(scale=scale, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks)
@@ -84,7 +86,7 @@ def attention(
         q=q, k=k, v=v, scores=scores, window=Window.checked(window, causal), mask=mask, cu_seqlens=cu_seqlens,
         cu_seqlens_k=cu_seqlens_k, deterministic=checks.deterministic(deterministic),
         backend=backends.requested(backend),
-        dropout=Dropout(seed=new_seed(q.device, stream) if dropout > 0 else None, probability=dropout),
+        dropout=Dropout(seed=new_seed(q.device, stream), probability=dropout) if dropout > 0 else NO_DROPOUT,
     )  # fmt: skip
     out, lse = OPERATOR(problem)
     extras = ((lse,) if return_lse else ()) + (probabilities(problem) if return_probs else ())

@@ -40,6 +40,9 @@ class Dropout:
         return threshold(self.probability if self.seed is not None else 0.0)
 
 
+NO_DROPOUT = Dropout(seed=None, probability=0.0)
+
+
 def checked_dropout(dropout: float) -> float:
     if not 0 <= checks.check_number("dropout", dropout) < 1:
         raise ValueError(f"dropout must be at least 0 and below 1, got {dropout}")

@@ -23,8 +23,13 @@ class Window:
 
     @staticmethod
     def checked(window: WindowSize, causal: bool) -> "Window":
+        if window is None:
+            return _CAUSAL if causal else _WHOLE
         left, right = checked_window(window)
         return Window(left=left, right=0 if causal else right)
+
+
+_CAUSAL, _WHOLE = Window(left=UNLIMITED, right=0), Window(left=UNLIMITED, right=UNLIMITED)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -66,6 +71,9 @@ class Mask:
     def block_shape(self, queries: int, keys: int) -> tuple[int, int]:
         """The blocks' sizes, or zeros. Tiles are listed for whole blocks, so one far past the batch is cut."""
         return _cut(int(self.block_queries), queries), _cut(int(self.block_keys), keys)
+
+
+NO_MASK = Mask()
 
 
 def checked_window(window: Any) -> tuple[int, int]:
