@@ -15,8 +15,10 @@ SAMPLE = """
     mamba2
     bloom
 """.split()
-# These use transformers' AttentionInterface, but with picked keys, masks of their own or eager attention alone.
-WHOLLY_STOCK = "axk2 bigbird_pegasus deepseek_v32 deepseek_v4 doge git glm_moe_dsa hy_v4 t5".split()
+# These use transformers' AttentionInterface, but with masks of their own or eager attention alone.
+WHOLLY_STOCK = "bigbird_pegasus doge git t5".split()
+if not hasattr(transformers.masking_utils, "create_compression_mask"):  # each indexed model has code of its own
+    WHOLLY_STOCK += "axk2 deepseek_v32 deepseek_v4 glm_moe_dsa hy_v4".split()
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
