@@ -14,6 +14,7 @@ from seqmix.ops.linear.api import linear_attention, linear_attention_step
 from seqmix.ops.norm.api import gated_rms_norm
 from seqmix.ops.scan.api import scan
 from seqmix.ops.select.api import select_keys
+from seqmix.ops.selective.api import selective_scan, selective_scan_step
 from seqmix.ops.sparse.api import sparse_attention, sparse_attention_step
 from seqmix.runtime.explain import explain
 
@@ -34,6 +35,8 @@ __all__ = [
     "linear_attention_step",
     "scan",
     "select_keys",
+    "selective_scan",
+    "selective_scan_step",
     "sparse_attention",
     "sparse_attention_step",
 ]

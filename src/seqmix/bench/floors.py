@@ -27,7 +27,7 @@ def step_work(case: Case, step: Case) -> tuple[int, float]:
     """The bytes and products of a case as a step. A recurrent state is read and written, and a cache only read."""
     if case.operator not in steps.ON_CACHES:
         state = case["initial_state"].numel() * step["state"].element_size()
-        out = case["x" if case.operator == "causal_conv" else "v"].nbytes
+        out = case["x" if "x" in case.arguments else "v"].nbytes
         return 2 * state + out + sum(x.nbytes for name, x in case.floats.items() if name != "initial_state"), 0
     cached = step["k_cache"].nbytes + (0 if _is_latent(case) else step["v_cache"].nbytes)
     if "indices" in step.arguments:

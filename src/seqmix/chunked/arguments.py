@@ -1,11 +1,8 @@
 """The checks that the delta rule and linear attention share."""
 
-from collections.abc import Sequence
-
-import torch
 from torch import Tensor
 
-from seqmix.runtime import checks, private, sequences
+from seqmix.runtime import checks, sequences
 from seqmix.runtime.slots import StatePool
 
 
@@ -38,13 +35,3 @@ def check_step(q: Tensor, v: Tensor, pool: StatePool, cu_seqlens: Tensor | None,
 
 def checked_scale(scale: float | None, q: Tensor) -> float | None:
     return None if scale is None else checks.check_number("scale", scale, q)
-
-
-def saves(tensors: Sequence[Tensor | None], recompute: bool) -> bool:
-    """Whether a forward keeps its intermediates. They depend on the route, which an export must leave open."""
-    if recompute or not torch.is_grad_enabled():
-        return False
-    for x in tensors:
-        if x is not None and x.requires_grad:
-            return not private.is_exporting()
-    return False

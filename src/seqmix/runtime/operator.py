@@ -239,6 +239,16 @@ class Operator(Registered[P]):
         return self.gradients(ctx, grads, self.backward_op)
 
 
+def saves(tensors: Sequence[Tensor | None], recompute: bool) -> bool:
+    """Whether a forward keeps its intermediates. They depend on the route, which an export must leave open."""
+    if recompute or not torch.is_grad_enabled():
+        return False
+    for x in tensors:
+        if x is not None and x.requires_grad:
+            return not private.is_exporting()
+    return False
+
+
 def _pair(grads: Sequence[Any]) -> Gradients[Any]:
     return grads[0], grads[1] if len(grads) > 1 else None
 

@@ -16,7 +16,7 @@ from seqmix.chunked.problem import Problem, Step
 from seqmix.chunked.shared_triton.tiles import corner, load_rows, narrow, product
 from seqmix.runtime.plans.buffers import Array
 from seqmix.runtime.plans.plan import Arguments, Plan
-from seqmix.runtime.triton.arithmetic import LOG2_E
+from seqmix.runtime.triton.arithmetic import LOG2_E, softplus
 from seqmix.runtime.triton.rows import aligned
 
 FLOOR = tl.constexpr(-160.0)
@@ -104,13 +104,6 @@ def load_skip(skip: tl.tensor, strides: tl.tuple, head: tl.tensor, values: tl.te
 
 
 @triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    e = tl.exp(-tl.abs(x))
-    series = e * (1.0 - e * (1 / 2 - e * (1 / 3 - e / 4)))  # 1 + e would round a small e away
-    return tl.maximum(x, 0.0) + tl.where(e < 0.03, series, tl.log(1.0 + e))
-
-
-@triton.jit
 def _per_token(x: tl.tensor, strides: tl.tuple, place: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
     batch, token, head, count = place
     i = tl.arange(0, cfg.chunk)
@@ -124,7 +117,7 @@ def _load_dt(mamba: DtInputs, place: tl.tuple, cfg: tl.constexpr) -> tl.tuple:
     if mamba.dt_bias is not None:
         dt += tl.load(mamba.dt_bias + place[2]).to(tl.float32)
     if cfg.formula == "softplus_dt":
-        dt, slope = _softplus(dt), tl.sigmoid(dt)
+        dt, slope = softplus(dt), tl.sigmoid(dt)
     if mamba.limit is not None:
         low, high = mamba.limit
         slope = tl.where((dt < low) | (dt > high), 0.0, slope)
@@ -155,7 +148,7 @@ def _formula(gate: GateInputs, raw: tl.tensor, head: tl.tensor, cfg: tl.constexp
     """The natural log decay, and its derivatives by the raw gate and by A_log."""
     rate = tl.exp(tl.load(gate.A_log + head).to(tl.float32))
     if cfg.formula == "softplus":
-        g = -rate * _softplus(raw)
+        g = -rate * softplus(raw)
         by_raw, by_rate = -rate * tl.sigmoid(raw), g
     else:
         g = gate.lower_bound * tl.sigmoid(rate * raw)

@@ -10,6 +10,7 @@ from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.ops.delta.ops import OPERATOR, STEP
 from seqmix.ops.delta.problem import DeltaRule, Problem, Step
 from seqmix.runtime import backends, checks
+from seqmix.runtime.operator import saves
 from seqmix.runtime.slots import StatePool
 
 
@@ -74,7 +75,7 @@ def delta_rule(
     tensors = q, k, v, beta, log_decay, A_log, dt_bias, initial_state
     problem = Problem(
         q=q, k=k, v=v, rule=rule, cu_seqlens=cu_seqlens, scale=arguments.checked_scale(scale, q),
-        initial_state=initial_state, return_state=bool(return_state), save=arguments.saves(tensors, recompute),
+        initial_state=initial_state, return_state=bool(return_state), save=saves(tensors, recompute),
         deterministic=checks.deterministic(deterministic), backend=backends.requested(backend),
     )  # fmt: skip
     results = OPERATOR(problem)

@@ -11,6 +11,7 @@ from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.ops.linear.ops import OPERATOR, STEP
 from seqmix.ops.linear.problem import LinearRule, Problem, Step
 from seqmix.runtime import backends, checks
+from seqmix.runtime.operator import saves
 from seqmix.runtime.slots import StatePool
 
 
@@ -69,7 +70,7 @@ def linear_attention(
     tensors = q, k, v, beta, log_decay, A, dt_bias, D, initial_state
     problem = Problem(
         q=q, k=k, v=v, rule=rule, cu_seqlens=cu_seqlens, scale=arguments.checked_scale(scale, q),
-        initial_state=initial_state, return_state=bool(return_state), save=arguments.saves(tensors, recompute),
+        initial_state=initial_state, return_state=bool(return_state), save=saves(tensors, recompute),
         deterministic=checks.deterministic(deterministic), backend=backends.requested(backend),
     )  # fmt: skip
     results = OPERATOR(problem)
