@@ -23,6 +23,7 @@ PLACES = (
     "out=None"
 )
 MAMBA = "A=None, dt_bias=None, dt_softplus=False, dt_limit=None, D=None"
+SELECTIVE = "x, dt, A, B, C, D=None, z=None"
 DELTA_LAYER = (
     "width, heads, *, key_size=128, value_heads=None, value_size=None, conv_width=4, beta_scale=1.0, eps=1e-06"
 )
@@ -54,6 +55,9 @@ SIGNATURES = {
     "deterministic=False, backend=None",
     "select_keys": "q, k, weights=None, *, count, groups=1, relu=True, stride=1, pool=1, first=0, last=0, within=None, "
     f"{SPANS}, lengths=None, pages=None, backend=None",
+    "selective_scan": f"{SELECTIVE}, *, dt_bias=None, dt_softplus=False, {STATES}, cu_seqlens=None, seq_idx=None, "
+    "recompute=False, deterministic=False, backend=None",
+    "selective_scan_step": f"{SELECTIVE}, *, state, {PLACES}, dt_bias=None, dt_softplus=False, backend=None",
     "sparse_attention": f"q, k, v, indices, *, block=1, causal=True, scale=None, sinks=None, {SPANS}, "
     "return_lse=False, deterministic=False, backend=None",
     "sparse_attention_step": "q, k=None, v=None, *, indices, k_cache, v_cache, lengths, slots=None, pages=None, "
@@ -64,9 +68,10 @@ SIGNATURES = {
     "distributed.delta_rule": f"q, k, v, beta, log_decay=None, *, {SPLIT}, **options",
     "distributed.linear_attention": f"q, k, v, log_decay=None, *, beta=None, {SPLIT}, **options",
     "distributed.scan": f"gates, inputs, *, {SPLIT}, dim=1, **options",
+    "distributed.selective_scan": f"{SELECTIVE}, *, {SPLIT}, **options",
     "hf.Report": "replaced=<factory>, left=<factory>",
     "hf.disable": "model",
-    "hf.enable": "model, *, verify=False",
+    "hf.enable": "model, *, verify=None, group=None",
     "nn.Attention": "width, heads, *, key_heads=None, head_size=None, window=None, rotary_base=10000.0, dropout=0.0",
     "nn.DeltaNet": DELTA_LAYER,
     "nn.GatedDeltaNet": DELTA_LAYER,
@@ -75,8 +80,9 @@ SIGNATURES = {
     "query_rank=None, rotary_base=10000.0, dropout=0.0, eps=1e-06",
     "nn.Batch": "slots, cu_seqlens=None, lengths=None, pages=None, initial_slots=None, token_slots=None, "
     "snapshot_counts=None, snapshot_slots=None",
+    "nn.Mamba": "width, *, channels=None, state_size=16, dt_rank=None, conv_width=4",
     "nn.Mamba2": "width, heads, *, head_size=64, state_size=128, groups=1, conv_width=4, eps=1e-05",
-    "compat.install": "",
+    "compat.install": "*, without=()",
     "nn.RGLRU": "width, heads, *, state_size=None, conv_width=4",
 }
 DELTA_WEIGHTS = {"qkv.weight": (96, 32), "conv.weight": (96, 4), "beta.weight": (2, 32), "norm_weight": (16,)}
@@ -88,6 +94,8 @@ STATE_DICTS = {
     | {"decay.0.weight": (16, 32), "decay.1.weight": (32, 16), "gate.0.weight": (16, 32), "gate.1.weight": (32, 16)}
     | {"A_log": (2,), "dt_bias": (2, 16)},
     "LatentAttention": {"q.weight": (160, 32), "down.weight": (576, 32), "norm.weight": (512,), "up.weight": (64, 512)},
+    "Mamba": {"inputs.weight": (64, 32), "conv.weight": (32, 4), "conv.bias": (32,), "selection.weight": (34, 32)}
+    | {"dt.weight": (32, 2), "dt_bias": (32,), "A_log": (32, 16), "D": (32,)},
     "Mamba2": {"inputs.weight": (82, 32), "conv.weight": (48, 4), "conv.bias": (48,), "norm_weight": (32,)}
     | dict.fromkeys(("A_log", "dt_bias", "D"), (2,)),
     "RGLRU": {"branches.weight": (64, 32), "branches.bias": (64,), "conv.weight": (32, 4), "conv.bias": (32,)}
@@ -111,9 +119,9 @@ def test_names_and_keywords():
 
 @pytest.mark.parametrize("name", STATE_DICTS)
 def test_layers_calls_and_state_dicts(name):
-    layer = getattr(seqmix.nn, name)(32, 2, **({"key_size": 16} if "Delta" in name else {}))
-    layer = seqmix.nn.Mamba2(32, 2, head_size=16, state_size=8) if name == "Mamba2" else layer
-    layer = seqmix.nn.LatentAttention(32, 2, head_size=16) if name == "LatentAttention" else layer
+    sizes = {"Mamba2": dict(head_size=16, state_size=8), "LatentAttention": dict(head_size=16)}
+    options = dict(key_size=16) if "Delta" in name else sizes.get(name, {})
+    layer = seqmix.nn.Mamba(32, channels=32) if name == "Mamba" else getattr(seqmix.nn, name)(32, 2, **options)
     assert signature(layer.forward) == "x, *, cu_seqlens=None, cache=None, group=None, shard_lengths=None"
     assert list(inspect.signature(layer.new_cache).parameters) == ["sequences", "capacity"]
     assert {key: x.shape for key, x in layer.state_dict().items()} == STATE_DICTS[name] | {"out.weight": (32, 32)}

@@ -1,22 +1,18 @@
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import seqmix
-from tests.support.targets import needs_gpu
-
-ROOT = Path(__file__).parent.parent
-LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
-
+from tests.support import group
+from tests.support.group import LOOPBACK, ROOT
+from tests.support.targets import needs_gpu, wide
 
 ON_GPU = [needs_gpu, pytest.mark.gpu]
 
 
-OPERATORS = "delta_rule", "linear_attention", "attention", "scan", "causal_conv"
+OPERATORS = "delta_rule", "linear_attention", "attention", "scan", "selective_scan", "causal_conv"
 CARDS = min(max(torch.cuda.device_count(), 1), 3)
 
 
@@ -31,17 +27,25 @@ CARDS = min(max(torch.cuda.device_count(), 1), 3)
     ],
 )
 def test_ranks_equal_one_process(size, device, backend, part, tmp_path):
-    command = [sys.executable, "-m", "tests.support.ranks", tmp_path / "store"]
-    rest = [str(size), device, backend, *filter(None, [part])]
-    options = dict(cwd=ROOT, env=LOOPBACK, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    ranks = [subprocess.Popen([*command, str(rank), *rest], **options) for rank in range(size)]
-    outputs = [rank.communicate()[0] for rank in ranks]
-    assert all("passed" in output for output in outputs), "\n".join(outputs)
+    group.run("tests.support.ranks:main", size, tmp_path, device, *filter(None, [part]), backend=backend)
 
 
-def test_the_example_learns_under_torchrun():
+@pytest.mark.parametrize(
+    ("size", "device", "backend"),
+    [
+        (2, "cpu", "gloo"),
+        pytest.param(4, "cpu", "gloo", marks=pytest.mark.wide),
+        pytest.param(1, "cuda", "nccl", marks=ON_GPU),
+    ],
+)
+def test_dtensors(size, device, backend, tmp_path):
+    group.run("tests.support.sharded:main", size, tmp_path, device, backend=backend)
+
+
+@pytest.mark.parametrize("example", ["train_split.py", *wide("train_transformers_split.py")])
+def test_the_examples_learn_under_torchrun(example):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*launcher, "--nproc-per-node=2", ROOT / "examples/train_split.py", "--steps=8", "--length=256"]
+    command = [*launcher, "--nproc-per-node=2", ROOT / "examples" / example, "--steps=8", "--length=256"]
     done = subprocess.run(command, env=LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
     losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("step")]
     assert len(losses) == 8, done.stderr

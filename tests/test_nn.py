@@ -15,6 +15,7 @@ LAYERS = {
     "gated-delta": lambda: nn.GatedDeltaNet(32, 1, key_size=16, value_heads=2, value_size=24, beta_scale=2),
     "kda": lambda: nn.KimiDeltaAttention(32, 2, key_size=16),
     "mamba": lambda: nn.Mamba2(32, 4, head_size=8, state_size=16, groups=2),
+    "mamba-1": lambda: nn.Mamba(32, channels=40, state_size=4),
     "rglru": lambda: nn.RGLRU(32, 2, state_size=48),
 }
 DEVICE = "cuda" if GPU else "cpu"

@@ -2,14 +2,18 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support import group
+
 PROGRAMS = Path(__file__).parent / "programs"
-# scripts/test puts fla here. In the environment itself, transformers' models would use it in every other test.
+# scripts/test puts fla and other users of these packages here. In the environment itself, transformers' models would
+# use them in every other test.
 PEERS = Path(__file__).parents[2] / ".venv" / "peers"
 
 
@@ -31,11 +35,61 @@ def test_a_program_runs_unchanged_with_none_of_the_packages(tmp_path):
     assert "flash_attn: seqmix stands in" in result.stderr
 
 
-def test_a_module_runs_and_a_real_package_is_hidden(tmp_path):
-    (tmp_path / "flash_attn.py").write_text("raise SystemExit('the real one')")
-    (tmp_path / "program.py").write_text("import flash_attn; print(flash_attn.flash_attn_func.__module__)")
-    result = python("-m", "seqmix", "run", "-m", "program", path=tmp_path)
-    assert result.stdout.startswith("seqmix.compat") and "hides the installed" in result.stderr
+REAL = """
+__version__ = "2.8.3"
+own = "kept"
+def flash_attn_func(q, k, v, dropout_p=0.0, causal=False, of_a_fork=False):
+    return "theirs"
+"""
+
+
+def test_an_installed_package_stays_and_takes_what_seqmix_refuses(tmp_path):
+    (tmp_path / "flash_attn").mkdir()
+    (tmp_path / "flash_attn/__init__.py").write_text(REAL)
+    (tmp_path / "mamba_ssm.py").write_text("import selective_scan_cuda")
+    (tmp_path / "sitecustomize.py").write_text("print('customised')")
+    (tmp_path / "program.py").write_text("""
+import importlib.util, inspect, torch, flash_attn, mamba_ssm
+q, function = torch.ones(1, 3, 1, 8), flash_attn.flash_attn_func
+assert flash_attn.own == "kept" and torch.equal(function(q, q, q, 0.0, True), q)
+assert function(q, q, q, of_a_fork=True) == function(*[torch.ones(1, 3, 1, 1024)] * 3) == "theirs"
+assert inspect.getfullargspec(function).args[-1] == "of_a_fork"
+assert importlib.util.find_spec("flash_attn.cute") is None and importlib.util.find_spec("causal_conv1d") is None
+print(mamba_ssm.Mamba.__module__)
+""")
+    result = python("-m", "seqmix", "run", "--without", "causal-conv1d", "-m", "program", path=tmp_path)
+    assert result.stdout.split() == ["customised"] * 2 + ["seqmix.compat.mamba_ssm.layers"]
+    assert "flash_attn: the installed package stays" in result.stderr
+    assert "stands in for mamba_ssm, as the installed one cannot be imported" in result.stderr
+
+
+def test_flash_attention_4_stays_below_the_stand_in(tmp_path):
+    (tmp_path / "flash_attn/cute").mkdir(parents=True)
+    (tmp_path / "flash_attn/cute/__init__.py").write_text(REAL)
+    program = """
+import torch, seqmix
+seqmix.compat.install()
+from flash_attn import cute, flash_attn_func
+q = torch.ones(1, 3, 1, 8)
+assert cute.own == "kept" and torch.equal(cute.flash_attn_func(q, q, q)[0], flash_attn_func(q, q, q))
+"""
+    python("-c", program, path=tmp_path)
+
+
+def test_a_command_runs_and_pip_lists_no_stand_in():
+    listed = python("-m", "seqmix", "run", "pip", "freeze").stdout.lower()
+    assert "torch==" in listed and not re.search("flash.attn|mamba.ssm|causal.conv1d|accelerated.scan", listed)
+
+
+@pytest.mark.skipif(not (PEERS / "xformers").exists(), reason="needs xformers")
+def test_xformers_takes_its_own_way():
+    program = "import flash_attn, xformers.ops; from flash_attn.bert_padding import pad_input"
+    python("-m", "seqmix", "run", "-c", program, path=PEERS)
+
+
+@pytest.mark.skipif(not (PEERS / "ring_flash_attn").exists(), reason="needs ring-flash-attn")
+def test_ring_flash_attn_gives_one_processs_gradients(tmp_path):
+    group.run("tests.compat.programs.ring:main", 2, tmp_path, before=("-m", "seqmix", "run"), path=PEERS)
 
 
 def test_only_on_request_and_never_over_a_head_first_fla(tmp_path):

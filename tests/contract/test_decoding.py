@@ -7,8 +7,9 @@ import seqmix
 from seqmix.verify import oracle, steps
 from tests.support.targets import HALVES, MAIN, ON_GPU, over
 
-TIME = ("x", "q", "k", "v", "beta", "log_decay")
+TIME = ("x", "q", "k", "v", "beta", "log_decay", "dt", "B", "C", "z")
 RECURRENT = {
+    "selective": lambda make: make.selective_scan((3, 4, 40), state=True),
     "conv": lambda make: make.causal_conv((3, 4, 300), state=True),
     "dilated-conv": lambda make: make.causal_conv((3, 4, 20), 7, state=True, dilation=3),
     "delta": lambda make: make.delta_rule(3, 4, (1, 1), (96, 40), gate=None, state=True, normalize_qk=False),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from seqmix.verify import compare
-from tests.support.samples import over_operators, repeating
+from tests.support.samples import over_operators, per_token, repeating
 from tests.support.targets import MAIN, ON_GPU, over
 
 CALLS = {
@@ -14,6 +14,7 @@ CALLS = {
     "gated-delta": lambda make, n: make.delta_rule(1, n, (1, 2), (128, 128)),
     "kda": lambda make, n: make.delta_rule(1, n, gate="channel"),
     "scan": lambda make, n: make.scan((1, n, 24), log_gates=True),
+    "selective": lambda make, n: make.selective_scan((1, n, 6), 4, fused=False),
     "scan-time-last": lambda make, n: make.scan((1, 3, n), dim=2),
 }
 
@@ -21,7 +22,7 @@ CALLS = {
 def with_gradients(case, pick, **changes):
     """The output and gradients, for a loss on the part that `pick` takes."""
     found = compare.evaluate(case.with_(**changes), lambda **arguments: pick(case(**arguments)))
-    return {name: x if name == "out" else pick(x) for name, x in found.items()}
+    return {name: x if name == "out" else pick(x) for name, x in found.items() if name != "d_A"}
 
 
 @over(MAIN)
@@ -32,9 +33,9 @@ def test_a_sequence_does_not_depend_on_its_batch(target, operator):
     case = CALLS[operator](target.make, length).with_(deterministic=True, backend=target.backend)
     time, alone = case.arguments.get("dim", 1), with_gradients(case, lambda x: x)
 
-    batch = {name: torch.cat([x.flip(time)] * others + [x]) for name, x in case.floats.items()}
+    batch = {name: torch.cat([x.flip(time)] * others + [x]) for name, x in per_token(case).items()}
     in_batch = with_gradients(case, lambda x: x[-1:], **batch)
-    row = {name: torch.cat([x.narrow(time, 3, 37), x, x.flip(time)], time) for name, x in case.floats.items()}
+    row = {name: torch.cat([x.narrow(time, 3, 37), x, x.flip(time)], time) for name, x in per_token(case).items()}
     bounds = target.make.boundaries([0, *accumulate([37, 0, length, length])])
     packed = with_gradients(case, lambda x: x.narrow(time, 37, length), **row, cu_seqlens=bounds)
     differing = [
@@ -49,7 +50,7 @@ def test_a_sequence_does_not_depend_on_its_batch(target, operator):
 @over(ON_GPU)
 @over_operators
 def test_results_repeat_bit_for_bit(target, operator):
-    options = {} if operator in ("scan", "conv") else {"sizes": (128, 128)}
+    options = {} if operator in ("scan", "selective", "conv") else {"sizes": (128, 128)}
     case = repeating(
         operator, target, 1000, 40, **options, **({"deterministic": True} if operator == "attention" else {})
     )

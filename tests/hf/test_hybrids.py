@@ -1,11 +1,13 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
+import seqmix
 from seqmix import hf
-from tests.survey import compare
+from tests.survey import compare, tiny
 
 SMALL = dict(vocab_size=97, hidden_size=32, intermediate_size=48, num_attention_heads=4, num_key_value_heads=2)
 TOKENS = dict(pad_token_id=0, bos_token_id=1, eos_token_id=2)
@@ -42,12 +44,18 @@ CONFIGS = {
         num_hidden_layers=2, layer_types=LINEAR["layer_types"], head_dim=8, num_local_experts=2, block_size=8
     ),
     "recurrent_gemma": dict(num_hidden_layers=3, lru_width=32, attention_window_size=12, w_init_variance_scale=1.0),
+    "mamba": dict(num_hidden_layers=2, state_size=4),
+    "falcon_mamba": dict(num_hidden_layers=2, state_size=4),
+    "jamba": dict(num_hidden_layers=2, attn_layer_period=2, attn_layer_offset=1, num_experts=2, mamba_d_state=4),
+    "zamba": dict(num_hidden_layers=6, attn_layer_period=2, attn_layer_offset=1, mamba_d_state=4),
 }  # fmt: skip
 OF_MAMBA = {"causal_conv", "linear_attention", "gated_rms_norm"}
 OPERATORS = {
     **dict.fromkeys(list(CONFIGS)[:4], frozenset({"attention", "causal_conv", "delta_rule", "gated_rms_norm"})),
     **dict.fromkeys(list(CONFIGS)[4:9], OF_MAMBA | {"attention"}),
     "mamba2": OF_MAMBA,
+    **dict.fromkeys(("mamba", "falcon_mamba"), frozenset({"causal_conv", "selective_scan"})),
+    **dict.fromkeys(("jamba", "zamba"), frozenset({"attention", "causal_conv", "selective_scan"})),
     "minimax": {"attention", "linear_attention"},
     "recurrent_gemma": {"attention", "causal_conv", "scan"},
 }
@@ -135,6 +143,29 @@ def test_only_the_enabled_model_changes_and_only_until_disabled(models):
     hf.disable(ours)
     assert not operators_used(ours, **batch)
     assert torch.equal(ours(**batch).logits, stock(**batch).logits)
+
+
+def test_qwens_layers_skip_their_own_code():
+    model = tiny.build("qwen3_5_text")
+    hf.enable(model)
+    with mock.patch.object(seqmix, "delta_rule", wraps=seqmix.delta_rule) as spy:
+        model(compare.tokens(1, 9), use_cache=False)
+    assert spy.call_args.kwargs["beta_logits"]
+
+
+@pytest.mark.parametrize("model_type", ["mamba", "zamba"])
+@torch.no_grad()
+def test_mambas_drafts_can_be_taken_back(model_type):
+    model, ids = tiny.build(model_type), compare.tokens(2, 12)
+    want, cache = model(ids, use_cache=False).logits, transformers.DynamicCache(config=model.config)
+    if not hasattr(cache, "get_recurrent_states_to_keep"):
+        pytest.skip("this version of transformers keeps no earlier states")
+    hf.enable(model)
+    model(ids[:, :5], cache=cache, use_cache=True)
+    cache.activate_past_recording(recurrent_states_to_keep=3)
+    assert_close(model(ids[:, 5:11], cache=cache, use_cache=True).logits, want[:, 5:11])
+    cache.crop(-2)
+    assert_close(model(ids[:, 9:], cache=cache, use_cache=True).logits, want[:, 9:])
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -12,6 +12,7 @@ from tests.survey.compare import differs, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:seqmix.*runs on transformers' attention")
 HYBRIDS = "qwen3_5_text nemotron_h kimi_linear olmo_hybrid lfm2 mamba2 minimax recurrent_gemma qwen4_exp_text".split()
+HYBRIDS += "mamba falcon_mamba jamba zamba".split()
 PARTS = [tokens(1, n, seed=n) for n in (5, 1, 4)]
 ROW, POSITIONS = torch.cat(PARTS, 1), torch.cat([torch.arange(x.shape[1]) for x in PARTS])[None]
 NUMBERS = (POSITIONS[0] == 0).cumsum(0)
@@ -109,12 +110,12 @@ def test_padding_never_enters_a_state(model_type, compiled):
     ids, positions = tokens(*mask.shape), (mask.cumsum(1) - 1).clamp(min=0)
     torch.compiler.reset()
     call, found, start = torch.compile(ours, backend="eager") if compiled else ours, [], 0
-    name, cache = "cache_params" if model_type == "mamba2" else "past_key_values", None
+    name, cache = "cache_params" if "mamba" in model_type else "past_key_values", None
     if model_type == "recurrent_gemma":
         cache = transformers.DynamicCache(config=ours.config)
     for piece in pieces[0].split():
         own = slice(start, start := start + len(piece))
-        given = {name: cache} | ({} if model_type == "mamba2" else {"position_ids": positions[:, own]})
+        given = {name: cache} | ({} if "mamba" in model_type else {"position_ids": positions[:, own]})
         result = call(ids[:, own], attention_mask=mask[:, :start], use_cache=True, **given)
         cache = getattr(result, name, cache)
         found.append(result.logits)

@@ -155,7 +155,7 @@ def test_biases_and_picked_keys(model_type, changes):
 
 
 def test_packed_input_to_a_mixer_that_is_left_warns():
-    _, ours = pair("jamba")
+    _, ours = pair("jamba", mamba_d_state=300)
     ours(tokens(1, 8), position_ids=torch.arange(8)[None])
     with pytest.warns(UserWarning, match="may leak into each other in JambaMambaMixer"):
         ours(tokens(1, 8), position_ids=torch.arange(4).repeat(2)[None])

@@ -12,8 +12,7 @@ from tests.survey import compare, tiny
 SAMPLE = """
     llama mistral phimoe stablelm gemma2 gemma3 gemma4_text gpt_oss gpt2 opt falcon llama4_text deepseek_v3 deepseek_v32
     deepseek_v4 qwen3_5_text qwen3_next olmo_hybrid kimi_linear lfm2 recurrent_gemma bamba granitemoehybrid minimax
-    mamba2
-    bloom
+    mamba2 mamba jamba zamba bloom
 """.split()
 # These use transformers' AttentionInterface, but with masks of their own or eager attention alone.
 WHOLLY_STOCK = "bigbird_pegasus doge git t5".split()

@@ -176,7 +176,7 @@ def test_layers_compile_one_by_one_and_like_ones_share_a_graph():
 
 
 def test_warnings_survive_compiling():
-    model = tiny.build("jamba")
+    model = tiny.build("jamba", mamba_d_state=300)
     model.set_experts_implementation("batched_mm")
     hf.enable(model)
     torch.compiler.reset()

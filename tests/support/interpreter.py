@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
-from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ScanOps, TensorHandle
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
 _E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
 
@@ -37,6 +37,14 @@ def _scan_slices(self, inputs):
         running = current if running is None else self.combine_fn.fn(*running, *current)
         results.append([x.handle.data for x in running])
     return [self.to_tensor(np.stack(data, self.axis), x.dtype) for data, x in zip(zip(*results), inputs)]
+
+
+def _reduce(self, inputs, generic=ReduceOps.generic_reduce):
+    """`tl.flip` takes sums by exclusive or, which the original does an element at a time."""
+    if self.combine_fn is not tl.standard._xor_combine:
+        return generic(self, inputs)
+    data = np.bitwise_xor.reduce(inputs[0].handle.data, self.axis, keepdims=self.keep_dims)
+    return [self.to_tensor(data, inputs[0].dtype)]
 
 
 def _reuse_types():
@@ -103,6 +111,6 @@ def repair():
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
     InterpreterBuilder.get_bf16 = lambda self, value: _to_bfloat16(np.array([value]))
     interpreter._patch_lang_tensor = patch_lang_tensor
-    ScanOps.generic_scan = _scan_slices
+    ScanOps.generic_scan, ReduceOps.generic_reduce = _scan_slices, _reduce
     # A third of the time goes into a check for overflow whose outcome the interpreter ignores.
     TritonSemantic.binary_op_sanitize_overflow_impl = lambda *operation: None

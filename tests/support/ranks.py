@@ -1,15 +1,11 @@
 """One rank of the distributed tests. Each also computes the whole on its own, and compares its part.
 
-python -m tests.support.ranks STORE RANK SIZE DEVICE BACKEND [PART]
-
 A part is an operator, "layers" or "meta". On a GPU the parts are separate tests, so that they compile side by side.
 """
 
 import copy
-import datetime
 import functools
 import os
-import sys
 from itertools import pairwise
 from unittest import mock
 
@@ -30,8 +26,8 @@ from seqmix.compat.fla.ranks import build_cp_context
 from seqmix.verify import compare
 from seqmix.verify.cases import Maker
 
-LENGTH, PART = 160, sys.argv[6] if len(sys.argv) > 6 else None
-PER_TOKEN = "q", "k", "v", "beta", "log_decay", "gates", "inputs", "x"
+LENGTH, PART = 160, None
+PER_TOKEN = "q", "k", "v", "beta", "log_decay", "gates", "inputs", "x", "dt", "B", "C", "z"
 # Even and uneven shards, one shorter than a convolution, and empty ones.
 SPLITS = {1: [(160,)], 2: [(80, 80), (159, 1), (0, 160)], 3: [(48, 64, 48), (79, 1, 80), (96, 0, 64)]}
 # Sequences that pass through a shard, end at a cut, are empty, and leave tokens over.
@@ -58,6 +54,12 @@ def all_calls(make, bounds, state):
     scan = make.scan((batch, LENGTH, 2, 8), reverse=True, **both)
     yield scan.with_(gates=scan["gates"] ** 0.1)
     yield make.causal_conv((batch, LENGTH, 16), dilation=1 + state, **both)
+    yield slow(make.selective_scan((batch, LENGTH, 6), 4, **both), "A")
+    if not bounds:  # sequences begin at a cut, beside one, and nowhere in a shard
+        numbered = slow(make.selective_scan((batch, LENGTH, 6), 4, restarts=[48, 80, 159], **both), "A")
+        yield numbered
+        conv = make.causal_conv((batch, LENGTH, 16), **both)
+        yield conv.with_(seq_idx=numbered["seq_idx"] % 2, return_state=False)
     if state:
         yield make.attention(batch, (LENGTH, LENGTH), (4, 4), bounds=bounds, ranges="runs", holes=True)
         return
@@ -270,6 +272,7 @@ class Model(torch.nn.Module):
         super().__init__()
         mixers = [kind(32, 2, key_size=16) for kind in (nn.DeltaNet, nn.GatedDeltaNet, nn.KimiDeltaAttention)]
         mixers += [nn.Mamba2(32, 2, head_size=16, state_size=8), nn.RGLRU(32, 2), nn.Attention(32, 4, key_heads=2)]
+        mixers.append(nn.Mamba(32, channels=8, state_size=4))
         self.mixers = torch.nn.ModuleList(
             [*mixers, nn.LatentAttention(32, 2, latent_size=16, head_size=8, rotary_size=8)]
         )
@@ -327,12 +330,9 @@ def check_training_from_meta(device):
     assert losses[-1] < losses[0]
 
 
-def main(store, rank, size, device, backend):
-    torch.set_num_threads(1)
-    if backend == "nccl":
-        torch.cuda.set_device(int(rank))
-    wait = datetime.timedelta(seconds=180)
-    dist.init_process_group(backend, f"file://{store}", timeout=wait, world_size=int(size), rank=int(rank))
+def main(device, part=None):
+    global PART
+    PART, size, backend = part, str(dist.get_world_size()), dist.get_backend()
     splits = SPLITS[int(size)]
     if PART != "compiled":
         check_operators(device, splits)
@@ -357,10 +357,3 @@ def main(store, rank, size, device, backend):
             check_compiled_layers(device, list(splits[0]))
         if PART in ("compiled", "meta"):
             check_training_from_meta(device)
-    dist.barrier()
-    dist.destroy_process_group()
-    print(f"seqmix {seqmix.__version__} passed on rank {rank}")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:6])

@@ -18,8 +18,10 @@ SAMPLES = {
     ),
     "linear": lambda make, batch, n, **more: make.linear_attention(batch, n, state=True, **more),
     "scan": lambda make, batch, n, **more: make.scan((batch, n, 2, 16), state=True, **more),
+    "selective": lambda make, batch, n, **more: make.selective_scan((batch, n, 8), 4, state=True, **more),
     "conv": lambda make, batch, n, **more: make.causal_conv((batch, n, 32), state=True, **more),
 }
+PARAMETERS = "initial_state", "weight", "bias", "A", "D", "dt_bias"
 over_operators = pytest.mark.parametrize("operator", SAMPLES)
 
 
@@ -28,20 +30,18 @@ def sample(operator, target, length=70, batch=1, **more):
 
 
 def repeating(operator, target, *sizes, **more):
-    """A sample whose results repeat bit for bit. On a GPU, sparse attention's otherwise sums dK and dV in any order."""
+    """A sample whose results repeat bit for bit. On a GPU, these two otherwise sum some gradients in any order."""
     case = sample(operator, target, *sizes, **more)
-    return case.with_(deterministic=True) if (operator, target.device) == ("sparse", "cuda") else case
+    return case.with_(deterministic=True) if operator in ("sparse", "selective") and target.device == "cuda" else case
 
 
 def per_token(case):
     """The arguments [batch, time, ...]."""
-    return {name: x for name, x in case.floats.items() if name not in ("initial_state", "weight", "bias")}
+    return {name: x for name, x in case.floats.items() if name not in PARAMETERS}
 
 
 def tokens_of(results, span):
     """The output and the per-token gradients, for a span of tokens."""
     return {
-        name: x[:, span]
-        for name, x in results.items()
-        if name not in ("extra", "d_initial_state", "d_weight", "d_bias")
+        name: x[:, span] for name, x in results.items() if name != "extra" and name.removeprefix("d_") not in PARAMETERS
     }

@@ -15,6 +15,7 @@ RECURRENT = {
     "gdn": lambda make, n, **more: make.delta_rule(1, n, (1, 2), (96, 136), formula="softplus", **more),
     "kda": lambda make, n, **more: make.delta_rule(1, n, (1, 1), (32, 32), gate="channel", **more),
     "mamba": lambda make, n, **more: make.linear_attention(1, n, (1, 3), (32, 80), gate="dt", skip="head", **more),
+    "selective": lambda make, n, **more: make.selective_scan((1, n, 6), 4, groups=2, **more),
     "gla": lambda make, n, **more: make.linear_attention(1, n, (1, 1), (32, 32), gate="channel", beta=False, **more),
 }
 over_recurrent = pytest.mark.parametrize("kind", RECURRENT)

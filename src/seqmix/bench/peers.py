@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from seqmix.compat.importing import FOLDER
+from seqmix.compat.startup.seqmix_finder import active_finder
 from seqmix.verify.cases import Case
 
 # Takes a case's floating-point tensors by name, and returns the output. A step's takes nothing.
@@ -207,7 +206,7 @@ def installed(case: Case, device: torch.device) -> list[Peer]:
 
 
 def _is_installed(module: str) -> bool:
-    if str(FOLDER) in sys.path:  # seqmix would answer under the peers' names
+    if active_finder() is not None:  # seqmix would answer under the peers' names
         return module == "torch"
     try:
         return importlib.util.find_spec(module) is not None

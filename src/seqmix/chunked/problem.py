@@ -12,6 +12,7 @@ from seqmix.chunked.gates import Discretization, Gate, GateKind, Update
 from seqmix.runtime import checks, fields, protocols, sequences
 from seqmix.runtime.backends import in_package
 from seqmix.runtime.precision import wide
+from seqmix.runtime.protocols import Sharding, along
 from seqmix.runtime.slots import PoolStep
 
 MAX_KEY_SIZE, MAX_VALUE_SIZE = 256, 512
@@ -77,6 +78,12 @@ class Tokens(protocols.Problem):
 
     def check_extent(self) -> None:
         checks.check_extent("q", self.state_shape[0], self.q.shape[1])
+
+    def shardings(self) -> list[Sharding]:
+        decay = self.rule.gate.log_decay
+        per_token = "q k v beta dt out" + (" log_decay" if decay is not None and decay.dim() > 1 else "")
+        by_head = along(0, "log_decay A_log A dt_bias D") | along(2, per_token) | along(1, "initial_state state")
+        return [*self.by_batch(f"{per_token} initial_state state"), by_head]
 
 
 @dataclass(kw_only=True, eq=False)

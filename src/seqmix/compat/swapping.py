@@ -1,32 +1,40 @@
-"""Making a real package, once imported, call seqmix's functions. Its classes stay, and call those in turn."""
+"""Making a real package, once imported, call seqmix's functions. Its classes stay, and call those in turn.
+
+A call that seqmix refuses has changed nothing, and goes to the package's own function.
+"""
 
 import functools
 import importlib
 import inspect
+import logging
 import re
 import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from seqmix.compat import catalog
 
 Function = Callable[..., Any]
-# fla's kernels for these are faster than seqmix's PyTorch code, but need a GPU.
+# The packages' kernels for these are faster than seqmix's PyTorch code, but need a GPU.
 _ONLY_ON_A_CPU = {"l2norm", "rms_norm", "rotary_embedding", "fused_kda_gate"}
-_NEVER = {"build_cp_context"}  # fla's other operators need its own context
+_PLAIN_MODULES = "residual_norms", "rotary", "flash_attn.small", "fla.portable"
+# These hold no kernel, or are what a package's own functions are built on.
+_KEPT_MODULES = "references", "flash_attn.blocks", "flash_attn.padding", "mamba_ssm.models", "mamba_ssm.generation"
+_KEPT_NAMES = {"build_cp_context", "convert_blockmask", "get_scheduler_metadata"}
 _OLDEST_FLA = 0, 2  # earlier ones put the heads before the time
+_log = logging.getLogger("seqmix.compat")
 
 
 def swap(package: str) -> str:
-    """Returns what was done."""
+    """In those of its modules that have been imported. Returns what was done."""
     version = tuple(map(int, re.findall(r"\d+", getattr(sys.modules[package], "__version__", "0"))))
     if package == "fla" and version < _OLDEST_FLA:
-        warnings.warn(
-            message := "this fla is head-first, and is left as it is: see seqmix.compat.fla_2024", stacklevel=2
-        )
+        message = "this fla is head-first, and is left as it is: see seqmix.compat.fla_2024"
+        warnings.warn(message, stacklevel=2)
         return message
     replacements: dict[int, Function] = {}
     swapped = set()
@@ -34,7 +42,7 @@ def swap(package: str) -> str:
         if not hasattr(theirs, "on_seqmix"):
             replacements.setdefault(id(theirs), _replacement(theirs, ours, on_a_cpu))
         swapped.add(ours.__name__)
-    for names in [vars(module) for module in list(sys.modules.values()) if inspect.ismodule(module)]:
+    for names in [vars(x) for x in list(sys.modules.values()) if inspect.ismodule(x)] if replacements else ():
         names.update({name: replacements[id(x)] for name, x in list(names.items()) if id(x) in replacements})
     if package == "fla":
         _serve_losses()
@@ -43,19 +51,18 @@ def swap(package: str) -> str:
 
 def _pairs(package: str) -> list[tuple[Function, Function, bool]]:
     """(theirs, ours, whether only on a CPU) for each function that both have."""
-    wanted = {name: catalog.contents(name) for name in catalog.MODULES if name.partition(".")[0] == package}
-    portable = importlib.import_module("seqmix.compat.fla.portable")
-    if package == "fla":
+    loaded = [name for name in catalog.MODULES if name.partition(".")[0] == package and name in sys.modules]
+    wanted = {name: catalog.contents(name) for name in loaded}
+    if package == "fla" and "fla.modules.activations" in sys.modules:
+        portable = importlib.import_module("seqmix.compat.fla.portable")
         wanted["fla.modules.activations"] = {"swiglu": portable.swiglu, "swiglu_linear": portable.swiglu_linear}
     found: list[tuple[Function, Function, bool]] = []
     for place, functions in wanted.items():
-        try:
-            module = importlib.import_module(place)
-        except ImportError:  # its modules move between versions
-            continue
         for name, ours in functions.items():
-            if inspect.isfunction(ours) and name not in _NEVER and callable(theirs := getattr(module, name, None)):
-                found.append((theirs, ours, name in _ONLY_ON_A_CPU or ours.__module__ == portable.__name__))
+            theirs, home = vars(sys.modules[place]).get(name), ours.__module__.removeprefix("seqmix.compat.")
+            is_kept = name in _KEPT_NAMES or home in _KEPT_MODULES or theirs is ours
+            if inspect.isfunction(ours) and callable(theirs) and not is_kept:
+                found.append((theirs, ours, name in _ONLY_ON_A_CPU or home in _PLAIN_MODULES))
     return found
 
 
@@ -71,11 +78,18 @@ def _replacement(theirs: Function, ours: Function, on_a_cpu: bool) -> Function:
     def replacement(*args: Any, **kwargs: Any) -> Any:
         if on_a_cpu and not _is_on_a_cpu(*args, *kwargs.values()):
             return theirs(*args, **kwargs)
-        if len(args) > len(names):
-            return ours(*args, **kwargs)
-        return ours(**defaults | dict(zip(names, args)) | kwargs)
+        try:
+            if len(args) > len(names):
+                return ours(*args, **kwargs)
+            return ours(**defaults | dict(zip(names, args)) | kwargs)
+        except (TypeError, ValueError, NotImplementedError) as refusal:
+            if not torch.compiler.is_compiling():
+                _log.info("%s goes to the installed package: %s", ours.__name__, refusal)
+            return theirs(*args, **kwargs)
 
     vars(replacement)["on_seqmix"] = True
+    if not is_apply:  # for `getfullargspec`, which does not look through a wrapper
+        vars(replacement)["__signature__"] = inspect.signature(theirs)
     return replacement
 
 

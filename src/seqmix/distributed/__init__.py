@@ -8,10 +8,10 @@ options, and these:
     cu_seqlens      a packed batch's boundaries in the whole, the same on every rank.
     shard_lengths   each rank's number of tokens. If None they are exchanged, and read on the host.
 
-Initial and final states, and attention's masks, are those of the whole, and the same on every rank.
+Initial and final states, `seq_idx` and attention's masks are those of the whole, and the same on every rank.
 """
 
 from seqmix.distributed.heads import attention
-from seqmix.distributed.recurrences import causal_conv, delta_rule, linear_attention, scan
+from seqmix.distributed.recurrences import causal_conv, delta_rule, linear_attention, scan, selective_scan
 
-__all__ = ["attention", "causal_conv", "delta_rule", "linear_attention", "scan"]
+__all__ = ["attention", "causal_conv", "delta_rule", "linear_attention", "scan", "selective_scan"]

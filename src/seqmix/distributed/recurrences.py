@@ -10,12 +10,13 @@ import seqmix
 from seqmix.chunked.gates import mamba_dt
 from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.distributed.relay import Relay
-from seqmix.distributed.shards import Group, find_shards, without
+from seqmix.distributed.shards import Group, find_shards
 from seqmix.ops.conv.api import checked_options
 from seqmix.ops.delta import api as delta_api
 from seqmix.ops.linear import api as linear_api
 from seqmix.ops.scan.api import checked_gates
 from seqmix.ops.scan.problem import state_shape
+from seqmix.ops.selective import api as selective_api
 from seqmix.runtime import checks, sequences
 
 
@@ -125,16 +126,54 @@ def scan(
         own = [x if used else x.narrow(dim, 0, 0) for x in (gates, values)]
         return seqmix.scan(*own, dim=dim, **relay.for_map(state, bounds if used else None))[1]
 
-    def advance(state: Tensor | None, both: Tensor, rank: int) -> Tensor:
-        added, factor = both
-        if state is None:
-            return added
-        return torch.where(factor.isinf() & (state == 0), 0, factor) * state + added  # growing gates may overflow
-
     added = state_after(not relay.is_last, relay.leaving, inputs, relay.opening())
     zeros = inputs.new_zeros(()).expand(inputs.shape)
     factor = state_after(bool(relay.earlier) and not relay.is_last, relay.passing, zeros, torch.ones_like(added))
-    return relay.run(operator, inputs, torch.stack([added, factor]), advance)
+    return relay.run(operator, inputs, torch.stack([added, factor]), _advance_elementwise)
+
+
+def _advance_elementwise(state: Tensor | None, both: Tensor, rank: int) -> Tensor:
+    added, factor = both
+    if state is None:
+        return added
+    return torch.where(factor.isinf() & (state == 0), 0, factor) * state + added  # growing gates may overflow
+
+
+def selective_scan(
+    x: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    *,
+    group: Group = None,
+    cu_seqlens: Tensor | None = None,
+    shard_lengths: Sequence[int] | None = None,
+    **options: Any,
+) -> Any:
+    """`seqmix.selective_scan` on this rank's tokens."""
+    selective_api.checked_tokens(x, dt, A, B, C, D, z, options.get("dt_bias"))
+    shards = find_shards("selective_scan", {"x": x, "B": B}, 1, options, group, cu_seqlens, shard_lengths)
+    numbers = None if options.get("seq_idx") is None else shards.numbers(options["seq_idx"], x, 1)
+    relay = Relay(shards, options if numbers is None else options | {"seq_idx": numbers[:, 1:]})
+    _check_initial(relay, x, (sequences.count(len(x), cu_seqlens), *A.shape))
+
+    def operator(values: Tensor, *, initial_state: Tensor | None, **own: Any) -> Any:
+        if numbers is not None and initial_state is not None:  # a sequence may begin with the shard
+            initial_state = initial_state.masked_fill((numbers[:, :2].diff() != 0).any(1)[:, None, None], 0)
+        return seqmix.selective_scan(values, dt, A, B, C, D, z, initial_state=initial_state, **own)
+
+    mapping = relay.for_map(relay.opening(), None if relay.is_last else relay.leaving) | {"recompute": True}
+    tokens = {"x": x, "dt": dt, "B": B, "C": C} | ({} if numbers is None else {"seq_idx": numbers[:, 1:]})
+    added = seqmix.selective_scan(A=A, **mapping | {n: y[:, :0] if relay.is_last else y for n, y in tokens.items()})[1]
+    steps = mamba_dt(dt.to(added.dtype), options.get("dt_bias"), options.get("dt_softplus"), None)
+    # F counts only where one sequence spans the shard, and must hold no other's NaN.
+    passes = torch.ones(1, dtype=torch.bool, device=x.device) if numbers is None else (numbers.diff() == 0).all(1)
+    passes = (passes if relay.passing is None else passes & (relay.passing[1] > relay.passing[0]))[:, None, None]
+    factor = (steps.where(passes, 0).sum(1)[..., None] * A).exp().where(passes, 0).to(added.dtype)
+    return relay.run(operator, x, torch.stack([added, factor]), _advance_elementwise)
 
 
 def causal_conv(
@@ -148,10 +187,13 @@ def causal_conv(
     **options: Any,
 ) -> Any:
     """`seqmix.causal_conv` on this rank's tokens. Ranks exchange only their last few tokens."""
-    options = without(options, "seq_idx")
     dilation, _ = checked_options(x, weight, bias, options.get("activation"), options.get("dilation", 1))
     shards = find_shards("causal_conv", {"x": x}, 1, options, group, cu_seqlens, shard_lengths)
-    relay, (batch, length, channels), kept = Relay(shards, options), x.shape, (weight.shape[1] - 1) * dilation
+    (batch, length, channels), kept, numbers = x.shape, (weight.shape[1] - 1) * dilation, None
+    if options.get("seq_idx") is not None:
+        numbers = shards.numbers(options["seq_idx"], x, kept)
+        options["seq_idx"] = numbers[:, kept:]
+    relay = Relay(shards, options)
     _check_initial(relay, x, (sequences.count(batch, cu_seqlens), kept, channels))
     places = torch.arange(kept, device=x.device)
 
@@ -169,7 +211,15 @@ def causal_conv(
     halo = torch.where((places + count >= kept)[:, None], last, 0)
     if (opening := relay.opening()) is not None:
         halo = halo + shifted(opening, count)
-    return relay.run(lambda tokens, **own: seqmix.causal_conv(tokens, weight, bias, **own), x, halo, advance)
+
+    def operator(tokens: Tensor, **own: Any) -> Any:
+        if numbers is None or not relay.earlier:
+            return seqmix.causal_conv(tokens, weight, bias, **own)
+        # A state has one number, and the tokens before this shard may have several. So they go in front of it.
+        tokens, own = torch.cat([own["initial_state"].to(x.dtype), tokens], 1), own | {"initial_state": None}
+        return seqmix.causal_conv(tokens, weight, bias, **own | {"seq_idx": numbers})[:, kept:]
+
+    return relay.run(operator, x, halo, advance)
 
 
 def _check_initial(relay: Relay, x: Tensor, shape: Sequence[int]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from seqmix.distributed.agreement import exchange_lengths, place_boundaries
@@ -52,6 +53,17 @@ class Shards:
             self.bounds, self.cuts = place_boundaries(cu_seqlens, self.lengths, x.device)
             if cu_seqlens.is_cpu and not torch.compiler.is_compiling():
                 self.own = self._own_sequences(sequences.canonical(cu_seqlens).tolist())
+
+    def numbers(self, seq_idx: Tensor, x: Tensor, before: int) -> Tensor:
+        """Of the whole's `seq_idx`, this rank's tokens and so many before them. A row's first stands for earlier."""
+        checks.check_tensor("seq_idx", seq_idx, x.device)
+        if torch.compiler.is_compiling() and seq_idx.dim() == 2:
+            private.assume(seq_idx.shape[1] == sum(self.lengths))
+        checks.check_integers("seq_idx", seq_idx, x.device, "[batch, time in the whole]", (len(x), sum(self.lengths)))
+        if self.bounds is not None:
+            raise ValueError("seq_idx cannot go with cu_seqlens, got both")
+        places = torch.arange(-before, x.shape[1], device=x.device) + self.first_token
+        return F.pad(seq_idx, (0, 1)).index_select(1, places.clamp(min=0))
 
     def _own_sequences(self, bounds: list[int]) -> slice:
         end = self.first_token + self.lengths[self.rank]

@@ -1,16 +1,14 @@
 """Switching a transformers model's token mixers to seqmix."""
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
-from seqmix.hf import mixers, routes, switch, verification
+from seqmix.hf import by_name, mixers, routes, splitting, switch, verification
+from seqmix.hf.split import Ranks
 
 __all__ = ["Report", "disable", "enable"]
-
-_IMPLEMENTATION, _WANTED = "seqmix", "_seqmix_wanted"
 
 
 @dataclass
@@ -29,7 +27,7 @@ class Report:
         )
 
 
-def enable(model: nn.Module, *, verify: bool = False) -> Report:
+def enable(model: nn.Module, *, verify: bool | None = None, group: Any = None) -> Report:
     """Run a model's attention, recurrences, convolutions and gated norms on seqmix. Other models are unaffected.
 
     Its parameters, state dict and config stay as they are. Calling this twice is the same as once.
@@ -37,17 +35,23 @@ def enable(model: nn.Module, *, verify: bool = False) -> Report:
     Args:
         model: a transformers model, or a PEFT model around one.
         verify: first compare its plain, padded and packed logits on a few tokens with those it had before, and leave
-            to transformers every kind of layer with which they differ.
+            to transformers every kind of layer with which they differ. By default this is done only on a transformers
+            that is newer than seqmix has been tested with.
+        group: a process group, across which the model's tokens are then split. Each rank passes its own run of them,
+            rank 0 the first, with their `position_ids`.
     """
     if not hasattr(model, "set_attn_implementation"):
         raise TypeError(f"model must be a transformers PreTrainedModel, got {type(model).__name__}")
-    _accept_implementation_name()
     disable(model)
     routes.reroute.known.clear()  # other libraries patch transformers' functions
     parts = mixers.find(model)
     if verify:
         verification.settle(model, parts)
-    switch.on(model, parts)
+    elif verify is None:
+        verification.settle_if_untested(model, parts)
+    if group is not None:
+        splitting.guard(splitting.check(model, parts, group))
+    switch.on(model, parts, None if group is None else Ranks(group))
 
     report = Report()
     attention = [part for part in parts if part.job == routes.ATTENTION]
@@ -65,28 +69,4 @@ def disable(model: nn.Module) -> None:
     switch.off(model)
 
 
-@functools.cache
-def _accept_implementation_name() -> None:
-    """Make `attn_implementation="seqmix"` mean transformers' default and then `enable`: never attention alone."""
-    from transformers import PreTrainedModel
-
-    choose, finish = PreTrainedModel.get_correct_attn_implementation, PreTrainedModel.post_init
-
-    @functools.wraps(choose)
-    def choose_or_enable(self: Any, requested_attention: str | None, is_init_check: bool = False) -> str:
-        if requested_attention != _IMPLEMENTATION:
-            return choose(self, requested_attention, is_init_check)
-        if is_init_check:
-            vars(self)[_WANTED] = True
-        else:
-            enable(self)
-        return choose(self, None, is_init_check)
-
-    @functools.wraps(finish)
-    def finish_and_enable(self: Any) -> None:
-        finish(self)
-        if vars(self).pop(_WANTED, False):
-            enable(self)
-
-    PreTrainedModel.get_correct_attn_implementation = choose_or_enable
-    PreTrainedModel.post_init = finish_and_enable
+by_name.accept_in_transformers()

@@ -13,6 +13,7 @@ from seqmix.hf.deferred import as_stock
 from seqmix.hf.indexed.picks import PickedMask
 from seqmix.hf.latent import Expansion, Latent, latent_of
 from seqmix.hf.masks import Mask
+from seqmix.hf.split import IS_SPLIT
 from seqmix.ops.attention.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.runtime.checks import FLOATS
 
@@ -65,6 +66,11 @@ def attend(
         or _refuse_keywords(implementation, module, query, _without_picks(mask, more))
         or _refuse_mask(implementation, module, query, key, mask, more)
     )
+    split = mask.split if isinstance(mask, Mask) else None
+    if split is None and getattr(module, IS_SPLIT, False):
+        refusal = refusal or "it does not take the model's mask"
+    if refusal is not None and getattr(module, IS_SPLIT, False):
+        raise RuntimeError(f"{type(module).__name__} cannot be split across ranks in this call, as {refusal}")
     if refusal is not None:
         message = f"{type(module).__name__} runs on transformers' attention in some calls, as {refusal}"
         notices.warn_once(notices.number_of(module), message)
@@ -103,7 +109,8 @@ def attend(
         return out if up is None else up.outputs(out), None
     masking = _moved(mask.attention_options() if mask is not None and masking is None else masking, q)
     deterministic = bool(more.get("deterministic"))
-    return seqmix.attention(q, k, v, dropout=dropout, deterministic=deterministic, **masking, **options), None
+    attention = seqmix.attention if split is None else partial(split.run, "attention")
+    return attention(q, k, v, dropout=dropout, deterministic=deterministic, **masking, **options), None
 
 
 def _attend_to_picks(q: Tensor, key: Any, value: Any, latent: Latent | None, options: dict[str, Any]) -> Tensor:

@@ -52,12 +52,13 @@ def forward(stock: Function, module: Any, /, hidden_states: Tensor, *args: Any, 
     cache: Any = more.get("cache", more.get("cache_params"))
     mask = more.get("attention_mask")
     pools = None if cache is None or hidden_states.shape[1] != 1 or torch.is_grad_enabled() else _pools(module, cache)
-    if args or (cache is not None and pools is None) or private.has_hooks(module.conv1d):
+    is_split = (packing := packing_of(more)) is not None and packing.split is not None
+    if args or is_split or (cache is not None and pools is None) or private.has_hooks(module.conv1d):
         return stock(module, hidden_states, *args, **more)
     if mask is not None:
         hidden_states = (hidden_states * mask[:, :, None]).to(hidden_states.dtype)
     if pools is None:
-        return _train(module, hidden_states, packing_of(more))
+        return _train(module, hidden_states, packing)
     if hasattr(cache, "increase_count"):
         cache.increase_count(module.layer_idx, 0)
     qkv, *others = (getattr(module, name)(hidden_states) for name in _PROJECTIONS)

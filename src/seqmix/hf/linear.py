@@ -5,9 +5,11 @@ Each takes the function that it replaces as its first argument.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import seqmix
@@ -40,6 +42,12 @@ def chunk_scan(
     if not fits_heads(B, hidden_states):
         notices.warn_once(0, f"a Mamba-2 layer runs on transformers' code, which mixes packed sequences, as {TOO_WIDE}")
         return stock(hidden_states, dt, A, B, C, chunk_size, **options)
+    if packing is not None and packing.split is not None:
+        steps = mamba_dt(dt.to(wide(dt)), dt_bias, dt_softplus, dt_limit)
+        log_decay = (A * steps).masked_fill(packing.starts[..., None].to(dt.device), -math.inf)
+        q, k = (x.to(hidden_states.dtype) for x in (C, B))
+        out = packing.split.run("linear_attention", q, k, hidden_states, log_decay, beta=steps, D=D, scale=1.0)
+        return out if z is None else out * F.silu(z)
     numbers = None if packing is None else packing.numbers[:, : dt.shape[1]].to(dt.device)
     return mamba_ssm.mamba_chunk_scan_combined(hidden_states, dt, A, B, C, chunk_size, **options, seq_idx=numbers)
 
@@ -83,7 +91,10 @@ def lightning(
     if (packing := packing_of(more)) is not None:
         log_decay = torch.where(packing.starts[..., None].to(q.device), -math.inf, log_decay)
     state = None if cache is None else cache.get_linear_cache(module.layer_idx)
-    out, state = seqmix.linear_attention(q, k, v, log_decay, scale=1.0, initial_state=state, return_state=True)
+    rule: Function = seqmix.linear_attention
+    if packing is not None and packing.split is not None:
+        rule = partial(packing.split.run, "linear_attention")
+    out, state = rule(q, k, v, log_decay, scale=1.0, initial_state=state, return_state=True)
     if cache is not None:
         cache.set_linear_cache(module.layer_idx, state)
     return module.out_proj(module.output_gate(hidden_states).sigmoid() * module.norm(out.flatten(2))), state

@@ -12,6 +12,7 @@ from torch import Tensor
 from seqmix.hf import origins, packing, rules
 from seqmix.hf.deferred import Deferred, as_stock
 from seqmix.hf.rules import FAR, Reach
+from seqmix.hf.split import Split
 from seqmix.runtime import private
 
 MOST_STEPPED = 8  # queries that go to `attention_step`
@@ -22,6 +23,7 @@ class Mask(Deferred):
     """`arguments` are those of the mask interface `stock`. `refusal` says why seqmix cannot serve it, if it cannot."""
 
     ndim = 4
+    split: Split | None = None  # if its options are those of the whole, of which a rank has some tokens
 
     def __init__(self, stock: Callable[..., Any], arguments: dict[str, Any], wants_weights: bool) -> None:
         self.stock, self.arguments, self.device = stock, arguments, arguments["device"]
@@ -148,8 +150,37 @@ def _sees(first: Tensor, end: Tensor, offset: Any, also: Any, batch: Any, head: 
     return inside if also is None else inside & also(batch, head, query, key)
 
 
+class _SplitMask(Mask):
+    """Its options are those of the whole, and its shape is this rank's."""
+
+    def __init__(self, stock: Callable[..., Any], arguments: dict[str, Any], split: Split, wants_weights: bool) -> None:
+        self.split, total = split, split.numbers.shape[1]
+        whole = {"q_length": total, "kv_length": total, "attention_mask": split.real}
+        super().__init__(stock, arguments | whole, wants_weights)
+        self.shape = torch.Size([arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"]])
+
+    def _sequences(self) -> Reach | None:
+        assert self.split is not None
+        return Reach(FAR, FAR, *rules.runs(self.split.numbers.to(self.device))) if self.split.is_packed else None
+
+    def _step_options(self) -> None:
+        return None
+
+    def dense(self) -> Any:
+        raise RuntimeError("the model reads its attention mask itself, and so cannot be split across ranks")
+
+
+def _of_the_whole(stock: Callable[..., Any], arguments: dict[str, Any], call: Any) -> Mask:
+    if not call.attends or not rules.is_windowed(arguments["mask_function"]):
+        raise RuntimeError("the model cannot be split across ranks with this call's mask or attention function")
+    call.packing.in_mask = True
+    return _SplitMask(stock, arguments, call.packing.split, call.wants_weights)
+
+
 def _make(stock: Callable[..., Any], implementation: str, **arguments: Any) -> Any:
     real, rule, call = arguments["attention_mask"], arguments["mask_function"], packing.thread.call
+    if call is not None and call.packing is not None and call.packing.split is not None:
+        return _of_the_whole(stock, arguments, call)
     unusual = (real is not None and real.ndim != 2) or isinstance(arguments["kv_offset"], Tensor)
     if unusual or (call is not None and not call.attends):
         return stock(**arguments)

@@ -22,6 +22,11 @@ class Around(NamedTuple):
 
     function: Function
     only_observes: bool = False  # it always calls the method, so it may go around code that seqmix does not know
+    is_needed: bool = False  # tokens are split across ranks, so unknown code may not take the call
+
+
+def plainly(method: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return method(*args, **kwargs)
 
 
 class Method:
@@ -66,6 +71,10 @@ class Method:
         """Other code has been hooked in since the switch, and gets the call."""
         if self.around is not None and self.around.only_observes:
             return self.around.function(function, *args, **kwargs)
+        if self.around is not None and self.around.is_needed:
+            raise RuntimeError(
+                f"{type(self.module).__name__} was patched after enable, and cannot be split across ranks"
+            )
         if self.module is not None:
             message = f"{type(self.module).__name__} was patched after enable, and now runs without seqmix"
             notices.warn_once(notices.number_of(self.module), f"{message}, so packed sequences may leak")

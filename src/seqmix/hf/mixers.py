@@ -10,11 +10,12 @@ from typing import Any
 from torch import nn
 
 from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
-from seqmix.hf import delta_layer, latent, linear, methods, norms, origins, padding, recurrent, routes
+from seqmix.hf import delta_layer, latent, linear, methods, norms, origins, padding, recurrent, routes, selective
 from seqmix.hf.indexed import entries, indexers
 from seqmix.hf.methods import Function
 from seqmix.hf.reroute import PREFIX
 from seqmix.ops.conv.problem import MAX_WIDTH
+from seqmix.ops.selective.problem import MAX_STATE_SIZE
 
 # Mixers that call nothing which seqmix knows can only be told by their classes' names.
 _MIXER = re.compile(
@@ -152,7 +153,7 @@ def _why_not_attention(module: nn.Module, owner: Any) -> str | None:
         return "the model works with its own eager attention only"
     forward = methods.function_of(module, "forward")
     function = inspect.unwrap(forward or type(module).forward)
-    code, implementation = function.__code__, getattr(getattr(module, "config", None), "_attn_implementation", None)
+    code, implementation = function.__code__, origins.implementation_of(module)
     eager = function.__globals__.get("eager_attention_forward")
     is_patched = implementation == "eager" and eager is not None and not origins.is_stock(eager)
     if is_patched or (implementation in origins.IMPLEMENTATIONS and not origins.uses_stock_attention(implementation)):
@@ -174,19 +175,19 @@ def _why_not_convolution(module: nn.Module) -> str | None:
 
 
 def _recurrent(name: str, module: nn.Module, jobs: frozenset[str], replacements: list[Any]) -> Iterator[Part]:
-    job = next(job for job in (routes.DELTA_RULE, routes.LINEAR, routes.CONVOLUTION) if job in jobs)
+    job = next(job for job in (routes.DELTA_RULE, routes.LINEAR, routes.SELECTIVE, routes.CONVOLUTION) if job in jobs)
     if job == routes.DELTA_RULE and _takes_delta_layer(module):
         replacements = [
             (x, method, delta_layer.forward if method == "forward" else None) for x, method, _ in replacements
         ]
     if left := _why_not_convolution(module):
         yield Part(name, module, job, [], left, True)
+    elif job == routes.SELECTIVE:
+        yield _selective(name, module, replacements)
     elif job == routes.CONVOLUTION and _MIXER.search(type(module).__name__):
         convolution = next((own for own, x in module.named_children() if isinstance(x, nn.Conv1d)), "conv1d")
         yield Part(f"{name}.{convolution}", module, job, replacements)
-        yield Part(
-            name, module, "other", [], "seqmix has no kernel for its scan; only its convolution is replaced", True
-        )
+        yield Part(name, module, "other", [], "seqmix does not know its scan; only its convolution is replaced", True)
     else:
         yield Part(name, module, job, _without_padding(module, replacements))
     for own, child in module.named_children():
@@ -195,6 +196,20 @@ def _recurrent(name: str, module: nn.Module, jobs: frozenset[str], replacements:
                 yield Part(f"{name}.{own}", child, "norm", [(child, "forward", partial(recurrent.gated_norm, form))])
             else:
                 yield Part(f"{name}.{own}", child, "norm", [], "it is not the norm that seqmix has")
+
+
+def _selective(name: str, module: nn.Module, replacements: list[Any]) -> Part:
+    if not selective.fits(module):
+        return Part(name, module, routes.SELECTIVE, [], f"its state is larger than {MAX_STATE_SIZE}", True)
+    forward = methods.function_of(module, "forward")
+    if (
+        forward is not None
+        and origins.is_stock(forward)
+        and selective.has_the_form(module, routes.reroute(forward).value)
+    ):
+        return Part(name, module, routes.SELECTIVE, _without_padding(module, [(module, "forward", selective.forward)]))
+    why = "its scan runs on seqmix, but its own code tells that nothing of packing or of padding"
+    return Part(name, module, routes.SELECTIVE, replacements, why, True)
 
 
 def _without_padding(module: nn.Module, replacements: list[Any]) -> list[Any]:

@@ -30,7 +30,8 @@ _ATTENTION: dict[str, tuple[str, tuple[tuple[str, str], ...]]] = {
     **{f"flash_attention_{version}": (_FLASH, _FLASH_CALLS) for version in (2, 3, 4)},
 }
 IMPLEMENTATIONS = tuple(_ATTENTION)
-_KNOWN_PACKAGES = ("transformers", "torch", "typing_extensions", "seqmix", "flash_attn", "flash_attn_interface")
+# `kernels` wraps the layers for which transformers' hub has kernels.
+_KNOWN_PACKAGES = "transformers torch typing_extensions kernels seqmix flash_attn flash_attn_interface".split()
 
 
 def is_stock(function: Any, name: str = "") -> bool:
@@ -70,6 +71,10 @@ def is_stock_attention(implementation: str, function: Any) -> bool:
     if implementation == "sdpa" and F.scaled_dot_product_attention is not private.scaled_dot_product_attention:
         return False
     return not private.has_foreign_function_mode()
+
+
+def implementation_of(module: Any) -> str | None:
+    return getattr(getattr(module, "config", None), "_attn_implementation", None)
 
 
 def uses_stock_attention(implementation: str | None) -> bool:

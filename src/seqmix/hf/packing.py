@@ -15,19 +15,35 @@ from torch import Tensor
 
 from seqmix.hf import notices, origins
 from seqmix.hf import positions as stated
+from seqmix.hf.deferred import Deferred
+from seqmix.hf.split import Ranks, Split, begin
 from seqmix.runtime import private, sequences
 
 KEYWORD, REAL = "seqmix_packing", "seqmix_real"  # the second is [batch, time]: which tokens are not padding
 
 
 class Packing:
-    """The sequences in the rows of a batch."""
+    """The sequences in the rows of a batch, or with a `split` in this rank's part of them."""
 
-    def __init__(self, starts: Tensor, boundaries: Tensor | None = None) -> None:
+    def __init__(self, starts: Tensor, boundaries: Tensor | None = None, split: Split | None = None) -> None:
+        self.split = split
         self.starts = starts  # [batch, time]: which tokens begin a sequence that is not their row's first
         self.numbers = starts.cumsum(1, dtype=torch.int32)
         self.boundaries = boundaries  # of the rows laid end to end, if the host knows how many there are
         self.in_mask = False
+
+
+class Carrier(Deferred):
+    """Brings keywords to a layer in the place of `attention_mask`, where a model or a block passes on nothing else."""
+
+    def __init__(self, mask: Tensor | None, keywords: dict[str, Any]) -> None:
+        self.mask, self.keywords = mask, keywords
+
+    def dense(self) -> Tensor | None:
+        return self.mask
+
+    def to(self, *args: Any, **kwargs: Any) -> "Carrier":
+        return Carrier(None if self.mask is None else self.mask.to(*args, **kwargs), self.keywords)
 
 
 class Call:
@@ -51,6 +67,9 @@ class Model(NamedTuple):
     warning: str  # for packed input, if a mixer cannot keep sequences apart
     attends: bool  # whether any of its attention runs on seqmix
     runs_attention: bool  # and whether it runs that itself, and not through a model inside it
+    needs_carrier: bool
+    ranks: Ranks | None  # across which its tokens are split
+    shifts_labels: bool  # whether its loss takes `shift_labels`
 
 
 class _Thread(threading.local):
@@ -63,7 +82,13 @@ thread = _Thread()
 
 def around_model(model: Model, forward: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
     given, outer = dict(zip(model.parameters, args)) | kwargs, thread.call
-    call = _examine(model, module, given, outer)
+    call, changes = _examine(model, module, given, outer), {}
+    if model.ranks is not None and (call.packing is None or call.packing.split is None):
+        split, changes = begin(model.ranks, given, model.shifts_labels)
+        call.packing = Packing(split.own(F.pad(split.numbers.diff() != 0, (1, 0))), split=split)
+        call.shape = len(split.numbers), call.packing.starts.shape[1]
+    if model.ranks is not None:
+        call.real, call.may_skip, changes["use_cache"] = None, False, False
     if call.packing is not None:
         if model.warning:
             starts = notices.warn_if_any(call.packing.starts, notices.number_of(module), model.warning)
@@ -74,6 +99,10 @@ def around_model(model: Model, forward: Callable[..., Any], module: Any, /, *arg
             kwargs["seq_idx"] = call.packing.numbers
     if call.real is not None and KEYWORD in model.keywords:
         kwargs[REAL] = call.real
+    if model.needs_carrier:
+        changes |= _carried(given | kwargs)
+    if changes:
+        args, kwargs = (), dict(zip(model.parameters, args)) | kwargs | changes
     thread.call = call
     try:
         result = forward(module, *args, **kwargs)
@@ -94,6 +123,19 @@ def around_model(model: Model, forward: Callable[..., Any], module: Any, /, *arg
     return result
 
 
+def around_block(
+    parameters: tuple[str, ...], forward: Callable[..., Any], module: Any, /, *args: Any, **more: Any
+) -> Any:
+    """For a block that takes keywords, and does not pass them to its mixer."""
+    given = dict(zip(parameters, args)) | more
+    return forward(module, **given | _carried(given))
+
+
+def _carried(given: dict[str, Any]) -> dict[str, Any]:
+    keywords = {name: given[name] for name in (KEYWORD, REAL) if name in given}
+    return {"attention_mask": Carrier(given.get("attention_mask"), keywords)} if keywords else {}
+
+
 def _unless_invalid(result: Any, boundaries: Tensor) -> Any:
     """NaN for hidden states, if a GPU could not refuse the boundaries. Attention saw only the starts made of them."""
     if (states := getattr(result, "last_hidden_state", None)) is not None:
@@ -105,7 +147,7 @@ def _examine(model: Model, module: Any, given: dict[str, Any], outer: Call | Non
     positions, mask, weights = given.get("position_ids"), given.get("attention_mask"), given.get("output_attentions")
     if weights is None:
         weights = getattr(getattr(module, "config", None), "output_attentions", False)
-    implementation = getattr(getattr(module, "config", None), "_attn_implementation", None)
+    implementation = origins.implementation_of(module)
     call = Call(positions, bool(weights), model.attends and origins.uses_stock_attention(implementation))
     if "position_ids" in model.parameters:
         call.may_skip = positions is not None
@@ -113,6 +155,10 @@ def _examine(model: Model, module: Any, given: dict[str, Any], outer: Call | Non
     if "input_ids" not in model.parameters or not isinstance(tokens, Tensor) or tokens.dim() < 2:
         return call
     batch, length = tokens.shape[:2]
+    if model.ranks is not None:
+        is_inner = outer is not None and outer.shape == (batch, length)
+        call.packing, call.shape = (outer.packing, outer.shape) if outer is not None and is_inner else (None, None)
+        return call
     boundaries, numbers = given.get("cu_seq_lens_q"), given.get("seq_idx")
     cached, dense_starts = cached_tokens(given) if length > 1 else 0, None
     if KEYWORD in model.keywords:
@@ -173,7 +219,7 @@ def packing_of(more: dict[str, Any]) -> Packing | None:
     """From a layer's keywords. Some layers pass on only the one that transformers knows."""
     if more.get(KEYWORD) is not None or more.get("seq_idx") is None:
         return more.get(KEYWORD)
-    return from_numbers(more["seq_idx"])
+    return more["seq_idx"] if isinstance(more["seq_idx"], Packing) else from_numbers(more["seq_idx"])
 
 
 def from_numbers(numbers: Tensor) -> Packing:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqmix.hf.packing import KEYWORD, REAL, Packing, packing_of
+from seqmix.hf.packing import KEYWORD, REAL, Carrier, Packing, packing_of
 
 Function = Callable[..., Any]
 _MASKS, _CACHES = ("attention_mask", "conv_mask"), ("cache", "cache_params", "past_key_values")
@@ -95,6 +95,8 @@ def around_mixer(
 ) -> Any:
     """`parameters` are those of the layer's `forward`, and `inner` is what else goes around that."""
     given = dict(zip(parameters, args)) | more
+    if isinstance(carrier := given.get("attention_mask"), Carrier):
+        given |= {"attention_mask": carrier.mask} | carrier.keywords
     x, real = given[parameters[0]], _real_tokens(given, parameters[0])
     cache_name = next((name for name in _CACHES if given.get(name) is not None), None)
     cache = None if cache_name is None else given[cache_name]
@@ -104,6 +106,8 @@ def around_mixer(
         tokens = changed.pop(parameters[0])
         return stock(module, tokens, **changed) if inner is None else inner(stock, module, tokens, **changed)
 
+    if (packing := packing_of(given)) is not None and packing.split is not None:  # which has seen to the padding
+        return call({})
     layers = [] if cache is None else [x for x in _layers_of(cache, module) if hasattr(x, "conv_states")]
     if real is None or any(getattr(layer, "record_past", False) for layer in layers):  # which may be cropped by place
         return call({REAL: None} if REAL in given else {})
@@ -114,7 +118,7 @@ def around_mixer(
     changes |= {name: None for name in _MASKS if isinstance(given.get(name), Tensor)}
     if isinstance(ids := given.get("input_ids"), Tensor):
         changes["input_ids"] = order.apply(ids)
-    if (packing := packing_of(given)) is not None:
+    if packing is not None:
         moved = order.packing(packing)
         changes |= {name: x for name, x in ((KEYWORD, moved), ("seq_idx", moved.numbers)) if name in given}
     if cache_name is not None:

@@ -4,6 +4,7 @@ Each takes the function that it replaces as its first argument.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +50,8 @@ def delta_rule(
         # A decay of zero ends a sequence too, and needs no count of them. Stock's sums of gates must stay finite.
         starts = packing.starts[:, :length].to(g.device).view(batch, length, *(1,) * (g.dim() - 2))
         g = g.masked_fill(starts, -torch.inf if fits else -100)
+    if packing is not None and packing.split is not None and fits:
+        return packing.split.run("delta_rule", *tensors, g, normalize_qk=use_qk_l2norm_in_kernel), None
     if not fits:
         notices.warn_once(0, f"a delta rule runs on transformers' code, as {TOO_WIDE}")
         options = {"output_final_state": output_final_state, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
@@ -103,15 +106,18 @@ def convolve(
 ) -> Tensor:  # fmt: skip
     """On [batch, channels, time]. A cache may have put tokens in front, which belong to each row's first sequence."""
     packing, numbers = packing_of(more), None
-    if packing is not None:
+    convolution: Function = seqmix.causal_conv
+    if packing is not None and packing.split is not None:
+        convolution, numbers = partial(packing.split.run, "causal_conv"), packing.split.numbers.to(weight.device)
+    elif packing is not None:
         numbers = F.pad(packing.numbers.to(weight.device), (hidden_states.shape[2] - packing.numbers.shape[1], 0))
     fused = _FUSED_ACTIVATIONS.get(activation)
-    out = seqmix.causal_conv(hidden_states.mT, weight, bias, activation=fused, seq_idx=numbers, dilation=dilation)
+    out = convolution(hidden_states.mT, weight, bias, activation=fused, seq_idx=numbers, dilation=dilation)
     return _activated(out, activation).mT
 
 
 def convolve_step(
-    stock: Function, hidden_states: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None = None,
+    stock: Function | None, hidden_states: Tensor, conv_state: Tensor, weight: Tensor, bias: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:  # fmt: skip
     if torch.is_grad_enabled():

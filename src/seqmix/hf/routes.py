@@ -8,13 +8,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from seqmix.hf import attention, latent, linear, masks, origins, packing, recurrent, rules
+from seqmix.hf import attention, latent, linear, masks, origins, packing, recurrent, rules, selective
 from seqmix.hf.deferred import Namespace
 from seqmix.hf.indexed import counts, entries, helpers, picks, scores
 from seqmix.hf.reroute import Rerouted, Rerouter
 
 ATTENTION, MASK, CONVOLUTION, DELTA_RULE = "attention", "mask", "convolution", "delta rule"
-LINEAR, INDEXER = "linear attention", "indexer"
+LINEAR, SELECTIVE, INDEXER = "linear attention", "selective scan", "indexer"
 
 # Each takes transformers' own function as its first argument.
 _FUNCTIONS: dict[str, Any] = {
@@ -27,6 +27,9 @@ _FUNCTIONS: dict[str, Any] = {
     "mamba2_split_conv1d_scan_combined": (linear.split_scan, LINEAR),
     "mamba2_chunk_scan": (linear.chunk_scan, LINEAR),
     "mamba2_selective_state_update": (linear.state_update, LINEAR),
+    "mamba_inner_fn": (selective.whole_layer, SELECTIVE),
+    "mamba_selective_scan": (selective.scan, SELECTIVE),
+    "mamba_selective_state_update": (selective.state_update, SELECTIVE),
 }
 _MASK_FUNCTIONS: dict[str, Any] = {
     "find_packed_sequence_indices": packing.find_sequences,

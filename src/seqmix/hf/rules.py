@@ -172,6 +172,11 @@ class OnPositions(Rule):
         return Reach(reach.left, reach.right, reach.first + shift, reach.end + shift)
 
 
+def is_windowed(rule: Function) -> bool:
+    """Whether a rule holds no tensor, and so is the same for one rank's tokens as for all."""
+    return all(map(is_windowed, rule.parts)) if isinstance(rule, Intersection) else isinstance(rule, Window)
+
+
 def _backward_window(factory: Function, sliding_window: int) -> Rule:
     return Window(factory(sliding_window), sliding_window - 1, FAR)
 

@@ -1,28 +1,32 @@
 """Putting a model's parts on seqmix, together with the masks and the packing that they need."""
 
+import dis
 import inspect
 from functools import partial
 from typing import Any
 
 from torch import nn
 
-from seqmix.hf import methods, mixers, notices, packing, routes
+from seqmix.hf import methods, mixers, notices, origins, packing, routes, splitting
 from seqmix.hf.methods import Around
 from seqmix.hf.mixers import Part
+from seqmix.hf.split import IS_SPLIT, Ranks
 
 
 def off(model: nn.Module) -> None:
     for module in model.modules():
         methods.restore(module)
+        vars(module).pop(IS_SPLIT, None)
 
 
-def on(model: nn.Module, parts: list[Part]) -> None:
+def on(model: nn.Module, parts: list[Part], ranks: Ranks | None = None) -> None:
     from transformers import GenerationMixin, PreTrainedModel, masking_utils
 
     jobs = {module: mixers.jobs_of(module) for module in model.modules()}
+    unsplit = None if ranks is None else Around(methods.plainly, is_needed=True)
     for part in parts:
         for module, name, around in part.replacements:
-            methods.replace(module, name, around and Around(around))
+            methods.replace(module, name, Around(around, is_needed=ranks is not None) if around else unsplit)
     number, mixing = next(notices.numbers), {part.module for part in parts}
     for module in jobs:
         below = set(module.modules())
@@ -47,11 +51,24 @@ def on(model: nn.Module, parts: list[Part]) -> None:
                 x for inner in below - mixing - {module} if isinstance(inner, PreTrainedModel) for x in inner.modules()
             }
             direct = [part for part in own if part.module not in nested]
-            around = partial(packing.around_model, _describe(forward, direct, attends))
+            own_ranks = ranks if splitting.takes_tokens(module) else None
+            around = partial(packing.around_model, _describe(forward, direct, attends, own_ranks))
             methods.replace(module, "forward", Around(around, only_observes=True))
+        elif (forward := methods.function_of(module, "forward")) and _needs_carrier(forward, own):
+            around = partial(packing.around_block, tuple(inspect.signature(forward).parameters)[1:])
+            methods.replace(module, "forward", Around(around))
 
 
-def _describe(forward: Any, parts: list[Part], attends: bool) -> packing.Model:
+def _needs_carrier(forward: Any, parts: list[Part]) -> bool:
+    """Whether it runs only Mamba-1's layers, and takes keywords that it never reads."""
+    if not parts or any(part.job != routes.SELECTIVE or part.left for part in parts) or not origins.is_stock(forward):
+        return False
+    loaded = [str(op.argval) for op in dis.get_instructions(inspect.unwrap(forward)) if "LOAD" in op.opname]
+    takes = {"attention_mask", "kwargs"} <= inspect.signature(forward).parameters.keys()
+    return takes and not any("kwargs" in name for name in loaded)
+
+
+def _describe(forward: Any, parts: list[Part], attends: bool, ranks: Ranks | None) -> packing.Model:
     """`parts` are those that the model runs itself, and not through a model inside it."""
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     keywords: tuple[str, ...] = ()
@@ -62,4 +79,8 @@ def _describe(forward: Any, parts: list[Part], attends: bool) -> packing.Model:
     leaking = ", ".join(sorted({type(part.module).__name__ for part in parts if part.leaks}))
     warning = leaking and f"the input is packed, and sequences may leak into each other in {leaking}, which seqmix left"
     runs_attention = any(part.replacements and part.job == routes.ATTENTION for part in parts)
-    return packing.Model(tuple(x.name for x in parameters), keywords, warning, attends, runs_attention)
+    return packing.Model(
+        parameters=tuple(x.name for x in parameters), keywords=keywords, warning=warning, attends=attends,
+        runs_attention=runs_attention, needs_carrier=_needs_carrier(forward, parts),
+        ranks=ranks, shifts_labels="loss_function" in inspect.unwrap(forward).__code__.co_names,
+    )  # fmt: skip

@@ -8,13 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqmix.hf import switch
+from seqmix.hf import notices, switch
 from seqmix.hf.mixers import Part
+from seqmix.runtime import private
 
+NEWEST_SURVEYED = 5, 27
 _LENGTHS = 23, 17
 # A token's relative error, which has passed through all layers. Rounding may send a few tokens to other experts.
 _TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.02}
 _FLOAT32_TOLERANCE, _SHARE_WITHIN = 2e-3, 0.9
+
+
+def settle_if_untested(model: Any, parts: list[Part]) -> None:
+    """On a transformers that is newer than the survey has seen. A model that cannot be tried is switched as it is."""
+    import transformers
+
+    if private.version_of(transformers.__version__)[:2] <= NEWEST_SURVEYED:
+        return
+    try:
+        settle(model, parts)
+    except ValueError as error:
+        message = f"transformers {transformers.__version__} is newer than seqmix has been tested with"
+        notices.warn_once(0, f"{message}, and {type(model).__name__} could not be verified: {error}")
 
 
 def settle(model: Any, parts: list[Part]) -> None:

@@ -9,7 +9,7 @@ serving engine's ragged batch.
 from seqmix.nn.attention import Attention
 from seqmix.nn.delta import DeltaNet, GatedDeltaNet, KimiDeltaAttention
 from seqmix.nn.latent import LatentAttention
-from seqmix.nn.mamba import Mamba2
+from seqmix.nn.mamba import Mamba, Mamba2
 from seqmix.nn.parts import Batch
 from seqmix.nn.rglru import RGLRU
 
@@ -21,5 +21,6 @@ __all__ = [
     "GatedDeltaNet",
     "KimiDeltaAttention",
     "LatentAttention",
+    "Mamba",
     "Mamba2",
 ]

@@ -1,4 +1,4 @@
-"""Mamba-2's layer: projection, short convolution, linear attention with Mamba's step, a gated norm and projection."""
+"""The layers of Mamba and Mamba-2."""
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,65 @@ from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.nn import projection
 from seqmix.nn.cache import Cache, checked_count, new_cache
 from seqmix.nn.parts import Layout, Mixer, ShortConvolution, carried, checked_size, initial_steps, uniform_like
+from seqmix.ops.selective.problem import MAX_STATE_SIZE
 from seqmix.runtime import checks
+from seqmix.runtime.precision import wide
+
+
+class Mamba(Mixer):
+    """A short convolution and a selective scan, whose dt, B and C are projections of the convolution's output.
+
+    Args:
+        width: of the model.
+        channels: of the scan, `2 * width` by default.
+        state_size: of each channel.
+        dt_rank: of dt's projection, a sixteenth of `width` by default.
+        conv_width: from 2 to 8.
+    """
+
+    def __init__(
+        self, width: int, *, channels: int | None = None, state_size: int = 16, dt_rank: int | None = None,
+        conv_width: int = 4,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.width = width = checked_size("width", width)
+        channels = checked_size("channels", 2 * width if channels is None else channels)
+        state_size = checked_size("state_size", state_size, MAX_STATE_SIZE)
+        dt_rank = checked_size("dt_rank", -(-width // 16) if dt_rank is None else dt_rank)
+        self.splits = dt_rank, state_size, state_size  # dt, B and C
+        self.inputs = nn.Linear(width, 2 * channels, bias=False)  # x and z
+        self.conv = ShortConvolution(channels, conv_width, "silu", bias=True)
+        self.selection = nn.Linear(channels, sum(self.splits), bias=False)
+        self.dt = nn.Linear(dt_rank, channels, bias=False)
+        self.dt_bias, self.D = (nn.Parameter(torch.empty(channels)) for _ in range(2))
+        self.A_log = nn.Parameter(torch.empty(channels, state_size))
+        self.out = nn.Linear(channels, width, bias=False)
+        self.cache_shapes = {"conv": self.conv.state_shape, "state": (channels, state_size)}
+        self._reset_own_parameters()
+
+    def new_cache(self, sequences: int, capacity: int | None = None) -> Cache:
+        """An empty cache. Its size does not depend on `capacity`."""
+        state = self.D.new_zeros(checked_count(sequences), *self.cache_shapes["state"], dtype=wide(self.D))
+        return new_cache(conv=self.conv.new_state(sequences), state=state)
+
+    @torch.no_grad()
+    def _reset_own_parameters(self) -> None:
+        """Each channel's rates start at 1, 2, 3 and so on."""
+        self.dt_bias.copy_(initial_steps(self.dt_bias))
+        self.A_log.copy_(torch.ones_like(self.A_log, dtype=wide(self.A_log)).cumsum(1).log())
+        nn.init.ones_(self.D)
+
+    def _mix(self, x: Tensor, layout: Layout, cache: Cache | None) -> Tensor:
+        if projection.is_joinable([self.inputs]):
+            x, z = projection.project(x, [self.inputs], [self.cache_shapes["state"][0]] * 2)
+        else:
+            x, z = self.inputs(x).chunk(2, -1)
+        x = self.conv(x, layout, cache)
+        dt, B, C = self.selection(x).split(self.splits, -1)
+        tokens = x, self.dt(dt), -self.A_log.to(wide(self.A_log)).exp(), B, C, self.D, z
+        return self.out(
+            carried("selective_scan", cache, "state", layout, *tokens, dt_bias=self.dt_bias, dt_softplus=True)
+        )
 
 
 class Mamba2(Mixer):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqmix.runtime import backends, contexts, fields, private, sequences, transforms
+from seqmix.runtime import backends, contexts, dtensors, fields, private, sequences, transforms
 from seqmix.runtime.backends import Route
 from seqmix.runtime.fields import Flat
 from seqmix.runtime.plans.buffers import Arrays, Buffer
@@ -50,11 +50,12 @@ class Operator(Registered[P]):
         leaves = self.flatten(problem)
         if private.in_forward_mode() and (torch.compiler.is_compiling() or not private.in_transform()):
             self.refuse_tangents(leaves)  # under `torch.func`, `_transformable` does
-        if torch.compiler.is_compiling():
-            return self.op(*leaves)[: self.results]
         tensors = leaves[: self.tensors]
-        if private.is_watched(tensors):
-            return (self._transformable.apply if private.in_transform() else self.op)(*leaves)[: self.results]
+        if torch.compiler.is_compiling() or private.is_watched(tensors):
+            if dtensors.any_in(tensors):
+                return self.on_shards(problem, self.result_names)
+            is_transformed = not torch.compiler.is_compiling() and private.in_transform()
+            return (self._transformable.apply if is_transformed else self.op)(*leaves)[: self.results]
         if torch.is_grad_enabled():
             for x in tensors:
                 if x is not None and x.requires_grad:

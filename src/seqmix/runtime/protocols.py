@@ -12,6 +12,12 @@ from seqmix.runtime import fields, sequences
 from seqmix.runtime.plans.buffers import Array, Arrays
 from seqmix.runtime.plans.plan import Plan
 
+Sharding = dict[str, int]  # see `dtensors`
+
+
+def along(axis: int, names: str) -> Sharding:
+    return dict.fromkeys(names.split(), axis)
+
 
 class Problem(Protocol):
     """A dataclass, as `fields` describes it. Inherit from this to get the defaults."""
@@ -31,6 +37,17 @@ class Problem(Protocol):
     def packings(self) -> list[sequences.Packing]:
         """The lists of boundaries that the call has."""
         return []
+
+    @property
+    def has_separate_rows(self) -> bool:
+        """Whether each row of the batch is a call of its own."""
+        return getattr(self, "cu_seqlens", None) is None
+
+    def shardings(self) -> list[Sharding]:
+        """The ways in which DTensors may be sharded."""
+
+    def by_batch(self, names: str) -> list[Sharding]:
+        return [along(0, names)] if self.has_separate_rows else []
 
     @property
     def differentiable(self) -> list[str]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 
-from seqmix.runtime import backends, fields, transforms
+from seqmix.runtime import backends, dtensors, fields, transforms
 from seqmix.runtime.backends import Route
 from seqmix.runtime.fields import Flat
 from seqmix.runtime.plans.buffers import Arrays
@@ -30,6 +30,9 @@ class Registered(Generic[P]):
         self.layout: fields.Layout[P] = fields.layout_of(problem)
         self.flatten, self.unflatten, self.tensors = self.layout.flatten, self.layout.unflatten, self.layout.tensors
         self.executor = self.new_executor(name, self.plan_forward, plan_ahead=self.plan_ahead)
+
+    def __call__(self, problem: P) -> Sequence[torch.Tensor]:
+        raise NotImplementedError
 
     def plan_forward(self, *leaves: Any) -> Planned:
         raise NotImplementedError
@@ -80,6 +83,11 @@ class Registered(Generic[P]):
             backends.warn_once(
                 f"seqmix.{self.name}", f"running the slow eager back end on a GPU, as triton cannot serve: {reason}"
             )
+
+    def on_shards(self, problem: P, results: Sequence[str], written: Sequence[str] = ()) -> list[torch.Tensor]:
+        """A call with DTensors among its leaves."""
+        leaves = dict(zip(self.layout.names, self.flatten(problem)))
+        return dtensors.run(lambda local: self(self.unflatten(**local)), leaves, problem.shardings(), results, written)
 
     def refuse_tangents(self, leaves: Flat) -> None:
         for name, x in zip(self.layout.names, leaves[: self.tensors]):

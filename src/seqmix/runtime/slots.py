@@ -71,6 +71,12 @@ class PoolStep(Step):
     def packings(self) -> list[sequences.Packing]:
         return sequences.packings(self.cu_seqlens, self.lead.shape[1], {"out": 1})
 
+    @property
+    def has_separate_rows(self) -> bool:
+        """A pool can be sharded with the batch only if each row has the slot of its own number."""
+        named = self.pool.slots, self.pool.token_slots, self.pool.initial_slots, self.pool.snapshot_slots
+        return all([x is None for x in (*named, self.cu_seqlens)]) and self.pool.state.shape[0] == self.lead.shape[0]  # noqa: C419
+
     def check_values(self) -> None:
         if self.lead.is_cpu:
             sequences.check_packings(self)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from seqmix.runtime import backends, checks, fields, overlap, private, sequences, slots, transforms
+from seqmix.runtime import backends, checks, dtensors, fields, overlap, private, sequences, slots, transforms
 from seqmix.runtime.backends import Route
 from seqmix.runtime.fields import Flat
 from seqmix.runtime.hopper.launch import TMA_ALIGNMENT
@@ -39,13 +39,15 @@ class StepOperator(Registered[S]):
         leaves = self.flatten(problem)
         if private.in_forward_mode():
             self.refuse_tangents(leaves)
-        if torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling() and not private.is_watched(leaves[: self.tensors]):
+            results: Sequence[Tensor] = self._run(problem, leaves)
+        elif dtensors.any_in(leaves[: self.tensors]):
+            results = self.on_shards(problem, self.result_names, self._mutates)
+        elif torch.compiler.is_compiling():
             with torch.no_grad():
                 results = _listed(self.op(*leaves))
         else:
-            results = (
-                self._dispatch(leaves) if private.is_watched(leaves[: self.tensors]) else self._run(problem, leaves)
-            )
+            results = self._dispatch(leaves)
         return results if problem.out is None else [problem.out, *results[1:]]
 
     @torch.no_grad()

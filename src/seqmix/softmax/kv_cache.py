@@ -39,6 +39,10 @@ class KVCache:
     k_factor: float = 1.0  # a scale that was given as a number
     v_factor: float | None = None  # None if `v_scale` was not given in either form
 
+    def is_one_for_each(self, rows: int) -> bool:
+        """Whether each of so many rows has the slot of its own number, and there is no other."""
+        return self.pages is None and self.k_cache.shape[0] == rows
+
     @property
     def table_width(self) -> int:
         return 1 if self.pages is None else self.pages.shape[1]

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.metadata
+import importlib.util
 import multiprocessing
 import sys
 from pathlib import Path
@@ -35,9 +36,23 @@ def check_transformers():
     from transformers.utils import import_utils
 
     with mock.patch.object(import_utils, "is_torch_cuda_available", lambda: True):
-        for name in ("flash_attn_2", "causal_conv1d", "mamba_2_ssm", "flash_linear_attention"):
+        for name in (
+            "flash_attn_2",
+            "flash_attn_3",
+            "flash_attn_4",
+            "causal_conv1d",
+            "mamba_2_ssm",
+            "flash_linear_attention",
+        ):
             check = getattr(import_utils, f"is_{name}_available")
             assert check.__wrapped__(), name
+
+
+def check_the_implementations_name():
+    from transformers import AutoConfig, AutoModel
+
+    config = AutoConfig.for_model("llama", num_hidden_layers=1, hidden_size=32, intermediate_size=8, vocab_size=9)
+    assert "forward" in vars(AutoModel.from_config(config, attn_implementation="seqmix").layers[0].self_attn)
 
 
 def check_names():
@@ -45,15 +60,16 @@ def check_names():
 
     for name in catalog.MODULES:
         assert vars(importlib.import_module(name)).keys() >= catalog.contents(name).keys()
-    for package in catalog.VERSIONS.keys() - {"fla"}:
+    for package in ("flash_attn", "causal_conv1d", "accelerated_scan", "mamba_ssm"):
         assert importlib.metadata.version(package) == sys.modules[package].__version__
-    for statement in (
-        "import fla.models",
-        "from flash_attn.bert_padding import nothing",
-        "from mamba_ssm import Mamba",
-    ):
-        with pytest.raises(ImportError, match="seqmix stands in for .* and has no"):
-            exec(statement)
+    assert not [x for x in importlib.metadata.distributions() if "+seqmix" in x.version]
+    assert importlib.util.find_spec("flash_attn.nothing") is None
+    with pytest.raises(ModuleNotFoundError) as caught:
+        exec("import fla.models")
+    assert caught.value.name == "fla.models"
+    with pytest.raises(ImportError, match="cannot import name 'nothing' .*seqmix"):
+        exec("from flash_attn.bert_padding import nothing")
+    exec("from flash_attn.bert_padding import rearrange")
     with pytest.raises(AttributeError, match="has no fla.ops.chunk_rwkv7"):
         _ = sys.modules["fla"].ops.chunk_rwkv7
 
@@ -63,6 +79,7 @@ if __name__ == "__main__":
         from_worker = pool.apply_async(in_a_worker)
         check_remote_code()
         check_transformers()
+        check_the_implementations_name()
         check_names()
         assert from_worker.get(120) == [[[1, 1.5, 1.75]]]
     print("passed with", *sys.argv[1:])

@@ -7,6 +7,7 @@ Each recurrence returns (output, final state or None). A state is float32 [N, HV
 from seqmix.compat.fla.checkpoints import convert_layer
 from seqmix.compat.fla.delta import (
     chunk_delta_rule,
+    chunk_gated_delta_product,
     chunk_gated_delta_rule,
     chunk_kda,
     fused_beta_sigmoid,
@@ -30,6 +31,7 @@ from seqmix.compat.fla.linear import (
 
 __all__ = [
     "chunk_delta_rule",
+    "chunk_gated_delta_product",
     "chunk_gated_delta_rule",
     "chunk_gla",
     "chunk_hgrn",

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import seqmix
 from seqmix.compat.fla.calls import Call, check_gate
-from seqmix.runtime import checks
+from seqmix.runtime import checks, sequences
 
 _CHUNKS_OF_2024 = 16, 32, 64, 128
 
@@ -113,6 +113,40 @@ def chunk_kda(
     options |= _beta(use_beta_sigmoid_in_kernel, allow_neg_eigval)
     options |= _gate(use_gate_in_kernel, g, A_log, dt_bias, lower_bound)
     return call.run("delta_rule", q, k, v, beta, g, **options)
+
+
+def chunk_gated_delta_product(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor,
+    num_householder: int,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    **hints: Any,
+) -> Any:
+    """DeltaProduct. k, v and beta have `num_householder` steps for each token.
+
+    The state decays before a token's first step, and is read after its last.
+    """
+    call, steps = Call.of(initial_state, output_final_state, False, hints), num_householder
+    checks.checked_integer("num_householder", steps, 1, None)
+    checks.check_float("q", q)
+    checks.check_float("k", k)
+    checks.check_shape("k", k, "[batch, time * num_householder, heads, K]", (len(q), q.shape[1] * steps, *q.shape[2:]))
+    check_gate(g, 3, "[batch, time, value heads]")
+    if cu_seqlens is not None:
+        checks.check_cu_seqlens("cu_seqlens", cu_seqlens, q.device, len(q))
+        cu_seqlens = sequences.checked("cu_seqlens", cu_seqlens, q.shape[1]) * steps
+    decays = None if g is None else F.pad(g[:, :, None], (0, 0, 0, steps - 1)).flatten(1, 2)
+    options = {"scale": scale, "normalize_qk": use_qk_l2norm_in_kernel, "cu_seqlens": cu_seqlens}
+    out, state = call.run("delta_rule", q.repeat_interleave(steps, 1), k, v, beta, decays, **options)
+    return out[:, steps - 1 :: steps].contiguous(), state
 
 
 def fused_recurrent_delta_rule(

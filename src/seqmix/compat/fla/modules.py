@@ -10,7 +10,7 @@ import seqmix
 from seqmix.compat.fla import ranks
 from seqmix.compat.fla.calls import check_hints
 from seqmix.compat.norms import Norm, normalized
-from seqmix.compat.rotary import apply_rotary_emb, positions_of, rotated, unless_invalid
+from seqmix.compat.rotary import apply_rotary_emb, check_plain, positions_of, rates_of, rotated, unless_invalid
 from seqmix.runtime.precision import wide
 
 
@@ -183,17 +183,14 @@ class RotaryEmbedding(nn.Module):
         pos_idx_in_fp32: bool = True, device: Any = None,
     ) -> None:  # fmt: skip
         super().__init__()
-        if scale_base is not None or not pos_idx_in_fp32:
-            raise ValueError(
-                f"scale_base must be None and pos_idx_in_fp32 True, got {scale_base} and {pos_idx_in_fp32}"
-            )
+        check_plain(scale_base, pos_idx_in_fp32)
         self.dim, self.base, self.interleaved = dim, float(base), interleaved
 
     def forward(
         self, q: Tensor, k: Tensor, seqlen_offset: int | Tensor = 0, cu_seqlens: Tensor | None = None,
         max_seqlen: int | None = None, chunk_indices: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        rates = self.base ** -(torch.arange(0, self.dim, 2, device=q.device, dtype=torch.float32) / self.dim)
+        rates = rates_of(self.dim, self.base, q.device)
 
         def turned(x: Tensor) -> Tensor:
             angles = positions_of(x, seqlen_offset, cu_seqlens)[..., None] * rates

@@ -5,11 +5,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from seqmix.compat.flash_attn.small import swiglu
 from seqmix.runtime.precision import wide
-
-
-def swiglu(x: Tensor, y: Tensor) -> Tensor:
-    return F.silu(x) * y
 
 
 def swiglu_linear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 import seqmix
+from seqmix.compat.flash_attn.calls import key_lengths
 from seqmix.compat.lazy import lazy
-from seqmix.compat.rotary import rotated
-from seqmix.runtime import checks, sequences
+from seqmix.compat.rotary import positions_of, rotated
+from seqmix.runtime import checks
 
 
 def flash_attn_func(
@@ -67,9 +68,7 @@ def flash_attn_varlen_func(
     if block_table is not None:
         if dropout_p or q.dim() != 3:
             raise ValueError(f"block_table needs a packed q and no dropout_p, got {list(q.shape)} and {dropout_p}")
-        checks.check_cu_seqlens("cu_seqlens_k", cu_seqlens_k, q.device, 1)
-        bounds = sequences.checked("cu_seqlens_k", cu_seqlens_k, 2**31 - 1)
-        lengths = bounds.diff().masked_fill(bounds[0] == sequences.INVALID, -1)
+        lengths = key_lengths(cu_seqlens_k, q.device)
         out, lse = seqmix.attention_step(
             q[None], k_cache=k, v_cache=v, lengths=lengths, pages=block_table, cu_seqlens=cu_seqlens_q,
             causal=causal, alibi_slopes=alibi_slopes, return_lse=True,
@@ -116,20 +115,12 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Append k and v to the caches in place, if given, and attend to them."""
-    if cache_seqlens is None:
-        if k is not None:
-            raise ValueError("cache_seqlens must say where to append k and v, got None")
-        cache_seqlens = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
-    lengths: Any = cache_seqlens
-    if checks.is_integer(lengths):
-        lengths = torch.full(q.shape[:1], lengths, device=q.device)
+    lengths = cached_lengths(cache_seqlens, len(q), k, k_cache, block_table)
     scores = score_options(softmax_scale, window_size, softcap)
     if rotary_cos is not None or rotary_sin is not None:
-        if rotary_cos is None or rotary_sin is None or k is None:
-            raise ValueError("rotary_cos needs rotary_sin and new keys k too, got only some of them")
-        # Without a causal mask or a window, every query stands at the first new position.
-        step = int(causal or scores["window"] != (-1, -1))
-        q, k = (_rotated(x, lengths, n, rotary_cos, rotary_sin, rotary_interleaved) for x, n in ((q, step), (k, 1)))
+        q, k = with_rotary(
+            q, k, (rotary_cos, rotary_sin, rotary_interleaved), lengths, None, scores | {"causal": causal}
+        )
     out, lse = seqmix.attention_step(
         q, k, v, k_cache=k_cache.detach(), v_cache=v_cache.detach(), lengths=lengths, starts=cache_leftpad,
         slots=cache_batch_idx, pages=block_table, causal=causal, alibi_slopes=alibi_slopes, return_lse=True, **scores,
@@ -137,10 +128,27 @@ def flash_attn_with_kvcache(
     return (out, marked(lse)) if return_softmax_lse else out
 
 
-def _rotated(x: Tensor, first: Tensor, step: int, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Turn the leading channels of token i by the angles of position `first + step * i`."""
-    positions = first[:, None].long() + step * torch.arange(x.shape[1], device=x.device)
-    return rotated(x, cos[positions], sin[positions], interleaved)
+def cached_lengths(given: Any, count: int, k: Tensor | None, k_cache: Tensor, pages: Tensor | None) -> Tensor:
+    """From `cache_seqlens`, which may be one number, or None for full caches."""
+    if given is None:
+        if k is not None:
+            raise ValueError("cache_seqlens must say where to append k and v, got None")
+        given = k_cache.shape[1] * (1 if pages is None else pages.shape[1])
+    return torch.full((count,), given, device=k_cache.device) if checks.is_integer(given) else given
+
+
+def with_rotary(
+    q: Tensor, k: Tensor | None, rotary: tuple[Any, Any, bool], first: Tensor, cu_seqlens: Tensor | None,
+    options: dict[str, Any],
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`rotary` is (cos, sin, interleaved), and `first` has each sequence's first new position."""
+    cos, sin, interleaved = rotary
+    if cos is None or sin is None or k is None:
+        raise ValueError("rotary_cos needs rotary_sin and new keys k too, got only some of them")
+    of_q, of_k = (positions_of(x, first.long(), cu_seqlens) for x in (q, k))
+    if not options["causal"] and options["window"] == (-1, -1):  # then every query stands at the first new position
+        of_q = of_q - positions_of(q, 0, cu_seqlens)
+    return rotated(q, cos[of_q], sin[of_q], interleaved), rotated(k, cos[of_k], sin[of_k], interleaved)
 
 
 def marked(lse: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import seqmix
+from seqmix.hf import origins
 from seqmix.hf.deferred import Movable, as_stock
 from seqmix.hf.indexed.counts import Counts, counts_of
 from seqmix.hf.indexed.picks import Picks, tokens_of, with_unfinished
@@ -28,7 +29,7 @@ def pick_blocks(
     # A local block that is all padding gives its place to another, which `last` would not do.
     if counts is None or (counts.is_shifted and module.local_blocks > 1 and counts.first is None):
         return stock(module, hidden_states, position_embeddings, as_stock(attention_mask), cache, **more)
-    if module.config._attn_implementation not in ("eager", "sdpa"):  # whose kernel takes the blocks
+    if origins.implementation_of(module) not in ("eager", "sdpa"):  # whose kernel takes the blocks
         return stock(module, hidden_states, position_embeddings, counts.dense(), cache, **more)
     size, table = module.head_dim, counts.table
     q = module.q_norm(module.q_proj(hidden_states).unflatten(2, (-1, size))).transpose(1, 2)

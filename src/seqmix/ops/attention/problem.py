@@ -8,6 +8,7 @@ from seqmix.ops.attention.dropout import Dropout
 from seqmix.ops.attention.masks import Mask, Window
 from seqmix.runtime import checks, protocols, sequences
 from seqmix.runtime.precision import wide
+from seqmix.runtime.protocols import Sharding, along
 from seqmix.softmax.kv_cache import KVCache
 from seqmix.softmax.scores import Scores
 
@@ -33,6 +34,11 @@ class Queries(protocols.Problem):
         q = self.q
         batch, queries, heads, _ = q.shape
         return [q.new_empty((batch, queries, heads, value_size)), q.new_empty((batch, heads, queries), dtype=wide(q))]
+
+    def shardings(self) -> list[Sharding]:
+        rows = "q k v out lse key_ranges key_mask blocks alibi_slopes k_cache v_cache lengths starts"
+        by_head = along(2, "q k v out k_cache v_cache") | along(1, "lse alibi_slopes blocks")
+        return [*self.by_batch(rows), by_head | along(0, "sinks k_scale v_scale")]
 
 
 @dataclass(kw_only=True, eq=False)
@@ -89,6 +95,10 @@ class Step(Queries, protocols.Step):
             q=q, k=k, v=v, scores=scores, window=self.window, mask=Mask(key_mask=key_mask), dropout=Dropout(),
             cu_seqlens=None, cu_seqlens_k=None, deterministic=False, backend=self.backend,
         )  # fmt: skip
+
+    @property
+    def has_separate_rows(self) -> bool:
+        return self.cu_seqlens is None and self.cache.is_one_for_each(self.q.shape[0])
 
     @property
     def written(self) -> list[Tensor]:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from seqmix.runtime import protocols
 from seqmix.runtime.precision import wide
+from seqmix.runtime.protocols import Sharding, along
 
 
 @dataclass(kw_only=True, eq=False)
@@ -18,3 +19,6 @@ class Problem(protocols.Problem):
 
     def new_results(self) -> list[Tensor]:
         return [self.x.new_empty(self.x.shape, dtype=wide(self.x))]
+
+    def shardings(self) -> list[Sharding]:
+        return [along(axis, "x out") for axis in range(self.x.dim())]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from seqmix.runtime import checks, protocols, sequences, slots
+from seqmix.runtime.protocols import Sharding, along
 
 MAX_WIDTH, MAX_DILATION = 8, 2**16
 
@@ -30,6 +31,10 @@ class Convolution(protocols.Problem):
 
     def check_extent(self) -> None:
         checks.check_extent("x", sequences.count(self.x.shape[0], self.cu_seqlens), self.x.shape[1])
+
+    def shardings(self) -> list[Sharding]:
+        by_channel = along(2, "x out initial_state state") | along(0, "weight bias")
+        return [*self.by_batch("x out initial_state state seq_idx"), by_channel]
 
 
 @dataclass(kw_only=True, eq=False)

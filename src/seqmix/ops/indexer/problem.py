@@ -8,6 +8,7 @@ from seqmix.picks import listing, spans
 from seqmix.picks.spans import KeyLayout
 from seqmix.runtime import protocols, sequences
 from seqmix.runtime.precision import wide
+from seqmix.runtime.protocols import Sharding, along
 
 
 @dataclass(kw_only=True, eq=False)
@@ -65,3 +66,7 @@ class Problem(protocols.Problem):
         if self.index_q.is_cpu:
             sequences.check_packings(self)
             listing.check_values("indices", self.indices, spans.spans_of(self.layout, self.index_q.device), self.pool)
+
+    def shardings(self) -> list[Sharding]:
+        by_head = along(2, "index_q weights indices q k") | {"lse": 1}
+        return [*self.by_batch("index_q index_k weights indices q k lse key_ranges out slopes"), by_head]

@@ -8,6 +8,7 @@ from torch import Tensor
 from seqmix.runtime import checks, protocols, sequences
 from seqmix.runtime.plans.buffers import contiguous_strides
 from seqmix.runtime.precision import wide
+from seqmix.runtime.protocols import Sharding, along
 
 
 def state_shape(inputs: Tensor, dim: int, cu_seqlens: Tensor | None) -> list[int]:
@@ -57,3 +58,7 @@ class Problem(protocols.Problem):
             order.sort(key=lambda axis: given[axis], reverse=True)
         strides = contiguous_strides([shape[axis] for axis in order])
         return self.inputs.new_empty_strided(shape, [strides[order.index(i)] for i in range(len(shape))], dtype=dtype)
+
+    def shardings(self) -> list[Sharding]:
+        axes = [i for i in range(self.inputs.dim()) if i != self.dim and (i > 0 or self.has_separate_rows)]
+        return [along(i, "gates inputs out") | along(i - (i > self.dim), "initial_state state") for i in axes]

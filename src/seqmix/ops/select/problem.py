@@ -8,6 +8,7 @@ from torch import Tensor
 from seqmix.picks import listing, spans
 from seqmix.picks.spans import KeyLayout
 from seqmix.runtime import protocols, sequences
+from seqmix.runtime.protocols import Sharding, along
 
 
 @dataclass(kw_only=True, eq=False)
@@ -79,3 +80,7 @@ class Problem(protocols.Step):
             raise ValueError(
                 f"pages must name a page for all keys in use, got pages[{row}] = {self.pages[row].tolist()}"
             )
+
+    def shardings(self) -> list[Sharding]:
+        rows = "q weights within key_ranges lengths out " + ("k" if self.pages is None else "pages")
+        return [*self.by_batch(rows), along(2, "q weights within")]

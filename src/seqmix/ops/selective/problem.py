@@ -7,6 +7,7 @@ from torch import Tensor
 
 from seqmix.runtime import checks, protocols, sequences, slots
 from seqmix.runtime.precision import wide
+from seqmix.runtime.protocols import Sharding, along
 
 MAX_STATE_SIZE = 256
 _PER_CHANNEL = "x", "dt", "z"  # the tensors [batch, time, channels]
@@ -41,6 +42,10 @@ class SelectiveScan(protocols.Problem):
 
     def check_extent(self) -> None:
         checks.check_extent("x", self.count, self.x.shape[1])
+
+    def shardings(self) -> list[Sharding]:
+        by_channel = along(2, "x dt B C z out") | along(1, "initial_state state") | along(0, "A D dt_bias")
+        return [*self.by_batch("x dt B C z out initial_state state seq_idx"), by_channel]
 
 
 @dataclass(kw_only=True, eq=False)

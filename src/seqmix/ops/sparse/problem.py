@@ -12,6 +12,7 @@ from seqmix.picks import listing, spans
 from seqmix.picks.spans import KeyLayout
 from seqmix.runtime import overlap, protocols, sequences
 from seqmix.runtime.precision import wide
+from seqmix.runtime.protocols import Sharding, along
 from seqmix.softmax.kv_cache import KVCache
 from seqmix.softmax.scores import Scores
 
@@ -55,6 +56,10 @@ class Queries(protocols.Problem):
         q, (batch, queries, heads, _) = self.q, self.q.shape
         out = q.new_empty((batch, queries, heads, self.values.shape[3]))
         return [out, q.new_empty((batch, heads, queries), dtype=wide(q))]
+
+    def shardings(self) -> list[Sharding]:
+        by_head = along(2, "q k v indices out k_cache v_cache") | {"lse": 1} | along(0, "sinks k_scale v_scale")
+        return [*self.by_batch("q k v indices out lse key_ranges k_cache v_cache lengths"), by_head]
 
 
 @dataclass(kw_only=True, eq=False)
@@ -112,6 +117,10 @@ class Problem(Queries):
 class Step(Queries, protocols.Step):
     cache: KVCache
     out: Tensor | None
+
+    @property
+    def has_separate_rows(self) -> bool:
+        return self.cu_seqlens is None and self.cache.is_one_for_each(self.q.shape[0])
 
     @property
     def keys(self) -> Tensor:

@@ -15,14 +15,6 @@ from seqmix.nn.projection import convolve_parts
 from seqmix.runtime import checks, sequences
 from seqmix.runtime.precision import wide
 
-__all__ = [
-    "RMSNorm",
-    "mamba_chunk_scan_combined",
-    "mamba_split_conv1d_scan_combined",
-    "rmsnorm_fn",
-    "selective_state_update",
-]
-
 
 def mamba_chunk_scan_combined(
     x: Tensor,
@@ -184,29 +176,22 @@ def selective_state_update(
 ) -> Tensor:
     """One token, in place. x and dt are [batch, heads, P], and A is [heads, P, N]; or all lack the heads.
 
-    Mamba-2's dt, A and bias are expansions of one number for each head. Otherwise each channel is taken as a head.
+    Mamba-2's dt, A and bias are expansions of one number for each head. Any other call is Mamba-1's.
     """
-    shape, given, state = x.shape, x, state.detach()  # it may have come from a prefill with gradients on
-    C, B, x = _operands(C, B, x, z)
-    if state.dim() == 3:
-        state, x, dt, A = state[:, None], x[:, None], dt[:, None], A[None]
-        D, dt_bias = (None if y is None else y[None] for y in (D, dt_bias))
-    q, k = ((y if y.dim() == 3 else y[:, None])[:, None] for y in (C, B))
-    per_channel = [dt.stride(2), *A.stride()[1:], 0 if dt_bias is None else dt_bias.stride(1)]
-    options: dict[str, Any] = {"scale": 1.0, "slots": state_batch_indices}
+    state = state.detach()  # it may have come from a prefill with gradients on
+    B, C = ((y if y.dim() == 3 else y[:, None])[:, None] for y in (B, C))
+    options: dict[str, Any] = {"slots": state_batch_indices, "dt_softplus": dt_softplus}
+    if state.dim() == 3 or any([dt.stride(2), *A.stride()[1:], 0 if dt_bias is None else dt_bias.stride(1)]):
+        own_x, dt, z = (y if y is None else y.flatten(1)[:, None] for y in (x, dt, z))
+        D, dt_bias = (y if y is None else y.flatten() for y in (D, dt_bias))
+        pool, A = state.view(len(state), -1, state.shape[-1]), A.flatten(0, -2)
+        out = seqmix.selective_scan_step(own_x, dt, A, B, C, D, z, state=pool, dt_bias=dt_bias, **options)
+        return out.view(x.shape).to(_result_dtype(x))
+    options |= {"beta": dt[:, None, :, 0], "A": A[:, 0, 0], "dt_bias": None if dt_bias is None else dt_bias[:, 0]}
+    q, k, v = _operands(C, B, x[:, None], z)
     with torch.autocast(x.device.type, enabled=False):
-        if not any(per_channel):
-            bias = None if dt_bias is None else dt_bias[:, 0]
-            options |= {"beta": dt[:, None, :, 0], "A": A[:, 0, 0], "dt_bias": bias, "dt_softplus": dt_softplus}
-            out = seqmix.linear_attention_step(q, k, x[:, None], state=state.mT, D=D, **options)
-        else:
-            steps = mamba_dt(dt.to(wide(x)), dt_bias, dt_softplus, None).flatten(1)[:, None]
-            pool = state.view(len(state), -1, state.shape[3], 1)
-            out = seqmix.linear_attention_step(
-                q, k, x.flatten(1)[:, None, :, None], steps[..., None] * A.flatten(0, 1), state=pool, beta=steps,
-                D=None if D is None else D.flatten(), **options,
-            )  # fmt: skip
-    return _gated(out.view(shape), z, given)
+        out = seqmix.linear_attention_step(q, k, v, state=state.mT, D=D, scale=1.0, **options)
+    return _gated(out.view(x.shape), z, x)
 
 
 def rmsnorm_fn(
