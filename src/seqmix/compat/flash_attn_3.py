@@ -92,13 +92,13 @@ def flash_attn_with_kvcache(
     if page_table is not None and cache_batch_idx is not None:
         page_table, cache_batch_idx = page_table[cache_batch_idx], None
     lengths = cached_lengths(cache_seqlens, sequences.count(len(q), cu_seqlens_q), k, k_cache, page_table)
-    options = score_options(softmax_scale, window_size, softcap) | {"causal": causal}
+    options: dict[str, Any] = score_options(softmax_scale, window_size, softcap) | {"causal": causal}
     if rotary_cos is not None or rotary_sin is not None:
         first = lengths if rotary_seqlens is None else rotary_seqlens
         q, k = with_rotary(q, k, (rotary_cos, rotary_sin, rotary_interleaved), first, cu_seqlens_q, options)
     k_cache, v_cache = k_cache.detach(), v_cache.detach()
-    places = {"lengths": lengths, "starts": cache_leftpad, "slots": cache_batch_idx, "pages": page_table}
-    places["cu_seqlens"] = cu_seqlens_q
+    places: dict[str, Any] = {"lengths": lengths, "starts": cache_leftpad, "cu_seqlens": cu_seqlens_q}
+    places |= {"slots": cache_batch_idx, "pages": page_table}
     if qv is not None:
         if k is not None:  # the two caches need not lie side by side, so a step of its own appends to them
             seqmix.attention_step(k, k, v, k_cache=k_cache, v_cache=v_cache, **places, window=1)

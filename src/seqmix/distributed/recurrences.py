@@ -165,9 +165,10 @@ def selective_scan(
             initial_state = initial_state.masked_fill((numbers[:, :2].diff() != 0).any(1)[:, None, None], 0)
         return seqmix.selective_scan(values, dt, A, B, C, D, z, initial_state=initial_state, **own)
 
-    mapping = relay.for_map(relay.opening(), None if relay.is_last else relay.leaving) | {"recompute": True}
+    mapping = relay.for_map(relay.opening(), None if relay.is_last else relay.leaving)
     tokens = {"x": x, "dt": dt, "B": B, "C": C} | ({} if numbers is None else {"seq_idx": numbers[:, 1:]})
-    added = seqmix.selective_scan(A=A, **mapping | {n: y[:, :0] if relay.is_last else y for n, y in tokens.items()})[1]
+    mapping.update({name: y[:, :0] if relay.is_last else y for name, y in tokens.items()}, A=A, recompute=True)
+    added = seqmix.selective_scan(**mapping)[1]
     steps = mamba_dt(dt.to(added.dtype), options.get("dt_bias"), options.get("dt_softplus"), None)
     # F counts only where one sequence spans the shard, and must hold no other's NaN.
     passes = torch.ones(1, dtype=torch.bool, device=x.device) if numbers is None else (numbers.diff() == 0).all(1)
@@ -216,8 +217,8 @@ def causal_conv(
         if numbers is None or not relay.earlier:
             return seqmix.causal_conv(tokens, weight, bias, **own)
         # A state has one number, and the tokens before this shard may have several. So they go in front of it.
-        tokens, own = torch.cat([own["initial_state"].to(x.dtype), tokens], 1), own | {"initial_state": None}
-        return seqmix.causal_conv(tokens, weight, bias, **own | {"seq_idx": numbers})[:, kept:]
+        tokens, own["seq_idx"] = torch.cat([own.pop("initial_state").to(x.dtype), tokens], 1), numbers
+        return seqmix.causal_conv(tokens, weight, bias, **own)[:, kept:]
 
     return relay.run(operator, x, halo, advance)
 

@@ -41,8 +41,8 @@ def accept(base: Any) -> None:
     @functools.wraps(load)
     def load_and_enable(kind: Any, *args: Any, **kwargs: Any) -> Any:
         loaded = load(kind, *args, **kwargs)
-        model = loaded[0] if isinstance(loaded, tuple) else loaded
-        if vars(model).pop(_WANTED, False):
+        model: Any = loaded[0] if isinstance(loaded, tuple) else loaded
+        if model.__dict__.pop(_WANTED, False):
             seqmix.hf.enable(model)
         return loaded
 

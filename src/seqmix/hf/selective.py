@@ -140,16 +140,14 @@ def _selection(module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor |
     return F.linear(dt, module.dt_proj.weight), B, C, module.dt_proj.bias
 
 
-def _on_cache(
-    module: Any, cache: Any, state: Tensor | None, given: dict[str, Tensor], options: dict[str, Any]
-) -> Tensor:
+def _on_cache(module: Any, cache: Any, state: Tensor | None, given: dict[str, Any], options: dict[str, Any]) -> Tensor:
     """To take back rejected drafts, a cache may ask for the states before each of the last few tokens too."""
     length, outputs, states = given["x"].shape[1], [], []
     kept = cache.get_recurrent_states_to_keep(module.layer_idx) if hasattr(cache, "get_recurrent_states_to_keep") else 0
     ends = range(max(length - kept, 1), length + 1) if kept else [length]
     state = None if state is None else state.flatten(1, -2).clone()
     for start, end in zip([0, *ends], ends):
-        own = {name: y[:, start:end] for name, y in given.items()}
+        own: dict[str, Any] = {name: y[:, start:end] for name, y in given.items()}
         if start and "seq_idx" in given and state is not None:
             state = state.masked_fill((given["seq_idx"][:, start] != given["seq_idx"][:, start - 1])[:, None, None], 0)
         out, state = seqmix.selective_scan(**own, **options, initial_state=state, return_state=True)

@@ -33,9 +33,9 @@ def run(
     given = {name: x for name, x in leaves.items() if isinstance(x, Tensor)}
     sharded = {name: x for name, x in given.items() if isinstance(x, DTensor)}
     mesh = next(iter(sharded.values())).device_mesh
-    for name, x in sharded.items():
-        if x.device_mesh != mesh:
-            raise ValueError(f"{name} must be on {mesh} like the other DTensors, got {x.device_mesh}")
+    for name, own in sharded.items():
+        if own.device_mesh != mesh:
+            raise ValueError(f"{name} must be on {mesh} like the other DTensors, got {own.device_mesh}")
     ways = [_sharding_on(axis, sharded, shardings) for axis in range(mesh.ndim)]
     ways = [way if results[0] in way else {} for way in ways]
     local = dict(leaves)
@@ -46,7 +46,7 @@ def run(
             None if a is None or (x.shape[a] == 1 and p.is_replicate()) else a for a, p in zip(axes, whole.placements)
         ]
         for axis in axes:
-            ranks = math.prod([mesh.size(i) for i, own in enumerate(axes) if own == axis])
+            ranks = math.prod([mesh.size(i) for i, other in enumerate(axes) if other == axis])
             if axis is not None and x.shape[axis] % ranks:
                 raise ValueError(
                     f"{name} must divide evenly among {ranks} ranks along axis {axis}, got {list(x.shape)}"

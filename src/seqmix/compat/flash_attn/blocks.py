@@ -36,7 +36,7 @@ def _flash_attn_varlen_forward(
         raise ValueError("leftpad_k must be None in flash-attn's private functions, got a tensor")
     options = _options(dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
     with torch.no_grad():
-        places = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "seqused_k": seqused_k}
+        places: dict[str, Any] = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "seqused_k": seqused_k}
         return _results(*attend(q, k, v, options, **places, pages=block_table))
 
 

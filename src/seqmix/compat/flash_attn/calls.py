@@ -43,7 +43,7 @@ def with_latent(q: Tensor, k: Tensor, v: Tensor, qv: Tensor) -> tuple[Tensor, Te
 def _lie_side_by_side(first: Tensor, second: Tensor) -> bool:
     alike = first.stride() == second.stride() and first.stride(-1) == 1 and first.dtype == second.dtype
     one_storage = first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
-    return alike and one_storage and second.storage_offset() == first.storage_offset() + first.shape[-1]
+    return alike and one_storage and bool(second.storage_offset() == first.storage_offset() + first.shape[-1])
 
 
 def attend(
@@ -77,7 +77,7 @@ def attend(
             _Side("q", q, cu_seqlens_q, seqused_q),
             _Side("k", k[None] if packed_keys else k, cu_seqlens_k, seqused_k),
         )
-        out, lse = _in_ranges(q, *(x.flatten(0, -3)[None] for x in (k, v)), options, queries, keys, chunk)
+        out, lse = _in_ranges(q, k.flatten(0, -3)[None], v.flatten(0, -3)[None], options, queries, keys, chunk)
     return out.view(*shape[:-1], -1), lse if cu_seqlens_q is None else lse.squeeze(0)
 
 
@@ -136,8 +136,7 @@ def _in_ranges(
         first, end = torch.maximum(first, place // chunk * chunk), torch.minimum(end, (place // chunk + 1) * chunk)
     is_real = (number >= 0) & (number < count)
     ranges = (torch.stack([first, end], 1) + keys.bounds[own, None]) * is_real[:, None]
+    unmasked = {name: x for name, x in options.items() if name not in ("window", "causal")}
     row = q.flatten(0, 1).where(is_real[:, None, None], 0)[None]
-    out, lse = seqmix.attention(
-        row, k, v, **options | {"window": None, "causal": False}, key_ranges=ranges[None], return_lse=True
-    )
+    out, lse = seqmix.attention(row, k, v, **unmasked, key_ranges=ranges[None], return_lse=True)
     return out.where(queries.valid & keys.valid, torch.nan), lse[0].unflatten(1, q.shape[:2]).transpose(0, 1)

@@ -109,7 +109,8 @@ class Block(nn.Module):
         super().__init__()
         self.fused_add_norm, self.residual_in_fp32 = fused_add_norm, residual_in_fp32
         self.norm, self.mixer = norm_cls(dim), mixer_cls(dim)
-        self.norm2, self.mlp = (None, None) if mlp_cls is nn.Identity else (norm_cls(dim), mlp_cls(dim))
+        self.norm2: Any = None if mlp_cls is nn.Identity else norm_cls(dim)
+        self.mlp: Any = None if mlp_cls is nn.Identity else mlp_cls(dim)
 
     def forward(
         self, hidden_states: Tensor, residual: Tensor | None = None, inference_params: InferenceParams | None = None,

@@ -88,8 +88,8 @@ class MixerModel(nn.Module):
         shared = d_model, d_intermediate, ssm_cfg, attn_layer_idx, attn_cfg, norm_epsilon, rms_norm, residual_in_fp32
         self.layers = nn.ModuleList([create_block(*shared, fused_add_norm, i, **made) for i in range(n_layer)])
         self.norm_f = (RMSNorm if rms_norm else nn.LayerNorm)(d_model, eps=norm_epsilon, **made)
-        options = {"n_layer": n_layer, "n_residuals_per_layer": 2 if d_intermediate else 1} | (initializer_cfg or {})
-        self.apply(partial(_init_weights, **options))
+        options: dict[str, Any] = {"n_residuals_per_layer": 2 if d_intermediate else 1} | (initializer_cfg or {})
+        self.apply(partial(_init_weights, n_layer=n_layer, **options))
 
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int, dtype: Any = None, **more: Any

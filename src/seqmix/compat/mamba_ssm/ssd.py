@@ -182,7 +182,7 @@ def selective_state_update(
     B, C = ((y if y.dim() == 3 else y[:, None])[:, None] for y in (B, C))
     options: dict[str, Any] = {"slots": state_batch_indices, "dt_softplus": dt_softplus}
     if state.dim() == 3 or any([dt.stride(2), *A.stride()[1:], 0 if dt_bias is None else dt_bias.stride(1)]):
-        own_x, dt, z = (y if y is None else y.flatten(1)[:, None] for y in (x, dt, z))
+        own_x, dt, z = x.flatten(1)[:, None], dt.flatten(1)[:, None], z if z is None else z.flatten(1)[:, None]
         D, dt_bias = (y if y is None else y.flatten() for y in (D, dt_bias))
         pool, A = state.view(len(state), -1, state.shape[-1]), A.flatten(0, -2)
         out = seqmix.selective_scan_step(own_x, dt, A, B, C, D, z, state=pool, dt_bias=dt_bias, **options)

@@ -80,7 +80,7 @@ class Finder:
         spec = self.real_spec(name, path)
         is_known = name in self.around or name == package or name in _of_seqmix("catalog").MODULES
         if is_known and spec is not None and not _is_absent(spec):
-            spec.loader = _Wrapped(spec.loader, self.around.get(name, _then_swap))
+            spec.loader = _Wrapped(spec.loader, self.around.get(name, _then_swap))  # type: ignore[assignment]
             return spec
         if not is_known or name in self.around:
             return None
