@@ -90,6 +90,20 @@ def test_latent_decoding(make, joined):
     assert torch.equal(torch.cat([v_cache, k_cache], 3)[:, :7], rows)
 
 
+def test_the_other_private_functions(make):
+    *leaves, d_out = make.normal(4, 9, 2, 8)
+    bounds, leaves = torch.tensor([0, 4, 9]), [x.requires_grad_() for x in leaves]
+    want = oracle.attention(*(x[None] for x in leaves), causal=True, cu_seqlens=bounds)[0]
+    d_want, found = torch.autograd.grad(want, leaves, d_out), torch.empty(3, 9, 2, 8, dtype=make.dtype).unbind()
+    out, lse, *_ = flash_attn_3._flash_attn_forward(*leaves, cu_seqlens_q=bounds, cu_seqlens_k=bounds, causal=True)
+    flash_attn_3._flash_attn_backward(
+        d_out, *leaves, out, lse, bounds, bounds, None, None, 5, 5, *found, is_causal=True
+    )
+    assert_close((out, *found), (want, *d_want))
+    options = bounds, bounds, None, 5, 5, 0.0, 8**-0.5, False, True, -1, -1, 0.0, False, None, None
+    assert_close(blocks.varlen_bwd(d_out, *leaves, out, lse, None, None, None, *options)[:3], d_want)
+
+
 def test_what_is_lacking_is_refused_by_name(make):
     q = make.normal(1, 3, 1, 8)
     for function, name in ((flash_attn_3.flash_attn_func, "k_descale"), (flash_attn_4.flash_attn_func, "score_mod")):

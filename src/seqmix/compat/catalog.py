@@ -28,14 +28,15 @@ _ROTARY = (
 )
 _SELECTIVE = "mamba_ssm: selective_scan_fn mamba_inner_fn"
 _FOLDERS = """flash_attn.layers flash_attn.losses flash_attn.ops flash_attn.ops.triton accelerated_scan mamba_ssm.models
-    mamba_ssm.modules mamba_ssm.ops mamba_ssm.ops.triton mamba_ssm.utils"""
+    mamba_ssm.modules mamba_ssm.ops mamba_ssm.ops.triton mamba_ssm.utils flash_attn.utils flash_attn_3"""
 
 # For each module, "a module of seqmix.compat: names", or without the names all that it exports. A name may be
 # "theirs=ours".
 MODULES = {
     **dict.fromkeys(_FOLDERS.split(), ""),
     "flash_attn": "flash_attn",
-    "flash_attn_interface": "flash_attn_3",
+    "flash_attn_2_cuda": "flash_attn.blocks: varlen_bwd",
+    **dict.fromkeys(("flash_attn_interface", "flash_attn_3.flash_attn_interface"), "flash_attn_3"),
     **dict.fromkeys(("flash_attn.cute", "flash_attn.cute.interface"), "flash_attn_4"),
     "flash_attn.flash_attn_interface": "flash_attn; flash_attn.blocks",
     "flash_attn.flash_blocksparse_attn_interface": (
@@ -48,6 +49,7 @@ MODULES = {
     "flash_attn.ops.rms_norm": "residual_norms: rms_norm dropout_add_rms_norm RMSNorm",
     "flash_attn.ops.triton.cross_entropy": "flash_attn.small: cross_entropy_loss",
     "flash_attn.ops.triton.layer_norm": _FUSED_NORMS,
+    "flash_attn.utils.distributed": "flash_attn.small: all_gather",
     "flash_attn.ops.triton.rotary": "rotary: apply_rotary",
     "flash_attn.layers.rotary": f"rotary: {_ROTARY} apply_rotary_emb_func=apply_rotary_emb",
     "causal_conv1d": "causal_conv1d",

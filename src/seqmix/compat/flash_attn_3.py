@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 import seqmix
+from seqmix.compat.flash_attn.blocks import block_backward
 from seqmix.compat.flash_attn.calls import attend, refuse, with_latent
 from seqmix.compat.flash_attn.functions import cached_lengths, score_options, unpacked, with_rotary
 from seqmix.runtime import checks, sequences
 
 __all__ = [
+    "_flash_attn_backward",
+    "_flash_attn_forward",
     "flash_attn_func",
     "flash_attn_qkvpacked_func",
     "flash_attn_varlen_func",
@@ -112,3 +115,45 @@ def flash_attn_with_kvcache(
 
 def get_scheduler_metadata(*args: Any, **kwargs: Any) -> None:
     """seqmix schedules on the device, within each call."""
+
+
+def _flash_attn_forward(
+    q: Tensor, k: Tensor, v: Tensor, k_new: Tensor | None = None, v_new: Tensor | None = None, qv: Tensor | None = None,
+    out_: Tensor | None = None, cu_seqlens_q: Tensor | None = None, cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None, seqused_q: Tensor | None = None, seqused_k: Tensor | None = None,
+    max_seqlen_q: int | None = None, max_seqlen_k: int | None = None, page_table: Tensor | None = None,
+    kv_batch_idx: Tensor | None = None, leftpad_k: Tensor | None = None, rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None, seqlens_rotary: Tensor | None = None, q_descale: None = None,
+    k_descale: None = None, v_descale: None = None, softmax_scale: float | None = None, causal: bool = False,
+    window_size_left: int = -1, window_size_right: int = -1, attention_chunk: int = 0, softcap: float = 0.0,
+    rotary_interleaved: bool = True, scheduler_metadata: Any = None, num_splits: int = 1, pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """(output, log-sum-exp, nothing, nothing). What only `flash_attn_with_kvcache` passes is refused here."""
+    refuse(k_new=k_new, v_new=v_new, kv_batch_idx=kv_batch_idx, leftpad_k=leftpad_k, rotary_cos=rotary_cos)
+    refuse(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    options = score_options(softmax_scale, (window_size_left, window_size_right), softcap) | {"causal": causal}
+    with torch.no_grad():
+        out, lse = attend(
+            *((q, k, v) if qv is None else with_latent(q, k, v, qv)), options, cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k, seqused_q=seqused_q, seqused_k=seqused_k, pages=page_table,
+            chunk=attention_chunk,
+        )  # fmt: skip
+        return out if out_ is None else out_.copy_(out), lse, lse.new_empty(0), lse.new_empty(0)
+
+
+def _flash_attn_backward(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax_lse: Tensor, cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None, sequed_q: Tensor | None = None, sequed_k: Tensor | None = None,
+    max_seqlen_q: int | None = None, max_seqlen_k: int | None = None, dq: Tensor | None = None,
+    dk: Tensor | None = None, dv: Tensor | None = None, softmax_scale: float | None = None, is_causal: bool = False,
+    window_size_left: int = -1, window_size_right: int = -1, softcap: float = 0.0, deterministic: bool = False,
+    sm_margin: int = 0,
+) -> Tensor:  # fmt: skip
+    """Fills dq, dk and dv. `sequed` is FlashAttention's spelling."""
+    options = score_options(softmax_scale, (window_size_left, window_size_right), softcap)
+    return block_backward(
+        dout, (q, k, v), out, softmax_lse, (dq, dk, dv), options | {"causal": is_causal,
+        "deterministic": deterministic}, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqused_q=sequed_q,
+        seqused_k=sequed_k,
+    )  # fmt: skip

@@ -24,7 +24,7 @@ _ONLY_ON_A_CPU = {"l2norm", "rms_norm", "rotary_embedding", "fused_kda_gate"}
 _PLAIN_MODULES = "residual_norms", "rotary", "flash_attn.small", "fla.portable"
 # These hold no kernel, or are what a package's own functions are built on.
 _KEPT_MODULES = "references", "flash_attn.blocks", "flash_attn.padding", "mamba_ssm.models", "mamba_ssm.generation"
-_KEPT_NAMES = {"build_cp_context", "convert_blockmask", "get_scheduler_metadata"}
+_KEPT_NAMES = {"all_gather", "build_cp_context", "convert_blockmask", "get_scheduler_metadata"}
 _OLDEST_FLA = 0, 2  # earlier ones put the heads before the time
 _log = logging.getLogger("seqmix.compat")
 
@@ -60,7 +60,7 @@ def _pairs(package: str) -> list[tuple[Function, Function, bool]]:
     for place, functions in wanted.items():
         for name, ours in functions.items():
             theirs, home = vars(sys.modules[place]).get(name), ours.__module__.removeprefix("seqmix.compat.")
-            is_kept = name in _KEPT_NAMES or home in _KEPT_MODULES or theirs is ours
+            is_kept = name in _KEPT_NAMES or name.startswith("_") or home in _KEPT_MODULES or theirs is ours
             if inspect.isfunction(ours) and callable(theirs) and not is_kept:
                 found.append((theirs, ours, name in _ONLY_ON_A_CPU or home in _PLAIN_MODULES))
     return found

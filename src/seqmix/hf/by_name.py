@@ -6,17 +6,21 @@ import importlib.util
 from typing import Any
 
 import seqmix
+from seqmix.runtime import private
 
 _NAME, _WANTED = "seqmix", "_seqmix_wanted"
+_OLDEST = 5, 17
 
 
 def accept_in_transformers() -> None:
-    if importlib.util.find_spec("transformers") is not None:
-        accept(importlib.import_module("transformers.modeling_utils").PreTrainedModel)
+    if importlib.util.find_spec("transformers") is None:
+        return
+    if private.version_of(importlib.import_module("transformers").__version__) >= _OLDEST:
+        _accept(importlib.import_module("transformers.modeling_utils").PreTrainedModel)
 
 
 @functools.cache
-def accept(base: Any) -> None:
+def _accept(base: Any) -> None:
     """`base` is transformers' `PreTrainedModel`."""
     choose, finish, load = base.get_correct_attn_implementation, base.post_init, base.from_pretrained.__func__
 

@@ -33,3 +33,9 @@ def main():
         found = out, *torch.autograd.grad(out, inputs, d_out[:, own])
         errors = {name: compare.error(x, y[:, own]) for name, x, y in zip(("out", "d_q", "d_k", "d_v"), found, wanted)}
         assert not compare.misses(errors, torch.bfloat16), (function, errors)
+
+    from flash_attn.utils.distributed import all_gather
+
+    own = torch.full((1, 2), float(rank), requires_grad=True)
+    (whole := all_gather(own, None)).sum().backward()
+    assert (whole.tolist(), own.grad.tolist()) == ([[0, 0], [1, 1]], [[2, 2]])

@@ -47,7 +47,7 @@ def _flash_attn_backward(
     rng_state: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     options = _options(dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
-    return _backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), options | {"deterministic": deterministic})
+    return block_backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), options | {"deterministic": deterministic})
 
 
 def _flash_attn_varlen_backward(
@@ -59,16 +59,31 @@ def _flash_attn_varlen_backward(
 ) -> Tensor:  # fmt: skip
     options = _options(dropout_p, softmax_scale, causal, (window_size_left, window_size_right), softcap, alibi_slopes)
     places = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    return _backward(
+    return block_backward(
         dout, (q, k, v), out, softmax_lse, (dq, dk, dv), options | {"deterministic": deterministic}, **places
     )
+
+
+def varlen_bwd(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, softmax_lse: Tensor, dq: Tensor | None,
+    dk: Tensor | None, dv: Tensor | None, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, alibi_slopes: Tensor | None,
+    max_seqlen_q: int, max_seqlen_k: int, dropout_p: float, softmax_scale: float, zero_tensors: bool, causal: bool,
+    window_size_left: int, window_size_right: int, softcap: float, deterministic: bool, generator: Any, rng_state: Any,
+) -> list[Tensor]:  # fmt: skip
+    """The compiled module's form, without which Transformer Engine leaves flash-attn unused."""
+    dq, dk, dv = (torch.empty_like(x) if given is None else given for x, given in ((q, dq), (k, dk), (v, dv)))
+    row_sums = _flash_attn_varlen_backward(
+        dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p,
+        softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes, deterministic,
+    )  # fmt: skip
+    return [dq, dk, dv, row_sums]
 
 
 def _results(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return out, marked(lse), out.new_empty(0), out.new_zeros(2, dtype=torch.int64)
 
 
-def _backward(
+def block_backward(
     d_out: Tensor, inputs: tuple[Tensor, ...], out: Tensor, whole_lse: Tensor, targets: tuple[Tensor | None, ...],
     options: dict[str, Any], **places: Any,
 ) -> Tensor:  # fmt: skip

@@ -1,4 +1,4 @@
-"""flash-attn's activations and cross entropy, in plain PyTorch."""
+"""flash-attn's activations, cross entropy and all-gather, in plain PyTorch."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seqmix.distributed.collectives import gather
 from seqmix.runtime.precision import wide
 
 
@@ -23,6 +24,12 @@ def bias_gelu_impl(input: Tensor, bias: Tensor) -> Tensor:
 
 def sqrelu_fwd(x: Tensor) -> Tensor:
     return F.relu(x).square()
+
+
+def all_gather(input_: Tensor, process_group: Any) -> Tensor:
+    """Along the first axis. Its gradient is summed over the ranks."""
+    group: Any = torch.distributed.group.WORLD if process_group is None else process_group
+    return gather(input_, group.size(), group.group_name).flatten(0, 1)
 
 
 def cross_entropy_loss(

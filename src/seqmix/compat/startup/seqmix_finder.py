@@ -26,6 +26,8 @@ DISTRIBUTIONS = {
     "fla": ("flash-linear-attention", "0.6.2"),
 }
 PACKAGES = tuple(name for name in DISTRIBUTIONS if "." not in name)
+# Packages that come with another, and so stand in only beside it.
+_COMPANIONS = {"flash_attn_2_cuda": "flash_attn", "flash_attn_3": "flash_attn_interface"}
 Run = Callable[[ModuleType], None]
 _importing: list[str] = []
 
@@ -56,7 +58,10 @@ class Finder:
         }
 
     def serves(self, package: str) -> bool:
-        return package in PACKAGES and package not in (*self.hidden, *os.environ.get(WITHOUT, "").split(","))
+        if package in _COMPANIONS:
+            return self.stands_in_for(_COMPANIONS[package])
+        is_wanted = package in PACKAGES and package not in (*self.hidden, *os.environ.get(WITHOUT, "").split(","))
+        return is_wanted and _has_seqmix()
 
     def real_spec(self, name: str, path: Any = None) -> ModuleSpec | None:
         """What Python would find without this hook."""
@@ -121,6 +126,11 @@ class Finder:
         finally:
             self.hidden.remove("flash_attn")
             sys.modules.update(imported)
+
+
+def _has_seqmix() -> bool:
+    """A program may start the interpreter of another environment."""
+    return "seqmix" in sys.modules or importlib.util.find_spec("seqmix") is not None
 
 
 def _is_absent(spec: ModuleSpec | None) -> bool:
@@ -201,4 +211,5 @@ def _then_swap(run: Run, module: ModuleType) -> None:
 def _then_accept_name(run: Run, module: ModuleType) -> None:
     """So that a config may ask for `attn_implementation="seqmix"`."""
     run(module)
-    importlib.import_module("seqmix.hf.by_name").accept(module.PreTrainedModel)
+    if _has_seqmix():
+        importlib.import_module("seqmix.hf.by_name").accept_in_transformers()

@@ -7,8 +7,7 @@ import sys
 
 
 def _start() -> None:
-    if importlib.util.find_spec("seqmix") is not None:  # a program may start an interpreter of another environment
-        importlib.import_module("seqmix_finder").activate()
+    importlib.import_module("seqmix_finder").activate()
     # This module hides any other of its name, which must still run.
     here = os.path.dirname(os.path.realpath(__file__))
     later = [os.path.realpath(entry) for entry in sys.path]

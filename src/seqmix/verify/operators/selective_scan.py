@@ -72,6 +72,7 @@ def _compiled(chip: str, everything: bool) -> Iterator[tuple[str, Case]]:
     half = Maker(torch.bfloat16)
     yield "split, with time last", case(half, (1, 1024, 64), state=True, restarts=[9], time_last=True)
     yield "packed", case(half, (1, 64, 64), 256, groups=2, fused=False, bounds=[0, 1, 64], deterministic=True)
+    yield "a group for each channel", case(half, (1, 1, 4), groups=4, recompute=True)
     yield "prefill", steps.with_every_index(steps.as_step(case(half, (1, 64, 64), 1, state=True)))
     yield "step", steps.as_step(case(half, (2, 1, 64), state=True))
 
