@@ -11,19 +11,22 @@ import seqmix
 from seqmix.cli import app
 
 STORED = Path(__file__).parent / "stored"
+LAYERS = {"0.1.0": ["Attention", "DeltaNet", "GatedDeltaNet", "KimiDeltaAttention", "RGLRU"]}
+LAYERS["0.2.0"] = [*LAYERS["0.1.0"], "Mamba2"]
 
 
-@pytest.mark.parametrize("name", ["Attention", "DeltaNet", "GatedDeltaNet", "KimiDeltaAttention", "RGLRU"])
-def test_a_state_dict_loads_and_gives_its_outputs(name):
-    stored = torch.load(STORED / "layers-0.1.0.pt")
+@pytest.mark.parametrize(("release", "name"), [(release, name) for release in LAYERS for name in LAYERS[release]])
+def test_a_state_dict_loads_and_gives_its_outputs(release, name):
+    stored = torch.load(STORED / f"layers-{release}.pt")
     own = stored["layers"][name]
     layer = getattr(seqmix.nn, name)(8, 2, **own["options"])
     layer.load_state_dict(own["state_dict"])
     torch.testing.assert_close(layer(stored["x"]), own["out"])
 
 
-def test_a_report_loads_whole(tmp_path):
-    old, new = STORED / "report-0.1.0.json", tmp_path / "report.json"
+@pytest.mark.parametrize("release", LAYERS)
+def test_a_report_loads_whole(release, tmp_path):
+    old, new = STORED / f"report-{release}.json", tmp_path / "report.json"
     result = CliRunner().invoke(app, ["bench", "--load", str(old), "--json", str(new), "--plot", str(tmp_path)])
     assert result.exit_code == 0, result.output
     assert "scan-short" in result.output and (tmp_path / "peers.png").exists()
