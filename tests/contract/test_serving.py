@@ -45,7 +45,7 @@ def test_packed_drafts_keep_a_state_per_token(target, kind):
 @pytest.mark.parametrize("strided", [False, True])
 def test_out_takes_the_output(target, kind, strided):
     served = Served(target, kind, SHORT)
-    like = served.case["x" if kind == "conv" else "v"]
+    like = served.case["x" if kind in ("conv", "selective") else "v"]
     out = like.new_empty(*like.shape[:-1], like.shape[-1] + strided)[..., : like.shape[-1]]
     version = out._version
     assert served.step(out=out) is out

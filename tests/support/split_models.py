@@ -87,7 +87,9 @@ def check_wrapped(device, *model_types):
             layer.compile(backend="aot_eager", fullgraph=True)
         for module in (*layers_of(split), split):
             fully_shard(module, mesh=mesh)
-        check(whole, split, batch, averaged=True)
+        # transformers' hub kernels set a global in each layer, so a stock model needs this too.
+        with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+            check(whole, split, batch, averaged=True)
 
 
 def check_refusals(device):

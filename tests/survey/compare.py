@@ -12,6 +12,7 @@ import sys
 import warnings
 from dataclasses import dataclass, field
 from functools import partial
+from unittest import mock
 
 import torch
 import transformers
@@ -75,6 +76,11 @@ def _padding_first(module, args):
     return q, k, counts, *rest
 
 
+def _stable_topk(x, k, dim=-1, largest=True, sorted=True):
+    """PyTorch's breaks ties in no set order. A padding token's embedding is zero, so all its scores tie."""
+    return torch.return_types.topk([y.narrow(dim, 0, k) for y in x.sort(dim=dim, descending=largest, stable=True)])
+
+
 @dataclass
 class Outcome:
     report: hf.Report
@@ -96,7 +102,10 @@ class Comparison:
                 module.register_forward_pre_hook(_padding_first)
 
     def run(self):
-        with warnings.catch_warnings(record=True) as self.caught:
+        with (
+            warnings.catch_warnings(record=True) as self.caught,
+            mock.patch.object(torch.Tensor, "topk", _stable_topk),
+        ):
             warnings.simplefilter("always")
             self.check("plain", self.logits, {"input_ids": tokens(2, LENGTH)})
             for where in ("left", "right", "holes"):

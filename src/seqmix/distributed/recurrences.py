@@ -171,8 +171,10 @@ def selective_scan(
     added = seqmix.selective_scan(**mapping)[1]
     steps = mamba_dt(dt.to(added.dtype), options.get("dt_bias"), options.get("dt_softplus"), None)
     # F counts only where one sequence spans the shard, and must hold no other's NaN.
+    if relay.passing is not None:
+        steps = steps.where(relay.passing[1] > relay.passing[0], 0)
     passes = torch.ones(1, dtype=torch.bool, device=x.device) if numbers is None else (numbers.diff() == 0).all(1)
-    passes = (passes if relay.passing is None else passes & (relay.passing[1] > relay.passing[0]))[:, None, None]
+    passes = passes[:, None, None]
     factor = (steps.where(passes, 0).sum(1)[..., None] * A).exp().where(passes, 0).to(added.dtype)
     return relay.run(operator, x, torch.stack([added, factor]), _advance_elementwise)
 

@@ -27,6 +27,10 @@ def takes_tokens(module: nn.Module) -> bool:
     return hasattr(type(module), "_supports_sdpa") and "input_ids" in inspect.signature(type(module).forward).parameters
 
 
+def _takes_positions(module: nn.Module) -> bool:
+    return takes_tokens(module) and "position_ids" in inspect.signature(type(module).forward).parameters
+
+
 def _text_modules(module: nn.Module, name: str = "") -> dict[nn.Module, str]:
     if hasattr(type(module), "_supports_sdpa") and not takes_tokens(module):
         return {}
@@ -44,6 +48,8 @@ def check(model: Any, parts: list[Part], group: Any) -> list[Part]:
     reasons += [(name, module, why) for module, name in text.items() if (why := _why_not_module(module))]
     if not own or getattr(model.config, "is_encoder_decoder", False):
         reasons.append(("", model, "it is not a model of one run of tokens"))
+    if any(part.job == routes.ATTENTION for part in own) and not any(map(_takes_positions, text)):
+        reasons.append(("", model, "it takes no position_ids, and so counts positions from its own first token"))
     for name, module, why in reasons[:1]:
         place = f"{name} ({type(module).__name__})" if name else type(module).__name__
         raise ValueError(f"group must be None for this model, got one: {place} cannot be split across ranks, as {why}")

@@ -47,10 +47,12 @@ def choose(gpu: hardware.Gpu, p: Queries, backward: bool) -> Config:
     row_bytes = max(first, values) * itemsize
     rows = min(power_of_two(p.group, 16), 32 if itemsize == 2 and gpu.roomy else 16)
     inner = min(max((2**14 if backward or not gpu.roomy else 2**15) // row_bytes, 16), 64)
+    # The tensor cores' float32 products keep each operand twice, which the widest heads' backward has no room for.
+    precision = hardware.fp32_products(gpu) if itemsize == 4 and not (backward and row_bytes > 1024) else "ieee"
     return Config(
         key_size=key_size, value_size=value_size, first_part=first, second_part=second, values=values,
         shared=p.values_lie_in_keys, quantized=p.keys.dtype == FP8, has_fp8=gpu.arch >= 89, group=p.group, rows=rows,
-        inner=inner, precision=hardware.fp32_products(gpu) if itemsize == 4 else "ieee",
+        inner=inner, precision=precision,
         warps=8 if backward and row_bytes > 512 else 4, stages=3 if gpu.roomy and itemsize == 2 else 1,
     )  # fmt: skip
 
