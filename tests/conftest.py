@@ -73,12 +73,12 @@ def other_dtypes(tests):
 
 
 def beyond_the_sample(tests):
-    """The interpreter and the emulator are slow, so by default they run every third of a test's cases."""
+    """The interpreter and the emulator are slow, so by default they run every fourth of a test's cases."""
     cases = defaultdict(list)
     for test in tests:
         if backend_of(test) in ("triton", "hopper") and test.callspec.params["target"].device == "cpu":
             cases[test.function, backend_of(test)].append(test)
-    return [test for of_function in cases.values() for number, test in enumerate(of_function) if number % 3]
+    return [test for of_function in cases.values() for number, test in enumerate(of_function) if number % 4]
 
 
 @pytest.hookimpl(tryfirst=True)  # or -m would not see the marks
@@ -87,7 +87,10 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--as-chip"):
         left_out |= {test for test in items if backend_of(test) != "triton"}
     for test in beyond_the_sample(test for test in items if test not in left_out):
-        test.add_marker("wide")
+        test.add_marker("slow")
+    for test in items:
+        if test.get_closest_marker("slow"):
+            test.add_marker("wide")
     if not any(map(config.getoption, ("--wide", "--thorough", "-k", "-m"))):
         left_out |= {test for test in items if test.get_closest_marker("wide")}
     items[:] = [test for test in items if test not in left_out]

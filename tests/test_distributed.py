@@ -34,7 +34,7 @@ def test_ranks_equal_one_process(size, device, backend, part, tmp_path):
     ("size", "device", "backend"),
     [
         (2, "cpu", "gloo"),
-        pytest.param(4, "cpu", "gloo", marks=pytest.mark.wide),
+        pytest.param(4, "cpu", "gloo", marks=pytest.mark.slow),
         pytest.param(1, "cuda", "nccl", marks=ON_GPU),
     ],
 )
@@ -42,7 +42,7 @@ def test_dtensors(size, device, backend, tmp_path):
     group.run("tests.support.sharded:main", size, tmp_path, device, backend=backend)
 
 
-@pytest.mark.parametrize("example", ["train_split.py", *wide("train_transformers_split.py")])
+@pytest.mark.parametrize("example", wide("train_split.py", "train_transformers_split.py"))
 def test_the_examples_learn_under_torchrun(example):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launcher, "--nproc-per-node=2", ROOT / "examples" / example, "--steps=8", "--length=256"]

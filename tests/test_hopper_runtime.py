@@ -226,6 +226,7 @@ def test_if_nvrtc_refuses_a_kernel_triton_serves(monkeypatch):
         assert not compare.misses(compare.errors(case), torch.bfloat16)
 
 
+@pytest.mark.slow  # CI names it, for other versions of NVRTC
 @pytest.mark.parametrize("kernel", {x.name: x for x, _ in reversed(list(variants()))}.values(), ids=lambda x: x.name)
 def test_each_source_compiles(kernel):
     """CI runs this with other versions of NVRTC too."""

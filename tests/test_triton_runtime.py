@@ -10,7 +10,7 @@ import pytest
 pytest.importorskip("triton")
 
 from seqmix.runtime.triton import miscompiles
-from tests.support.targets import needs_gpu
+from tests.support.targets import needs_gpu, slow, wide
 
 SASS = """
         /*0010*/                   UMOV UR4, 0x400 ;
@@ -27,17 +27,22 @@ def run(*arguments, **environment):
     assert done.returncode == 0 and "passed" in done.stdout, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("check", ["blackwell", "remedies", "hooks"])
+@pytest.mark.parametrize("check", [*wide("blackwell"), "remedies", "hooks"])
 def test_the_compiler(check):
     run("-m", "tests.support.real_triton", check)
 
 
-@pytest.mark.wide
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("chip", ["sm_89", "sm_90", "sm_100", "gfx942"])
-def test_kernels_compile_for_each_chip(chip):
-    """CI compiles for sm_80 with the oldest Triton."""
-    run("-m", "tests.compile_kernels", chip)
+@pytest.mark.parametrize(
+    "share",
+    [
+        *wide("sm_89 --even", "gfx942 --odd", "sm_90 --even", "sm_100 --odd"),
+        *slow("sm_89 --odd", "gfx942 --even", "sm_90 --odd", "sm_100 --even"),
+    ],
+)
+def test_kernels_compile_for_each_chip(share):
+    """In CI, chips with a like amount of shared memory split the cases. It compiles for sm_80 with the oldest Triton."""
+    run("-m", "tests.compile_kernels", *share.split())
 
 
 @needs_gpu

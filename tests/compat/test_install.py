@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import group
+from tests.support.targets import wide
 
 PROGRAMS = Path(__file__).parent / "programs"
 # scripts/test puts fla and other users of these packages here. In the environment itself, transformers' models would
@@ -107,7 +108,7 @@ print(fla.__version__)
 
 
 @pytest.mark.skipif(not (PEERS / "fla").exists(), reason="needs fla")
-@pytest.mark.parametrize("order", ["early", "late"])
+@pytest.mark.parametrize("order", ["early", *wide("late")])
 def test_flas_own_models_train_on_a_cpu(order):
     result = python(PROGRAMS / "with_fla.py", order, path=PEERS, CUDA_VISIBLE_DEVICES="")
     assert "the installed package stays" in result.stdout

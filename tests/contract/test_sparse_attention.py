@@ -73,8 +73,8 @@ def test_matches_the_definition(target, family, route):
     target.check(target.make.sparse_attention(**FAMILIES[family]))
 
 
-@over([target for target in MAIN if target.dtype == torch.float32])
-def test_float32_at_the_widest_heads(target):
+@over(MAIN)
+def test_the_widest_heads(target):
     target.check(target.make.sparse_attention(1, (3, 40), (2, 1), (576, 512), count=20))
 
 

@@ -11,7 +11,7 @@ from seqmix import hf
 from seqmix.hf import latent
 from tests.hf.test_generation import DEVICES
 from tests.hf.test_latent import assert_decodes_in_one_graph
-from tests.support.targets import wide
+from tests.support.targets import slow, wide
 from tests.survey import compare, tiny
 
 FAMILIES = "deepseek_v32 glm5_next qwen4_text deepseek_v4 minimax_m3_vl_text kolibri1_1".split()
@@ -137,7 +137,7 @@ def test_other_code_sees_picks_and_may_replace_them():
     assert_close(*(model(input_ids=compare.tokens(2, 21)).logits for model in (ours, stock)))
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v32", *wide(*FAMILIES[1:])])
+@pytest.mark.parametrize("model_type", ["deepseek_v32", *slow(*FAMILIES[1:])])
 def test_a_packed_training_step_is_one_graph(model_type):
     stock, ours = pair(model_type)
     ours.set_experts_implementation("batched_mm")

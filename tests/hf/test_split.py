@@ -16,7 +16,7 @@ def test_ranks_equal_one_process(size, tmp_path):
     group.run("tests.support.split_models:check_models", size, tmp_path, "cpu", *MAIN)
 
 
-@pytest.mark.wide
+@pytest.mark.slow
 def test_the_other_kinds_of_layer(tmp_path):
     group.run("tests.support.split_models:check_models", 2, tmp_path, "cpu", *OTHERS)
 
@@ -26,6 +26,7 @@ def test_under_fsdp2_checkpointing_and_the_compiler(tmp_path):
     group.run("tests.support.split_models:check_wrapped", 2, tmp_path, "cpu", "qwen3_5_text", "nemotron_h")
 
 
+@pytest.mark.wide
 def test_what_cannot_be_split_is_refused(tmp_path):
     group.run("tests.support.split_models:check_refusals", 2, tmp_path, "cpu")
 

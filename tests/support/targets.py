@@ -88,6 +88,11 @@ ALL = [
 ]
 
 
+def slow(*values):
+    """Values of a parameter that CI leaves out too."""
+    return [pytest.param(x, marks=pytest.mark.slow) for x in values]
+
+
 def wide(*values):
     """Values of a parameter that the default run leaves out."""
     return [pytest.param(x, marks=pytest.mark.wide) for x in values]
