@@ -41,7 +41,7 @@ def test_the_compiler(check):
     ],
 )
 def test_kernels_compile_for_each_chip(share):
-    """In CI, chips with a like amount of shared memory split the cases. It compiles for sm_80 with the oldest Triton."""
+    """In CI, chips with like amounts of shared memory split the cases, and sm_80 goes to the oldest Triton."""
     run("-m", "tests.compile_kernels", *share.split())
 
 
