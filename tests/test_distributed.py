@@ -20,7 +20,7 @@ CARDS = min(max(torch.cuda.device_count(), 1), 3)
     ("size", "device", "backend", "part"),
     [
         (2, "cpu", "gloo", None),
-        pytest.param(2, "cpu", "gloo", "compiled", marks=pytest.mark.wide),
+        pytest.param(2, "cpu", "gloo", "compiled", marks=pytest.mark.slow),
         pytest.param(3, "cpu", "gloo", None, marks=pytest.mark.wide),
         *(pytest.param(CARDS, "cuda", "nccl", part, marks=ON_GPU) for part in (*OPERATORS, "layers", "meta")),
         *(pytest.param(2, "cuda", "gloo", part, marks=ON_GPU) for part in OPERATORS),

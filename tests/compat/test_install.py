@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import group
-from tests.support.targets import wide
+from tests.support.targets import slow, wide
 
 PROGRAMS = Path(__file__).parent / "programs"
 # scripts/test puts fla and other users of these packages here. In the environment itself, transformers' models would
@@ -89,6 +89,7 @@ def test_xformers_takes_its_own_way():
 
 
 @pytest.mark.skipif(not (PEERS / "ring_flash_attn").exists(), reason="needs ring-flash-attn")
+@pytest.mark.wide
 def test_ring_flash_attn_gives_one_processs_gradients(tmp_path):
     group.run("tests.compat.programs.ring:main", 2, tmp_path, before=("-m", "seqmix", "run"), path=PEERS)
 
@@ -108,7 +109,7 @@ print(fla.__version__)
 
 
 @pytest.mark.skipif(not (PEERS / "fla").exists(), reason="needs fla")
-@pytest.mark.parametrize("order", ["early", *wide("late")])
+@pytest.mark.parametrize("order", [*wide("early"), *slow("late")])
 def test_flas_own_models_train_on_a_cpu(order):
     result = python(PROGRAMS / "with_fla.py", order, path=PEERS, CUDA_VISIBLE_DEVICES="")
     assert "the installed package stays" in result.stdout

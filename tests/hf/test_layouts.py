@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from seqmix import hf
+from tests.support.targets import wide
 from tests.survey import tiny
 from tests.survey.compare import differs, tokens
 
@@ -88,7 +89,7 @@ def test_a_tree_and_an_image_are_no_packing():
         assert not differs(*(model(ROW, **given).logits for model in pair("qwen3_5_text")))
 
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["plain", "compiled"])
+@pytest.mark.parametrize("compiled", [False, *wide(True)], ids=["plain", "compiled"])
 @pytest.mark.parametrize("model_type", HYBRIDS)
 def test_padding_never_enters_a_state(model_type, compiled):
     """A prefill that is padded in every way, a second piece, and single tokens of which some are padding too."""

@@ -16,7 +16,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from seqmix import hf
 from seqmix.hf import origins
-from tests.support.targets import wide
+from tests.support.targets import slow
 from tests.survey import compare, tiny
 from tests.survey.compare import differs, tokens
 
@@ -69,7 +69,7 @@ PATCHES = {
 }
 
 
-@pytest.mark.parametrize("when", ["before", "after", *wide("after compiling")])
+@pytest.mark.parametrize("when", ["before", "after", *slow("after compiling")])
 @pytest.mark.parametrize("name", PATCHES)
 @torch.no_grad()
 def test_other_code_gets_its_calls(name, when, monkeypatch):

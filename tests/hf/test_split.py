@@ -11,7 +11,7 @@ OTHERS = (
 )
 
 
-@pytest.mark.parametrize("size", [2, *wide(3)])
+@pytest.mark.parametrize("size", wide(2, 3))
 def test_ranks_equal_one_process(size, tmp_path):
     group.run("tests.support.split_models:check_models", size, tmp_path, "cpu", *MAIN)
 
@@ -31,7 +31,7 @@ def test_what_cannot_be_split_is_refused(tmp_path):
     group.run("tests.support.split_models:check_refusals", 2, tmp_path, "cpu")
 
 
-@pytest.mark.wide
+@pytest.mark.slow
 def test_every_causal_model_is_right_or_refused(tmp_path):
     group.run("tests.support.split_models:survey", 2, tmp_path, "cpu")
 

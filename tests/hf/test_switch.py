@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import seqmix
 from seqmix import hf
-from tests.support.targets import wide
+from tests.support.targets import slow, wide
 from tests.survey import compare, tiny
 from tests.survey.compare import differs, tokens
 
@@ -141,7 +141,7 @@ BATCHES = {"padded": PADDED, "packed": PACKED, "boundaries": PACKED | {"cu_seq_l
 
 
 @pytest.mark.parametrize("batch", BATCHES)
-@pytest.mark.parametrize("model_type", ["llama", *wide("gemma3_text", "qwen3_5_text", "kimi_linear")])
+@pytest.mark.parametrize("model_type", ["llama", *wide("qwen3_5_text"), *slow("gemma3_text", "kimi_linear")])
 def test_a_training_step_is_one_graph(model_type, batch):
     model = tiny.build(model_type, implementation=None).train()
     model.set_experts_implementation("batched_mm")

@@ -274,7 +274,7 @@ class Model(torch.nn.Module):
         mixers += [nn.Mamba2(32, 2, head_size=16, state_size=8), nn.RGLRU(32, 2), nn.Attention(32, 4, key_heads=2)]
         mixers.append(nn.Mamba(32, channels=8, state_size=4))
         self.mixers = torch.nn.ModuleList(
-            [*mixers, nn.LatentAttention(32, 2, latent_size=16, head_size=8, rotary_size=8)]
+            [*mixers, nn.LatentAttention(32, 4, latent_size=16, head_size=8, rotary_size=8)]
         )
 
     def forward(self, x, **layout):
