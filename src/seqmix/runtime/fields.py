@@ -35,9 +35,11 @@ class Layout(Generic[P]):
         assert len(self.types) == len(found), f"two leaves of {kind} have one name"
         self.names = tuple(self.types)
         self.tensors = sum(x.startswith("Tensor") for x in self.types.values())
-        classes: dict[str, Any] = {"__name__": __name__}
-        self.flatten: Callable[[P], Flat] = eval(f"lambda p: ({', '.join(path for _, path, _ in found)},)", classes)
-        self.unflatten: Callable[..., P] = eval(f"lambda {', '.join(self.names)}: {_built(kind, classes)}", classes)
+        self.flatten: Callable[[P], Flat] = eval(f"lambda p: ({', '.join(path for _, path, _ in found)},)")
+        classes: dict[str, Any] = {}
+        body = f"lambda {', '.join(self.names)}: {_built(kind, classes)}"
+        # A closure holds the classes, as `torch.compile` would look for globals in this module.
+        self.unflatten: Callable[..., P] = eval(f"lambda {', '.join(classes)}: {body}")(**classes)
 
 
 def _hints(kind: Any) -> dict[str, Any]:

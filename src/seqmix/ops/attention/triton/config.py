@@ -90,7 +90,7 @@ def choose(
     features: Features, block_queries: int, block_keys: int,
 ) -> Configs:  # fmt: skip
     keys, values = parts.width(key_size), parts.width(value_size)
-    if max(keys, values) > 256 and not gpu.roomy:
+    if (max(keys, values) > 256 and not gpu.roomy) or (keys > 512 and gpu.shared_bytes < 192 * 1024):
         precision = "ieee"  # the tensor cores' float32 products need more shared memory
     configs = []
     for by_key, (outer, inner, warps, stages) in zip(
