@@ -73,12 +73,12 @@ def other_dtypes(tests):
 
 
 def beyond_the_sample(tests):
-    """The interpreter and the emulator are slow, so by default they run every fourth of a test's cases."""
+    """The interpreter and the emulator are slow, so by default they run every fifth of a test's cases."""
     cases = defaultdict(list)
     for test in tests:
         if backend_of(test) in ("triton", "hopper") and test.callspec.params["target"].device == "cpu":
             cases[test.function, backend_of(test)].append(test)
-    return [test for of_function in cases.values() for number, test in enumerate(of_function) if number % 4]
+    return [test for of_function in cases.values() for number, test in enumerate(of_function) if number % 5]
 
 
 @pytest.hookimpl(tryfirst=True)  # or -m would not see the marks
