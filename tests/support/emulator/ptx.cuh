@@ -71,7 +71,7 @@ Layout& shared_memory() {
 inline u32 address_of(const void* at) { return static_cast<const char*>(at) - emulation::shared; }
 
 inline u32 as_bits(float x) { return __builtin_bit_cast(u32, x); }
-inline float max_or_nan(float a, float b) { return a < b ? b : a; }
+inline float max_or_nan(float a, float b) { return a < b || b != b ? b : a; }
 inline void shared_increment(int* counter) { ++*counter; }
 inline float fast_exp2(float x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 inline float fast_log2(float x) { return __builtin_log2f(x); }
@@ -164,6 +164,18 @@ template <bool TRANSPOSED>
 void stmatrix(u32 row, const u32* x) {
   const auto* rows = exchange({row});
   for (int i = 0; i < 8; ++i) matrix_element<TRANSPOSED>(rows, i / 2, i % 2) = x[i / 2] >> i % 2 * 16;
+}
+
+inline void mma_sync(float* d, const u32* a, const u32* b) {
+  Words rows[4];  // of the four threads that share this thread's two rows
+  __builtin_memcpy(rows, exchange({a[0], a[1], a[2], a[3]}) + current % 32 / 4 * 4, sizeof(rows));
+  const Words* columns = exchange({b[0], b[1]}) + current % 4 * 8;
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 16; ++k) {
+      d[i] += widen(FP16, rows[k % 8 / 2].x[k / 8 * 2 + i / 2] >> k % 2 * 16) *
+              widen(FP16, columns[i % 2 * 4 + k % 8 / 2].x[k / 8] >> k % 2 * 16);
+    }
+  }
 }
 
 inline void wgmma_fence() {}

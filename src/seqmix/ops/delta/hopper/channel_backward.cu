@@ -87,7 +87,7 @@ struct Mainloop {
     if (leads_warp(LOADS_GATES)) load_gates(iter + 1);
     const bool mild = shared.steepness.method() == AT_ONCE;
     decayed.find_scales<true>(shared.keys, wg);
-    decayed.write_all<true>(shared.keys, wg, decays, mild);
+    decayed.write_all<true, false>(shared.keys, wg, decays, mild);
     split_square(shared.squares[wg], shared.both, wg);
     if (leads_warpgroup()) tma_store_wait<0>();
     publish();
@@ -103,9 +103,9 @@ struct Mainloop {
     Box& values = shared.d_out[iter & 1][wg];
     const Factors& factors = shared.factors[iter & 1];
     const bool mild = prepare(iter, rows);
-    if (mild) decayed.apply_decay(d_state);
+    if (mild) decayed.apply_decay(d_state, LEAVING);
     auto leaving = narrowed(shared.whole_d_state, d_state);
-    if (!mild) decayed.apply_decay(d_state);
+    if (!mild) decayed.apply_decay(d_state, LEAVING);
     if constexpr (!TRANSITIONS) {
       store(shared.d_state.boxes[wg], leaving);
       fence_async_proxy();
@@ -152,7 +152,7 @@ struct Mainloop {
       if constexpr (SCALED) args.d_v_operand.store(work.values(chunk, wg), shared.d_value_operands[wg], rows);
       if (leads_warpgroup()) tma_store_commit();
     }
-    if (mild) decayed.apply_decay(d_state);
+    if (mild) decayed.apply_decay(d_state, ENTERING);
   }
 
   DEVICE void run() {

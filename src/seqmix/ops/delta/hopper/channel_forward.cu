@@ -81,15 +81,9 @@ struct Inverter {
   DEVICE void measure(int chunk) const {
     Box *q = shared.keys[0], *k = shared.keys[1];
     shared.barriers.keys_loaded.wait(chunk);
-    if (work.rows(chunk) < CHUNK) {
-      for (int wg = 0; wg < 2; ++wg) {
-        clear_tail(q[wg], work.rows(chunk));
-        clear_tail(k[wg], work.rows(chunk));
-      }
-      sync_warpgroup();
-    }
+    clear_key_tails(q, k, work.rows(chunk));
     Accumulator<CHUNK> with_q, with_k;
-    find_factors(args.common.state_pass, shared.factors[chunk % FACTOR_STAGES], q, k, with_q, with_k);
+    Norms(args.common.state_pass, q, k, with_q, with_k).fill(shared.factors[chunk % FACTOR_STAGES]);
     if constexpr (!TRANSITIONS) {
       gemm_wait<0>(with_q);
       const float own_score = diagonal(with_q);
@@ -201,7 +195,7 @@ struct Mainloop {
     const Pairer pairer{decayed, shared.keys, wg};
     if (method == BY_BLOCKS) pairer.by_blocks(pairs, decays, shared.block_steps);
     if (method == BY_LEVELS) pairer.by_levels(pairs, decays);
-    decayed.write_all<!TRANSITIONS>(shared.keys, wg, decays, mild);
+    decayed.write_all<!TRANSITIONS, !TRANSITIONS>(shared.keys, wg, decays, mild);
     if (leads_warpgroup()) {
       tma_store_wait<0>();
       load_values(chunk - 1);
@@ -221,9 +215,9 @@ struct Mainloop {
     Box& values = shared.values[wg];
     Box* squares = shared.squares[chunk % STAGES];
     if (!TRANSITIONS) state_rows(state_pass.params, shared.scheduler, wg).store_snapshots(chunk * CHUNK, state);
-    if (mild) decayed.apply_decay(state);
+    if (mild) decayed.apply_decay(state, ENTERING);
     auto entering = narrowed(shared.whole_state, state);
-    if (!mild) decayed.apply_decay(state);
+    if (!mild) decayed.apply_decay(state, ENTERING);
 
     Accumulator<CHUNK> v_new, out;  // both transposed, like the state
     gemm(v_new, OVERWRITE, entering, k_major(decayed.boxes[K_IN]), entering.scale * decayed.scale(K_IN));
@@ -289,7 +283,7 @@ struct Mainloop {
         tma_store_commit();
       }
     }
-    if (mild) decayed.apply_decay(state);
+    if (mild) decayed.apply_decay(state, LEAVING);
   }
 
   DEVICE void run() {

@@ -9,10 +9,14 @@
 //
 // The decay from token j to token i must be split into a factor for each, which the operands' range can hold:
 //
-//   AT_ONCE      around the middle of the chunk's decay, M = G_C / 2, as 2^(G_i - M) 2^(M - G_j), if G_C is at least
-//                MILD. The states at both edges are then taken to M by 2^M.
+//   AT_ONCE      around the middle of the chunk's decay, M near G_C / 2, as 2^(G_i - M) 2^(M - G_j), if G_C is at least
+//                MILD. The states at both edges are then taken to M.
 //   BY_BLOCKS    around the middle of each of its `Blocks`, if none decays by more than BLOCK_MILD
 //   BY_LEVELS    in a product for each `Level`, for any gates
+//
+// Later tokens decide the method and the middles, yet must not change how the forward rounds. So in bfloat16 a middle
+// is a whole number, and a factor's mantissa comes from G alone: see `Exponent`. All methods then multiply the same
+// mantissas, short of underflow.
 enum Method { AT_ONCE, BY_BLOCKS, BY_LEVELS };
 constexpr float MILD = SCALED ? -8 : -128;
 constexpr float BLOCK_MILD = SCALED ? MILD : -120;  // so that a step between two middles is a normal number
@@ -40,6 +44,37 @@ struct ChannelPass {
 DEVICE int own_channel() { return 16 * warp_uniform(thread_index() / 32) + lane() / 4; }
 DEVICE float sigmoid(float x) { return fast_rcp(1 + fast_exp2(x * -LOG2_E)); }
 DEVICE Pair powers(Pair x) { return {fast_exp2(x.x), fast_exp2(x.y)}; }
+
+DEVICE float as_middle(float x) { return SCALED ? x : 2 * rintf(x / 2); }  // even, so that ties fall alike
+
+// x - middle as a whole number and a fraction, of which the fraction depends on x alone.
+struct Exponent {
+  static constexpr float ROUNDER = 0x1.8p23f;  // a sum with it is whole, and holds that number in its low bits
+  float fraction;
+  u32 whole;  // in the place of a float's exponent
+
+  DEVICE Exponent(float x, float middle) {
+    const float rounded = x + (ROUNDER - middle);
+    fraction = x - (rounded - (ROUNDER - middle));
+    whole = as_bits(rounded) << 23;
+  }
+  // 2^(x - middle) and its inverse, if both are normal numbers.
+  DEVICE float power() const { return as_float(as_bits(fast_exp2(fraction)) + whole); }
+  DEVICE float inverse() const { return as_float(as_bits(fast_exp2(-fraction)) - whole); }
+};
+// The decay from a middle to two tokens, or its inverse. With CAUSAL it is rounded as `Exponent` says.
+template <bool CAUSAL>
+DEVICE Pair mild_powers(Pair x, float middle, bool inverse) {
+  if (!CAUSAL || SCALED) return powers(inverse ? Pair{middle, middle} - x : x - Pair{middle, middle});
+  const Exponent first(x.x, middle), second(x.y, middle);
+  return inverse ? Pair{first.inverse(), second.inverse()} : Pair{first.power(), second.power()};
+}
+// 2^(x - middle) as the forward needs it, where that may underflow or be NaN.
+DEVICE float steep_power(float x, float middle) {
+  if (SCALED) return fast_exp2(x - middle);
+  const Exponent exponent(max_or_nan(x, middle - 127), middle);
+  return fast_exp2(exponent.fraction) * as_float(as_bits(1) + exponent.whole);
+}
 
 // A chunk's gates, or their gradients, in shared memory. Each warpgroup has two boxes of float32, or one of bfloat16.
 struct GateTile {
@@ -153,7 +188,7 @@ DEVICE void sum_over_time(Accumulator<CHUNK>& a, float (&carry)[2]) {
 }
 
 // Cut a chunk into blocks of 2 << number tokens. A level has the pairs of tokens that straddle the middle of a block.
-// Their decay is a factor for each side, and neither exceeds 1.
+// Their decay is a factor for each side, and neither exceeds 1 by more than the rounding of that middle.
 struct Level {
   int number;
 
@@ -185,13 +220,14 @@ struct Decays {
     clear_after(rows, running);
     sum_over_time<false, true>(running, total);
   }
+  DEVICE float middle(int lower) const { return as_middle(total[lower] / 2); }
   // From the entering state to a token, and from a token to the leaving state.
   DEVICE Pair in(bool mild, int pair) const {
-    const float start = total[pair % 2] * (mild ? 0.5f : 0);
+    const float start = mild ? middle(pair % 2) : 0;
     return powers(running[pair] - Pair{start, start});
   }
   DEVICE Pair out(bool mild, int pair) const {
-    const float end = total[pair % 2] * (mild ? 0.5f : 1);
+    const float end = mild ? middle(pair % 2) : total[pair % 2];
     return powers(Pair{end, end} - running[pair]);
   }
 
@@ -199,6 +235,7 @@ struct Decays {
     return block < 0 ? 0 : from_lane(running[4 * block + 2 + lower].y, lane() | 3);
   }
 
+  template <bool CAUSAL>
   DEVICE Pair level_factors(Level level, int pair) const {
     const auto last_of = [&](int eight) { return running[2 * eight + pair % 2].y; };
     const int eight = pair / 2, number = level.number;
@@ -209,7 +246,10 @@ struct Decays {
     own = number == 5 ? last_of(3) : own;
     const int holder = number == 0 ? lane() : number == 1 ? lane() & 30 : (lane() & 28) + (number == 2 ? 1 : 3);
     const float middle = from_lane(own, holder);
-    return powers((g - Pair{middle, middle}) * (level.after_middle() >> eight & 1 ? 1.f : -1.f));
+    const float sign = level.after_middle() >> eight & 1 ? 1 : -1;
+    if (!CAUSAL) return powers((g - Pair{middle, middle}) * sign);
+    const float first_sign = number == 0 ? -1 : sign, whole = as_middle(middle);
+    return {steep_power(g.x * first_sign, whole * first_sign), steep_power(g.y * sign, whole * sign)};
   }
 };
 
@@ -223,14 +263,16 @@ struct Blocks {
       float start = 0;
       UNROLL for (int block = 0; block < BLOCKS; ++block) {
         const float end = decays.at_end_of_block(block, lower);
-        middles[block][lower] = one_middle ? decays.total[lower] / 2 : rintf((start + end) / 2);
+        middles[block][lower] = one_middle ? decays.middle(lower)
+                                : SCALED   ? rintf((start + end) / 2)
+                                           : as_middle((start + end) / 2);
         start = end;
       }
     }
   }
-  DEVICE Pair since_middle(const Decays& decays, int pair) const {
-    const float middle = middles[pair / 4][pair % 2];
-    return decays.running[pair] - Pair{middle, middle};
+  template <bool CAUSAL>
+  DEVICE Pair from_middle(const Decays& decays, int pair, bool inverse = false) const {
+    return mild_powers<CAUSAL>(decays.running[pair], middles[pair / 4][pair % 2], inverse);
   }
   // The decay from a block's middle to the next one's.
   DEVICE float step(int block, int lower) const { return fast_exp2(middles[block + 1][lower] - middles[block][lower]); }

@@ -217,7 +217,7 @@ struct Mainloop {
     const auto inverse = [&](int pair) { return Pair{fast_rcp(decay[pair].x), fast_rcp(decay[pair].y)}; };
     if (method == AT_ONCE || (method == BY_BLOCKS && !SCALED)) {
       const Blocks blocks(decays, method == AT_ONCE);
-      decay.fill([&](int pair) { return powers(blocks.since_middle(decays, pair)); });
+      decay.fill([&](int pair) { return blocks.from_middle<false>(decays, pair); });
       const BlockProducts products(blocks, method == AT_ONCE);
       return add_pairs(factors, shared.own[0][D_PAIRS], shared.own[1][D_PAIRS], own, inverse, products);
     }
@@ -226,7 +226,7 @@ struct Mainloop {
       UNROLL for (int i = 0; i < 16; ++i)
         d_pairs.x[i] &= pair_mask(level.has(2 * i), level.has(2 * i + 1));
       store(&shared.v_new[wg], d_pairs);
-      decay.fill([&](int pair) { return decays.level_factors(level, pair); });
+      decay.fill([&](int pair) { return decays.level_factors<false>(level, pair); });
       publish();
       add_pairs(factors, shared.v_new[0], shared.v_new[1], own, own, WholeProducts{});
       sync_block();
@@ -350,7 +350,7 @@ struct Mainloop {
     publish();
     load_values(iter + 1);
     const Method method = shared.steepness.method();
-    const bool mild = method == AT_ONCE;  // in which case each state has half of the decay already
+    const bool mild = method == AT_ONCE;  // in which case the states have their decays to the middle already
     const float whole_decay = mild ? 1 : fast_exp2(lane() % 2 ? decays.total[1] : decays.total[0]);
     if (leads_diagonal_row()) shared.d_whole[64 * wg + diagonal_row()] = d_whole * whole_decay;
     sync_warp();

@@ -2,14 +2,15 @@
 #pragma once
 #include "channel_gates.cuh"
 
-enum Use { Q_IN, K_IN, K_OUT };  // the first two have the same factors
+enum Use { Q_IN, K_IN, K_OUT };   // the first two have the same factors
+enum Edge { ENTERING, LEAVING };  // from a chunk's start to its middle, and from there to its end
 enum Square { SCORES, INVERSE };
 
 // A chunk's q and k with their decays, [tokens, channels]. The two warpgroups write it together, and then `publish`.
 struct Decayed {
   struct alignas(16) ChunkScales {
-    float decay[KEY_SIZE];    // of the state: half of the chunk's if that is mild, and else all of it
-    float operand_scales[2];  // of q and of k
+    float decay[2][KEY_SIZE];  // of the state, for each `Edge`. Both are the whole chunk's unless that is mild.
+    float operand_scales[2];   // of q and of k
     AllRows<2> whole[2];
   };
   Box (&boxes)[3][2];  // [use][wg]
@@ -46,19 +47,31 @@ struct Decayed {
       }
     }
   }
-  template <bool WITH_Q>
+  template <bool WITH_Q, bool CAUSAL>
   DEVICE void write_all(const Box (&keys)[2][2], int wg, const Decays& decays, bool mild) const {
-    write<!WITH_Q, K_OUT>(
-        keys, wg, [&](int use, int pair) { return use == K_OUT ? decays.out(mild, pair) : decays.in(mild, pair); });
-    if (lane() % 4 == 0) {
-      UNROLL for (int i = 0; i < 2; ++i)
-        scales.decay[64 * wg + own_row(i)] = fast_exp2(decays.total[i] * (mild ? 0.5f : 1));
+    const auto write_by = [&](auto factor) { write<!WITH_Q, K_OUT>(keys, wg, factor); };
+    if (!CAUSAL || SCALED) {
+      write_by([&](int use, int pair) { return use == K_OUT ? decays.out(mild, pair) : decays.in(mild, pair); });
+    } else if (mild) {
+      write_by([&](int use, int pair) {
+        return mild_powers<true>(decays.running[pair], decays.middle(pair % 2), use == K_OUT);
+      });
+    } else {  // what leaves the chunk need not be causal
+      write_by([&](int use, int pair) {
+        const Pair g = decays.running[pair];
+        return use == K_OUT ? decays.out(false, pair) : Pair{steep_power(g.x, 0), steep_power(g.y, 0)};
+      });
     }
+    const int lower = lane() % 2, edge = lane() / 2 % 2;
+    const float total = lower ? decays.total[1] : decays.total[0], middle = as_middle(total / 2);
+    scales.decay[edge][64 * wg + own_row(lower)] = fast_exp2(!mild              ? total
+                                                             : edge == ENTERING ? middle
+                                                                                : total - middle);
   }
 
   // A state pass calls this before and after a mild chunk. In any other, it does between reading and writing the state.
-  DEVICE void apply_decay(State& state) const {
-    state.fill([&](int pair) { return state[pair] * at_columns(scales.decay, pair); });
+  DEVICE void apply_decay(State& state, Edge edge) const {
+    state.fill([&](int pair) { return state[pair] * at_columns(scales.decay[edge], pair); });
     state.pin_all();
   }
 };

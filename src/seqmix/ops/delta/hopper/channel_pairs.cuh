@@ -24,9 +24,8 @@ struct Pairer {
   // A warp's rows are one block. They go back from its middle to that of each earlier block, and meet that block there.
   DEVICE void by_blocks(Accumulator<CHUNK>& pairs, const Decays& decays, BlockSteps& steps) const {
     const Blocks blocks(decays);
-    decayed.write<TRANSITIONS, K_OUT>(keys, wg, [&](int use, int pair) {
-      return powers(blocks.since_middle(decays, pair) * (use == K_OUT ? -1.f : 1.f));
-    });
+    decayed.write<TRANSITIONS, K_OUT>(
+        keys, wg, [&](int use, int pair) { return blocks.from_middle<!TRANSITIONS>(decays, pair, use == K_OUT); });
     UNROLL for (int i = 0; i < 2 * BLOCKS; ++i) {
       const u32 step = pack<FORMAT>(i / 2 + 1 < BLOCKS ? blocks.step(i / 2, i % 2) : 1, 0);
       if (lane() % 4 == 0) steps.factors[i / 2][64 * wg + own_row(i % 2)] = step;
@@ -52,7 +51,8 @@ struct Pairer {
 
   DEVICE void by_levels(Accumulator<CHUNK>& pairs, const Decays& decays) const {
     NO_UNROLL for (Level level = {0}; level.number < LEVELS; ++level.number) {
-      decayed.write<TRANSITIONS, K_IN>(keys, wg, [&](int, int pair) { return decays.level_factors(level, pair); });
+      decayed.write<TRANSITIONS, K_IN>(keys, wg,
+                                       [&](int, int pair) { return decays.level_factors<!TRANSITIONS>(level, pair); });
       publish();
       UNROLL for (int first = 0; first < CHUNK; first += 32) {  // there are no registers for all columns at once
         Accumulator<32> all;

@@ -85,36 +85,54 @@ struct UniformWorkTile {
   }
 };
 
-// Fills in the factors after the first two. The squared norms are the diagonals of Q Q^T and K K^T. Leaves the latter
-// in `kk`, and without TRANSITIONS leaves Q K^T running in `qk`.
-DEVICE void find_factors(const StatePass& state_pass, Factors& factors, const Box* q, const Box* k,
-                         Accumulator<CHUNK>& qk, Accumulator<CHUNK>& kk) {
-  if constexpr (!TRANSITIONS) gemm<KEY_SIZE, FORMAT>(qk, OVERWRITE, k_major(q), k_major(q));
-  gemm<KEY_SIZE, FORMAT>(kk, OVERWRITE, k_major(k), k_major(k));
-  const int token = diagonal_row();
-  const float running = factors.log_decay[token], beta = factors.beta[token];
-  const float since_start = fast_exp2(running);
-  const float until_end = fast_exp2(factors.log_decay[CHUNK - 1] - running);
-  float q_norm = state_pass.scale;
-  if constexpr (!TRANSITIONS) {
-    gemm_wait<1>(qk);
-    const float square = diagonal(qk);
-    q_norm *= state_pass.normalize ? fast_rsqrt(square + NORM_EPSILON) : 1;
-    pin(q_norm);
-    gemm<KEY_SIZE, FORMAT>(qk, OVERWRITE, k_major(q), k_major(k));
+// The squared norm of the `diagonal_row` of a chunk's q or k.
+DEVICE float squared_norm(const Box* x) {
+  float sums[2][2] = {};
+  u32 first = matrix_row<false>(x, 0);
+  pin(first);
+  UNROLL for (int k_step = 0; k_step < KEY_SIZE / 16; ++k_step) {
+    Fragments<FORMAT, 16> part;
+    ldmatrix<false>(part.x, (first ^ k_step % 4 * 32) + k_step / 4 * BOX_BYTES);
+    UNROLL for (int pair = 0; pair < 4; ++pair)
+      add_dot(sums[pair % 2][pair / 2], part[pair], part[pair]);
   }
-  gemm_wait<!TRANSITIONS>(kk);
-  const float square = diagonal(kk);
-  const float k_norm = state_pass.normalize ? fast_rsqrt(square + NORM_EPSILON) : 1;
-  if (leads_diagonal_row()) {
-    factors.q_norm[token] = q_norm;
-    factors.k_norm[token] = k_norm;
-    factors.writing[token] = beta * k_norm;
-    factors.q_in[token] = q_norm * since_start;
-    factors.k_in[token] = k_norm * since_start;
-    factors.k_out[token] = beta * k_norm * until_end;
-  }
+  const float upper = quad_sum(sums[0][0] + sums[0][1]), lower = quad_sum(sums[1][0] + sums[1][1]);
+  return lane() % 2 ? lower : upper;
 }
+
+// Of the `diagonal_row`: the factors that normalise q and k, the first with the scale.
+struct Norms {
+  float q, k;
+
+  // Leaves K K^T in `kk`, and without TRANSITIONS leaves Q K^T running in `qk`.
+  DEVICE Norms(const StatePass& state_pass, const Box* queries, const Box* keys, Accumulator<CHUNK>& qk,
+               Accumulator<CHUNK>& kk)
+      : q(state_pass.scale) {
+    gemm<KEY_SIZE, FORMAT>(kk, OVERWRITE, k_major(keys), k_major(keys));
+    if constexpr (!TRANSITIONS) {
+      gemm<KEY_SIZE, FORMAT>(qk, OVERWRITE, k_major(queries), k_major(keys));
+      if (state_pass.normalize) q *= fast_rsqrt(squared_norm(queries) + NORM_EPSILON);
+    }
+    gemm_wait<!TRANSITIONS>(kk);
+    const float square = diagonal(kk);
+    k = state_pass.normalize ? fast_rsqrt(square + NORM_EPSILON) : 1;
+  }
+
+  // Fills in the factors after the first two.
+  DEVICE void fill(Factors& factors) const {
+    const int token = diagonal_row();
+    const float running = factors.log_decay[token], beta = factors.beta[token];
+    const float since_start = fast_exp2(running);
+    const float until_end = fast_exp2(factors.log_decay[CHUNK - 1] - running);
+    if (!leads_diagonal_row()) return;
+    factors.q_norm[token] = q;
+    factors.k_norm[token] = k;
+    factors.writing[token] = beta * k;
+    factors.q_in[token] = q * since_start;
+    factors.k_in[token] = k * since_start;
+    factors.k_out[token] = beta * k * until_end;
+  }
+};
 DEVICE void keep_factors(Factors& kept, const Factors& factors) {
   bulk_store(kept.q_norm, address_of(factors.q_norm), sizeof(Factors) - GATE_BYTES);
 }
@@ -167,4 +185,14 @@ DEVICE bool next_work_tile(const StatePass& state_pass, Shared& shared, bool is_
   const bool has_work =
       shared.scheduler.template next<THREADS, REVERSED, 2>(state_pass.params, is_first, shared.barriers);
   return has_work && !(TRANSITIONS && skips_transition(state_pass, shared.scheduler));
+}
+
+// Zeroes the tokens of a chunk's q and k from `rows` on. A whole warpgroup calls this.
+DEVICE void clear_key_tails(Box* q, Box* k, int rows) {
+  if (rows >= CHUNK) return;
+  for (int wg = 0; wg < 2; ++wg) {
+    clear_tail(q[wg], rows);
+    clear_tail(k[wg], rows);
+  }
+  sync_warpgroup();
 }

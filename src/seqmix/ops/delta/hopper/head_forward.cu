@@ -3,9 +3,9 @@
 //   the preparing warpgroup, a chunk ahead      P = lower<Q, W>      T = (I + strict_lower<K, W>)^-1
 //   the two state warpgroups                    E = T (V - K S)      O = Q S + P E      S' = y S + W^T E
 //
-// P and T never leave the chip, unless T and S are kept for the backward.
-#include "chunk.cuh"
-#include "inverse.cuh"
+// P and T never leave the chip, unless T and S are kept for the backward. If PREPARED, head_prepare.cu has found them,
+// and the preparing warpgroup only loads them.
+#include "head_squares.cuh"
 
 // See kernels.py.
 struct Arguments {
@@ -46,16 +46,24 @@ struct Shared {
 DEVICE void load_keys(const Arguments& args, const UniformWorkTile& work, Shared& shared, int chunk) {
   if (chunk >= work.chunks) return;
   const int stage = chunk % KEY_STAGES;
-  const u32 mbarrier = shared.barriers.keys_loaded.expect_tx(chunk, (TRANSITIONS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
+  constexpr u32 FACTOR_BYTES = PREPARED ? sizeof(Factors) : GATE_BYTES;
+  const u32 mbarrier = shared.barriers.keys_loaded.expect_tx(chunk, (TRANSITIONS ? 2 : 4) * BOX_BYTES + FACTOR_BYTES);
   args.k.load<2>(shared.k[stage], work.keys(chunk), mbarrier);
   if (!TRANSITIONS) args.q.load<2>(shared.q[stage], work.keys(chunk), mbarrier);
-  bulk_load(address_of(&shared.factors[stage]), args.state_pass.factors + work.entry(chunk), GATE_BYTES, mbarrier);
+  bulk_load(address_of(&shared.factors[stage]), args.state_pass.factors + work.entry(chunk), FACTOR_BYTES, mbarrier);
 }
 
 DEVICE void load_values(const Arguments& args, const UniformWorkTile& work, Shared& shared, int wg, int chunk) {
   if (chunk >= work.chunks || work.from_identity) return;
   const u32 mbarrier = shared.barriers.values_loaded[wg].expect_tx(chunk, BOX_BYTES);
   args.v.load<1>(&shared.v[wg][chunk % STAGES], work.values(chunk, wg), mbarrier);
+}
+
+DEVICE void load_squares(const Arguments& args, const UniformWorkTile& work, Shared& shared, int chunk) {
+  const u32 mbarrier = shared.barriers.prepared.expect_tx(chunk, (TRANSITIONS ? 1 : 2) * BOX_BYTES);
+  const i64 entry = work.entry(chunk);
+  bulk_load(address_of(&shared.inverse[chunk % STAGES]), args.state_pass.inverses + entry, BOX_BYTES, mbarrier);
+  if (!TRANSITIONS) bulk_load(address_of(&shared.scores[chunk % STAGES]), args.scores + entry, BOX_BYTES, mbarrier);
 }
 
 DEVICE void prepare_chunks(const Arguments& args, const UniformWorkTile& work, Shared& shared) {
@@ -69,34 +77,20 @@ DEVICE void prepare_chunks(const Arguments& args, const UniformWorkTile& work, S
     Factors& factors = shared.factors[chunk % KEY_STAGES];
     if (chunk >= STAGES) shared.barriers.consumed.wait(chunk - STAGES);
     shared.barriers.keys_loaded.wait(chunk);
-    if (work.rows(chunk) < CHUNK) {
-      for (int wg = 0; wg < 2; ++wg) {
-        clear_tail(q[wg], work.rows(chunk));
-        clear_tail(k[wg], work.rows(chunk));
-      }
+    clear_key_tails(q, k, work.rows(chunk));
+    if constexpr (PREPARED) {
       sync_warpgroup();
+      if (leads_warpgroup()) load_squares(args, work, shared, chunk);
+      continue;
     }
 
-    Accumulator<CHUNK> with_q, with_k;
-    if constexpr (TRANSITIONS) with_q = {};
-    find_factors(args.state_pass, factors, q, k, with_q, with_k);
+    Accumulator<CHUNK> qk, kk;
+    Norms(args.state_pass, q, k, qk, kk).fill(factors);
     sync_warpgroup();
-    gemm_wait<0>(with_q);
-
-    const Depth depth;
-    UNROLL for (int pair = 0; pair < CHUNK / 4; ++pair) {
-      const int row = own_row(pair % 2);
-      const Pair weight = factors.pair_weight(row, pair);
-      with_q.set(pair, depth.at_least(0, pair, with_q[pair] * weight * factors.q_norm[row]));
-      with_k.set(pair, depth.at_least(1, pair, with_k[pair] * weight * -factors.k_norm[row]));
-    }
-    if constexpr (!TRANSITIONS) {
-      const auto scores = narrowed(shared.whole_scores, with_q);
-      store(&shared.scores[chunk % STAGES], scores);
-      save_scale(&shared.score_scales[chunk % STAGES], scores.scale);
-    }
-    store(&shared.scratch, to_fragments<FP16>(with_k));
-    invert(shared.scratch, diagonal_block(with_k), shared.inverse[chunk % STAGES]);
+    if constexpr (!TRANSITIONS) gemm_wait<0>(qk);
+    const Scale scale = find_squares(factors, qk, kk, shared.scores[chunk % STAGES], shared.inverse[chunk % STAGES],
+                                     shared.scratch, shared.whole_scores);
+    save_scale(&shared.score_scales[chunk % STAGES], scale);
     sync_warpgroup();
     if (leads_warpgroup()) shared.barriers.prepared.arrive(chunk);
   }
@@ -132,7 +126,8 @@ DEVICE void carry_state(const Arguments& args, const UniformWorkTile& work, Shar
     Accumulator<CHUNK> v_new, out;  // both transposed, like the state
     gemm(v_new, OVERWRITE, entering, k_major(k), entering.scale);
     if constexpr (!TRANSITIONS) gemm(out, OVERWRITE, entering, k_major(q), entering.scale);
-    if (leads_warp(KEEPS_INVERSE) && keeps_states && work.slice == 0) keep_inverse(args, work, shared, chunk);
+    if (!PREPARED && leads_warp(KEEPS_INVERSE) && keeps_states && work.slice == 0)
+      keep_inverse(args, work, shared, chunk);
     if (leads_warp(PREFETCHES)) prefetch(args, work, chunk + 2);
     if (leads_warpgroup()) tma_store_wait<0>();
     if (!work.from_identity) {

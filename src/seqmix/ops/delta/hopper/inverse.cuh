@@ -1,8 +1,8 @@
 // T = (I + L)^-1 for a strictly lower triangular L [64, 64], by one warpgroup.
 //
-// Each warp inverts its diagonal block of 16 by substitution. The blocks are then merged two at a time,
-// T <- T - T L_corner T. Every intermediate is a part of the answer and stays as small as it, which lets those products
-// run in float16.
+// A warp finds 16 rows of T, as blocks of 16 x 16. It inverts its diagonal block by substitution, and then goes left:
+// T_wj = -(sum over m > j of T_wm L_mj) T_jj. The operands are parts of the answer and stay as small as it, which lets
+// the products run in float16.
 #pragma once
 #include "gemm.cuh"
 
@@ -43,32 +43,45 @@ DEVICE Fragments<FP16, 16> invert_block(const Accumulator<16>& negated, Box& roo
   return load_diagonal_block(room);
 }
 
+// Where a lane points to move the 16 x 16 blocks of a box. It is pinned, or all blocks' addresses would be found ahead
+// of the loop over chunks, and fill registers.
+struct BlockAddress {
+  u32 first = lane() % 16 * ROW_BYTES + (lane() / 16 ^ lane() % 8) * 16;
+
+  DEVICE BlockAddress() { pin(first); }
+  DEVICE u32 of(const Box& box, int row, int column) const {
+    return address_of(&box) + 16 * row * ROW_BYTES + (first ^ 32 * column);
+  }
+};
+
+// One warp's d += a b, where b is the block at an address.
+DEVICE void add_product(Accumulator<16>& d, const Fragments<FP16, 16>& a, u32 address) {
+  u32 b[4];
+  ldmatrix<true>(b, address);
+  mma_sync(d.x, a.x, b);
+  mma_sync(d.x + 4, a.x, b + 2);
+}
+
 // `negated` holds -L in float16, and `own_block` is this warp's diagonal block of it. Afterwards the threads must
 // synchronise before `result` is read.
 DEVICE void invert(const Box& negated, const Accumulator<16>& own_block, Box& result) {
-  const auto block = invert_block(own_block, result);
-  Fragments<FP16, 64> inverse;
-  UNROLL for (int pair = 0; pair < 16; ++pair)
-    inverse.x[pair] = pair / 4 == warp() ? block.x[pair % 4] : 0;
-  UNROLL for (int level = 0; level < 2; ++level) {
-    store(&result, inverse);
-    fence_async_proxy();
-    sync_warpgroup();
-    Accumulator<64> product;
-    const auto in_corner = [&](int pair) { return (pair / 4 ^ warp()) >> level == 1; };
-    gemm(product, OVERWRITE, inverse, mn_major(&negated));
-    gemm_wait<0>(product);
-    // T is block diagonal so far, so the corners of T L are those of T L_corner.
-    auto corners = to_fragments<FP16>(product);
-    UNROLL for (int pair = 0; pair < 16; ++pair)
-      corners.x[pair] = in_corner(pair) ? corners.x[pair] : 0;
-    gemm(product, OVERWRITE, corners, mn_major(&result));
-    gemm_wait<0>(product);
-    corners = to_fragments<FP16>(product);
-    UNROLL for (int pair = 0; pair < 16; ++pair)
-      inverse.x[pair] = in_corner(pair) ? corners.x[pair] : inverse.x[pair];
-    sync_warpgroup();
+  constexpr int BLOCKS = 4;
+  auto block = invert_block(own_block, result);
+  sync_warpgroup();
+  const int own = warp_uniform(warp());
+  const BlockAddress at;
+  Accumulator<16> sums[BLOCKS - 1] = {};
+  UNROLL for (int column = BLOCKS - 1; column > 0; --column) {
+    if (column > own) {
+      stmatrix<false>(at.of(result, own, column), Fragments<FP16, 16>{}.x);
+      continue;
+    }
+    UNROLL for (int left = column - 1; left >= 0; --left)
+      add_product(sums[left], block, at.of(negated, column, left));
+    Accumulator<16> next = {};
+    add_product(next, to_fragments<FP16>(sums[column - 1]), at.of(result, column - 1, column - 1));
+    block = to_fragments<FP16>(next);
+    stmatrix<false>(at.of(result, own, column - 1), block.x);
   }
-  store(&result, inverse);
   fence_async_proxy();
 }

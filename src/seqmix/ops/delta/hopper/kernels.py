@@ -37,7 +37,13 @@ def _tensors(names: str) -> dict[str, str]:
 
 
 _ARGUMENTS = {
-    "head_forward": Struct("Arguments", **_tensors("q k v out"), state_pass=STATE_PASS),  # out may be absent
+    "head_prepare": Struct("Arguments", **_tensors("q k"), scores="Box*", state_pass=STATE_PASS),
+    "head_forward": Struct(
+        "Arguments",
+        **_tensors("q k v out"),  # out may be absent
+        scores="Box*",  # P, for each chunk id and head. Null unless PREPARED.
+        state_pass=STATE_PASS,
+    ),
     "head_backward": Struct(
         "Arguments",
         **_tensors("q k v d_out d_q d_k d_v"),  # d_q and d_k have a head for each CTA group
@@ -67,10 +73,17 @@ _ARGUMENTS = {
 
 
 @functools.cache
-def kernel(name: str, dtype: torch.dtype, form: scheduler.Form, formula: str | None = None) -> Kernel:
-    """With `formula` it has no other's code, for a kernel that would outgrow the instruction cache."""
+def kernel(
+    name: str, dtype: torch.dtype, form: scheduler.Form, formula: str | None = None, prepared: bool = False
+) -> Kernel:
+    """With `formula` it has no other's code, for a kernel that would outgrow the instruction cache.
+
+    A forward is `prepared` if it runs after `head_prepare`.
+    """
     macros = scheduler.macros(CHUNK, form) | {
         "FORMAT": FORMATS[dtype],
+        "PREPARED": prepared,
+        "OCCUPANCY": 3 if name == "head_prepare" else 1,
         "KEY_SIZE": KEYS,
         "VALUE_SIZE": VALUES,
         "FACTORS_BYTES": 4 * FACTORS_PER_TOKEN * CHUNK,

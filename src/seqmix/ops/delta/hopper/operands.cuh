@@ -1,7 +1,8 @@
 // Rounding what a kernel has computed to a product's 16-bit operand.
 //
 // States and gradients outgrow float16 at both ends. So a float16 operand is divided by a scale that brings its largest
-// element to 2^14, and the product is multiplied by that scale in float32. In bfloat16 all of this compiles to nothing.
+// element near 2^14, and the product is multiplied by that scale in float32. The scale is a power of two, so how an
+// element is rounded does not depend on the others, short of underflow. In bfloat16 all of this compiles to nothing.
 #pragma once
 #include "pipeline.cuh"
 
@@ -11,15 +12,16 @@ static_assert(KEY_SIZE == VALUE_SIZE, "a transition's F replaces a state, and th
 
 // For the two warpgroups that hold the state.
 constexpr int STATE_WARPS = 8;
-DEVICE void sync_block() { named_barrier_sync(BLOCK_BARRIER, 2 * WARPGROUP); }
-DEVICE void publish() {
+DEVICE void sync_block(int barrier = BLOCK_BARRIER) { named_barrier_sync(barrier, 2 * WARPGROUP); }
+DEVICE void publish(int barrier = BLOCK_BARRIER) {
   fence_async_proxy();
-  sync_block();
+  sync_block(barrier);
 }
 
 constexpr bool SCALED = FORMAT == FP16;
-constexpr float LARGEST_OPERAND = 16384;  // which leaves two bits below float16's limit
-constexpr float LEAST_TOP = 1e-30f;       // so that a tile of zeros has a scale too
+constexpr u32 EXPONENT_BITS = 0x7f800000;  // of a float32
+constexpr float OPERAND_TOP = 16384;  // the largest element's power of two, which leaves one bit below float16's limit
+constexpr float LEAST_TOP = 1e-30f;   // so that a tile of zeros has a scale too
 
 // The float32 factor that undoes an operand's scaling, for this thread's two rows.
 struct Scale {
@@ -62,7 +64,8 @@ DEVICE Scale scale_of(Sharing&& share, const Tile& x) {
   UNROLL for (int pair = 0; pair < N / 4; ++pair)
     top[pair % 2] = fmaxf(fmaxf(top[pair % 2], fabsf(x[pair].x)), fabsf(x[pair].y));
   share.gather(top);
-  return {{share.largest(top[0]) / LARGEST_OPERAND, share.largest(top[1]) / LARGEST_OPERAND}};
+  const auto scale = [&](float own) { return as_float(as_bits(share.largest(own)) & EXPONENT_BITS) / OPERAND_TOP; };
+  return {{scale(top[0]), scale(top[1])}};
 }
 
 template <Format F, int N>

@@ -70,8 +70,26 @@ class StatePasses:
             self.inputs["gates"] = gates.view(torch.bfloat16)
 
     def forward(self, out: Array | None, final: Array | None) -> None:
-        semaphores = self.scheduler.prepare(self.gates, self.scratch)
-        self.state_pass("forward", self.p.initial_state, final, semaphores, v=for_tma(self.plan, self.p.v), out=out)
+        scores, semaphores = self._room_to_prepare(), self.scheduler.prepare(self.gates, self.scratch)
+        own = {"v": for_tma(self.plan, self.p.v), "out": out} | ({} if self.by_channel else {"scores": scores})
+        if scores is not None:
+            shared = self.shared(self.scheduler.params(segment_table=self.scratch.get("chunk_table")))
+            blocks = self.chunks.tile_ids(config.CHUNK) * self.p.q.shape[2]
+            self.plan.launch(kernel("head_prepare", self.p.v.dtype, "plain"), blocks, **shared, scores=scores)
+        self.state_pass("forward", self.p.initial_state, final, semaphores, **own)
+
+    def _room_to_prepare(self) -> Array | None:
+        """If the chunks are to be prepared ahead of the state passes: adds the scratch for that, and returns P's."""
+        # Among several packed sequences, few may be long enough to be split.
+        packed = self.p.cu_seqlens is not None
+        is_split = self.scheduler.segment_tokens is not None and not (packed and self.chunks.sequences > 1)
+        if self.by_channel or self.p.v.dtype != torch.bfloat16 or not (is_split and config.PREP):
+            return None
+        shape = self.chunks.entries, config.CHUNK, config.CHUNK
+        self.scratch.setdefault("inverses", self.plan.new("inverses", shape, torch.float16))
+        if packed:
+            self.scratch["chunk_table"] = self.plan.new("chunk_table", self.scratch["segment_table"].shape, torch.int32)
+        return self.plan.new("scores", shape, self.p.v.dtype)
 
     def state_pass(
         self, direction: str, first: Array | None, last: Array | None, semaphores: Array | None, **own: Any
@@ -80,7 +98,8 @@ class StatePasses:
         name = f"{'channel' if self.by_channel else 'head'}_{direction}"
 
         def launch(blocks: Size, value: Arguments, form: scheduler.Form) -> None:
-            self.plan.launch(kernel(name, self.p.v.dtype, form), blocks, **self.shared(value), **own)
+            compiled = kernel(name, self.p.v.dtype, form, prepared=own.get("scores") is not None)
+            self.plan.launch(compiled, blocks, **self.shared(value), **own)
 
         self.scheduler.state_pass(launch, first, last, semaphores, direction == "backward")
 
