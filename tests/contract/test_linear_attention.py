@@ -36,6 +36,14 @@ def test_head_sizes(target, gate, sizes):
 
 
 @over(MAIN)
+@pytest.mark.parametrize(("keys", "segment"), [(256, 0), (200, 128)])
+def test_wide_keys_in_a_packed_batch(target, keys, segment, monkeypatch):
+    monkeypatch.setattr("seqmix.ops.linear.hopper.config.segment_length", lambda *sizes: segment)
+    options = dict(gate="dt", skip="head", state=True, bounds=[0, 270, 270, 300])
+    target.check(target.make.linear_attention(1, 300, (1, 2), (keys, 64), **options))
+
+
+@over(MAIN)
 @pytest.mark.parametrize("processors", [2, 132])
 def test_many_heads_share_q_and_k(target, processors, monkeypatch):
     """With few processors, a job sums a whole group, and the backward takes half of the heads at a time."""

@@ -18,6 +18,7 @@ from seqmix.runtime.triton.sequences import first_tile_id, locate_all, span
 
 # The fields of the records `Segment`, `OperandScales` and `GateParameters`, whose sizes their headers assert.
 SEGMENT_INTS, OPERAND_SCALES, FORMULA_TAIL = tl.constexpr(8), tl.constexpr(3), tl.constexpr(4)
+SUMMED = tl.constexpr(64)  # the tokens by which every state pass advances
 _CLEARED = tl.constexpr(1024)  # elements at a time
 _LISTED = tl.constexpr(32)  # segments that a program describes
 # Among more segments the order hardly matters, and finding it takes quadratic time.
@@ -82,6 +83,17 @@ def _list_segments(
 
 
 @triton.jit
+def running_sums(g: tl.tensor) -> tl.tensor:
+    """G for log decays [heads, tokens], which starts anew every SUMMED tokens.
+
+    On this grid float64 adds without rounding, so the order that Triton chooses changes no bit.
+    """
+    rounder = tl.full([], 1.5 * 2**17, tl.float64)
+    runs = tl.reshape(g.to(tl.float64) + rounder - rounder, [g.numel // SUMMED, SUMMED])
+    return tl.reshape(tl.cumsum(runs, 1).to(tl.float32), g.shape)
+
+
+@triton.jit
 def _clear(x: tl.tensor, number: tl.tensor, size: tl.constexpr) -> None:
     if x is not None:
         for first in range(0, size, _CLEARED):
@@ -142,7 +154,7 @@ def _prepare(
         if cfg.gate == "head":
             g = gates.load_gates(gate_inputs, (batch, token, head + own, count), None, cfg)[0]
         at = factors + (entry + own) * (cfg.factors * cfg.chunk) + tl.arange(0, cfg.chunk)
-        tl.store(at, tl.cumsum(g, 1))
+        tl.store(at, running_sums(g))
         tl.store(at + cfg.chunk, strength)
     elif states is not None:
         _clear(factors, number, cfg.together * cfg.factors * cfg.chunk)

@@ -11,6 +11,7 @@ struct StateRows {
   const SchedulerParams& params;
   const StreamKScheduler& scheduler;
   int head, first_value;
+  int first_key = 0;
 
   DEVICE State first() const {
     State state = {};
@@ -78,13 +79,14 @@ struct StateRows {
   // Otherwise the compiler would hoist 64 offsets out of the main loop, and run out of registers.
   template <class Element, class Visit>
   DEVICE void each_element(const States& states, int slot, Visit visit) const {
-    u32 key = own_column(0);
+    u32 key = first_key + own_column(0);
     pin(key);
     const int value = first_value + own_row(0);
     Element* at = static_cast<Element*>(states.numbers.data) + slot * states.slot_stride + head * states.head_stride;
     at += key * states.key_stride + value * states.value_stride;
     if (PLAIN) return each_of_whole<128, 1>(at, visit);
-    if (params.key_size == 128 && params.value_size % 64 == 0 && warp_uniform(first_value) < params.value_size) {
+    const bool is_whole = params.key_size >= first_key + 128 && params.value_size % 64 == 0;
+    if (is_whole && warp_uniform(first_value) < params.value_size) {
       // A whole tile in one of the usual layouts takes a tenth of the instructions, which run once and so miss the
       // cache.
       if (states.key_stride == 128 && states.value_stride == 1) return each_of_whole<128, 1>(at, visit);
@@ -110,8 +112,8 @@ struct StateRows {
 };
 
 // Stores a state into 64 rows of a segment's transition, which splitting.py describes.
-DEVICE void store_transition_rows(float* rows, const State& state) {
+DEVICE void store_transition_rows(float* rows, const State& state, int keys = 128) {
   UNROLL for (int pair = 0; pair < State::PAIRS; ++pair) {
-    *reinterpret_cast<Pair*>(rows + own_row(pair % 2) * 128 + own_column(pair)) = state[pair];
+    *reinterpret_cast<Pair*>(rows + own_row(pair % 2) * keys + own_column(pair)) = state[pair];
   }
 }

@@ -28,8 +28,8 @@ def unsupported(p: Problem | Step) -> str | None:
     if p.q.dtype != torch.bfloat16:
         return f"it needs bfloat16, got {p.q.dtype}"
     sizes = key_size, value_size = int(p.q.shape[3]), int(p.v.shape[3])
-    if key_size > KEYS or key_size % 8 or value_size % 8:
-        return f"it needs head sizes (K, V) that are multiples of 8, with K up to {KEYS}, got {sizes}"
+    if key_size % 8 or value_size % 8:
+        return f"it needs head sizes (K, V) that are multiples of 8, got {sizes}"
     return "it has no decay per channel" if gate_kind(p.rule).gate == "channel" else scheduler.unsupported_step(p)
 
 
@@ -38,7 +38,7 @@ def saved_layout(p: Problem, for_backward: bool = True) -> Saved:
     records = (chunks.tile_ids(CHUNK), prepare.SEGMENT_INTS.value), torch.int32
     layout: Saved = {"factors": ((chunks.entries, 2, CHUNK), torch.float32), "segment_table": records}
     if for_backward:
-        layout["states"] = (chunks.entries, chunks.geometry.slices, VALUES, KEYS), p.v.dtype
+        layout["states"] = (chunks.entries, chunks.geometry.slices, VALUES, chunks.geometry.keys), p.v.dtype
     return layout | {"chunk_table": records} if for_backward and p.cu_seqlens is not None else layout
 
 
@@ -66,9 +66,9 @@ class _StatePasses:
         self.chunks = chunks = Chunks.of(config.geometry(p), p)
         self.gates, self.scratch = inputs_of(plan, p), plan.scratch(saved_layout(p, for_backward), p.save)
         self.q, self.k, self.v = (for_tma(plan, x) for x in (p.q, p.k, p.v))
-        self.v_slices = chunks.heads * chunks.geometry.slices
+        self.v_slices, self.key_slices = chunks.heads * chunks.geometry.slices, chunks.geometry.keys // KEYS
         self.states = {"states": self.scratch.get("states"), "first_v_slice": 0, "v_slices": self.v_slices}
-        state_tiles, segment_tokens = self.key_heads * ceil_div(self.v_slices // self.key_heads, 2), 0
+        state_tiles, segment_tokens = self.key_heads * ceil_div(self.key_slices * self.v_slices // self.key_heads, 2), 0
         if not p.deterministic:
             sizes = chunks.sequences, chunks.batch * chunks.length, state_tiles
             segment_tokens = config.segment_length(plan.gpu.processors, *sizes, p.cu_seqlens is not None)
@@ -115,9 +115,10 @@ class _StatePasses:
                 cta_group_size=own_scheduler.cta_group_size,
             )
 
-        sums = finishing.new_sums(plan, chunks, p, parts=chunks.geometry.slices)
+        sums = finishing.new_sums(plan, chunks, p, parts=chunks.geometry.slices * self.key_slices)
         shares = finishing.new_shares(plan, found, self.v_slices // members, p.v.dtype)
-        d_states, work_groups = plan.new("d_states", (tile_ids, v_slices, VALUES, KEYS), p.v.dtype), v_slices // members
+        d_states = plan.new("d_states", (tile_ids, v_slices, VALUES, chunks.geometry.keys), p.v.dtype)
+        work_groups = v_slices // members
         inputs = {name: InRows(x, CHUNK) for name, x in {"q": self.q, "k": self.k, "v": self.v, "d_out": d_out}.items()}
         blocks = sym_min(tile_ids * work_groups, processors)
         for number in range(rounds):
@@ -126,13 +127,15 @@ class _StatePasses:
             self._state_pass(
                 own_scheduler, d_final, found.get("initial_state"), own_scheduler.zeroed_semaphores(False), True, own
             )
-            plan.launch(
-                kernels.gradients(), blocks, **inputs,
-                params=own_scheduler.params(segment_table=self.scratch.get("chunk_table")), states=self.states,
-                d_states=kept, gates=self.scratch["factors"], d_q=shares["q"], d_k=shares["k"],
-                token_sums=sums["token_sums"], skip_sums=sums["skip_sums"], first_work_group=number * work_groups,
-                work_groups=work_groups, members=members, blocks=blocks, scale=p.query_scale,
-            )  # fmt: skip
+            for key_slice in range(self.key_slices):
+                plan.launch(
+                    kernels.gradients(self.key_slices), blocks, **inputs,
+                    params=own_scheduler.params(segment_table=self.scratch.get("chunk_table")), states=self.states,
+                    d_states=kept, gates=self.scratch["factors"], d_q=shares["q"], d_k=shares["k"],
+                    token_sums=sums["token_sums"], skip_sums=None if key_slice else sums["skip_sums"],
+                    key_slice=key_slice, first_work_group=number * work_groups, work_groups=work_groups,
+                    members=members, blocks=blocks, scale=p.query_scale,
+                )  # fmt: skip
         if shares["q"] is not found["q"]:
             finishing.finish_keys(plan, chunks, {"q": self.q, "k": self.k}, shares, found, normalize=False)
         finishing.finish_gates(plan, chunks, p, self.gates, sums, found)
@@ -152,7 +155,7 @@ class _StatePasses:
 
         def launch(blocks: Size, value: Arguments, form: scheduler.Form) -> None:
             plan.launch(
-                kernels.state_pass(backwards, form), blocks, q=self.q, k=self.k, params=value,
+                kernels.state_pass(backwards, form, self.key_slices), blocks, q=self.q, k=self.k, params=value,
                 gates=self.scratch["factors"], scale=p.query_scale, **skip, **own,
             )  # fmt: skip
 

@@ -6,15 +6,15 @@ from seqmix.chunked.problem import Problem, Step
 from seqmix.runtime.plans.symbols import arithmetic
 from seqmix.runtime.triton.launch import ceil_div
 
-KEYS, VALUES, CHUNK = 128, 64, 128  # of a V slice's state, and between two states that are kept
+KEYS, VALUES, CHUNK = 128, 64, 128  # of a warpgroup's state, and between two states that are kept
 _LEAST_SEGMENT = 2 * CHUNK
 _FULL = 0.9  # of the processors: so many blocks count as filling the GPU
 
 
 def geometry(p: Problem | Step) -> Geometry:
     key_size, value_size = int(p.q.shape[3]), int(p.v.shape[3])
-    slices = ceil_div(value_size, VALUES)
-    return Geometry(key_size=key_size, value_size=value_size, keys=KEYS, values=VALUES, chunk=CHUNK, slices=slices)
+    keys, slices = ceil_div(key_size, KEYS) * KEYS, ceil_div(value_size, VALUES)
+    return Geometry(key_size=key_size, value_size=value_size, keys=keys, values=VALUES, chunk=CHUNK, slices=slices)
 
 
 @arithmetic

@@ -7,7 +7,8 @@
 //
 //   dQ += e^G (dO S^T) + (dO V^T * decay) W        dK += beta (e^(G_C - G) (V D^T) + (V dO^T * decay) Q)
 //
-// So each sums only along rows, and both find every pair's term of the gates' gradient from the same numbers.
+// So each sums only along rows, and both find every pair's term of the gates' gradient from the same numbers. A
+// launch takes one key slice.
 #include "v_slices.cuh"
 
 // Per token of a chunk and V slice: see chunked/shared_triton/finishing.py.
@@ -45,13 +46,16 @@ struct Shared {
   MBarriers<1> landed;
 };
 
+DEVICE int key_slice(const Arguments& args) { return KEY_SLICES > 1 ? args.key_slice : 0; }
+
 struct GradientTile {
   Segment chunk;
   int tile_id, work_group;
   int number, first_iter;  // among this block's work tiles, and among their V slices
 
   DEVICE Position keys(const Arguments& args) const {
-    return {chunk.batch, chunk.start, work_group * args.members / (args.params.group * args.params.slices), 0};
+    return {chunk.batch, chunk.start, work_group * args.members / (args.params.group * args.params.slices),
+            KEYS * key_slice(args)};
   }
   DEVICE VSlice v_slice(const Arguments& args, int member) const {
     return {args.params, work_group * args.members + member};
@@ -92,8 +96,10 @@ DEVICE void load_work_tiles(const Arguments& args, Shared& shared) {
         bulk_load(address_of(&shared.gates[iter % STAGES]), gates, sizeof(Gates), mbarrier);
         args.v.load(stage.v, at, mbarrier);
         args.d_out.load(stage.d_out, at, mbarrier);
-        bulk_load(address_of(&stage.state), args.states.at(work.tile_id, v_slice), sizeof(SavedState), mbarrier);
-        bulk_load(address_of(&stage.d_state), args.d_states.at(work.tile_id, v_slice), sizeof(SavedState), mbarrier);
+        bulk_load(address_of(&stage.state), args.states.at(work.tile_id, v_slice, key_slice(args)), sizeof(SavedState),
+                  mbarrier);
+        bulk_load(address_of(&stage.d_state), args.d_states.at(work.tile_id, v_slice, key_slice(args)),
+                  sizeof(SavedState), mbarrier);
       };
       shared.v_slices.producer_acquire(iter);
       loader.fill(shared.v_slices.full.at(iter), sizeof(Stage) + sizeof(Gates), load_v_slice, ragged, usable, stage.v,
@@ -129,10 +135,11 @@ DEVICE void sum_tokens(const Arguments& args, Shared& shared, const GradientTile
   UNROLL for (float term : terms)
     by_decay += term;
   const Gates& gates = shared.gates[iter % STAGES];
-  by_decay = warp_sum(by_decay) * fast_exp2(gates.log_decay[CHUNK - 1]);
+  by_decay = warp_sum(by_decay) * fast_exp2(gates.of_half(0) + gates.of_half(1));
 
   const Sums& sums = shared.sums[iter % STAGES];
-  TokenGradients& tokens = args.token_sums[i64(work.tile_id) * args.states.v_slices + v_slice.number];
+  TokenGradients& tokens =
+      args.token_sums[(i64(work.tile_id) * args.states.v_slices + v_slice.number) * KEY_SLICES + key_slice(args)];
   shared.summed.wait(iter);
   UNROLL for (int token = lane(); token < CHUNK; token += 32) {
     const float beta = gates.beta[token], carried = sums.through_state[1][token];
@@ -200,15 +207,15 @@ struct Consumer {
     const float running[2] = {gates.log_decay[64 * block + own_row(0)], gates.log_decay[64 * block + own_row(1)]};
     // Between two blocks, a decay is a row's factor times a column's, which meet where the first block ends. Neither
     // exceeds 1, and a thread's two rows share the column's.
-    const float middle = gates.log_decay[63];
+    const float middle = gates.of_half(0);
     float to_middle[2], apart[2] = {};
     UNROLL for (int lower = 0; lower < 2; ++lower)
-      to_middle[lower] = fast_exp2(BY_KEY ? middle - running[lower] : running[lower] - middle);
+      to_middle[lower] = fast_exp2(BY_KEY ? middle - running[lower] : running[lower]);
     const Depth depth;
     gemm_wait<0>(d_pairs, gradients[block]);
     const auto weigh = [&](int lower, int below, float d_pair, float log_decay, float beta, float product) {
       if (block != met) {
-        const float x = d_pair * (fast_exp2(BY_KEY ? log_decay - middle : middle - log_decay) * (BY_KEY ? 1 : beta));
+        const float x = d_pair * (fast_exp2(BY_KEY ? log_decay : middle - log_decay) * (BY_KEY ? 1 : beta));
         apart[lower] += x * product;
         return x * (factors[lower] * to_middle[lower]);
       }
@@ -241,8 +248,8 @@ struct Consumer {
       UNROLL for (int lower = 0; lower < 2; ++lower) {
         const int token = 64 * block + own_row(lower);
         const float beta = BY_KEY ? gates.beta[token] : 1;
-        edge[lower] = BY_KEY ? fast_exp2(gates.log_decay[CHUNK - 1] - gates.log_decay[token])
-                             : args.scale * fast_exp2(gates.log_decay[token]);
+        edge[lower] = BY_KEY ? fast_exp2(gates.of_half(block) - gates.log_decay[token] + (block ? 0 : gates.of_half(1)))
+                             : args.scale * fast_exp2(gates.log_decay[token] + (block ? gates.of_half(0) : 0));
         by_state[lower] = beta * edge[lower];
         by_pairs[lower] = beta * args.scale;
       }
@@ -273,8 +280,8 @@ struct Consumer {
       UNROLL for (int block = 0; block < 2; ++block) {
         const i64 token = i64(work.chunk.batch) * args.params.length + work.chunk.start + 64 * block;
         Vector* first = (BY_KEY ? args.d_k : args.d_q) + (token * shares + work.work_group) * vectors;
-        store_rows(first, i64(shares) * vectors, work.chunk.length - 64 * block, args.params.key_size,
-                   to_fragments<BF16>(gradients[block]));
+        store_rows(first + KEYS / 8 * key_slice(args), i64(shares) * vectors, work.chunk.length - 64 * block,
+                   args.params.key_size - KEYS * key_slice(args), to_fragments<BF16>(gradients[block]));
       }
     });
   }

@@ -29,8 +29,9 @@ _GRADIENTS = Struct(
     gates="const Gates*",
     d_q="Vector*",  # these two are contiguous, with a head for each work group
     d_k="Vector*",
-    token_sums="TokenGradients*",  # for each chunk id and V slice
+    token_sums="TokenGradients*",  # for each chunk id, V slice and key slice
     skip_sums="float*",  # [chunk id, head, V], or null
+    key_slice="int",
     first_work_group="int",
     work_groups="int",
     members="int",  # the V slices in a work group
@@ -39,17 +40,16 @@ _GRADIENTS = Struct(
 )
 
 
-def _kernel(name: str, arguments: Struct, macros: dict[str, int]) -> Kernel:
-    return Kernel(
-        f"seqmix_linear_{name}", Path(__file__).parent / f"{name}.cu", arguments, macros, (scheduler.INCLUDE,)
-    )
+def _kernel(name: str, arguments: Struct, form: scheduler.Form, **macros: int) -> Kernel:
+    path, macros = Path(__file__).parent / f"{name}.cu", scheduler.macros(CHUNK, form) | macros
+    return Kernel(f"seqmix_linear_{name}", path, arguments, macros, (scheduler.INCLUDE,))
 
 
 @functools.cache
-def state_pass(backwards: bool, form: scheduler.Form) -> Kernel:
-    return _kernel("state_pass", _STATE_PASS, scheduler.macros(CHUNK, form) | {"BACKWARDS": backwards})
+def state_pass(backwards: bool, form: scheduler.Form, key_slices: int = 1) -> Kernel:
+    return _kernel("state_pass", _STATE_PASS, form, BACKWARDS=backwards, KEY_SLICES=key_slices)
 
 
 @functools.cache
-def gradients() -> Kernel:
-    return _kernel("gradients", _GRADIENTS, scheduler.macros(CHUNK, "plain"))
+def gradients(key_slices: int = 1) -> Kernel:
+    return _kernel("gradients", _GRADIENTS, "plain", KEY_SLICES=key_slices)

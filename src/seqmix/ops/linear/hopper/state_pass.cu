@@ -5,7 +5,10 @@
 //   BACKWARDS    dV = W dS + P^T dO + D dO      dS' = y dS + Q^T dO
 //
 // So q and k change places: one reads the state, and the other writes it. A block's state tile is two V slices that
-// share q and k, one for each warpgroup. With TRANSITIONS, it finds only the state, and the whole decay.
+// share q and k, one for each warpgroup. If keys are WIDE, it is the two key slices of one V slice: the second
+// warpgroup then finds P, and hands it to the first with its own part of the output.
+//
+// With TRANSITIONS, it finds only the state, and the whole decay.
 #include "v_slices.cuh"
 
 // See kernels.py.
@@ -13,15 +16,17 @@ struct Arguments {
   FIELDS_OF_Arguments;
 };
 
-constexpr int SUBCHUNK = 64, STAGES = 3;
+constexpr bool WIDE = KEY_SLICES > 1;
+constexpr int SUBCHUNK = 64, STAGES = WIDE ? 2 : 3, V_SLICES = 2 / KEY_SLICES;
+constexpr int HANDED_OVER = OWN_BARRIERS + 1, TAKEN = OWN_BARRIERS + 2;  // named barriers, if WIDE
 using Budget = RegisterBudget<2, 40>;
 
 struct Stage {
-  Tile<SUBCHUNK, KEYS> q, k;
-  Tile<SUBCHUNK, VALUES> values[2];  // V or dO, for each warpgroup
+  Tile<SUBCHUNK, KEY_SLICES * KEYS> q, k;
+  Tile<SUBCHUNK, VALUES> values[V_SLICES];  // V or dO
 };
-struct Own {  // a warpgroup's
-  Box scores, out;
+struct Own {        // a warpgroup's
+  Box scores, out;  // if WIDE, the second's hold its part of the output in float32
   SavedState state;
 };
 // Per token of an iteration: of a query that reads the entering state, and of a key that writes to the leaving one.
@@ -40,7 +45,7 @@ struct Barriers {
 struct Shared {
   Stage stages[STAGES];
   Own own[2];
-  Gates gates[STAGES][2];
+  Gates gates[STAGES][V_SLICES];
   Factors factors[2][2];  // [warpgroup][iteration % 2]
   Barriers barriers;
   StreamKScheduler scheduler;
@@ -57,13 +62,13 @@ struct UniformWorkTile {
     length = warp_uniform(work_tile.length);
     tile_id = warp_uniform(work_tile.tile_id);
     iters = (length + SUBCHUNK - 1) / SUBCHUNK;
-    const int per_key_head = params.group * params.slices, state_tiles = (per_key_head + 1) / 2;
-    const int within = work_tile.state_tile % state_tiles * 2;
+    const int per_key_head = params.group * params.slices, state_tiles = (per_key_head + V_SLICES - 1) / V_SLICES;
+    const int within = work_tile.state_tile % state_tiles * V_SLICES;
     key_head = warp_uniform(args.first_key_head + work_tile.state_tile / state_tiles);
     first_v_slice = warp_uniform(key_head * per_key_head + within);
-    v_slices = warp_uniform(min(per_key_head - within, 2));
+    v_slices = warp_uniform(min(per_key_head - within, V_SLICES));
   }
-  // Where a state tile has one V slice, the second warpgroup repeats it, and stores nothing.
+  // Where a state tile has one V slice, the second warpgroup repeats it. Unless WIDE, it then stores nothing.
   DEVICE VSlice v_slice(int warpgroup) const { return {params, first_v_slice + min(warpgroup, v_slices - 1)}; }
   DEVICE int token(int iter) const { return (BACKWARDS ? iters - 1 - iter : iter) * SUBCHUNK; }
   DEVICE Position values(int token, VSlice v_slice) const {
@@ -81,17 +86,17 @@ DEVICE void load_subchunks(const Arguments& args, const UniformWorkTile work, Sh
       const Position keys = {work.batch, work.start + token, work.key_head, 0};
       if (!TRANSITIONS || BACKWARDS) args.q.load(stage.q, keys, mbarrier);
       if (!TRANSITIONS || !BACKWARDS) args.k.load(stage.k, keys, mbarrier);
-      UNROLL for (int i = 0; i < 2; ++i) {
+      UNROLL for (int i = 0; i < V_SLICES; ++i) {
         const Gates* gates = args.gates + i64(work.tile_id + token / CHUNK) * args.params.heads + v_slices[i].head;
         args.values.load(stage.values[i], work.values(token, v_slices[i]), mbarrier);
         bulk_load(address_of(&shared.gates[iter % STAGES][i]), gates, sizeof(Gates), mbarrier);
       }
     };
-    const u32 bytes = sizeof(Stage) - TRANSITIONS * sizeof(stage.q) + 2 * sizeof(Gates);
+    const u32 bytes = sizeof(Stage) - TRANSITIONS * sizeof(stage.q) + V_SLICES * sizeof(Gates);
     const int rows = work.length - token;
     shared.barriers.pipeline.producer_acquire(iter);
     loader.fill(shared.barriers.pipeline.full.at(iter), bytes, start, rows < SUBCHUNK, {rows, nullptr}, stage.q,
-                stage.k, stage.values[0], stage.values[1]);
+                stage.k, stage.values[0], stage.values[V_SLICES - 1]);
   }
 }
 
@@ -101,8 +106,9 @@ struct Mainloop {
   Shared& shared;
   const int number;  // of this warpgroup
   const VSlice v_slice = work.v_slice(number);
-  const bool stores = number < work.v_slices;
-  const StateRows rows{args.params, shared.scheduler, v_slice.head, v_slice.first_value};
+  const bool stores = WIDE || number < work.v_slices;
+  const int key_slice = WIDE ? number : 0, member = WIDE ? 0 : number;
+  const StateRows rows{args.params, shared.scheduler, v_slice.head, v_slice.first_value, KEYS * key_slice};
   Own& own = shared.own[number];
   State state;  // transposed, like each result
   float skips[2], whole_log_decay = 0;
@@ -110,14 +116,13 @@ struct Mainloop {
   // Returns the iteration's log decay.
   DEVICE float find_factors(Factors& factors, const Gates& gates, int first) const {
     const int token = thread_index() % SUBCHUNK;
-    const float before = first == 0 ? 0 : gates.log_decay[first - 1];
     const float running = gates.log_decay[first + token];
     const float after = gates.log_decay[first + SUBCHUNK - 1];
     if (warp() < 2)
-      factors.q_in[token] = args.scale * fast_exp2(running - before);
+      factors.q_in[token] = args.scale * fast_exp2(running);
     else
       factors.k_out[token] = gates.beta[first + token] * fast_exp2(after - running);
-    return after - before;
+    return after;
   }
 
   DEVICE void store_scores(const Accumulator<SUBCHUNK>& products, const Gates& gates, int first) const {
@@ -129,12 +134,13 @@ struct Mainloop {
       const Pair x = products[pair] * decay * at_columns(gates.beta + first, pair) * args.scale;
       return Pair{depth[pair] >= 0 ? x.x : 0, depth[pair] > 0 ? x.y : 0};
     });
-    store(&own.scores, weighted);
+    store(&shared.own[member].scores, weighted);
   }
 
+  template <bool FINDS_SCORES, bool OUTPUTS>
   DEVICE void take_subchunk(int iter) {
     const Stage& stage = shared.stages[u32(iter) % STAGES];
-    const Gates& gates = shared.gates[u32(iter) % STAGES][number];
+    const Gates& gates = shared.gates[u32(iter) % STAGES][member];
     Factors& factors = shared.factors[number][iter & 1];
     const int token = work.token(iter), first = token % CHUNK;
     const bool opens_chunk = BACKWARDS ? first > 0 || iter == 0 : first == 0;
@@ -150,20 +156,33 @@ struct Mainloop {
     state.pin_all();
 
     Accumulator<SUBCHUNK> products, out;
-    if constexpr (!TRANSITIONS) {
-      gemm<KEYS>(products, OVERWRITE, k_major(stage.q), k_major(stage.k));
-      gemm(out, OVERWRITE, entering, k_major(BACKWARDS ? stage.k : stage.q));
+    if constexpr (FINDS_SCORES) gemm<KEY_SLICES * KEYS>(products, OVERWRITE, k_major(stage.q), k_major(stage.k));
+    if constexpr (!TRANSITIONS)
+      gemm(out, OVERWRITE, entering, k_major(BACKWARDS ? stage.k : stage.q).from_term(KEYS * key_slice));
+    EightColumns* part = reinterpret_cast<EightColumns*>(&shared.own[1]);
+    if constexpr (FINDS_SCORES) {
+      if (WIDE && iter > 0) named_barrier_sync(TAKEN, 2 * WARPGROUP);
       gemm_wait<1>(products);
       store_scores(products, gates, first);
-      if (leads_warpgroup()) tma_store_wait<0>();
       fence_async_proxy();
     }
+    if (!TRANSITIONS && leads_warpgroup()) tma_store_wait<0>();
     sync_warpgroup();
 
-    auto values = load<true>(stage.values[number].slabs[0]);
+    auto values = load<true>(stage.values[member].slabs[0]);
     if constexpr (!TRANSITIONS) {
       gemm_wait<0>(out);
+      if constexpr (!OUTPUTS) {
+        write_columns(part, out);
+        named_barrier_arrive(HANDED_OVER, 2 * WARPGROUP);
+      }
       if (keeps) store(own.state.slabs, entering);
+    }
+    if constexpr (OUTPUTS) {
+      if constexpr (WIDE) {
+        named_barrier_sync(HANDED_OVER, 2 * WARPGROUP);
+        add_columns(out, part);
+      }
       const float* reading = BACKWARDS ? factors.k_out : factors.q_in;
       out.fill([&](int pair) { return out[pair] * at_columns(reading, pair) + values[pair] * skips[pair % 2]; });
       if constexpr (BACKWARDS)
@@ -173,29 +192,39 @@ struct Mainloop {
     }
     const float* writing = BACKWARDS ? factors.q_in : factors.k_out;
     auto written = fragments<BF16, SUBCHUNK>([&](int pair) { return values[pair] * at_columns(writing, pair); });
-    gemm(state, ADD, written, mn_major(BACKWARDS ? stage.q : stage.k));
-    if constexpr (!TRANSITIONS) {
+    gemm(state, ADD, written, mn_major(BACKWARDS ? stage.q : stage.k, KEYS / 64 * key_slice));
+    if constexpr (OUTPUTS) {
       gemm_wait<1>(out);
+      if (WIDE && iter + 1 < work.iters) named_barrier_arrive(TAKEN, 2 * WARPGROUP);
       store<true>(&own.out, to_fragments<BF16>(out));
+    }
+    if constexpr (!TRANSITIONS) {
       fence_async_proxy();
       sync_warpgroup();
     }
     gemm_wait<0>(state);
     shared.barriers.pipeline.consumer_release(iter);
     if (TRANSITIONS || !stores) return;
-    if (args.out.data) args.out.store(work.values(token, v_slice), own.out, work.length - token);
+    if (OUTPUTS && args.out.data) args.out.store(work.values(token, v_slice), own.out, work.length - token);
     if (leads_warpgroup()) {
       if (keeps)
-        bulk_store(args.kept.at(work.tile_id + token / CHUNK, v_slice), address_of(&own.state), sizeof(own.state));
+        bulk_store(args.kept.at(work.tile_id + token / CHUNK, v_slice, key_slice), address_of(&own.state),
+                   sizeof(own.state));
       tma_store_commit();
     }
   }
 
+  template <bool FINDS_SCORES, bool OUTPUTS>
+  DEVICE void take_all() {
+    for (int iter = 0; iter < work.iters; ++iter) take_subchunk<FINDS_SCORES, OUTPUTS>(warp_uniform(iter));
+  }
+
   DEVICE void store_transition() const {
     const i64 index = i64(shared.scheduler.work_tile.number) * args.params.heads * args.params.slices + v_slice.number;
-    float* transition = args.params.transitions + index * (VALUES + 1) * KEYS;
-    store_transition_rows(transition, state);
-    transition[VALUES * KEYS + thread_index() % KEYS] = fast_exp2(whole_log_decay);
+    constexpr int WIDTH = KEY_SLICES * KEYS;
+    float* transition = args.params.transitions + index * (VALUES + 1) * WIDTH + KEYS * key_slice;
+    store_transition_rows(transition, state, WIDTH);
+    transition[VALUES * WIDTH + thread_index() % KEYS] = fast_exp2(whole_log_decay);
   }
 
   DEVICE void run() {
@@ -205,7 +234,10 @@ struct Mainloop {
       skips[lower] = args.skip.data && value < args.params.value_size ? args.skip[index] : 0;
     }
     state = TRANSITIONS || !stores ? State{} : rows.first();
-    for (int iter = 0; iter < work.iters; ++iter) take_subchunk(warp_uniform(iter));
+    if constexpr (TRANSITIONS || !WIDE)
+      take_all<!TRANSITIONS, !TRANSITIONS>();
+    else
+      number ? take_all<true, false>() : take_all<false, true>();
     if (stores) TRANSITIONS ? store_transition() : rows.store_last(state);
     if (leads_warpgroup()) tma_store_wait<0>();
   }

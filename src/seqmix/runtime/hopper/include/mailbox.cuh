@@ -46,12 +46,6 @@ DEVICE void sum_over_cluster(Mailbox& mailbox, EightColumns* inbox, int number, 
     mailbox.send(inbox[i].own(), Quad{x[0], x[1], x[2], x[3]});
   }
   mailbox.receive(number, QUADS * 32 * sizeof(Quad));
-  UNROLL for (int i = 0; i < QUADS; ++i) {
-    float* x = all[i / (N / 8)]->x + i % (N / 8) * 4;
-    const Quad theirs = inbox[i].own();
-    x[0] += theirs.a;
-    x[1] += theirs.b;
-    x[2] += theirs.c;
-    x[3] += theirs.d;
-  }
+  UNROLL for (int i = 0; i <= int(sizeof...(Others)); ++i)
+    add_columns(*all[i], inbox + i * N / 8);
 }

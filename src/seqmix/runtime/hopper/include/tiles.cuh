@@ -227,6 +227,15 @@ DEVICE void write_columns(EightColumns* to, const Accumulator<N>& a) {
     to[i].own() = {a.x[4 * i], a.x[4 * i + 1], a.x[4 * i + 2], a.x[4 * i + 3]};
 }
 
+template <int N>
+DEVICE void add_columns(Accumulator<N>& a, EightColumns* from) {
+  UNROLL for (int i = 0; i < N / 8; ++i) {
+    const Quad x = from[i].own();
+    a.set(2 * i, a[2 * i] + Pair{x.a, x.b});
+    a.set(2 * i + 1, a[2 * i + 1] + Pair{x.c, x.d});
+  }
+}
+
 // ---- From registers straight to global memory
 
 // The four threads of a row swap words: thread t gets word t of each.
