@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from seqmix.chunked.pending import pending_bytes
 from seqmix.ops.attention.api import attention
 from seqmix.ops.attention.block_mask import BlockMask
 from seqmix.ops.attention.step_api import attention_step
@@ -33,6 +34,7 @@ __all__ = [
     "indexer_loss",
     "linear_attention",
     "linear_attention_step",
+    "pending_bytes",
     "scan",
     "select_keys",
     "selective_scan",

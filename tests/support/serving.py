@@ -36,11 +36,13 @@ class Served:
         self.pool = self.initial.new_full((16, *self.initial.mT.shape[1:]), torch.nan).mT
         self.pool[[3, 1]] = self.initial[:2]
 
-    def step(self, **places):
+    def step(self, padding_slot=-1, **places):
         given = {n: x for n, x in self.case.arguments.items() if n not in ("initial_state", "return_state")}
         places = dict(slots=[0, 1, 0, -1, 2], initial_slots=[3, 1, 0, 3, -1]) | places
         given |= {name: torch.as_tensor(x, device=self.target.device) for name, x in places.items()}
-        return getattr(seqmix, f"{self.case.operator}_step")(**given, state=self.pool, backend=self.target.backend)
+        return getattr(seqmix, f"{self.case.operator}_step")(
+            **given, state=self.pool, padding_slot=padding_slot, backend=self.target.backend
+        )
 
     def definition(self, sequence, count=None):
         start, end = self.bounds[sequence : sequence + 2]

@@ -85,6 +85,8 @@ def choose(modules: dict[str, str], problem: Problem) -> Route:
     chosen: dict[str, str] = {}
     refusals: dict[str, dict[str, str]] = {direction: {} for direction in DIRECTIONS}
     allowed = (forced,) if forced else preferred(names, problem.lead)
+    if problem.exact:  # the next back end's bits would not be those that training gets
+        allowed = allowed[:1]
     for name in names:
         open_directions = [direction for direction in DIRECTIONS if direction not in chosen]
         if not open_directions:
@@ -100,7 +102,11 @@ def choose(modules: dict[str, str], problem: Problem) -> Route:
             else:
                 chosen[direction] = name
     if len(chosen) < len(DIRECTIONS):
-        reason = next(found[forced] for found in refusals.values() if forced in found)
+        reason = next(found[allowed[0]] for found in refusals.values() if allowed[0] in found)
+        if not forced:
+            raise ValueError(
+                f"deterministic=True needs the {allowed[0]} back end, which cannot serve this call: {reason}"
+            )
         raise ValueError(f"backend {forced!r} cannot serve this call: {reason}")
     return Route(chosen["forward"], chosen["backward"], refusals)
 

@@ -20,6 +20,11 @@ def widest(x: Tensor) -> Tensor:
     return x if x.device.type == "mps" else x.to(torch.promote_types(x.dtype, torch.float64))
 
 
+def sigmoid(x: Tensor) -> Tensor:
+    """With the same bits wherever an element lies. On a CPU, PyTorch's own differs in a tensor's last few."""
+    return x.neg().exp_().add_(1).reciprocal_()
+
+
 def without_autocast(function: Callable[..., T]) -> Callable[..., T]:
     """Keep the caller's autocast from narrowing the products inside a back end's `forward` or `backward`."""
 

@@ -34,6 +34,11 @@ class Problem(Protocol):
         """Uninitialised. One that was not asked for has the shape [0]."""
 
     @property
+    def exact(self) -> bool:
+        """Whether this is a step that must give the bits of the training forward."""
+        return False
+
+    @property
     def packings(self) -> list[sequences.Packing]:
         """The lists of boundaries that the call has."""
         return []

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from seqmix.chunked.eager import deferred
 from seqmix.chunked.eager.inputs import Inputs
 from seqmix.chunked.problem import Problem, Step
 from seqmix.runtime import sequences
+from seqmix.runtime.eager_slots import EagerBatch
 from seqmix.runtime.precision import wide, without_autocast
 from seqmix.runtime.protocols import Gradients
-from seqmix.runtime.slots import EagerBatch
 
 
 class _Batch(NamedTuple):
@@ -72,6 +73,8 @@ def step(p: Step, out: Tensor) -> None:
     """Each stretch of tokens up to a store is taken in runs of chunks."""
     if p.cu_seqlens is not None:
         out.zero_()
+    if p.deferral.pending is not None:
+        return deferred.step(p, out, forward)
     for pool in EagerBatch.each(p):
         state, done = pool.read().to(wide(p.q)), 0
         for count, slots in pool.stores:
@@ -104,13 +107,19 @@ def _state_pass(p: Problem, batch: _Batch, history: list[Tensor], out: Tensor | 
 def _runs(p: Problem | Step, count: int, chunk: int, first: int, end: int) -> list[slice]:
     """Of tokens. A run's tensors should stay in a CPU's cache, or keep an accelerator busy."""
     per_chunk = max(count * p.v.shape[2] * chunk * max(p.q.shape[3], p.v.shape[3]), 1)
-    most = chunk * max(2 ** (18 if p.q.is_cpu else 24) // per_chunk, 1)
+    most = chunk if _is_deterministic(p) else chunk * max(2 ** (18 if p.q.is_cpu else 24) // per_chunk, 1)
     return [slice(start, min(start + most, end)) for start in range(first, end if count else 0, most)]
 
 
 def _chunk(p: Problem | Step, length: int) -> int:
     """On a CPU the work inside a chunk costs most, and elsewhere the number of launches."""
-    return max(min(32 if p.q.is_cpu else 64, length), 1)
+    chunk = 32 if p.q.is_cpu else 64
+    return chunk if _is_deterministic(p) else max(min(chunk, length), 1)
+
+
+def _is_deterministic(p: Problem | Step) -> bool:
+    """If so, every tensor has the shape of one whole chunk, so that its bits do not depend on the sequence's length."""
+    return isinstance(p, Problem) and p.deterministic
 
 
 def _new_history(p: Problem, chunks: int, count: int, chunk: int) -> list[Tensor]:

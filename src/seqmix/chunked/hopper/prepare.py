@@ -31,6 +31,7 @@ class _Config(Geometry):
     formula: str
     factors: int  # per token, of which this writes the first two
     sorts: bool
+    skips_decodes: bool
     together: int  # the heads of a program
     warps: int
     stages: int = 1
@@ -54,6 +55,8 @@ def _describe(layout: tl.tuple, segment: tl.tensor, segment_tokens: tl.tensor, c
         tile_id = tl.where(segment < first_tile_id(layout, sequence, segment_tokens), 0, tile_id)
     closes = ((offset < length) | (offset == 0)) & (length - offset <= most)
     tokens = tl.minimum(tl.maximum(length - offset, 0), most)
+    if cfg.skips_decodes:
+        tokens = tl.where(length == 1, 0, tokens)
     return batch, start + offset, tokens, tile_id, segment, sequence, offset, closes
 
 
@@ -83,7 +86,7 @@ def _list_segments(
 
 
 @triton.jit
-def running_sums(g: tl.tensor) -> tl.tensor:
+def _running_sums(g: tl.tensor) -> tl.tensor:
     """G for log decays [heads, tokens], which starts anew every SUMMED tokens.
 
     On this grid float64 adds without rounding, so the order that Triton chooses changes no bit.
@@ -91,6 +94,22 @@ def running_sums(g: tl.tensor) -> tl.tensor:
     rounder = tl.full([], 1.5 * 2**17, tl.float64)
     runs = tl.reshape(g.to(tl.float64) + rounder - rounder, [g.numel // SUMMED, SUMMED])
     return tl.reshape(tl.cumsum(runs, 1).to(tl.float32), g.shape)
+
+
+@triton.jit
+def write_factors(
+    gate_inputs: gates.Inputs, place: tl.tuple, factors: tl.tensor, entry: tl.tensor, cfg: tl.constexpr
+) -> None:
+    """G and beta of one chunk, for a program's heads."""
+    batch, token, head, count = place
+    own = tl.arange(0, cfg.together)[:, None]
+    g = tl.zeros([cfg.together, cfg.chunk], tl.float32)
+    strength, _ = gates.load_beta(gate_inputs, (batch, token, head + own, count), cfg)
+    if cfg.gate == "head":
+        g = gates.load_gates(gate_inputs, (batch, token, head + own, count), None, cfg)[0]
+    at = factors + (entry + own) * (cfg.factors * cfg.chunk) + tl.arange(0, cfg.chunk)
+    tl.store(at, _running_sums(g))
+    tl.store(at + cfg.chunk, strength)
 
 
 @triton.jit
@@ -102,7 +121,7 @@ def _clear(x: tl.tensor, number: tl.tensor, size: tl.constexpr) -> None:
 
 
 @triton.jit
-def _copy_parameters(
+def copy_parameters(
     parameters: tl.tensor, A_log: tl.tensor, dt_bias: tl.tensor, head: tl.tensor, cfg: tl.constexpr
 ) -> None:
     """A head's `GateParameters`, in float32."""
@@ -149,13 +168,7 @@ def _prepare(
     tile_id, head = number // (heads // cfg.together), number % (heads // cfg.together) * cfg.together
     batch, token, count = tiles.find_chunk(layout, tile_id, cfg)
     if count > 0:
-        own, g = tl.arange(0, cfg.together)[:, None], tl.zeros([cfg.together, cfg.chunk], tl.float32)
-        strength, _ = gates.load_beta(gate_inputs, (batch, token, head + own, count), cfg)
-        if cfg.gate == "head":
-            g = gates.load_gates(gate_inputs, (batch, token, head + own, count), None, cfg)[0]
-        at = factors + (entry + own) * (cfg.factors * cfg.chunk) + tl.arange(0, cfg.chunk)
-        tl.store(at, running_sums(g))
-        tl.store(at + cfg.chunk, strength)
+        write_factors(gate_inputs, (batch, token, head, count), factors, entry, cfg)
     elif states is not None:
         _clear(factors, number, cfg.together * cfg.factors * cfg.chunk)
         _clear(inverses, number, cfg.together * cfg.chunk * cfg.chunk)
@@ -165,7 +178,7 @@ def _prepare(
     if parameters is not None and gate_inputs.gate.log_decay is not None:
         if tile_id == 0:
             for member in range(cfg.together):
-                _copy_parameters(parameters, gate_inputs.gate.A_log, gate_inputs.gate.dt_bias, head + member, cfg)
+                copy_parameters(parameters, gate_inputs.gate.A_log, gate_inputs.gate.dt_bias, head + member, cfg)
     if chunk_table is not None:
         if head == 0:  # only a `Segment`'s start and length count here
             column, rows = tl.arange(0, SEGMENT_INTS), tl.minimum(tl.maximum(count, 0), cfg.chunk)
@@ -175,12 +188,13 @@ def _prepare(
 
 def prepare_state_passes(
     plan: Plan, chunks: Chunks, p: Problem, gate_inputs: gates.Inputs, scratch: Arrays, *,
-    segment_tokens: int | None, sorts: bool, semaphores: Array | None,
+    segment_tokens: int | None, sorts: bool, skips_decodes: bool, semaphores: Array | None,
 ) -> None:  # fmt: skip
     """Also zeroes `semaphores`, if given."""
     sizes, factors = chunks.geometry, scratch["factors"].shape[1]
     program = gates.heads_together(chunks.heads)
-    cfg = _Config(**sizes.sizes(), **gate_kind(p.rule)._asdict(), **program, factors=factors, sorts=sorts)
+    options = {"factors": factors, "sorts": sorts, "skips_decodes": skips_decodes}
+    cfg = _Config(**sizes.sizes(), **gate_kind(p.rule)._asdict(), **program, **options)
     names = "factors", "inverses", "states", "v_new", "operand_scales", "parameters", "segment_table", "chunk_table"
     listers = ceil_div(chunks.tile_ids(cfg.chunk), _LISTED.value)
     plan.launch(

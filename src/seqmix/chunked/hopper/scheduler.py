@@ -7,9 +7,9 @@ from typing import Any, Literal
 import torch
 
 from seqmix.chunked.geometry import Chunks
-from seqmix.chunked.hopper import prepare
+from seqmix.chunked.hopper import prepare, replay
 from seqmix.chunked.problem import Problem, Step
-from seqmix.chunked.shared_triton import gates, splitting
+from seqmix.chunked.shared_triton import decoding, deferred, gates, splitting
 from seqmix.runtime.hopper.launch import INTEGERS, NUMBER_DTYPES, NUMBERS, integers
 from seqmix.runtime.hopper.structs import Struct
 from seqmix.runtime.plans.buffers import Array, Arrays
@@ -21,9 +21,11 @@ from seqmix.runtime.triton.launch import ceil_div
 from seqmix.runtime.triton.slots import pool_arguments
 
 # What a state pass is compiled for. A "plain" one has no Stream-K and one layout of states, and is spared the code for
-# the rest. A "transitions" one finds each segment's affine transition instead of its results.
-Form = Literal["plain", "general", "snapshots", "transitions"]
+# the rest. A "transitions" one finds each segment's affine transition instead of its results. A "replay"
+# takes each slot's open chunk, and stores the output of its last token.
+Form = Literal["plain", "general", "snapshots", "transitions", "replay"]
 
+PREFETCH = 1
 INCLUDE = Path(__file__).parent / "include"
 SNAPSHOT_TOKENS = 64  # a state pass stores snapshots at multiples of this
 _SEMAPHORE_INTS, _PARTIAL_STATE_FLOATS = 4, 2 * 64 * 128  # for each block
@@ -43,6 +45,7 @@ POOL = Struct(
     **dict.fromkeys(("slots", "initial_slots", "snapshot_counts", "snapshot_slots"), INTEGERS),
     size="int",  # -1 outside a step
     snapshots="int",  # of each sequence
+    only_snapshots="int",  # the last state is not stored
 )
 SCHEDULER_PARAMS = Struct(
     "SchedulerParams",
@@ -59,6 +62,7 @@ SCHEDULER_PARAMS = Struct(
     cta_group_size="int",
     cta_groups="int",
     tile_ids="int",
+    processors="int",
     length="int",
     heads="int",
     group="int",
@@ -72,14 +76,16 @@ def macros(chunk: int, form: Form) -> dict[str, int]:
     """For the headers in INCLUDE."""
     sizes = {"CHUNK": chunk, "SEGMENT_BYTES": 4 * prepare.SEGMENT_INTS.value}
     sizes["SNAPSHOT_TOKENS"] = SNAPSHOT_TOKENS if form == "snapshots" else 1
-    return sizes | {"TRANSITIONS": form == "transitions", "PLAIN": form == "plain"}
+    return sizes | {"TRANSITIONS": form == "transitions", "PLAIN": form == "plain", "REPLAYS": form == "replay"}
 
 
 def unsupported_step(p: Problem | Step) -> str | None:
     if isinstance(p, Problem):
         return None
-    if p.pool.token_slots is not None:
+    if p.pool.token_slots is not None or p.pool.has_table:
         return "it has no token_slots"
+    if p.exact and p.q.dtype != torch.bfloat16:
+        return f"it gives training's bits only in bfloat16, got {p.q.dtype}"
     return (
         None
         if p.pool.state.dtype in NUMBER_DTYPES
@@ -88,7 +94,22 @@ def unsupported_step(p: Problem | Step) -> str | None:
 
 
 def slower_step(p: Step) -> str | None:
-    return None if is_prefill(p) else "Triton is faster on so few tokens"
+    return None if is_prefill(p) or p.exact else "Triton is faster on so few tokens"
+
+
+def step(plan: Plan, p: Step, out: Array, state_pass: Callable[[Plan, Step, Array | None], None]) -> None:
+    """Any step, from a `state_pass` that adds the training forward on a step's pool."""
+
+    def plain_step(plan: Plan, p: Step, out: Array) -> None:
+        state_pass(plan, p, out)
+        decoding.finish_prefill(plan, p, out, SNAPSHOT_TOKENS)
+
+    if p.exact:
+        replay.step(plan, p, out, state_pass)
+    elif p.deferral.pending is not None:
+        deferred.step(plan, p, out, plain_step)
+    else:
+        plain_step(plan, p, out)
 
 
 def choose_cta_group_size(tiles_per_key_head: int) -> int:
@@ -118,22 +139,34 @@ class Scheduler:
     ) -> None:  # fmt: skip
         self.plan, self.chunks, self.p, self.step = plan, chunks, p, step
         self.segment_tokens, self.state_tiles, self.cta_group_size = segment_tokens or None, state_tiles, cta_group_size
-        self.segment_table = None if self.segment_tokens is None and chunks.cu_seqlens is None else segment_table
+        self.replays = step is not None and replay.is_in_place(step)
+        is_listed = self.segment_tokens is not None or chunks.cu_seqlens is not None or self.replays
+        self.segment_table = segment_table if is_listed else None
         self.segments, cta_groups = chunks.segments(self.segment_tokens), max(plan.gpu.processors // cta_group_size, 1)
         work_groups = self.segments * (state_tiles // cta_group_size)
         if chunks.cu_seqlens is None:
             uneven = work_groups < _BUSY * (ceil_div(work_groups, cta_groups) * cta_groups)
         else:
             uneven = work_groups <= _MOST_PACKED_TILES * cta_groups
-        self.cta_groups = cta_groups if uneven and work_groups > cta_groups and chunks.length > 0 else 0
+        self.cta_groups = (
+            cta_groups if uneven and work_groups > cta_groups and chunks.length > 0 and not self.replays else 0
+        )
 
-    def prepare(self, gate_inputs: gates.Inputs, scratch: Arrays) -> Array | None:
+    @property
+    def tokens(self) -> Problem | Step:
+        """Where the state pass finds k, v and a gate per channel."""
+        return replay.open_chunks(self.step) if self.replays and self.step is not None else self.p
+
+    def prepare(self, gate_inputs: gates.Inputs, scratch: Arrays, out: Array | None) -> Array | None:
         """Add the launch that comes before the forward state pass. Returns that pass's semaphores."""
+        if self.replays and self.step is not None and out is not None:
+            replay.append(self.plan, self.step, out, self.chunks.geometry, scratch)
+            return None
         semaphores = self._new_semaphores() if self.cta_groups else None
         sorts = self.chunks.cu_seqlens is not None and not self.cta_groups
         prepare.prepare_state_passes(
             self.plan, self.chunks, self.p, gate_inputs, scratch, segment_tokens=self.segment_tokens, sorts=sorts,
-            semaphores=semaphores,
+            skips_decodes=self.step is not None and self.step.skips_decodes, semaphores=semaphores,
         )  # fmt: skip
         return semaphores
 
@@ -175,6 +208,8 @@ class Scheduler:
         )
 
     def _form(self, *states: Array | None) -> Form:
+        if self.replays:
+            return "replay"
         if self.step is not None and self.step.pool.snapshot_counts is not None:
             return "snapshots"
         return "general" if self.cta_groups or not all(map(_is_plain, states)) else "plain"
@@ -191,6 +226,7 @@ class Scheduler:
         pool["snapshots"] = (
             0 if step is None or step.pool.snapshot_counts is None else step.pool.snapshot_counts.shape[1]
         )
+        pool["only_snapshots"] = step is not None and step.exact and step.pool.snapshot_counts is not None
         return {
             "segment_table": self.segment_table,
             **dict.fromkeys(("semaphores", "partial_states", "transitions")),
@@ -202,6 +238,7 @@ class Scheduler:
             "cta_group_size": self.cta_group_size,
             "cta_groups": self.cta_groups,
             "tile_ids": chunks.tile_ids(sizes.chunk),
+            "processors": self.plan.gpu.processors * PREFETCH,
             "length": chunks.length,
             "heads": chunks.heads,
             "group": chunks.heads // self.p.q.shape[2],

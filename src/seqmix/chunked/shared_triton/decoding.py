@@ -14,12 +14,12 @@ from seqmix.chunked.shared_triton import gates
 from seqmix.chunked.shared_triton.tiles import corner
 from seqmix.runtime.plans.buffers import Array
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.slots import needs_checking
 from seqmix.runtime.triton.launch import ceil_div, kernel, power_of_two
 from seqmix.runtime.triton.rows import readable
 from seqmix.runtime.triton.sequences import layout_arguments, span
 from seqmix.runtime.triton.slots import (
     output_for,
+    own_check_arguments,
     own_slots,
     pool_arguments,
     snapshot_arguments,
@@ -48,44 +48,45 @@ class _Config:
     normalize: bool
     eviction: str
     prefilled: int  # the chunk of the prefill that this finishes, or 0 for a whole step
-    checks_slots: bool  # no earlier launch has
+    takes_decodes: bool  # which that prefill has skipped
     warps: int
     chunk: int = 1
     stages: int = 1
 
 
 @triton.jit
-def _load_key(at: tl.tensor, keys: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+def load_key(at: tl.tensor, keys: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     return tl.load(at + keys, keys < cfg.key_size, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def _norm(x: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+def norm_of(x: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     return tl.rsqrt(tl.sum(x * x, 0) + EPSILON) if cfg.normalize else 1.0
 
 
-@kernel("seqmix_chunked_step", "pool_size", "snapshots", "sequences", "total", "heads", "group")
+@kernel("seqmix_chunked_step", "padding_slot", "pool_size", "snapshots", "sequences", "total", "heads", "group")
 def _advance(
     q: tl.tensor, q_strides: tl.tuple, k: tl.tensor, k_strides: tl.tuple, v: tl.tensor, v_strides: tl.tuple,
     gate_inputs: gates.Inputs,
     skip: tl.tensor, skip_strides: tl.tuple, scale: tl.tensor, pool: tl.tensor, pool_strides: tl.tuple, out: tl.tensor,
-    slots: tl.tensor, initial_slots: tl.tensor, pool_size: tl.tensor, token_slots: tl.tensor,
+    slots: tl.tensor, initial_slots: tl.tensor, pool_size: tl.tensor, token_slots: tl.tensor, padding_slot: tl.tensor,
     snapshot_counts: tl.tensor, snapshot_slots: tl.tensor, snapshots: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor,
     heads: tl.tensor, group: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    """After a prefill, each sequence's first programs overwrite its output if it has no slot. The next take each
-    of its snapshots from the edge of a chunk to its count."""
+    """After a prefill, each sequence's first programs overwrite its output if it has no slot, or take its one
+    token. The next take each of its snapshots from the edge of a chunk to its count."""
     layout, blocks, program = (cu_seqlens, sequences, total), tl.cdiv(cfg.value_size, cfg.value_block), tl.program_id(0)
     state_pass, head = program // blocks // heads, program // blocks % heads
     sequence = state_pass % sequences if cfg.prefilled else state_pass
     batch, start, length = span(layout, sequence)
     first, own = own_slots((slots, initial_slots, pool_size), sequence, length)
-    if cfg.checks_slots:
-        own = unless_shared((slots, initial_slots, pool_size), sequences, first, own)
+    if padding_slot is not None:
+        first, own = unless_shared((slots, initial_slots, pool_size), sequences, first, own, padding_slot)
     is_bad_snapshot = tl.zeros([], tl.int1)
     if cfg.prefilled:
-        first, end = own * 0 - 1, tl.where(own < 0, length, 0)
+        is_whole = (own < 0) | ((length == 1) & cfg.takes_decodes)
+        first, end = tl.where(is_whole, first, -1), tl.where(is_whole, length, 0)
         if snapshot_counts is not None:
             if state_pass >= sequences:
                 taken = snapshot_counts, snapshot_slots, snapshots
@@ -107,8 +108,8 @@ def _advance(
         state = tl.where(is_bad_snapshot, float("nan"), state)
     for token in range(start, start + length):
         # Every load comes before the first sum, whose barriers would make them wait for one another.
-        query = _load_key(corner(q, q_strides, batch, token, head // group), keys, cfg)
-        key = _load_key(corner(k, k_strides, batch, token, head // group), keys, cfg)
+        query = load_key(corner(q, q_strides, batch, token, head // group), keys, cfg)
+        key = load_key(corner(k, k_strides, batch, token, head // group), keys, cfg)
         value = tl.load(corner(v, v_strides, batch, token, head) + values, values < cfg.value_size, other=0.0)
         strength, _ = gates.load_beta(gate_inputs, (batch, token, head, 1), cfg)
         if skip is not None:
@@ -116,17 +117,17 @@ def _advance(
         if cfg.gate != "none":
             g, _, _ = gates.load_gates(gate_inputs, (batch, token, head, 1), keys, cfg)
             state *= tl.exp2(tl.reshape(g, g.numel))[:, None]
-        position, key_norm, written = batch * total + token, _norm(key, cfg), value.to(tl.float32)
+        position, key_norm, written = batch * total + token, norm_of(key, cfg), value.to(tl.float32)
         target = store_slot(token_slots, own, position, token == start + length - 1, pool_size)
         if cfg.is_delta:
             written -= tl.sum(state * key[:, None], 0) * key_norm
         state += key[:, None] * (strength * key_norm * written)[None, :]
         if target >= 0:
             tl.store(pool + target * pool_strides[0], state, inside, eviction_policy=cfg.eviction)
-        o = tl.sum(state * query[:, None], 0) * (_norm(query, cfg) * scale)
+        o = tl.sum(state * query[:, None], 0) * (norm_of(query, cfg) * scale)
         if skip is not None:
             o += skipped
-        wanted = values < (tl.where(own < 0, cfg.value_size, 0) if cfg.prefilled else cfg.value_size)
+        wanted = values < (cfg.value_size if snapshot_counts is None else tl.where(own < 0, cfg.value_size, 0))
         tl.store(out + (position * heads + head) * cfg.value_size + values, output_for(own, o), wanted)
 
 
@@ -136,21 +137,27 @@ def step(plan: Plan, p: Step, out: Array) -> None:
 
 def finish_prefill(plan: Plan, p: Step, out: Array, chunk: int) -> None:
     """What the state passes over chunks leave undone."""
-    if p.pool.slots is not None or p.pool.snapshot_counts is not None:
+    if p.pool.slots is not None or p.pool.snapshot_counts is not None or p.skips_decodes:
         _launch(plan, p, out, chunk)
+
+
+def eviction(p: Step) -> str:
+    """The policy with which a step's states pass through the L2 cache."""
+    count, heads, key_size, value_size = p.state_shape
+    size = int(key_size) * int(value_size) * min(p.pool.state.element_size(), 4)
+    return "evict_first" if count * heads * size > _CACHED_BYTES else ""
 
 
 def _launch(plan: Plan, p: Step, out: Array, prefilled: int) -> None:
     (batch, length, heads, _), key_size, value_size = p.v.shape, int(p.q.shape[3]), int(p.v.shape[3])
     layout, snapshots = layout_arguments(batch, length, p.cu_seqlens), snapshot_arguments(plan, p)
     keys, width = power_of_two(key_size, 16), min(p.pool.state.element_size(), 4)
-    streams = layout["sequences"] * heads * (key_size * value_size * width) > _CACHED_BYTES
     tile_bytes, warps = _ROWS if p.pool.state.stride()[2] == 1 and not prefilled else _BLOCK
     cfg = _Config(
         key_size=key_size, value_size=value_size, keys=keys,
         value_block=min(tile_bytes // width // keys, power_of_two(value_size, 16)), **gate_kind(p.rule)._asdict(),
-        is_delta=p.rule.is_delta, normalize=p.rule.normalize_qk, eviction="evict_first" if streams else "",
-        prefilled=prefilled, checks_slots=not needs_checking(p), warps=warps,
+        is_delta=p.rule.is_delta, normalize=p.rule.normalize_qk, eviction=eviction(p),
+        prefilled=prefilled, takes_decodes=bool(prefilled) and p.skips_decodes, warps=warps,
     )  # fmt: skip
     passes = layout["sequences"] * (1 if p.pool.snapshot_counts is None else 1 + snapshots["snapshots"])
     programs = passes * heads * ceil_div(value_size, cfg.value_block)
@@ -158,5 +165,5 @@ def _launch(plan: Plan, p: Step, out: Array, prefilled: int) -> None:
         _advance, programs, cfg, q=readable(plan, p.q), k=readable(plan, p.k), v=readable(plan, p.v),
         gate_inputs=gates.inputs_of(plan, p), skip=gates.skip_argument(p), scale=p.query_scale, pool=p.pool.state,
         out=out, **pool_arguments(plan, p), token_slots=plan.dense(p.pool.token_slots), **snapshots,
-        **layout, heads=heads, group=heads // p.q.shape[2],
+        **own_check_arguments(p), **layout, heads=heads, group=heads // p.q.shape[2],
     )  # fmt: skip

@@ -6,7 +6,7 @@ import torch
 
 from seqmix.chunked.geometry import Chunks
 from seqmix.chunked.problem import Problem, Step, gate_kind
-from seqmix.chunked.shared_triton import decoding, finishing, splitting
+from seqmix.chunked.shared_triton import decoding, deferred, finishing, splitting
 from seqmix.chunked.shared_triton.gates import inputs_of, skip_argument
 from seqmix.chunked.triton import config, scratch
 from seqmix.chunked.triton.gradients import key_gradients, pair_gradients
@@ -23,7 +23,7 @@ from seqmix.runtime.triton.slots import pool_arguments, snapshot_arguments
 
 
 def unsupported(p: Problem | Step) -> str | None:
-    return unsupported_dtype(p.q)
+    return "its rounding depends on later tokens" if p.exact else unsupported_dtype(p.q)
 
 
 def saved_layout(p: Problem, for_backward: bool = True) -> Saved:
@@ -52,6 +52,8 @@ def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Arr
 
 
 def step(plan: Plan, p: Step, out: Array) -> None:
+    if p.deferral.pending is not None:
+        return deferred.step(plan, p, out, step)
     if not is_prefill(p):
         return decoding.step(plan, p, out)
     passes = _Passes(plan, p.as_problem(), for_backward=False, step=p)
@@ -83,10 +85,20 @@ class _Passes:
     def forward(self, out: Array | None, final: Array | None) -> None:
         plan, p, cfg = self.plan, self.p, self.configs.prepare
         programs = self.chunks.tile_ids(cfg.chunk) * p.q.shape[2]
-        plan.launch(prepare, programs, cfg, **self.shared, gate_inputs=self.gates, scale=p.query_scale, **self.scratch)
+        skipped = {"skipped": 1 if self.step is not None and self.step.skips_decodes else None}
+        plan.launch(
+            prepare,
+            programs,
+            cfg,
+            **self.shared,
+            gate_inputs=self.gates,
+            scale=p.query_scale,
+            **self.scratch,
+            **skipped,
+        )
         outputs = {"out": out, "states": self.scratch["states"], "saved_v_new": self.scratch["v_new"]}
         outputs |= snapshot_arguments(plan, self.step)
-        self._state_pass(forward_state_pass, {"v": self.v, **self.pool}, p.initial_state, final, outputs)
+        self._state_pass(forward_state_pass, {"v": self.v, **self.pool, **skipped}, p.initial_state, final, outputs)
 
     def gradients(self, d_out: Array, d_final: Array | None) -> Arguments:
         plan, p, chunks, kept, cfg = self.plan, self.p, self.chunks, self.scratch, self.configs.keys

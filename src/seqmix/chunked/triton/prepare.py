@@ -17,6 +17,7 @@ from seqmix.chunked.shared_triton.tiles import corner, find_chunk, load_rows, na
 from seqmix.chunked.triton import scratch
 from seqmix.chunked.triton.scratch import column_at, operand_at
 from seqmix.runtime.triton.launch import kernel
+from seqmix.runtime.triton.sequences import locate, span
 
 EPSILON = tl.constexpr(NORM_EPSILON)
 
@@ -140,10 +141,16 @@ def prepare(
     gate_inputs: gates.Inputs,
     squares: tl.tensor, columns: tl.tensor, operands: tl.tensor, states: tl.tensor, v_new: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, group: tl.tensor,
-    cfg: tl.constexpr,
+    skipped: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes one chunk of one q/k head, whose value heads share its products unless gates are per channel."""
     tile_id, key_head = tl.program_id(0) // (heads // group), tl.program_id(0) % (heads // group)
+    if skipped is not None:  # the length of the sequences that the state pass leaves out
+        if (
+            span((cu_seqlens, sequences, total), locate((cu_seqlens, sequences, total), tile_id, cfg.chunk)[0])[2]
+            == skipped
+        ):
+            return
     batch, token, count = find_chunk((cu_seqlens, sequences, total), tile_id, cfg)
     q, k = corner(q, q_strides, batch, token, key_head), corner(k, k_strides, batch, token, key_head)
     rows = q, q_strides[1], k, k_strides[1], count

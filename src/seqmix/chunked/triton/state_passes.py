@@ -117,7 +117,7 @@ def forward_state_pass(
     first: tl.tensor, first_strides: tl.tuple, last: tl.tensor, last_strides: tl.tuple, transitions: tl.tensor,
     out: tl.tensor, out_strides: tl.tuple, states: tl.tensor, saved_v_new: tl.tensor, segment_tokens: tl.tensor,
     slots: tl.tensor, initial_slots: tl.tensor, pool_size: tl.tensor,
-    snapshot_counts: tl.tensor, snapshot_slots: tl.tensor, snapshots: tl.tensor,
+    snapshot_counts: tl.tensor, snapshot_slots: tl.tensor, snapshots: tl.tensor, skipped: tl.tensor,
     cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, group: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -125,6 +125,9 @@ def forward_state_pass(
     layout = cu_seqlens, sequences, total
     segment, sequence, head, values, begin, end = _assign(layout, segment_tokens, heads, transitions, cfg)
     batch, start, length = span(layout, sequence)
+    if skipped is not None:
+        if length == skipped:
+            return
     ends_here = (end == tl.cdiv(length, cfg.chunk)) & ((begin < end) | (begin == 0))
     first_slot, own = own_slots((slots, initial_slots, pool_size), sequence, length)
     taken, owner = (snapshot_counts, snapshot_slots, snapshots), (sequence, own, length, pool_size)

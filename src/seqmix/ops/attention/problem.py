@@ -88,12 +88,17 @@ class Step(Queries, protocols.Step):
     cache: KVCache
     key_mask: Tensor | None  # [sequences, capacity]
     out: Tensor | None
+    deterministic: bool
+
+    @property
+    def exact(self) -> bool:
+        return self.deterministic
 
     def dense(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores, key_mask: Tensor | None) -> Problem:
         """Attention with this step's options."""
         return Problem(
             q=q, k=k, v=v, scores=scores, window=self.window, mask=Mask(key_mask=key_mask), dropout=Dropout(),
-            cu_seqlens=None, cu_seqlens_k=None, deterministic=False, backend=self.backend,
+            cu_seqlens=None, cu_seqlens_k=None, deterministic=self.deterministic, backend=self.backend,
         )  # fmt: skip
 
     @property

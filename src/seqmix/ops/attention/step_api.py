@@ -37,6 +37,7 @@ def attention_step(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     return_lse: bool = False,
+    deterministic: bool = False,
     backend: str | None = None,
 ) -> Any:
     """`attention` on a cache, to decode or to prefill: append `k` and `v` in place, then attend. It has no gradient.
@@ -58,6 +59,7 @@ def attention_step(
         k_scale, v_scale: for a cache in 8 bits, which holds `k / k_scale` and `v / v_scale`. Each is a positive number,
             or a tensor of one or of HK. 1 by default, but a latent cache's values take `k_scale`.
         out: like the output, to take it.
+        deterministic: give the very bits of `attention(..., deterministic=True)`, or raise.
 
     The other arguments are those of `attention`, but `causal` is on by default.
     """
@@ -72,7 +74,7 @@ def attention_step(
     scores.check(q, count)
     step = Step(
         q=q, cache=cache, scores=scores, window=Window.checked(window, causal), key_mask=key_mask,
-        cu_seqlens=cu_seqlens, out=out, backend=backends.requested(backend),
+        cu_seqlens=cu_seqlens, out=out, deterministic=bool(deterministic), backend=backends.requested(backend),
     )  # fmt: skip
     out, lse = STEP(step)
     return (out, lse) if return_lse else out

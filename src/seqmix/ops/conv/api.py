@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from seqmix.ops.conv.ops import OPERATOR, STEP
@@ -72,6 +73,9 @@ def causal_conv_step(
     initial_slots: Tensor | None = None,
     snapshot_counts: Tensor | None = None,
     snapshot_slots: Tensor | None = None,
+    accepted: Tensor | None = None,
+    padding_slot: int = -1,
+    deterministic: bool = False,
     out: Tensor | None = None,
     dilation: int = 1,
     backend: str | None = None,
@@ -81,13 +85,17 @@ def causal_conv_step(
     `state` is [slots, kept, channels] with any strides: each slot's last `kept` tokens, oldest first. `kept` is at
     least (width - 1) * dilation. The slots, the snapshots and `out` are as in `delta_rule_step`, and the rest as in
     `causal_conv`.
+
+    With `accepted` and no table, a slot keeps the drafts too, in rows after the first (width - 1) * dilation. Give
+    calls without `accepted` only those first rows. With `deterministic`, the call raises if `state` would round `x`.
+    The bits are otherwise always those of `causal_conv`.
     """
     dilation, silu = checked_options(x, weight, bias, activation, dilation)
     checks.check_float("state", state, x.device)
     checks.check_out(out, x, x.shape)
     pool = StatePool(
         state=state, slots=slots, token_slots=token_slots, initial_slots=initial_slots, snapshot_counts=snapshot_counts,
-        snapshot_slots=snapshot_slots,
+        snapshot_slots=snapshot_slots, accepted=accepted, padding_slot=padding_slot,
     )  # fmt: skip
     step = Step(
         x=x, weight=weight, bias=bias, cu_seqlens=cu_seqlens, dilation=dilation, silu=silu, pool=pool, out=out,
@@ -95,7 +103,9 @@ def causal_conv_step(
     )  # fmt: skip
     if state.dim() != 3 or state.shape[1] < step.reach or state.shape[2] != x.shape[2]:
         raise ValueError(f"state must have shape [slots, {step.reach} or more, {x.shape[2]}], got {list(state.shape)}")
-    pool.check(x, cu_seqlens)
+    if deterministic and torch.promote_types(x.dtype, state.dtype) != state.dtype:
+        raise ValueError(f"state must hold {x.dtype} exactly for deterministic=True, got {state.dtype}")
+    pool.check(x, cu_seqlens, keeps_drafts=True)
     return STEP(step)[0]
 
 

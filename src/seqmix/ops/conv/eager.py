@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from seqmix.ops.conv.problem import Problem, Step
 from seqmix.runtime import sequences
-from seqmix.runtime.precision import wide
+from seqmix.runtime.eager_slots import EagerBatch
+from seqmix.runtime.precision import sigmoid, wide
 from seqmix.runtime.protocols import Gradients
-from seqmix.runtime.slots import EagerBatch
 
 
 def unsupported(p: Problem | Step) -> str | None:
@@ -55,11 +54,25 @@ def step(p: Step, out: Tensor) -> None:
         out.zero_()
     for pool in EagerBatch.each(p):
         where, kept = pool.tokens(0, pool.length), p.pool.state.shape[1]
-        history = torch.cat([pool.read().to(wide(p.x)), p.x[where]], 1)
-        for count, slots in pool.stores:
-            pool.write(slots, history[:, count : count + kept])
-        out[where] = _output(p, history[:, kept - p.reach :], None)
+        if p.pool.accepted is None or p.pool.has_table:
+            history = torch.cat([pool.read().to(wide(p.x)), p.x[where]], 1)
+            for count, slots in pool.stores:
+                pool.write(slots, history[:, count : count + kept])
+            history = history[:, kept - p.reach :]
+        else:
+            history = _keep_drafts(p, pool, p.pool.accepted[pool.numbers])
+        out[where] = _output(p, history, None)
         pool.finish(out)
+
+
+def _keep_drafts(p: Step, pool: EagerBatch, accepted: Tensor) -> Tensor:
+    """Store the window after the first token, and then the drafts. Returns the history."""
+    offsets, x = torch.where(pool.live, accepted - 1, 0), p.x[pool.tokens(0, pool.length)]
+    rows = offsets[:, None, None] + torch.arange(p.reach, device=x.device)[:, None]
+    history = torch.cat([pool.read().take_along_dim(rows, 1).to(wide(x)), x], 1)
+    if pool.live.any():
+        pool.state[pool.own[pool.live], : history.shape[1] - 1] = history[pool.live, 1:].to(pool.state.dtype)
+    return history
 
 
 def _taps(p: Problem | Step, history: Tensor, seq_idx: Tensor | None) -> Iterator[tuple[slice, Tensor | None]]:
@@ -87,13 +100,13 @@ def _sums(p: Problem | Step, history: Tensor, seq_idx: Tensor | None) -> Tensor:
     terms = (_masked(history[:, tokens], shared) for tokens, shared in _taps(p, history, seq_idx))
     sums = next(terms) * weight[:, 0]
     for i, term in enumerate(terms, 1):
-        sums.addcmul_(term, weight[:, i])
+        sums += term * weight[:, i]  # `addcmul_` would round otherwise in a tensor's last few elements
     return sums if p.bias is None else sums.add_(p.bias)
 
 
 def _output(p: Problem | Step, history: Tensor, seq_idx: Tensor | None) -> Tensor:
     sums = _sums(p, history, seq_idx)
-    return _without_padding(F.silu(sums, inplace=True) if p.silu else sums, seq_idx)
+    return _without_padding(sums.mul_(sigmoid(sums)) if p.silu else sums, seq_idx)
 
 
 def _batches(p: Problem) -> Iterator[tuple[Any, Any, Tensor]]:

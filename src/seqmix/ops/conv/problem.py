@@ -60,5 +60,9 @@ class Problem(Convolution):
 class Step(Convolution, slots.PoolStep):
     """Its pool is [slots, at least the reach, channels]."""
 
+    @property
+    def most_drafted(self) -> int:
+        return super().most_drafted if self.pool.has_table else self.pool.state.shape[1] - self.reach + 1
+
     def new_results(self) -> list[Tensor]:
         return [self.x.new_empty(self.x.shape)]

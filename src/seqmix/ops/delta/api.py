@@ -6,6 +6,7 @@ from torch import Tensor
 
 from seqmix.chunked import arguments
 from seqmix.chunked.gates import Gate, Update
+from seqmix.chunked.pending import Deferral
 from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.ops.delta.ops import OPERATOR, STEP
 from seqmix.ops.delta.problem import DeltaRule, Problem, Step
@@ -96,6 +97,11 @@ def delta_rule_step(
     initial_slots: Tensor | None = None,
     snapshot_counts: Tensor | None = None,
     snapshot_slots: Tensor | None = None,
+    accepted: Tensor | None = None,
+    padding_slot: int = -1,
+    pending: Tensor | None = None,
+    fold: bool = False,
+    deterministic: bool = False,
     out: Tensor | None = None,
     scale: float | None = None,
     normalize_qk: bool = False,
@@ -114,8 +120,17 @@ def delta_rule_step(
         slots: [sequences] integers: each sequence's slot, by default its own number. Below 0 marks padding.
         token_slots: [batch, time] integers: store the state after each token there, instead of the last in `slots`.
         initial_slots: [sequences] integers: where to read the first state, if not `slots`. Below 0 starts from zero.
+            As booleans, they say whether a sequence goes on from its slot.
         snapshot_counts, snapshot_slots: [sequences, snapshots] integers: also store the state after so many of this
             call's tokens in these slots. A slot below 0 takes no snapshot.
+        accepted: [sequences] integers: how many of the last call's tokens were kept, at least 1. A sequence's tokens
+            after its first are then drafts. It needs `pending`, or a table [sequences, 1 + drafts] in `slots`.
+        padding_slot: a slot that counts as below 0 wherever it is named.
+        pending: [slots, `pending_bytes(...)`] in torch.uint8, and zero at first. A slot's last tokens wait there, and
+            its state is written only now and then.
+        fold: with `pending` and no tokens, return the sequences' plain states [sequences, HV, K, V], and change
+            nothing.
+        deterministic: give the very bits of `delta_rule(..., deterministic=True)`, or raise. It needs `pending`.
         out: like `v`, to take the output.
 
     The other arguments are those of `delta_rule`.
@@ -127,13 +142,16 @@ def delta_rule_step(
     rule = DeltaRule(update=Update.checked(beta, beta_logits, beta_scale), gate=gate, normalize_qk=bool(normalize_qk))
     pool = StatePool(
         state=state, slots=slots, token_slots=token_slots, initial_slots=initial_slots, snapshot_counts=snapshot_counts,
-        snapshot_slots=snapshot_slots,
+        snapshot_slots=snapshot_slots, accepted=accepted, padding_slot=padding_slot,
     )  # fmt: skip
-    arguments.check_step(q, v, pool, cu_seqlens, out)
+    arguments.check_step(q, v, pool, cu_seqlens, out, keeps_drafts=pending is not None)
+    deferral = Deferral(pending=pending, fold=bool(fold), deterministic=bool(deterministic))
     step = Step(
         q=q, k=k, v=v, rule=rule, cu_seqlens=cu_seqlens, scale=arguments.checked_scale(scale, q), pool=pool, out=out,
-        backend=backends.requested(backend),
+        deferral=deferral, backend=backends.requested(backend),
     )  # fmt: skip
+    if pending is not None or fold or deterministic:
+        arguments.check_deferral(step)
     return STEP(step)[0]
 
 

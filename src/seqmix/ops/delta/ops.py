@@ -7,4 +7,4 @@ from seqmix.runtime.step import StepOperator
 
 _BACKENDS = {"hopper": "seqmix.ops.delta.hopper", **PORTABLE}
 OPERATOR = Operator("delta_rule", Problem, _BACKENDS, results=("out", "state"), keeps_results=False)
-STEP = StepOperator("delta_rule_step", Step, _BACKENDS, mutates=("state", "out"))
+STEP = StepOperator("delta_rule_step", Step, _BACKENDS, mutates=("state", "pending", "out"))

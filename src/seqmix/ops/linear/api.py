@@ -7,6 +7,7 @@ from torch import Tensor
 
 from seqmix.chunked import arguments
 from seqmix.chunked.gates import Discretization
+from seqmix.chunked.pending import Deferral
 from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.ops.linear.ops import OPERATOR, STEP
 from seqmix.ops.linear.problem import LinearRule, Problem, Step
@@ -90,6 +91,11 @@ def linear_attention_step(
     initial_slots: Tensor | None = None,
     snapshot_counts: Tensor | None = None,
     snapshot_slots: Tensor | None = None,
+    accepted: Tensor | None = None,
+    padding_slot: int = -1,
+    pending: Tensor | None = None,
+    fold: bool = False,
+    deterministic: bool = False,
     out: Tensor | None = None,
     beta: Tensor | None = None,
     scale: float | None = None,
@@ -102,20 +108,23 @@ def linear_attention_step(
 ) -> Tensor:
     """`linear_attention` on a pool of states, to decode or to prefill. It updates `state` in place, with no gradient.
 
-    `state`, the slots, the snapshots and `out` are as in `delta_rule_step`, and the rest as in `linear_attention`.
+    The arguments from `state` to `out` are as in `delta_rule_step`, and the rest as in `linear_attention`.
     """
     q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
     check_tokens(q, k, v, log_decay, beta, A, dt_bias, D)
     rule = _rule(log_decay, beta, Discretization.checked(beta, A, dt_bias, dt_softplus, dt_limit), D)
     pool = StatePool(
         state=state, slots=slots, token_slots=token_slots, initial_slots=initial_slots, snapshot_counts=snapshot_counts,
-        snapshot_slots=snapshot_slots,
+        snapshot_slots=snapshot_slots, accepted=accepted, padding_slot=padding_slot,
     )  # fmt: skip
-    arguments.check_step(q, v, pool, cu_seqlens, out)
+    arguments.check_step(q, v, pool, cu_seqlens, out, keeps_drafts=pending is not None)
+    deferral = Deferral(pending=pending, fold=bool(fold), deterministic=bool(deterministic))
     step = Step(
         q=q, k=k, v=v, rule=rule, cu_seqlens=cu_seqlens, scale=arguments.checked_scale(scale, q), pool=pool, out=out,
-        backend=backends.requested(backend),
+        deferral=deferral, backend=backends.requested(backend),
     )  # fmt: skip
+    if pending is not None or fold or deterministic:
+        arguments.check_deferral(step)
     return STEP(step)[0]
 
 

@@ -7,4 +7,4 @@ from seqmix.runtime.step import StepOperator
 
 _BACKENDS = {"hopper": "seqmix.ops.linear.hopper", **PORTABLE}
 OPERATOR = Operator("linear_attention", Problem, _BACKENDS, results=("out", "state"), keeps_results=False)
-STEP = StepOperator("linear_attention_step", Step, _BACKENDS, mutates=("state", "out"))
+STEP = StepOperator("linear_attention_step", Step, _BACKENDS, mutates=("state", "pending", "out"))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from seqmix.ops.norm.problem import Problem
+from seqmix.runtime import precision
 from seqmix.runtime.precision import wide
 from seqmix.runtime.protocols import Gradients
 
@@ -42,7 +43,7 @@ def _means(p: Problem, x: Tensor) -> Tensor:
 
 def _parts(p: Problem) -> tuple[Tensor, ...]:
     x, gate = p.x.to(wide(p.x)), p.gate.to(wide(p.x))
-    sigmoid = gate.sigmoid()
+    sigmoid = precision.sigmoid(gate)
     activated = gate * sigmoid if p.silu else sigmoid
     x = x * activated if p.gate_first else x
     inverse_rms = (_means(p, x.square()) + p.eps).rsqrt()

@@ -8,7 +8,7 @@ is a head with weights of its own, and a tile keeps to one.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import triton
@@ -36,6 +36,8 @@ class _Config:
     groups: int
     warps: int
     stages: int = 1
+    # The order of a sum depends on how its tensor is aligned. Where float64 is fast, it hides that from the forward.
+    sums_exactly: bool = False
 
 
 @triton.jit
@@ -55,7 +57,8 @@ def _place(tile: tl.tensor, rows: tl.tensor, heads: tl.tensor, cfg: tl.constexpr
 
 @triton.jit
 def _inverse_rms(x: tl.tensor, eps: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    return tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / cfg.size + eps)
+    terms = x.to(tl.float64) if cfg.sums_exactly else x
+    return tl.rsqrt(tl.sum(terms * terms, 1, keep_dims=True).to(tl.float32) / cfg.size + eps)
 
 
 @triton.jit
@@ -112,7 +115,7 @@ def unsupported(p: Problem) -> str | None:
 
 
 def forward(plan: Plan, p: Problem, out: Array) -> None:
-    cfg = _config(p, _FORWARD_TILE)
+    cfg = replace(_config(p, _FORWARD_TILE), sums_exactly=plan.gpu.hopper)
     shared = _shared_arguments(plan, p, cfg)
     plan.launch(_normalize, ceil_div(shared["rows"], cfg.rows * cfg.groups) * cfg.groups, cfg, out=out, **shared)
 

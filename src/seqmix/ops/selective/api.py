@@ -88,6 +88,8 @@ def selective_scan_step(
     initial_slots: Tensor | None = None,
     snapshot_counts: Tensor | None = None,
     snapshot_slots: Tensor | None = None,
+    accepted: Tensor | None = None,
+    padding_slot: int = -1,
     out: Tensor | None = None,
     dt_bias: Tensor | None = None,
     dt_softplus: bool = False,
@@ -104,7 +106,7 @@ def selective_scan_step(
     checks.check_out(out, x, x.shape)
     pool = StatePool(
         state=state, slots=slots, token_slots=token_slots, initial_slots=initial_slots, snapshot_counts=snapshot_counts,
-        snapshot_slots=snapshot_slots,
+        snapshot_slots=snapshot_slots, accepted=accepted, padding_slot=padding_slot,
     )  # fmt: skip
     pool.check(x, cu_seqlens)
     step = Step(

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from seqmix.ops.selective.problem import Problem, Step
 from seqmix.runtime import sequences
+from seqmix.runtime.eager_slots import EagerBatch
 from seqmix.runtime.precision import wide
 from seqmix.runtime.protocols import Gradients
-from seqmix.runtime.slots import EagerBatch
 
 _CHUNK = 32
 

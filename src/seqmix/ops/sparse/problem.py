@@ -142,8 +142,8 @@ class Step(Queries, protocols.Step):
     def appending(self) -> dense.Step:
         """A step of attention that appends the same keys, and needs only the queries' own pages."""
         return dense.Step(
-            q=self.q, cache=self.cache, scores=self.scores, window=Window(left=0, right=0), key_mask=None,
-            cu_seqlens=self.cu_seqlens, out=None, backend=self.backend,
+            deterministic=False, q=self.q, cache=self.cache, scores=self.scores, window=Window(left=0, right=0),
+            key_mask=None, cu_seqlens=self.cu_seqlens, out=None, backend=self.backend,
         )  # fmt: skip
 
     @property

@@ -28,13 +28,14 @@ class Memory:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A view from the first byte of a `Memory`. It answers like a tensor, so a problem can hold buffers instead."""
+    """A view of a `Memory`. It answers like a tensor, so a problem can hold buffers instead."""
 
     memory: Memory
     device: torch.device
     dtype: torch.dtype
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
+    first_byte: Size = 0
 
     @classmethod
     def whole(cls, memory: Memory, device: torch.device) -> "Buffer":
@@ -68,7 +69,7 @@ class Buffer:
 
     def data_ptr(self) -> Size:
         """As far as alignment goes: what the executor allocates is aligned."""
-        return 0 if self.memory.address is None else self.memory.address
+        return self.first_byte if self.memory.address is None else self.memory.address + self.first_byte
 
     def is_contiguous(self) -> bool:
         wanted = contiguous_strides(self.shape)
@@ -87,14 +88,22 @@ class Buffer:
     def as_strided(self, shape: Sequence[Size], strides: Sequence[Size]) -> "Buffer":
         return replace(self, shape=tuple(shape), strides=tuple(strides))
 
+    def from_byte(self, first: Size) -> "Buffer":
+        """`self[..., first:]`, of bytes."""
+        return replace(self, shape=(*self.shape[:-1], self.shape[-1] - first), first_byte=first)
+
     def permute(self, *axes: int) -> "Buffer":
         return self.as_strided([self.shape[i] for i in axes], [self.strides[i] for i in axes])
 
     def view(self, dtype: torch.dtype) -> "Buffer":
-        """The same bytes in a dtype that is no wider. For a narrower one, the last axis must have a stride of 1."""
-        if (ratio := self.dtype.itemsize // dtype.itemsize) == 1:
+        """The same bytes in another dtype. For one of another width, the last axis must have a stride of 1."""
+        if (old := self.dtype.itemsize) == (new := dtype.itemsize):
             return replace(self, dtype=dtype)
-        shape, strides = (*self.shape[:-1], self.shape[-1] * ratio), (*(n * ratio for n in self.strides[:-1]), 1)
+
+        def counted(n: Size) -> Size:
+            return n * (old // new) if old > new else n // (new // old)
+
+        shape, strides = (*self.shape[:-1], counted(self.shape[-1])), (*map(counted, self.strides[:-1]), 1)
         return replace(self, dtype=dtype, shape=shape, strides=strides)
 
 

@@ -52,6 +52,7 @@ class Writer:
             return "0"
         whole, offset = self._shared.get(x.memory, (x.memory, 0))
         first = f"{self._variable(whole)}_at" if whole.address is None else code_of(whole.address)
+        offset += x.first_byte
         return first if code_of(offset) == "0" else f"{first} + {code_of(offset)}"
 
     def pointer(self, x: Buffer) -> str:
@@ -60,6 +61,8 @@ class Writer:
         code = self._variable(whole)
         if offset is not None:
             code += f"[{code_of(offset)}:{code_of(offset + x.memory.nbytes)}]"
+        if code_of(x.first_byte) != "0":
+            code += f"[..., {code_of(x.first_byte)}:]"
         return code if x.dtype == whole.dtype else f"{code}.view({self._dtype(x.dtype)})"
 
     def stream(self) -> str:

@@ -20,6 +20,7 @@ from seqmix.runtime.plans.symbols import Size, sym_max, sym_min
 from seqmix.runtime.protocols import Problem
 from seqmix.runtime.slots import PoolStep
 from seqmix.runtime.triton.launch import ceil_div, kernel
+from seqmix.runtime.triton.shorthands import Shorthands, spell_out, without_shorthands
 from seqmix.runtime.triton.slots import check_slots, slot_check_arguments
 
 P = TypeVar("P", bound=Problem)
@@ -98,7 +99,7 @@ def _check(
     validity: tl.tensor, counter: tl.tensor, count: tl.tensor,
     slots: tl.tensor, initial_slots: tl.tensor, token_slots: tl.tensor, snapshot_slots: tl.tensor,
     snapshots: tl.tensor, pool_size: tl.tensor, tokens: tl.tensor, owners: tl.tensor, checked_slots: tl.tensor,
-    cfg: tl.constexpr,
+    shorthands: Shorthands, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """Every program reads all `count` boundaries, so that none has to wait for another's verdict."""
     if given is not None:
@@ -118,6 +119,8 @@ def _check(
         if tl.program_id(0) == 0:
             tl.debug_barrier()  # the canonical boundaries are written
             places = slots, initial_slots, token_slots, snapshot_slots, snapshots
+            if shorthands.padding_slot is not None:
+                spell_out(shorthands, (canonical, count - 1, total), tokens, places, pool_size)
             check_slots((canonical, count - 1, total), tokens, places, pool_size, owners, checked_slots)
 
 
@@ -142,7 +145,7 @@ class CheckedIndices(Generic[P]):
     def __init__(self, plan: Plan, problem: P, results: Arrays, checks_slots: bool = False) -> None:
         self.plan, self.packings = plan, problem.packings
         changes: Arrays = {}
-        arguments: Arguments = dict.fromkeys(_check.parameters)
+        arguments: Arguments = dict.fromkeys(_check.parameters) | {"shorthands": Shorthands()}
         for packing, suffix in zip(self.packings, ("", "_k")):
             given = plan.dense(getattr(problem, packing.field))
             changes[packing.field] = plan.new(packing.field, given.shape, torch.int32)
@@ -153,6 +156,7 @@ class CheckedIndices(Generic[P]):
             arguments |= {"validity": self.validity, "counter": plan.spare_counter, "count": given.shape[0]}
             arguments["padded"] = _padded(results, self.packings[0].time_axes)
         if checks_slots and isinstance(problem, PoolStep):
+            problem, arguments["shorthands"] = without_shorthands(plan, problem)
             arguments |= slot_check_arguments(plan, problem)
             changes["slots"] = arguments["checked_slots"]
         plan.launch(_check, self._programs(), _Config(), **arguments)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from seqmix.runtime import sequences
 from seqmix.runtime.plans.plan import Arguments, Plan
-from seqmix.runtime.slots import PoolStep
+from seqmix.runtime.slots import PoolStep, needs_checking
 from seqmix.runtime.triton.sequences import span
 
 # In place of a sequence's own slot. Neither kind stores anything. Padding gives zeros, and a refused sequence NaN.
@@ -58,13 +58,23 @@ def own_slots(pool: tl.tuple, sequence: tl.tensor, length: tl.tensor) -> tl.tupl
     return first, own
 
 
+def own_check_arguments(p: PoolStep) -> Arguments:
+    """For a decoding kernel, which passes this to `unless_shared`. None if an earlier launch has checked the slots."""
+    return {"padding_slot": None if needs_checking(p) else p.pool.padding_slot}
+
+
 @triton.jit
-def unless_shared(pool: tl.tuple, sequences: tl.tensor, first: tl.tensor, own: tl.tensor) -> tl.tensor:
-    """`own`, or REFUSED if this sequence writes a slot that another uses, or reads one that another writes.
+def unless_shared(
+    pool: tl.tuple, sequences: tl.tensor, first: tl.tensor, own: tl.tensor, padding: tl.tensor
+) -> tl.tuple:
+    """`first` and `own`. The latter is REFUSED if this sequence writes a slot that another uses, or reads one that
+    another writes. Both are PADDING in place of the slot `padding`.
 
     It serves a dense batch that `check_slots` has not seen, and spares a decoding step that launch.
     """
     slots, initial_slots, _ = pool
+    own = tl.where(own == padding, PADDING, own)
+    first = tl.where((first == padding) | (own < 0), PADDING, first)
     if slots is not None or initial_slots is not None:
         users = tl.zeros([_COMPARED], tl.int32)
         for start in range(0, sequences, _COMPARED):
@@ -75,10 +85,14 @@ def unless_shared(pool: tl.tuple, sequences: tl.tensor, first: tl.tensor, own: t
             clashes = written == own.to(written.dtype)
             if initial_slots is not None:
                 read = tl.load(initial_slots + other, other < sequences, other=-1)
-                clashes |= (written >= 0) & ((written == first.to(written.dtype)) | (read == own.to(read.dtype)))
+                clashes |= (
+                    (written >= 0)
+                    & (written != padding)
+                    & ((written == first.to(written.dtype)) | (read == own.to(read.dtype)))
+                )
             users += clashes.to(tl.int32)
         own = tl.where((own >= 0) & (tl.sum(users) > 1), REFUSED, own)  # it always meets itself
-    return own
+    return first, own
 
 
 @triton.jit

@@ -42,7 +42,7 @@ struct StateRows {
                                                                state.x[4 * i + 3]};
       }
     } else if (warp_uniform(scheduler.work_tile.last) >= 0) {
-      store(scheduler.work_tile.last, state);
+      if (SNAPSHOT_TOKENS == 1 || !params.pool.only_snapshots) store(scheduler.work_tile.last, state);
       store_snapshots((scheduler.work_tile.length + SNAPSHOT_TOKENS - 1) / SNAPSHOT_TOKENS * SNAPSHOT_TOKENS, state);
     }
   }
@@ -116,4 +116,24 @@ DEVICE void store_transition_rows(float* rows, const State& state, int keys = 12
   UNROLL for (int pair = 0; pair < State::PAIRS; ++pair) {
     *reinterpret_cast<Pair*>(rows + own_row(pair % 2) * keys + own_column(pair)) = state[pair];
   }
+}
+
+// With REPLAYS, a work tile is one short chunk, and would spend most of its time waiting for memory. So a CTA
+// prefetches for the one that starts about when it ends. Returns that one's segment, with no tokens if there is none.
+DEVICE Segment next_replay(const SchedulerParams& params, int& state_tile) {
+  const int ticket = block_index() + params.processors;
+  state_tile = ticket % params.state_tiles;
+  if (!params.processors || ticket >= params.segments * params.state_tiles) return {};
+  return params.segment_at(ticket / params.state_tiles);
+}
+// Prefetches some value channels of a head's state, if they lie in one piece.
+DEVICE void prefetch_state(const SchedulerParams& params, int slot, int head, int first_value, int values) {
+  const States& states = params.first;
+  values = min(values, params.value_size - first_value);
+  const bool by_value = states.key_stride == 1 && states.value_stride == params.key_size;
+  const bool is_whole = values == params.value_size && states.value_stride == 1 && states.key_stride == values;
+  const float* first = static_cast<const float*>(states.numbers.data) + slot * states.slot_stride +
+                       head * states.head_stride + first_value * states.value_stride;
+  if ((by_value || is_whole) && reinterpret_cast<u64>(first) % 16 == 0)
+    bulk_prefetch(first, values * params.key_size * sizeof(float));
 }

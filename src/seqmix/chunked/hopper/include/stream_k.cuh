@@ -104,12 +104,12 @@ struct StreamKScheduler {
   // TRANSITIONS, each state tile of a segment has BLOCKS_PER_TRANSITION CTAs.
   template <int THREADS, bool REVERSED, int BLOCKS_PER_TRANSITION = 1, class Barriers>
   DEVICE bool next(const SchedulerParams& params, bool is_first, Barriers& barriers) {
-    if (!is_first && (TRANSITIONS || PLAIN || params.cta_groups == 0)) return false;
+    if (!is_first && (TRANSITIONS || PLAIN || REPLAYS || params.cta_groups == 0)) return false;
     if (!is_first) named_barrier_sync(OWN_BARRIERS, THREADS);
     if (thread_index() == 0) {
       if (is_first) ticket = params.semaphores ? atomic_increment(&params.semaphores->tickets) : block_index();
       chunks_before = is_first ? 0 : chunks_before + work_tile.chunks;
-      if (TRANSITIONS || PLAIN || params.cta_groups == 0) {
+      if (TRANSITIONS || PLAIN || REPLAYS || params.cta_groups == 0) {
         const int state_pass = TRANSITIONS ? ticket / BLOCKS_PER_TRANSITION : ticket;
         open<REVERSED>(params, params.segment_at(state_pass / params.state_tiles), state_pass % params.state_tiles, 0,
                        WHOLE);

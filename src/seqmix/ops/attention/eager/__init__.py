@@ -13,7 +13,9 @@ from seqmix.runtime.precision import wide, without_autocast
 from seqmix.runtime.protocols import Gradients
 
 
-def unsupported(p: Problem) -> str | None:
+def unsupported(p: Problem | Step) -> str | None:
+    if isinstance(p, Step) and p.exact and (p.q.element_size(), p.cache.k_cache.element_size()) != (2, 2):
+        return f"it gives training's bits only in 16 bits, got {p.q.dtype} and a cache in {p.cache.k_cache.dtype}"
     return None
 
 
@@ -22,7 +24,7 @@ def forward(p: Problem) -> list[Tensor]:
     if fused.serves(p):
         return fused.forward(p)
     out, lse = (x.zero_() for x in p.new_results())
-    for batch in batches(p):
+    for batch in batches(p, hides_order=p.deterministic and p.q.element_size() == 2):
         v = batch.read_keys(p.v)
         rows = v.new_empty(*batch.q.shape[:3], v.shape[3])
         sums = v.new_empty(*batch.q.shape[:3], 1)

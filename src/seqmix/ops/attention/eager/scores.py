@@ -9,7 +9,7 @@ from torch import Tensor
 from seqmix.ops.attention import dropout
 from seqmix.ops.attention.problem import Problem
 from seqmix.runtime import sequences
-from seqmix.runtime.precision import wide
+from seqmix.runtime.precision import wide, widest
 
 
 class Band(NamedTuple):
@@ -26,8 +26,12 @@ class Band(NamedTuple):
 class Batch:
     """Sequences with equal lengths, seen as [batch, heads, tokens, dim] in the wide dtype."""
 
-    def __init__(self, p: Problem, numbers: Tensor, queries: Any, keys: Any) -> None:
-        """`queries` and `keys` index the batch and time axes of q and of k."""
+    def __init__(self, p: Problem, numbers: Tensor, queries: Any, keys: Any, hides_order: bool) -> None:
+        """`queries` and `keys` index the batch and time axes of q and of k.
+
+        Working in float64 `hides_order` of sums from results in 16 bits.
+        """
+        self.hides_order = hides_order
         self.p, self.numbers, self.queries, self.keys = p, numbers, queries, keys
         self.q = self.read(p.q, queries)
         self.ranges, self.live = self._own_ranges(), None if p.mask.key_mask is None else p.mask.key_mask[keys]
@@ -58,7 +62,8 @@ class Batch:
         return x if self.live is None else torch.where(self.live[:, None, :, None], x, 0)
 
     def read(self, x: Tensor, where: Any) -> Tensor:
-        return x[where].transpose(1, 2).to(wide(x)).contiguous()
+        x = x[where].transpose(1, 2)
+        return (widest(x) if self.hides_order else x.to(wide(x))).contiguous()
 
     def write(self, x: Tensor, where: Any, values: Tensor) -> None:
         x[where] = values.transpose(1, 2).to(x.dtype)
@@ -155,10 +160,10 @@ def _covered(ranges: Tensor, keys: int) -> Tensor:
     return changes.cumsum(1)[:, :keys] > 0
 
 
-def batches(p: Problem) -> Iterator[Batch]:
+def batches(p: Problem, hides_order: bool = False) -> Iterator[Batch]:
     if p.cu_seqlens is None or p.cu_seqlens_k is None:
         for rows in sequences.rows(p.q.shape[0], p.deterministic):
-            yield Batch(p, torch.arange(rows.start, rows.stop, device=p.q.device), rows, rows)
+            yield Batch(p, torch.arange(rows.start, rows.stop, device=p.q.device), rows, rows, hides_order)
     else:
         for numbers, (queries, keys) in sequences.by_length(p.cu_seqlens, p.cu_seqlens_k, alone=p.deterministic):
-            yield Batch(p, numbers, (0, queries), (0, keys))
+            yield Batch(p, numbers, (0, queries), (0, keys), hides_order)

@@ -24,7 +24,7 @@ from seqmix.runtime.triton.sequences import layout_arguments
 
 def unsupported(p: Problem | Step) -> str | None:
     if isinstance(p, Step):
-        return unsupported(paged.as_problem(p)) or (None if latent.serves(p) else paged.unsupported(p))
+        return unsupported(paged.as_problem(p)) or (None if _is_latent(p) else paged.unsupported(p))
     if p.q.dtype not in FORMATS:
         return f"it needs bfloat16 or float16, got {p.q.dtype}"
     sizes = int(p.q.shape[3]), int(p.v.shape[3])
@@ -37,12 +37,12 @@ def unsupported(p: Problem | Step) -> str | None:
 
 def slower(p: Problem | Step, direction: str) -> str | None:
     if isinstance(p, Step):
-        return None if latent.serves(p) else paged.slower(p)
+        return None if _is_latent(p) else paged.slower(p)
     return config.slower(p, direction)
 
 
 def step(plan: Plan, p: Step, out: Array, lse: Array) -> None:
-    (latent.step if latent.serves(p) else paged.step)(plan, p, out, lse)
+    (latent.step if _is_latent(p) else paged.step)(plan, p, out, lse)
 
 
 def forward(plan: Plan, p: Problem, out: Array, lse: Array, picked: Array | None = None) -> None:
@@ -117,12 +117,18 @@ def backward(
     return found
 
 
+def _is_latent(p: Step) -> bool:
+    """The latent kernel splits keys where training does not."""
+    return not p.deterministic and latent.serves(p)
+
+
 def _variant(p: Problem, picked: Array | None) -> Variant:
     sizes, drops = (int(p.q.shape[3]), int(p.v.shape[3])), p.dropout.seed is not None
     return Variant(p.q.dtype, *sizes, p.scores.terms, drops, p.mask.ranged, picked=picked is not None)
 
 
 def _forward_tiles(p: Problem, form: Variant) -> tiling.Tiles:
-    aligned, far = p.mask.blocks is not None or form.picked, config.has_long_rows(p) and not form.picked
+    aligned = p.mask.blocks is not None or form.picked or p.deterministic  # a step has the same tiles of keys
+    far = config.has_long_rows(p) and not form.picked
     tiles = tiling.forward(*form[1:3], aligned, far, bool(form.terms), form.dropout)
     return tiling.with_multicast(tiles) if far and config.multicasts(p, tiles) else tiles

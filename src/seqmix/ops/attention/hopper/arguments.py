@@ -55,6 +55,7 @@ def common_of(plan: Plan, p: Problem, tiles: tiling.Tiles, tables: Arguments, pi
         "cache": _NO_CACHE,
         "counter": None,
         "blocks": plan.dense(p.mask.blocks),
+        "aligned": p.mask.blocks is not None or p.deterministic,
         "seed": plan.dense(p.dropout.seed),
         "ranges": tables["row_ranges"],
         "query_tiles": tables["query_tiles"],

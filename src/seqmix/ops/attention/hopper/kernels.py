@@ -31,6 +31,7 @@ COMMON = Struct(
     cache=CACHE,  # only if PAGED
     counter="int*",  # [by query, by key]: the tickets taken, from zero. If it is null, a cluster's ticket is its index.
     blocks="const unsigned char*",  # the block mask, or null
+    aligned="int",  # inner tiles start at multiples of their size
     seed="const i64*",
     ranges="const QueryRanges*",  # these three only if RANGED
     query_tiles="const QueryTile*",

@@ -35,19 +35,20 @@ def unsupported(p: Step) -> str | None:
 
 
 def slower(p: Step) -> str | None:
-    return "Triton is faster on so few queries" if step_config.most_short(p) is None else None
+    return "Triton is faster on so few queries" if step_config.most_short(p) is None and not p.deterministic else None
 
 
 def form(p: Step) -> tuple[Variant, tiling.Tiles]:
     sizes = int(p.q.shape[3]), int(p.cache.v_cache.shape[3])
-    tiles = tiling.forward(*sizes, aligned=_has_pages(p), far=False, softcap=bool(p.scores.terms))
+    tiles = tiling.forward(*sizes, aligned=_has_pages(p) or p.deterministic, far=False, softcap=bool(p.scores.terms))
     tiles = tiling.with_packed_heads(tiles, int(p.q.shape[2] // p.cache.k_cache.shape[2]))
     rows = math.gcd(tiles.inner, int(p.cache.k_cache.shape[1])) if _has_pages(p) else tiles.inner
     return Variant(p.q.dtype, *sizes, p.scores.terms, False, False, rows), tiles
 
 
 def step(plan: Plan, p: Step, out: Array, lse: Array) -> None:
-    (variant, tiles), most_short = form(p), step_config.most_short(p) or 0  # if this back end is forced, none is short
+    variant, tiles = form(p)
+    most_short = 0 if p.deterministic else step_config.most_short(p) or 0  # none is short if this back end is forced
     common = common_of(plan, as_problem(p), tiles, dict.fromkeys(("row_ranges", "query_tiles", "key_tiles")))
     common["l2_swizzle"] = sym_min(config.l2_swizzle(as_problem(p), p.cache.capacity, tiles), common["batch_heads"])
     if common["tile_ids"] * common["batch_heads"] > common["clusters"]:

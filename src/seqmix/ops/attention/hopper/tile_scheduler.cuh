@@ -160,7 +160,7 @@ struct BlockRange {
   // while the L2 cache holds them.
   DEVICE BlockRange(const Common& common, const WorkTile& work, int ticket) {
     const Range seen = work.mask.block_range(common, work.first);
-    const int alignment = BY_KEY || PICKED || common.blocks ? INNER : PAGED ? INNER / PAGE_RUNS : 1;
+    const int alignment = BY_KEY || PICKED || common.aligned ? INNER : PAGED ? INNER / PAGE_RUNS : 1;
     const int begin = seen.first / alignment * alignment;
     const int tiles = seen.first < seen.end ? (seen.end - begin + INNER - 1) / INNER : 0;
     const bool down = BY_KEY && (common.wave == 0 || ticket / common.wave % 2 == 0);

@@ -26,6 +26,8 @@ from seqmix.softmax.triton.scores import inputs_of
 
 def unsupported(p: Problem | Step) -> str | None:
     gpu = hardware.describe(p.q.device)
+    if p.exact:
+        return "its steps split keys where its training does not"
     if isinstance(p, Problem) and not config.fits(gpu, p.q.element_size(), p.q.shape[3], p.v.shape[3]):
         return "this GPU has too little shared memory for float32 keys and values that are both wider than 256"
     if isinstance(p, Step) and not gpu.roomy and p.q.element_size() == 4 and p.q.shape[3] > 512:

@@ -1,7 +1,6 @@
 """The causal convolution's Triton back end."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -13,12 +12,12 @@ from seqmix.runtime import sequences
 from seqmix.runtime.plans.buffers import Array, Arrays
 from seqmix.runtime.plans.plan import Arguments, Plan
 from seqmix.runtime.protocols import Gradients
-from seqmix.runtime.slots import is_prefill, needs_checking
+from seqmix.runtime.slots import is_prefill
 from seqmix.runtime.triton.fills import fill
 from seqmix.runtime.triton.launch import Kernel, ceil_div, unsupported_dtype
 from seqmix.runtime.triton.rows import readable
 from seqmix.runtime.triton.sequences import layout_arguments
-from seqmix.runtime.triton.slots import pool_arguments, snapshot_arguments
+from seqmix.runtime.triton.slots import own_check_arguments, pool_arguments, snapshot_arguments
 from seqmix.runtime.triton.sums import sum_shares
 
 _MOST_KEPT = 64  # a step holds its state in registers
@@ -67,8 +66,8 @@ def step(plan: Plan, p: Step, out: Array) -> None:
         )  # fmt: skip
     else:
         plan.launch(
-            convolve_step, programs, replace(cfg, checks_slots=not needs_checking(p)), **inputs, state=p.pool.state,
-            out=out, **pool, token_slots=plan.dense(p.pool.token_slots), **layout,
+            convolve_step, programs, cfg, **inputs, state=p.pool.state, out=out, **pool, **own_check_arguments(p),
+            token_slots=plan.dense(p.pool.token_slots), accepted=plan.dense(p.pool.accepted), **layout,
         )  # fmt: skip
 
 

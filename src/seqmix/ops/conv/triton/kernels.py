@@ -30,7 +30,6 @@ class Config:
     stages: int = 1
     burst: int = 8  # rows loaded before the first is used, to keep the memory busy
     kept: int = 0  # in a step, the tokens in a state
-    checks_slots: bool = False  # no earlier launch has
 
 
 @triton.jit
@@ -61,7 +60,7 @@ def load_parameters(
 @triton.jit
 def weighted(start: tl.tensor, weights: tl.tuple, rows: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
     for i in tl.static_range(cfg.width):
-        start += weights[i] * rows[i]
+        start = tl.fma(weights[i], rows[i], start)  # spelled out, so that training and decoding round alike
     return start
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from seqmix.ops.conv.triton.kernels import activated, load_parameters, load_row, weighted
 from seqmix.runtime.triton.launch import kernel
 from seqmix.runtime.triton.sequences import span
-from seqmix.runtime.triton.slots import output_for, own_slots, snapshot_at, store_slot, unless_shared
+from seqmix.runtime.triton.slots import REFUSED, output_for, own_slots, snapshot_at, store_slot, unless_shared
 
 
 @triton.jit
@@ -17,11 +17,9 @@ def _assign(channels: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _store_state(
-    state: tl.tensor, strides: tl.tuple, slot: tl.tensor, rows: tl.tuple, inside: tl.tensor, cfg: tl.constexpr
-) -> None:
+def _store_state(state: tl.tensor, strides: tl.tuple, slot: tl.tensor, rows: tl.tuple, inside: tl.tensor) -> None:
     if slot >= 0:
-        for i in tl.static_range(cfg.kept):
+        for i in tl.static_range(len(rows)):
             tl.store(state + slot * strides[0] + i * tl.cast(strides[1], tl.int64), rows[i], inside)
 
 
@@ -41,25 +39,31 @@ def _state_after(count: tl.tensor, source: tl.tuple, inside: tl.tensor, cfg: tl.
     return rows
 
 
-@kernel("seqmix_conv_step", "sequences", "total", "pool_size")
+@kernel("seqmix_conv_step", "padding_slot", "sequences", "total", "pool_size")
 def convolve_step(
     x: tl.tensor, strides: tl.tuple, weight: tl.tensor, bias: tl.tensor, state: tl.tensor, state_strides: tl.tuple,
     out: tl.tensor, slots: tl.tensor, initial_slots: tl.tensor, pool_size: tl.tensor, token_slots: tl.tensor,
-    cu_seqlens: tl.tensor, sequences: tl.tensor,
+    padding_slot: tl.tensor, accepted: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor,
     total: tl.tensor, channels: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
-    layout = cu_seqlens, sequences, total
+    """With `accepted`, a slot has the window that each draft of the last call left, each a row after the one before."""
+    layout, offset_in_slot = (cu_seqlens, sequences, total), 0
+    held: tl.constexpr = cfg.kept if accepted is None else (cfg.width - 1) * cfg.dilation
     sequence, channel = _assign(channels, cfg)
     batch, start, length = span(layout, sequence)
     first, own = own_slots((slots, initial_slots, pool_size), sequence, length)
-    if cfg.checks_slots:
-        own = unless_shared((slots, initial_slots, pool_size), sequences, first, own)
+    if padding_slot is not None:
+        first, own = unless_shared((slots, initial_slots, pool_size), sequences, first, own, padding_slot)
+    if accepted is not None:
+        offset_in_slot = tl.load(accepted + sequence).to(tl.int64) - 1
+        fits = (offset_in_slot >= 0) & (tl.maximum(offset_in_slot, length - 1) <= cfg.kept - held)
+        own, first = tl.where(fits | (own < 0), own, REFUSED), tl.where(fits, first, -1)
     inside = channel < channels
     weights, offset = load_parameters(weight, bias, channel, inside, cfg)
     state += channel * state_strides[2]
     rows = ()
-    for i in tl.static_range(cfg.kept):
-        at = state + first * state_strides[0] + i * tl.cast(state_strides[1], tl.int64)
+    for i in tl.static_range(held):
+        at = state + first * state_strides[0] + (offset_in_slot + i) * tl.cast(state_strides[1], tl.int64)
         rows += (load_row(at, inside, first >= 0),)
     tl.debug_barrier()  # every thread has read the state before any overwrites it
     for token in range(start, start + length):
@@ -67,11 +71,14 @@ def convolve_step(
         history = rows + (load_row(row, inside, True),)  # noqa: RUF005
         window, position = (), batch * total + token
         for i in tl.static_range(cfg.width):
-            window += (history[cfg.kept - (cfg.width - 1 - i) * cfg.dilation],)
+            window += (history[held - (cfg.width - 1 - i) * cfg.dilation],)
         y = activated(weighted(offset, weights, window, cfg), cfg)
         tl.store(out + position * channels + channel, output_for(own, y), inside)
         rows, target = history[1:], store_slot(token_slots, own, position, token == start + length - 1, pool_size)
-        _store_state(state, state_strides, target, rows, inside, cfg)
+        if accepted is None:
+            _store_state(state, state_strides, target, rows, inside)
+        else:
+            _store_state(state + (token - start) * state_strides[1], state_strides, own, rows, inside)
 
 
 @kernel("seqmix_conv_store_states", "sequences", "total", "pool_size", "snapshots")
@@ -97,6 +104,6 @@ def store_states(
                 if (slot == first).to(tl.int32) == into_first:
                     rows = _state_after(count, source, inside, cfg)
                     tl.debug_barrier()
-                    _store_state(state, state_strides, slot, rows, inside, cfg)
+                    _store_state(state, state_strides, slot, rows, inside)
     tl.debug_barrier()
-    _store_state(state, state_strides, own, last, inside, cfg)
+    _store_state(state, state_strides, own, last, inside)

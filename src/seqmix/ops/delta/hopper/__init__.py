@@ -9,7 +9,7 @@ import torch
 
 from seqmix.chunked.hopper import scheduler
 from seqmix.chunked.problem import Problem, Step, gate_kind
-from seqmix.chunked.shared_triton import decoding, finishing
+from seqmix.chunked.shared_triton import finishing
 from seqmix.ops.delta.hopper.config import KEYS, VALUES
 from seqmix.ops.delta.hopper.config import slower as slower
 from seqmix.ops.delta.hopper.kernels import kernel
@@ -37,8 +37,11 @@ def saved_layout(p: Problem) -> Saved:
 
 
 def step(plan: Plan, p: Step, out: Array) -> None:
+    scheduler.step(plan, p, out, _prefill)
+
+
+def _prefill(plan: Plan, p: Step, out: Array | None) -> None:
     StatePasses(plan, p.as_problem(), for_backward=False, step=p).forward(out, p.pool.state)
-    decoding.finish_prefill(plan, p, out, scheduler.SNAPSHOT_TOKENS)
 
 
 def forward(plan: Plan, p: Problem, out: Array, final: Array) -> None:
@@ -66,7 +69,7 @@ def _by_head(passes: StatePasses, d_out: Array, d_final: Array | None, found: Ar
     shares = finishing.new_shares(plan, found, passes.scheduler.state_tiles // cta_group_size, passes.p.v.dtype)
     passes.state_pass(
         "backward", d_final, found.get("initial_state"),
-        passes.scheduler.zeroed_semaphores(orders_sums=cta_group_size > 1), v=for_tma(plan, passes.p.v), d_out=d_out,
+        passes.scheduler.zeroed_semaphores(orders_sums=cta_group_size > 1), v=passes.v, d_out=d_out,
         d_q=shares["q"], d_k=shares["k"], d_v=found["v"], token_sums=sums["token_sums"],
     )  # fmt: skip
     return shares

@@ -58,7 +58,7 @@ struct Inverter {
     if (chunk >= work.chunks) return;
     const u32 mbarrier = shared.barriers.keys_loaded.expect_tx(chunk, (TRANSITIONS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
     args.k.load<2>(shared.keys[1], work.keys(chunk), mbarrier);
-    if (!TRANSITIONS) args.q.load<2>(shared.keys[0], work.keys(chunk), mbarrier);
+    if (!TRANSITIONS) args.q.load<2>(shared.keys[0], work.queries(chunk), mbarrier);
     bulk_load(address_of(&shared.factors[chunk % FACTOR_STAGES]), args.common.state_pass.factors + work.entry(chunk),
               GATE_BYTES, mbarrier);
   }
@@ -277,7 +277,7 @@ struct Mainloop {
     }
     gemm_wait<0>(state);
     if constexpr (!TRANSITIONS) {
-      if (args.out.data) args.out.store(work.values(chunk, wg), values, work.rows(chunk));
+      work.store_output(args.out, chunk, wg, values);
       if (leads_warpgroup()) {
         if (keeps) bulk_store(args.common.v_new + 2 * work.entry(chunk) + wg, address_of(&squares[wg]), BOX_BYTES);
         tma_store_commit();
@@ -317,6 +317,7 @@ KERNEL(seqmix_delta_channel_forward, Budget::THREADS, Shared, Arguments) {
   if (!next(true)) return;
   if (Budget::is_producer()) {
     Budget::become_producer();
+    if (REPLAYS && leads_warp(Budget::THREADS / 32 - 1)) prefetch_replay(args.common.state_pass.params, args.k, args.v);
     do {
       Inverter{args, UniformWorkTile(args.common.state_pass.params, shared.scheduler.work_tile), shared}.run();
       if (leads_warpgroup()) tma_store_wait<0>();

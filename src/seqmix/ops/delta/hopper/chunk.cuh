@@ -83,6 +83,16 @@ struct UniformWorkTile {
   DEVICE Position values(int chunk, int wg = 0) const {
     return {batch, start + chunk * CHUNK, head, VALUE_SIZE * slice + 64 * wg};
   }
+  // With REPLAYS, `batch` is a slot and `tile_id` the sequence, whose one query must land in the last row.
+  DEVICE Position queries(int chunk) const {
+    return REPLAYS ? Position{tile_id, 1 - length, key_head, 0} : keys(chunk);
+  }
+  DEVICE void store_output(const Tensor& out, int chunk, int wg, Box& box) const {
+    if (REPLAYS)
+      out.store_row({tile_id, 0, head, values(0, wg).channel}, box, length - 1);
+    else if (out.data)
+      out.store(values(chunk, wg), box, rows(chunk));
+  }
 };
 
 // The squared norm of the `diagonal_row` of a chunk's q or k.
@@ -161,6 +171,16 @@ DEVICE void store_last_state(const SchedulerParams& params, const StreamKSchedul
       state);
 }
 
+DEVICE void prefetch_replay(const SchedulerParams& params, const Tensor& k, const Tensor& v) {
+  int state_tile;
+  const Segment next = next_replay(params, state_tile);
+  if (next.length == 0) return;
+  const int head = state_tile / params.slices, first_value = state_tile % params.slices * VALUE_SIZE;
+  prefetch_state(params, next.batch, head, first_value, VALUE_SIZE);
+  k.prefetch<2>({next.batch, 0, head / params.group, 0});
+  v.prefetch<2>({next.batch, 0, head, first_value});
+}
+
 // With TRANSITIONS, whether this block's work would be wasted. No segment needs the transition of the one that ends the
 // state pass. F is stored as zero for the segment that opens it, if that is from a zero state, and where the decay
 // alone makes it zero in float32. Unit keys cannot make it grow.
@@ -184,6 +204,7 @@ template <int THREADS, bool REVERSED, class Shared>
 DEVICE bool next_work_tile(const StatePass& state_pass, Shared& shared, bool is_first) {
   const bool has_work =
       shared.scheduler.template next<THREADS, REVERSED, 2>(state_pass.params, is_first, shared.barriers);
+  if (REPLAYS && has_work && shared.scheduler.work_tile.length == 0) return false;
   return has_work && !(TRANSITIONS && skips_transition(state_pass, shared.scheduler));
 }
 

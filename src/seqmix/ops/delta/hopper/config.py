@@ -59,9 +59,11 @@ def slower(p: Problem | Step, direction: str) -> str | None:
     """The same for both directions, as each back end saves its own layout."""
     if isinstance(p, Step) and (reason := scheduler.slower_step(p)):
         return reason
+    if p.exact or getattr(p, "deterministic", False):  # which must keep to one kernel
+        return None
     if p.q.shape[3] * p.v.shape[3] < _LEAST_STATE:
         return "Triton is faster on such small heads"
-    if gate_kind(p.rule).gate != "channel" or getattr(p, "deterministic", False):  # which must keep to one kernel
+    if gate_kind(p.rule).gate != "channel":
         return None
     batch, length, heads, _ = p.v.shape
     if batch * length * heads >= _KDA_SMALL[p.v.dtype]:

@@ -49,7 +49,7 @@ DEVICE void load_keys(const Arguments& args, const UniformWorkTile& work, Shared
   constexpr u32 FACTOR_BYTES = PREPARED ? sizeof(Factors) : GATE_BYTES;
   const u32 mbarrier = shared.barriers.keys_loaded.expect_tx(chunk, (TRANSITIONS ? 2 : 4) * BOX_BYTES + FACTOR_BYTES);
   args.k.load<2>(shared.k[stage], work.keys(chunk), mbarrier);
-  if (!TRANSITIONS) args.q.load<2>(shared.q[stage], work.keys(chunk), mbarrier);
+  if (!TRANSITIONS) args.q.load<2>(shared.q[stage], work.queries(chunk), mbarrier);
   bulk_load(address_of(&shared.factors[stage]), args.state_pass.factors + work.entry(chunk), FACTOR_BYTES, mbarrier);
 }
 
@@ -174,7 +174,7 @@ DEVICE void carry_state(const Arguments& args, const UniformWorkTile& work, Shar
     if (leads_warp(KEEPS_INVERSE)) tma_store_wait<0>();
     if (lane() == 0) shared.barriers.consumed.arrive(chunk);
     if constexpr (!TRANSITIONS) {
-      if (args.out.data) args.out.store(work.values(chunk, wg), values, work.rows(chunk));
+      work.store_output(args.out, chunk, wg, values);
       if (leads_warpgroup()) {
         Box* kept = args.state_pass.states[work.slice_entry(chunk)].boxes[wg];
         if (keeps_states) bulk_store(kept, address_of(shared.state.boxes[wg]), 2 * BOX_BYTES);
@@ -193,6 +193,7 @@ KERNEL(seqmix_delta_head_forward, Budget::THREADS, Shared, Arguments) {
   if (!next(true)) return;
   if (Budget::is_producer()) {
     Budget::become_producer();
+    if (REPLAYS && leads_warp(Budget::THREADS / 32 - 1)) prefetch_replay(args.state_pass.params, args.k, args.v);
     do {
       prepare_chunks(args, UniformWorkTile(args.state_pass.params, shared.scheduler.work_tile), shared);
     } while (next(false));

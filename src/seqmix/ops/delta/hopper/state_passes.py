@@ -62,16 +62,17 @@ class StatePasses:
             state_tiles=state_tiles,
             cta_group_size=cta_group_size,
         )
-        self.inputs = {"q": for_tma(plan, p.q), "k": for_tma(plan, p.k)}
-        if self.by_channel and self.gates.gate is not None:  # TMA moves float32 gates as pairs of 16-bit elements
-            gates = self.gates.gate.log_decay
+        tokens = self.scheduler.tokens
+        self.inputs, self.v = {"q": for_tma(plan, p.q), "k": for_tma(plan, tokens.k)}, for_tma(plan, tokens.v)
+        if self.by_channel:  # TMA moves float32 gates as pairs of 16-bit elements
+            gates = tokens.rule.gate.log_decay if self.scheduler.replays else self.gates.gate.log_decay
             self.gate_dtype = torch.bfloat16 if gates.dtype == torch.bfloat16 else torch.float32
             gates = for_tma(plan, gates) if gates.dtype == self.gate_dtype else plan.copy(gates, self.gate_dtype)
             self.inputs["gates"] = gates.view(torch.bfloat16)
 
     def forward(self, out: Array | None, final: Array | None) -> None:
-        scores, semaphores = self._room_to_prepare(), self.scheduler.prepare(self.gates, self.scratch)
-        own = {"v": for_tma(self.plan, self.p.v), "out": out} | ({} if self.by_channel else {"scores": scores})
+        scores, semaphores = self._room_to_prepare(), self.scheduler.prepare(self.gates, self.scratch, out)
+        own = {"v": self.v, "out": out} | ({} if self.by_channel else {"scores": scores})
         if scores is not None:
             shared = self.shared(self.scheduler.params(segment_table=self.scratch.get("chunk_table")))
             blocks = self.chunks.tile_ids(config.CHUNK) * self.p.q.shape[2]

@@ -11,7 +11,7 @@ from seqmix.chunked.geometry import Chunks
 from seqmix.chunked.hopper import prepare, scheduler
 from seqmix.chunked.hopper.scheduler import Scheduler
 from seqmix.chunked.problem import Problem, Step, gate_kind
-from seqmix.chunked.shared_triton import decoding, finishing
+from seqmix.chunked.shared_triton import finishing
 from seqmix.chunked.shared_triton.gates import inputs_of
 from seqmix.ops.linear.hopper import config, kernels
 from seqmix.ops.linear.hopper.config import CHUNK, KEYS, VALUES
@@ -54,8 +54,11 @@ def backward(plan: Plan, p: Problem, kept: Sequence[Array], grads: Gradients[Arr
 
 
 def step(plan: Plan, p: Step, out: Array) -> None:
+    scheduler.step(plan, p, out, _prefill)
+
+
+def _prefill(plan: Plan, p: Step, out: Array | None) -> None:
     _StatePasses(plan, p.as_problem(), for_backward=False, step=p).forward(out, p.pool.state)
-    decoding.finish_prefill(plan, p, out, scheduler.SNAPSHOT_TOKENS)
 
 
 class _StatePasses:
@@ -65,7 +68,6 @@ class _StatePasses:
         self.plan, self.p, self.key_heads = plan, p, p.q.shape[2]
         self.chunks = chunks = Chunks.of(config.geometry(p), p)
         self.gates, self.scratch = inputs_of(plan, p), plan.scratch(saved_layout(p, for_backward), p.save)
-        self.q, self.k, self.v = (for_tma(plan, x) for x in (p.q, p.k, p.v))
         self.v_slices, self.key_slices = chunks.heads * chunks.geometry.slices, chunks.geometry.keys // KEYS
         self.states = {"states": self.scratch.get("states"), "first_v_slice": 0, "v_slices": self.v_slices}
         state_tiles, segment_tokens = self.key_heads * ceil_div(self.key_slices * self.v_slices // self.key_heads, 2), 0
@@ -83,9 +85,10 @@ class _StatePasses:
             state_tiles=state_tiles,
             cta_group_size=cta_group_size,
         )
+        self.q, self.k, self.v = (for_tma(plan, x) for x in (p.q, self.scheduler.tokens.k, self.scheduler.tokens.v))
 
     def forward(self, out: Array | None, final: Array | None) -> None:
-        semaphores = self.scheduler.prepare(self.gates, self.scratch)
+        semaphores = self.scheduler.prepare(self.gates, self.scratch, out)
         own = {"values": self.v, "out": out, "kept": self.states, "first_key_head": 0}
         self._state_pass(self.scheduler, self.p.initial_state, final, semaphores, False, own)
 

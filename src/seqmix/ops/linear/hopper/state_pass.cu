@@ -84,7 +84,9 @@ DEVICE void load_subchunks(const Arguments& args, const UniformWorkTile work, Sh
     const int token = work.token(iter);
     const auto start = [&](u32 mbarrier) {
       const Position keys = {work.batch, work.start + token, work.key_head, 0};
-      if (!TRANSITIONS || BACKWARDS) args.q.load(stage.q, keys, mbarrier);
+      // With REPLAYS, `batch` is a slot and `tile_id` the sequence, whose one query must land in the last row.
+      const Position queries = REPLAYS ? Position{work.tile_id, 1 - work.length, work.key_head, 0} : keys;
+      if (!TRANSITIONS || BACKWARDS) args.q.load(stage.q, queries, mbarrier);
       if (!TRANSITIONS || !BACKWARDS) args.k.load(stage.k, keys, mbarrier);
       UNROLL for (int i = 0; i < V_SLICES; ++i) {
         const Gates* gates = args.gates + i64(work.tile_id + token / CHUNK) * args.params.heads + v_slices[i].head;
@@ -97,6 +99,18 @@ DEVICE void load_subchunks(const Arguments& args, const UniformWorkTile work, Sh
     shared.barriers.pipeline.producer_acquire(iter);
     loader.fill(shared.barriers.pipeline.full.at(iter), bytes, start, rows < SUBCHUNK, {rows, nullptr}, stage.q,
                 stage.k, stage.values[0], stage.values[V_SLICES - 1]);
+  }
+}
+
+DEVICE void prefetch_replay(const Arguments& args) {
+  WorkTile next;
+  static_cast<Segment&>(next) = next_replay(args.params, next.state_tile);
+  if (next.length == 0) return;
+  const UniformWorkTile work(args, next);
+  if (lane() == 0) args.k.prefetch<2 * KEY_SLICES>({next.batch, 0, work.key_head, 0});
+  for (int i = 0; i < work.v_slices && lane() == 0; ++i) {
+    prefetch_state(args.params, next.batch, work.v_slice(i).head, work.v_slice(i).first_value, VALUES);
+    args.values.prefetch<1>(work.values(0, work.v_slice(i)));
   }
 }
 
@@ -205,7 +219,10 @@ struct Mainloop {
     gemm_wait<0>(state);
     shared.barriers.pipeline.consumer_release(iter);
     if (TRANSITIONS || !stores) return;
-    if (OUTPUTS && args.out.data) args.out.store(work.values(token, v_slice), own.out, work.length - token);
+    if (OUTPUTS && REPLAYS)
+      args.out.store_row({work.tile_id, 0, v_slice.head, v_slice.first_value}, own.out, work.length - 1);
+    else if (OUTPUTS && args.out.data)
+      args.out.store(work.values(token, v_slice), own.out, work.length - token);
     if (leads_warpgroup()) {
       if (keeps)
         bulk_store(args.kept.at(work.tile_id + token / CHUNK, v_slice, key_slice), address_of(&own.state),
@@ -254,6 +271,7 @@ KERNEL(seqmix_linear_state_pass, Budget::THREADS, Shared, Arguments) {
     return;
   if (Budget::is_producer()) {
     Budget::become_producer();
+    if (REPLAYS && warp_uniform(warp()) == 1) prefetch_replay(args);
     do {
       if (warp_uniform(warp()) == 0) load_subchunks(args, UniformWorkTile(args, shared.scheduler.work_tile), shared);
     } while (next(false));

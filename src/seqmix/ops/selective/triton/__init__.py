@@ -18,10 +18,10 @@ from seqmix.runtime.plans.buffers import Array, Arrays
 from seqmix.runtime.plans.plan import Arguments, Plan, Saved
 from seqmix.runtime.plans.symbols import sym_min
 from seqmix.runtime.protocols import Gradients
-from seqmix.runtime.slots import is_prefill, needs_checking
+from seqmix.runtime.slots import is_prefill
 from seqmix.runtime.triton.launch import unsupported_dtype
 from seqmix.runtime.triton.sequences import layout_arguments
-from seqmix.runtime.triton.slots import pool_arguments, snapshot_arguments
+from seqmix.runtime.triton.slots import own_check_arguments, pool_arguments, snapshot_arguments
 from seqmix.runtime.triton.sums import sum_shares
 
 _RESIDENT = 8  # programs of the backward that fit on a processor
@@ -76,8 +76,8 @@ def step(plan: Plan, p: Step, out: Array) -> None:
     programs, on_pool = p.count * config.blocks(p, cfg), {"B": p.B, "state": p.pool.state} | pool_arguments(plan, p)
     if not is_prefill(p):
         plan.launch(
-            scan_step, programs, replace(cfg, checks_slots=not needs_checking(p)), **_inputs(plan, p), **on_pool, z=p.z,
-            C=p.C, out=out, token_slots=plan.dense(p.pool.token_slots),
+            scan_step, programs, cfg, **_inputs(plan, p), **on_pool, z=p.z,
+            C=p.C, out=out, token_slots=plan.dense(p.pool.token_slots), **own_check_arguments(p),
         )  # fmt: skip
         return
     kept, snapshots = plan.scratch(saved_layout(p), False), snapshot_arguments(plan, p)

@@ -20,7 +20,6 @@ class Config:
     softplus: bool
     reverse: bool = False  # for the transitions: those of the state's gradient
     deterministic: bool = False
-    checks_slots: bool = False
     warps: int = 1
     stages: int = 1
 

@@ -30,18 +30,18 @@ def _advance(
     return tl.exp2(step * rates) * h + step * own_x * _projection(B, B_strides, w, token, size, cfg), own_x
 
 
-@kernel("seqmix_selective_scan_step", "sequences", "total", "pool_size")
+@kernel("seqmix_selective_scan_step", "padding_slot", "sequences", "total", "pool_size")
 def scan_step(
     x: tl.tensor, x_strides: tl.tuple, dt: tl.tensor, dt_strides: tl.tuple, z: tl.tensor, z_strides: tl.tuple,
     B: tl.tensor, B_strides: tl.tuple, C: tl.tensor, C_strides: tl.tuple, parameters: Parameters, state: tl.tensor,
     state_strides: tl.tuple, out: tl.tensor, out_strides: tl.tuple, slots: tl.tensor, initial_slots: tl.tensor,
-    pool_size: tl.tensor, token_slots: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor,
-    width: tl.tensor, cfg: tl.constexpr,
+    pool_size: tl.tensor, token_slots: tl.tensor, padding_slot: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor,
+    total: tl.tensor, width: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     w = tiles.assign(tl.program_id(0), (cu_seqlens, sequences, total), width, parameters.groups, None, cfg)
     first, own = own_slots((slots, initial_slots, pool_size), w.sequence, w.length)
-    if cfg.checks_slots:
-        own = unless_shared((slots, initial_slots, pool_size), sequences, first, own)
+    if padding_slot is not None:
+        first, own = unless_shared((slots, initial_slots, pool_size), sequences, first, own, padding_slot)
     constants = tiles.load_rates(parameters, w, cfg), tiles.per_channel(parameters.dt_bias, w), parameters.size
     h, skip = tiles.load_state(state, state_strides, first, w, parameters.size, cfg), tiles.per_channel(parameters.D, w)
     tl.debug_barrier()  # every thread has read the state before any overwrites it

@@ -98,6 +98,13 @@ struct Tensor {
     });
     sync_warpgroup();
   }
+
+  // Stores one row of a box, to the token `at`. A whole warpgroup calls this.
+  DEVICE void store_row(Position at, Box& box, int own_row) const {
+    const int vector = thread_index() % WARPGROUP;
+    if (vector < 8 && at.channel + 8 * vector < channels)
+      reinterpret_cast<Vector*>(row(at) + 2 * at.channel)[vector] = box.at(own_row, vector);
+  }
 };
 
 // Zeroes the rows from `rows` on, which a load took from the next sequence: a product with zero would still spread its
