@@ -1,10 +1,12 @@
 """The decoding steps as cases, and their errors against the definition on the whole sequence."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from seqmix.chunked.pending import CHUNK, pending_bytes
 from seqmix.runtime import overlap, sequences
 from seqmix.verify import compare, oracle
 from seqmix.verify.cases import Case
@@ -40,6 +42,43 @@ def with_every_index(step: Case) -> Case:
     return step.with_(cu_seqlens=zeros[:, 0], **own, snapshot_counts=zeros[:2], snapshot_slots=zeros[:2])
 
 
+def deferred(step: Case, deterministic: bool = False, drafts: int = 0) -> Case:
+    """A step of a recurrence with empty `pending` bytes."""
+    (_, _, key_heads, key_size), (_, _, heads, value_size) = step["q"].shape, step["v"].shape
+    gates = step.arguments.get("log_decay")
+    size = pending_bytes(
+        key_heads, heads, key_size, value_size, dtype=step["q"].dtype, drafts=drafts, deterministic=deterministic,
+        channel_gates=gates is not None and gates.dim() == 4,
+    )  # fmt: skip
+    pending = torch.zeros(len(step["state"]), size, dtype=torch.uint8, device=step["state"].device)
+    return step.with_(pending=pending, deterministic=deterministic)
+
+
+def at_all_fills(step: Case) -> Case:
+    """A deferred step with raw gates, after tokens that change no state but leave its slots unequally full."""
+    idle = {name: torch.full_like(step[name], -1e4) for name in ("beta", "log_decay") if name in step.arguments}
+    slots = torch.arange(len(step["state"]), device=step["state"].device)
+    for count in range(min(CHUNK, len(slots)) - 1):
+        step(**idle, slots=slots.where(slots % CHUNK > count, -1))
+    return step
+
+
+def deferred_forms(step: Case, chip: str) -> Iterator[tuple[str, Case]]:
+    """From a step of one sequence, the calls that take every kernel of deferred states. For compiling only."""
+    zeros = torch.zeros(1, dtype=torch.int32)
+    for deterministic in (False, True) if chip == "sm_90" else (False,):
+        own = deferred(step, deterministic).with_(backend="hopper" if deterministic else "triton")
+        name = "deterministic" if deterministic else "deferred"
+        yield f"{name} decoding", _cut(own, 1).with_(slots=zeros, padding_slot=0)
+        yield f"{name} drafts", _cut(own, 3).with_(accepted=zeros)
+        yield f"{name} fold", _cut(own, 0).with_(fold=True)
+        yield f"{name} prefill", with_every_index(own).with_(initial_slots=torch.zeros(2, dtype=torch.bool))
+
+
+def _cut(step: Case, length: int) -> Case:
+    return step.with_(**{name: x[:, :length] for name, x in step.floats.items() if x.dim() > 2 and name != "state"})
+
+
 def on_pages(case: Case, page_size: int, dtype: torch.dtype | None = None) -> Case:
     """A case of attention as a step that appends nothing. Its sequences have equally many keys, in shuffled pages."""
     batch = sequences.count(len(case["q"]), case["cu_seqlens"])
@@ -66,6 +105,7 @@ def errors(case: Case) -> dict[str, compare.Error]:
 def errors_from(case: Case, step: Case, want: Any) -> dict[str, compare.Error]:
     """`want` is what the case's operator should give."""
     if case.operator not in ON_CACHES:
-        return {"out": compare.error(step(), want[0]), "state": compare.error(step["state"], want[1])}
+        out, state = step(), _cut(step, 0)(fold=True) if "pending" in step.arguments else step["state"]
+        return {"out": compare.error(out, want[0]), "state": compare.error(state, want[1])}
     found = {"out": compare.error(step(), want)}
     return found | {"state": compare.error(step["k_cache"], case["k"])} if "k" in step.arguments else found

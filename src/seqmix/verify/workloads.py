@@ -64,5 +64,20 @@ def on_pool(name: str, workload: Workload) -> Workload:
     return Workload(name, workload.dtype, build, steps.as_step)
 
 
+def decoding(name: str, build: Callable[[Maker, int], Case], dtype: torch.dtype = torch.float32) -> Workload:
+    """One token of a recurrence on a pool [slots, heads, V, K] in `dtype`, as serving engines keep it.
+
+    A name that starts with "deferred" or "exact" gets deferred states, the latter deterministic ones.
+    """
+
+    def as_step(made: Case) -> Case:
+        state = made["initial_state"].mT.contiguous().mT
+        step = steps.as_step(made).with_(state=state if made["v"].element_size() > 2 else state.to(dtype))
+        kind = name.partition("-")[0]
+        return steps.at_all_fills(steps.deferred(step, kind == "exact")) if kind in ("deferred", "exact") else step
+
+    return Workload(name, torch.bfloat16, build, as_step)
+
+
 def sweep(name: str, places: tuple[int, ...], at: Callable[[str, int], Workload]) -> list[Workload]:
     return [at(f"{name}-{n}", n)._replace(sweep=name, at=n) for n in places]

@@ -140,7 +140,8 @@ class _OpenChunk(_Slot):
         return self._run(self._joined(self._tokens(none)), self.state)[1]
 
     def advance(self, pool: EagerBatch, out: Tensor) -> None:
-        joined, state, done, outputs = self._joined(self._tokens(pool)), self.state, 0, []
+        joined, state, done = self._joined(self._tokens(pool)), self.state, 0
+        outputs: list[Tensor] = []
         for count, slots in pool.stores:
             counts = self._counts(self.count, count, 0)
             edge, end = counts.sure // CHUNK * CHUNK, self.count + count

@@ -12,7 +12,7 @@ from seqmix.chunked.geometry import Chunks, Geometry
 from seqmix.chunked.problem import Problem, gate_kind
 from seqmix.chunked.shared_triton import gates, tiles
 from seqmix.runtime.plans.buffers import Array, Arrays
-from seqmix.runtime.plans.plan import Plan
+from seqmix.runtime.plans.plan import Arguments, Plan
 from seqmix.runtime.triton.launch import ceil_div, kernel
 from seqmix.runtime.triton.sequences import first_tile_id, locate_all, span
 
@@ -193,7 +193,7 @@ def prepare_state_passes(
     """Also zeroes `semaphores`, if given."""
     sizes, factors = chunks.geometry, scratch["factors"].shape[1]
     program = gates.heads_together(chunks.heads)
-    options = {"factors": factors, "sorts": sorts, "skips_decodes": skips_decodes}
+    options: Arguments = {"factors": factors, "sorts": sorts, "skips_decodes": skips_decodes}
     cfg = _Config(**sizes.sizes(), **gate_kind(p.rule)._asdict(), **program, **options)
     names = "factors", "inverses", "states", "v_new", "operand_scales", "parameters", "segment_table", "chunk_table"
     listers = ceil_div(chunks.tile_ids(cfg.chunk), _LISTED.value)

@@ -73,8 +73,14 @@ def _kept(p: Step) -> dict[str, Any]:
     return found
 
 
-def _rows(x: Array | None) -> tuple[Any, Any]:
-    return (None, None) if x is None else (x, x.stride())
+def _flat(tensors: Arrays) -> tuple[Any, ...]:
+    """For `_tile`: each one's address, first three strides and heads. Triton 3.6 misreads nested tuples.
+
+    q comes first. Where it is absent, k stands in, unused.
+    """
+    return tuple(
+        part for x in tensors.values() for y in [x or tensors["k"]] for part in (y, *y.stride()[:3], y.shape[2])
+    )
 
 
 def _settings(plan: Plan, p: Step) -> tuple[Arguments, Arguments, Arrays]:
@@ -95,10 +101,16 @@ def _settings(plan: Plan, p: Step) -> tuple[Arguments, Arguments, Arrays]:
 
 @triton.jit
 def _tile(
-    x: tl.tensor, strides: tl.tuple, batch: tl.tensor, token: tl.tensor, head: tl.tensor, padded: tl.constexpr
-) -> tl.tensor:
-    """For a column of tokens, or of heads."""
-    return corner(x, strides, batch, token, head) + tl.arange(0, padded)[None, :]
+    tensors: tl.tuple, i: tl.constexpr, batch: tl.tensor, token: tl.tensor, head: tl.tensor, cfg: tl.constexpr
+) -> tl.tuple:
+    """The addresses and the mask of a column of tokens, or of heads, in one of the `_flat` tensors."""
+    strides, channels = (
+        (tensors[5 * i + 1], tensors[5 * i + 2], tensors[5 * i + 3]),
+        tl.arange(0, cfg.padded[i])[None, :],
+    )
+    return corner(tensors[5 * i], strides, batch, token, head) + channels, (channels < cfg.widths[i]) & (
+        head < tensors[5 * i + 4]
+    )
 
 
 @triton.jit
@@ -111,9 +123,9 @@ def _store_counts(
 
 @kernel("seqmix_chunked_append", "pool_size", "heads")
 def _append(
-    inputs: tl.tuple, counts: tl.tensor, counts_strides: tl.tuple, gate_inputs: gates.Inputs, factors: tl.tensor,
-    parameters: tl.tensor, segment_table: tl.tensor, out: tl.tensor, slots: tl.tensor, pool_size: tl.tensor,
-    heads: tl.tensor, cfg: tl.constexpr,
+    given: tl.tuple, kept: tl.tuple, counts: tl.tensor, counts_strides: tl.tuple, gate_inputs: gates.Inputs,
+    factors: tl.tensor, parameters: tl.tensor, segment_table: tl.tensor, out: tl.tensor, slots: tl.tensor,
+    pool_size: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """Appends a token for a few heads, and does for the open chunk what `prepare_state_passes` does for a chunk."""
     program, members = tl.program_id(0), tl.arange(0, cfg.together)[:, None]
@@ -123,13 +135,10 @@ def _append(
     own, entry = tl.where(is_valid, own, REFUSED), program.to(tl.int64) * cfg.together
     tl.debug_barrier()
     if own >= 0:
-        for i in tl.static_range(len(inputs)):
-            given, given_strides, kept, kept_strides, own_heads = inputs[i]
-            if kept is not None:
-                own_head = (head + members) // (heads // own_heads)
-                inside = tl.arange(0, cfg.padded[i])[None, :] < cfg.widths[i]
-                x = tl.load(_tile(given, given_strides, sequence.to(tl.int64), 0, own_head, cfg.padded[i]), inside)
-                tl.store(_tile(kept, kept_strides, own, count, own_head, cfg.padded[i]), x, inside)
+        for i in tl.static_range(1, len(given) // 5):
+            own_head = (head + members) // (heads // given[5 * i + 4])
+            at, inside = _tile(given, i, sequence.to(tl.int64), 0, own_head, cfg)
+            tl.store(_tile(kept, i, own, count, own_head, cfg)[0], tl.load(at, inside), inside)
         _store_counts(counts, counts_strides, own, head + members, (count + 1) % _CHUNK, cfg)
         tl.debug_barrier()
         write_factors(gate_inputs, (own, 0, head, count + 1), factors, entry, cfg)
@@ -154,10 +163,9 @@ def append(plan: Plan, p: Step, out: Array, sizes: Geometry, scratch: Arrays) ->
     together = gates.heads_together(p.v.shape[2])["together"]
     own = {"keys": sizes.keys, "chunk": sizes.chunk, "factors": scratch["factors"].shape[1], "together": together}
     cfg = _AppendConfig(**settings, **gate_kind(p.rule)._asdict(), **own)
-    inputs = tuple((*_rows(x), *_rows(kept[name]), x.shape[2]) for name, x in given.items())
     plan.launch(
-        _append, p.v.shape[0] * (p.v.shape[2] // together), cfg, inputs=inputs, **shared, out=out,
-        gate_inputs=gates.inputs_of(plan, open_chunks(p)), slots=plan.dense(p.pool.slots),
+        _append, p.v.shape[0] * (p.v.shape[2] // together), cfg, given=_flat(given), kept=_flat(kept), **shared,
+        out=out, gate_inputs=gates.inputs_of(plan, open_chunks(p)), slots=plan.dense(p.pool.slots),
         pool_size=p.pool.state.shape[0],
         **{name: scratch.get(name) for name in ("factors", "parameters", "segment_table")},
     )  # fmt: skip
@@ -217,8 +225,8 @@ def _assign(layout: tl.tuple, bounds: tl.tensor, heads: tl.tensor) -> tl.tuple:
 
 @kernel("seqmix_chunked_gather_replays", "sequences", "total", "heads")
 def _gather(
-    inputs: tl.tuple, bounds: tl.tensor, first_slot: tl.tensor, cu_seqlens: tl.tensor, sequences: tl.tensor,
-    total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
+    given: tl.tuple, kept: tl.tuple, both: tl.tuple, bounds: tl.tensor, first_slot: tl.tensor, cu_seqlens: tl.tensor,
+    sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each sequence's waiting rows, with zeros for q, and then its tokens."""
     sequence, head, number, rows, joined_start, joined, count, batch, start = _assign(
@@ -227,23 +235,21 @@ def _gather(
     if number * _TOKENS >= joined:
         return
     first = tl.load(first_slot + sequence).to(tl.int64)
-    for i in tl.static_range(len(inputs)):
-        given, given_strides, kept, kept_strides, both, both_strides, own_heads = inputs[i]
-        inside = (tl.arange(0, cfg.padded[i])[None, :] < cfg.widths[i]) & (rows < joined) & (head < own_heads)
-        at = _tile(given, given_strides, batch, start + rows - count, head, cfg.padded[i])
-        x = tl.load(at, inside & (rows >= count), other=0.0).to(both.dtype.element_ty)
-        if kept is not None:
-            old = tl.load(_tile(kept, kept_strides, first, rows, head, cfg.padded[i]), inside & (rows < count))
-            x = tl.where(rows < count, old, x)
-        tl.store(_tile(both, both_strides, 0, joined_start + rows, head, cfg.padded[i]), x, inside)
+    for i in tl.static_range(len(given) // 5):
+        target, inside = _tile(both, i, 0, joined_start + rows, head, cfg)
+        at, inside = _tile(given, i, batch, start + rows - count, head, cfg)[0], inside & (rows < joined)
+        x = tl.load(at, inside & (rows >= count), other=0.0).to(target.dtype.element_ty)
+        if i > 0:
+            x = tl.where(rows < count, tl.load(_tile(kept, i, first, rows, head, cfg)[0], inside & (rows < count)), x)
+        tl.store(target, x, inside)
 
 
 @kernel("seqmix_chunked_scatter_replays", "targets", "sequences", "total", "heads")
 def _scatter(
-    inputs: tl.tuple, joined_out: tl.tensor, joined_out_strides: tl.tuple, out: tl.tensor, out_strides: tl.tuple,
-    counts: tl.tensor, counts_strides: tl.tuple, pool: tl.tensor, pool_strides: tl.tuple, bounds: tl.tensor,
-    own_slot: tl.tensor, target_counts: tl.tensor, target_slots: tl.tensor, targets: tl.tensor, cu_seqlens: tl.tensor,
-    sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
+    kept: tl.tuple, both: tl.tuple, joined_out: tl.tensor, joined_out_strides: tl.tuple, out: tl.tensor,
+    out_strides: tl.tuple, counts: tl.tensor, counts_strides: tl.tuple, pool: tl.tensor, pool_strides: tl.tuple,
+    bounds: tl.tensor, own_slot: tl.tensor, target_counts: tl.tensor, target_slots: tl.tensor, targets: tl.tensor,
+    cu_seqlens: tl.tensor, sequences: tl.tensor, total: tl.tensor, heads: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """The outputs of the call's tokens, and for each target the rows after its last edge of a chunk."""
     sequence, head, number, rows, joined_start, joined, count, batch, start = _assign(
@@ -251,25 +257,20 @@ def _scatter(
     )
     if number * _TOKENS >= joined:
         return
-    padded: tl.constexpr = cfg.padded[2]  # of v
-    values = tl.arange(0, padded)[None, :]
+    values = tl.arange(0, cfg.padded[2])[None, :]
     inside = (values < cfg.value_size) & (rows >= count) & (rows < joined)
-    y = tl.load(_tile(joined_out, joined_out_strides, 0, joined_start + rows, head, padded), inside)
+    y = tl.load(corner(joined_out, joined_out_strides, 0, joined_start + rows, head) + values, inside)
     y = output_for(tl.load(own_slot + sequence), y.to(tl.float32))
-    tl.store(_tile(out, out_strides, batch, start + rows - count, head, padded), y, inside)
+    tl.store(corner(out, out_strides, batch, start + rows - count, head) + values, y, inside)
     for target in range(targets):
         slot = tl.load(target_slots + sequence * targets + target).to(tl.int64)
         sure = tl.load(target_counts + sequence * targets + target)
         edge, end = sure // _CHUNK * _CHUNK, tl.where(target == 0, joined, sure)
         if (slot >= 0) & (number * _TOKENS >= edge):
-            for i in tl.static_range(len(inputs)):
-                _given, _strides, kept, kept_strides, both, both_strides, own_heads = inputs[i]
-                if kept is not None:
-                    kept_rows = (
-                        (tl.arange(0, cfg.padded[i])[None, :] < cfg.widths[i]) & (rows < end) & (head < own_heads)
-                    )
-                    x = tl.load(_tile(both, both_strides, 0, joined_start + rows, head, cfg.padded[i]), kept_rows)
-                    tl.store(_tile(kept, kept_strides, slot, rows - edge, head, cfg.padded[i]), x, kept_rows)
+            for i in tl.static_range(1, len(kept) // 5):
+                source, exists = _tile(both, i, 0, joined_start + rows, head, cfg)
+                x = tl.load(source, exists & (rows < end))
+                tl.store(_tile(kept, i, slot, rows - edge, head, cfg)[0], x, exists & (rows < end))
         if (slot >= 0) & (number == 0):
             _store_counts(counts, counts_strides, slot, head, (sure - edge) | (end - sure) << 8, cfg)
             for key in range(tl.where(sure == 0, cfg.key_size, 0)):
@@ -309,9 +310,11 @@ def step(plan: Plan, p: Step, out: Array, state_pass: Callable[[Plan, Step, Arra
         name: plan.new(name, (1, tokens, *x.shape[2:]), x.dtype if name in ("q", "k", "v") else torch.float32)
         for name, x in given.items()
     }
-    inputs = tuple((*_rows(x), *_rows(kept[name]), *_rows(joined[name]), x.shape[2]) for name, x in given.items())
     programs = tile_ids(1, tokens, bounds, _TOKENS.value) * heads
-    plan.launch(_gather, programs, cfg, inputs=inputs, bounds=bounds, first_slot=first, heads=heads, **layout)
+    inputs = {"kept": _flat(kept), "both": _flat(joined)}
+    plan.launch(
+        _gather, programs, cfg, given=_flat(given), **inputs, bounds=bounds, first_slot=first, heads=heads, **layout
+    )
     packed = fields.replace(p, **joined, cu_seqlens=bounds, accepted=None, padding_slot=-1)
     if folds:
         deferred.read_states(plan, p, out)
@@ -320,6 +323,6 @@ def step(plan: Plan, p: Step, out: Array, state_pass: Callable[[Plan, Step, Arra
     joined_out = plan.new("joined_out", joined["v"].shape, p.v.dtype)
     state_pass(plan, fields.replace(packed, slots=own, initial_slots=first, **stores), joined_out)
     plan.launch(
-        _scatter, programs, cfg, inputs=inputs, joined_out=joined_out, out=out, **shared, pool=p.pool.state,
+        _scatter, programs, cfg, **inputs, joined_out=joined_out, out=out, **shared, pool=p.pool.state,
         bounds=bounds, own_slot=own, **tables, targets=targets, **layout,
     )  # fmt: skip

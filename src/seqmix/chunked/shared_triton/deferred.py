@@ -3,7 +3,10 @@ e_j what a waiting token j writes:
 
     x S_now = (x 2^G) S + sum_j (x 2^(G - G_j) . k_j) w_j e_j        for x = k and x = q
 
-So a token reads the state and does not write it. All arithmetic is in float32.
+So a token reads the state and does not write it. That is in float32, with no tensor cores.
+
+A program is one warp, so that its sums need no barrier. It finds the scores of the waiting tokens once, and then goes
+through its value channels 16 at a time.
 """
 
 from collections.abc import Callable
@@ -39,10 +42,10 @@ from seqmix.runtime.triton.slots import (
 )
 
 _CHUNK, _COUNTED_VALUES = tl.constexpr(pending.CHUNK), tl.constexpr(pending.COUNTED_VALUES)
-_FOLDED = tl.constexpr(4)  # rows whose loads are in flight together
-# `scripts/fit recurrence-deferred` fits these on an H100: a program's elements of a state and its warps, where the
-# states fill the GPU and where they do not.
-_TILE, _SMALL_TILE = (8192, 4), (2048, 4)
+_LANE_KEYS = tl.constexpr(32)  # that lie across a warp. Each thread sums more keys by itself, which spares shuffles.
+# `scripts/fit recurrence-deferred` fits these on an H100: a program's most value channels, the programs for each
+# processor below which it takes fewer, and its registers.
+_MOST_VALUES, _LEAST_PROGRAMS, _REGISTERS = 64, 32, 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,13 +67,17 @@ class Sizes:
 @dataclass(frozen=True, kw_only=True)
 class _Config(Sizes):
     keys: int
-    value_block: int
+    values: int  # of a program
+    value_block: int = pending.COUNTED_VALUES
     gate: str
     formula: str
     is_delta: bool
     normalize: bool
     eviction: str
-    warps: int
+    dtype: tl.dtype  # of a fold's operands
+    precision: str
+    registers: int | None
+    warps: int = 1
     chunk: int = 1
     stages: int = 1
 
@@ -109,17 +116,18 @@ def read_counts(
 
 
 @triton.jit
-def _store_counts(at: tl.tensor, word: tl.tensor, block: tl.tensor, cfg: tl.constexpr) -> None:
-    part = block * (cfg.value_block // _COUNTED_VALUES) + tl.arange(0, cfg.value_block // _COUNTED_VALUES)
+def _store_counts(at: tl.tensor, word: tl.tensor, first_value: tl.tensor, cfg: tl.constexpr) -> None:
+    part = first_value // _COUNTED_VALUES + tl.arange(0, cfg.values // _COUNTED_VALUES)
     tl.store(at + part, word, part * _COUNTED_VALUES < cfg.value_size)
 
 
 @triton.jit
 def _ring(arrays: tl.tuple, slot: tl.tensor, head: tl.tensor, group: tl.tensor) -> _Ring:
-    g, g_strides, beta, beta_strides, v, v_strides, k, k_strides = arrays
+    """`arrays` has each one's address, and its strides of slots and of heads."""
+    head = head.to(tl.int64)
     return _Ring(
-        corner(g, g_strides, slot, 0, head), corner(beta, beta_strides, slot, 0, head),
-        corner(v, v_strides, slot, 0, head), corner(k, k_strides, slot, 0, head // group),
+        arrays[0] + slot * arrays[1] + head * arrays[2], arrays[3] + slot * arrays[4] + head * arrays[5],
+        arrays[6] + slot * arrays[7] + head * arrays[8], arrays[9] + slot * arrays[10] + head // group * arrays[11],
     )  # fmt: skip
 
 
@@ -139,39 +147,57 @@ def _running(ring: _Ring, row: tl.tensor, exists: tl.tensor, keys: tl.tensor, cf
 
 
 @triton.jit
-def _waiting(
-    ring: _Ring, row: tl.tensor, exists: tl.tensor, now: tl.tensor, channels: tl.tuple, cfg: tl.constexpr
-) -> tl.tuple:
-    """Rows' keys, weights and values, with their decays until the running log decay is `now`."""
-    keys, values = channels
-    k, v = _load_rows(ring.k, row, exists, keys, cfg.key_size), _load_rows(ring.v, row, exists, values, cfg.value_size)
-    weight, decay = tl.load(ring.beta + row, exists, other=0.0), tl.exp2(now - _running(ring, row, exists, keys, cfg))
+def _waiting_keys(ring: _Ring, rows: tl.tensor, exists: tl.tensor, now: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
+    """A column of rows' keys and weights, with their decays until the running log decay is `now`."""
+    keys = tl.arange(0, cfg.keys)
+    k, weights = _load_rows(ring.k, rows, exists, keys, cfg.key_size), tl.load(ring.beta + rows, exists, other=0.0)
+    decay = tl.exp2(now - _running(ring, rows, exists, keys, cfg))
     if cfg.gate == "channel":
         k *= decay
     else:
-        weight *= decay
-    return k, weight, v
+        weights *= decay
+    return k, weights
 
 
 @triton.jit
 def _fold(
-    state: tl.tensor, ring: _Ring, start: tl.tensor, count: tl.tensor, channels: tl.tuple, cfg: tl.constexpr
-) -> tl.tensor:
-    now = _running(ring, (start + count - 1) % cfg.rows, count > 0, channels[0], cfg)
-    state *= tl.exp2(now)
-    for first in range(0, count, _FOLDED):
-        for i in tl.static_range(_FOLDED):
-            k, weight, v = _waiting(ring, (start + first + i) % cfg.rows, first + i < count, now, channels, cfg)
-            state += tl.reshape(v * weight, [cfg.value_block, 1]) * k
-    return state
+    pool: tl.tensor, pool_strides: tl.tuple, slot: tl.tensor, out: tl.tensor, out_strides: tl.tuple, target: tl.tensor,
+    ring: _Ring, start: tl.tensor, count: tl.tensor, head: tl.tensor,
+    first_value: tl.tensor, factor: tl.tensor, cfg: tl.constexpr,
+) -> None:  # fmt: skip
+    """Stores the state of `slot` with its waiting rows, times `factor`, to the slot `target` of `out`."""
+    earlier, keys = tl.arange(0, cfg.rows)[:, None], tl.arange(0, cfg.keys)
+    now, rows = _running(ring, (start + count - 1) % cfg.rows, count > 0, keys, cfg), (start + earlier) % cfg.rows
+    k, weights = _waiting_keys(ring, rows, earlier < count, now, cfg)
+    k = k.to(cfg.dtype)
+    for first in range(first_value, tl.minimum(first_value + cfg.values, cfg.value_size), cfg.value_block):
+        values = tl.multiple_of(first, cfg.value_block) + tl.arange(0, cfg.value_block)
+        state = load_state(pool, pool_strides, slot, head, values, cfg) * tl.exp2(now)
+        written = tl.trans(_load_rows(ring.v, rows, earlier < count, values, cfg.value_size) * weights)
+        high = written.to(cfg.dtype)
+        state = tl.dot(high, k, state, input_precision=cfg.precision)
+        if cfg.dtype == tl.bfloat16:
+            state = tl.dot((written - high).to(cfg.dtype), k, state)
+        store_state(out, out_strides, target, head, values, state * factor, cfg)
 
 
 @triton.jit
 def _assign(heads: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
-    """This program's sequence, head and block of values, and its key and value channels."""
-    blocks, program = tl.cdiv(cfg.value_size, cfg.value_block), tl.program_id(0)
-    channels = tl.arange(0, cfg.keys), program % blocks * cfg.value_block + tl.arange(0, cfg.value_block)
-    return program // blocks // heads, program // blocks % heads, program % blocks, channels
+    """This program's sequence, head and first value channel."""
+    blocks, program = tl.cdiv(cfg.value_size, cfg.values), tl.program_id(0)
+    return program // blocks // heads, program // blocks % heads, program % blocks * cfg.values
+
+
+@triton.jit
+def _in_lanes(x: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    across: tl.constexpr = min(cfg.keys, _LANE_KEYS)
+    return tl.reshape(x, [1, cfg.keys // across, across])
+
+
+@triton.jit
+def _read(x: tl.tensor, state: tl.tensor, scores: tl.tensor, old_values: tl.tensor) -> tl.tensor:
+    """What the state and the waiting rows give for a query or key."""
+    return tl.sum(tl.sum(state * x, 1), 1) + tl.sum(old_values * scores, 0)
 
 
 @kernel("seqmix_chunked_deferred_step", "pool_size", "padding_slot", "sequences", "total", "heads", "group")
@@ -184,79 +210,74 @@ def _advance(
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """Takes the sequences of a few tokens, and all that have drafts."""
-    sequence, head, block, channels = _assign(heads, cfg)
-    keys, values = channels
+    sequence, head, first_value = _assign(heads, cfg)
     batch, first_token, length = span((cu_seqlens, sequences, total), sequence)
     if accepted is None:
         if length > cfg.drafted:
             return
     first, own = own_slots((slots, initial_slots, pool_size), sequence, length)
-    state = load_state(pool, pool_strides, first, head, values, cfg, cfg.eviction)
-    part = block * (cfg.value_block // _COUNTED_VALUES)
-    at = counts_at(counts, counts_strides, first, head) + part
-    start, count, is_valid = read_counts(at, first >= 0, accepted, sequence, length, cfg)
     if padding_slot is not None:
-        read, own = unless_shared((slots, initial_slots, pool_size), sequences, first, own, padding_slot)
-        if read != first:
-            state, count, is_valid = tl.zeros_like(state), count * 0, length <= cfg.drafted
-        first = read
+        first, own = unless_shared((slots, initial_slots, pool_size), sequences, first, own, padding_slot)
+    at = counts_at(counts, counts_strides, first, head) + first_value // _COUNTED_VALUES
+    start, count, is_valid = read_counts(at, first >= 0, accepted, sequence, length, cfg)
     own = tl.where(is_valid | (own < 0), own, REFUSED)
-    tl.debug_barrier()  # every thread has read the slot before any overwrites it
     if (own >= 0) & ((first != own) | (count + length > cfg.rows - cfg.drafted)):
-        state = _fold(state, _ring(arrays, first, head, group), start, count, channels, cfg)
-        store_state(pool, pool_strides, own, head, values, state, cfg)
+        ring = _ring(arrays, first, head, group)
+        _fold(pool, pool_strides, first, pool, pool_strides, own, ring, start, count, head, first_value, 1.0, cfg)
         start, count = tl.where(first == own, (start + count) % cfg.rows, 0), count * 0
+    tl.debug_barrier()
     if own >= 0:
         drafts = 0 if accepted is None else length - 1
         word = (count + length - drafts) | drafts << 8 | start << 16
-        _store_counts(counts_at(counts, counts_strides, own, head), word, block, cfg)
+        _store_counts(counts_at(counts, counts_strides, own, head), word, first_value, cfg)
 
-    ring, earlier = _ring(arrays, own, head, group), tl.arange(0, cfg.rows)[:, None]
+    ring, earlier, keys = _ring(arrays, own, head, group), tl.arange(0, cfg.rows)[:, None], tl.arange(0, cfg.keys)
+    across: tl.constexpr = min(cfg.keys, _LANE_KEYS)
+    state_keys = tl.arange(0, cfg.keys // across)[None, :, None] * across + tl.arange(0, across)[None, None, :]
+    pool += own * pool_strides[0] + head.to(tl.int64) * pool_strides[1]
     for token in range(first_token, first_token + length):
         query = load_key(corner(q, q_strides, batch, token, head // group), keys, cfg)
         key = load_key(corner(k, k_strides, batch, token, head // group), keys, cfg)
-        value = tl.load(corner(v, v_strides, batch, token, head) + values, values < cfg.value_size, other=0.0)
         strength, _ = gates.load_beta(gate_inputs, (batch, token, head, 1), cfg)
+        row, rows, waits = (start + count) % cfg.rows, (start + earlier) % cfg.rows, (earlier < count) & (own >= 0)
         now = _running(ring, (start + count - 1) % cfg.rows, (count > 0) & (own >= 0), keys, cfg)
         if cfg.gate == "channel":
             now += gates.load_gates(gate_inputs, (batch, token, head, 1), keys, cfg)[0]
         elif cfg.gate == "head":
             now += tl.sum(gates.load_gates(gate_inputs, (batch, token, head, 1), keys, cfg)[0])
-        rows = (start + earlier) % cfg.rows
-        old_keys, weights, old_values = _waiting(ring, rows, (earlier < count) & (own >= 0), now, channels, cfg)
-        decay, key_norm, written = tl.exp2(now), norm_of(key, cfg), value.to(tl.float32)
-        if cfg.is_delta:
-            written -= _read(key, state, decay, old_keys, weights, old_values) * key_norm
+        old_keys, weights = _waiting_keys(ring, rows, waits, now, cfg)
+        query_scores = weights * tl.sum(old_keys * query[None, :], 1, keep_dims=True)
+        key_scores = weights * tl.sum(old_keys * key[None, :], 1, keep_dims=True)
+        decay, key_norm, query_norm = tl.exp2(now), norm_of(key, cfg), norm_of(query, cfg) * scale
         weight = tl.sum(strength) * key_norm
-        o = _read(query, state, decay, old_keys, weights, old_values) + tl.sum(query * key) * weight * written
-        o *= norm_of(query, cfg) * scale
-        if skip is not None:
-            o += value * gates.load_skip(skip, skip_strides, head, values, cfg)
-        position = (batch * total + token) * heads + head
-        tl.store(out + position * cfg.value_size + values, output_for(own, o), values < cfg.value_size)
+        own_score = tl.sum(query * key) * weight
+        if (own >= 0) & ((first_value == 0) | (length > 1)):  # a program that reads them again writes the same bits
+            tl.store(ring.beta + row, weight)
+            if cfg.gate == "channel":
+                tl.store(ring.log_decay + row * cfg.key_size + keys[None, :], now, keys[None, :] < cfg.key_size)
+            else:
+                tl.store(ring.log_decay + row, now)
+            if (head % group == 0) | (length > 1):
+                tl.store(ring.k + row * cfg.key_size + keys, key, keys < cfg.key_size)
+        decayed_query, decayed_key = _in_lanes(query[None, :] * decay, cfg), _in_lanes(key[None, :] * decay, cfg)
 
-        row = (start + count) % cfg.rows
-        if own >= 0:
-            tl.store(ring.v + row * cfg.value_size + values, written, values < cfg.value_size)
-            if (block == 0) | (length > 1):  # a program that reads them again writes its own, with the same bits
-                tl.store(ring.beta + row, weight)
-                if cfg.gate == "channel":
-                    tl.store(ring.log_decay + row * cfg.key_size + keys[None, :], now, keys[None, :] < cfg.key_size)
-                else:
-                    tl.store(ring.log_decay + row, now)
-                if (head % group == 0) | (length > 1):
-                    tl.store(ring.k + row * cfg.key_size + keys, key, keys < cfg.key_size)
+        for first_of_block in range(first_value, tl.minimum(first_value + cfg.values, cfg.value_size), cfg.value_block):
+            values = tl.multiple_of(first_of_block, cfg.value_block) + tl.arange(0, cfg.value_block)
+            exists = values < cfg.value_size
+            within = values[:, None, None].to(tl.int64) * pool_strides[3] + state_keys.to(tl.int64) * pool_strides[2]
+            inside = exists[:, None, None] & (state_keys < cfg.key_size) & (own >= 0)
+            state = tl.load(pool + within, inside, other=0.0, eviction_policy=cfg.eviction).to(tl.float32)
+            old_values = _load_rows(ring.v, rows, waits, values, cfg.value_size)
+            value = tl.load(corner(v, v_strides, batch, token, head) + values, exists, other=0.0).to(tl.float32)
+            skipped = 0.0 if skip is None else value * gates.load_skip(skip, skip_strides, head, values, cfg)
+            if cfg.is_delta:
+                value -= _read(decayed_key, state, key_scores, old_values) * key_norm
+            o = (_read(decayed_query, state, query_scores, old_values) + own_score * value) * query_norm + skipped
+            position = (batch * total + token) * heads + head
+            tl.store(out + position * cfg.value_size + values, output_for(own, o), exists)
+            tl.store(ring.v + row * cfg.value_size + values, value, exists & (own >= 0))
         count += 1
         tl.debug_barrier()
-
-
-@triton.jit
-def _read(
-    x: tl.tensor, state: tl.tensor, decay: tl.tensor, keys: tl.tensor, weights: tl.tensor, values: tl.tensor
-) -> tl.tensor:
-    """What the state and the waiting rows give for a query or key."""
-    scores = weights * tl.sum(keys * x[None, :], 1, keep_dims=True)
-    return tl.sum(state * (x[None, :] * decay), 1) + tl.sum(values * scores, 0)
 
 
 @kernel(
@@ -270,30 +291,28 @@ def _fold_for_prefill(
     cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """Makes plain the slots of the sequences that `_advance` leaves, and lists them for a plain step."""
-    sequence, head, block, channels = _assign(heads, cfg)
+    sequence, head, first_value = _assign(heads, cfg)
     _, _, length = span((cu_seqlens, sequences, total), sequence)
     first, own = own_slots((slots, initial_slots, pool_size), sequence, length)
     if padding_slot is not None:
         first, own = unless_shared((slots, initial_slots, pool_size), sequences, first, own, padding_slot)
     if snapshot_slots is None:
         own = tl.where(length > cfg.drafted, own, PADDING)
-    at = counts_at(counts, counts_strides, first, head) + block * (cfg.value_block // _COUNTED_VALUES)
+    at = counts_at(counts, counts_strides, first, head) + first_value // _COUNTED_VALUES
     start, count, is_valid = read_counts(at, (first >= 0) & (own >= 0), None, sequence, length, cfg)
     own = tl.where(is_valid, own, REFUSED)
-    tl.debug_barrier()
     if count > 0:
-        state = load_state(pool, pool_strides, first, head, channels[1], cfg)
-        state = _fold(state, _ring(arrays, first, head, group), start, count, channels, cfg)
-        tl.debug_barrier()
-        store_state(pool, pool_strides, own, head, channels[1], state, cfg)
+        ring = _ring(arrays, first, head, group)
+        _fold(pool, pool_strides, first, pool, pool_strides, own, ring, start, count, head, first_value, 1.0, cfg)
+    tl.debug_barrier()
     if own >= 0:
-        _store_counts(counts_at(counts, counts_strides, own, head), 0, block, cfg)
+        _store_counts(counts_at(counts, counts_strides, own, head), 0, first_value, cfg)
         if snapshot_slots is not None:
             for number in range(snapshots):
                 slot = slot_at(snapshot_slots, sequence.to(tl.int64) * snapshots + number, pool_size)
                 if slot >= 0:
-                    _store_counts(counts_at(counts, counts_strides, slot, head), 0, block, cfg)
-    if (head == 0) & (block == 0):
+                    _store_counts(counts_at(counts, counts_strides, slot, head), 0, first_value, cfg)
+    if (head == 0) & (first_value == 0):
         tl.store(plain_slots + sequence, tl.where(own == REFUSED, pool_size, own))
         tl.store(plain_initial_slots + sequence, tl.where(count > 0, own, first))
 
@@ -305,17 +324,15 @@ def _read_states(
     out_strides: tl.tuple, heads: tl.tensor, group: tl.tensor, cfg: tl.constexpr,
 ) -> None:  # fmt: skip
     """With the waiting rows folded in, unless the slots are deterministic."""
-    sequence, head, _, channels = _assign(heads, cfg)
+    sequence, head, first_value = _assign(heads, cfg)
     _, own = own_slots((slots, None, pool_size), sequence, 1)
     own = tl.where(own == padding_slot, PADDING, own)
     start, count, is_valid = read_counts(
         counts_at(counts, counts_strides, own, head), own >= 0, accepted, sequence, 0, cfg
     )
-    state = load_state(pool, pool_strides, own, head, channels[1], cfg)
-    if not cfg.deterministic:
-        state = _fold(state, _ring(arrays, own, head, group), start, count, channels, cfg)
-    state = output_for(tl.where(is_valid | (own < 0), own, REFUSED), state)
-    store_state(out, out_strides, sequence.to(tl.int64), head, channels[1], state, cfg)
+    factor, ring = output_for(tl.where(is_valid | (own < 0), own, REFUSED), 1.0), _ring(arrays, own, head, group)
+    target, count = sequence.to(tl.int64), count * 0 if cfg.deterministic else count
+    _fold(pool, pool_strides, own, out, out_strides, target, ring, start, count, head, first_value, factor, cfg)
 
 
 def step(plan: Plan, p: Step, out: Array, plain_step: Callable[[Plan, Step, Array], None]) -> None:
@@ -354,11 +371,17 @@ def _launch_settings(plan: Plan, p: Step) -> tuple[int, _Config, Arguments]:
     assert p.deferral.pending is not None
     sizes, (count, heads, *_), views = Sizes.of(p), p.state_shape, p.pending_layout.views(p.deferral.pending)
     keys, values = power_of_two(sizes["key_size"], 16), power_of_two(sizes["value_size"], 16)
-    elements, warps = _TILE if count * heads * (keys * values) >= 4 * plan.gpu.processors * _TILE[0] else _SMALL_TILE
+    values, wanted = min(values, _MOST_VALUES), _LEAST_PROGRAMS * plan.gpu.processors
+    while values > pending.COUNTED_VALUES and count * heads * ceil_div(sizes["value_size"], values) < wanted:
+        values //= 2
+    is_narrow = p.q.dtype == torch.bfloat16
+    sizes["rows"] = 16 if p.exact else sizes["rows"]  # a deterministic slot's are not read here
     cfg = _Config(
-        **sizes, keys=keys, value_block=min(max(elements // keys, 16), values), **gate_kind(p.rule)._asdict(),
-        is_delta=p.rule.is_delta, normalize=p.rule.normalize_qk, eviction=decoding.eviction(p), warps=warps,
+        **sizes, keys=keys, values=values, **gate_kind(p.rule)._asdict(), is_delta=p.rule.is_delta,
+        normalize=p.rule.normalize_qk, eviction=decoding.eviction(p), dtype=tl.bfloat16 if is_narrow else tl.float32,
+        precision="tf32x3" if plan.gpu.vendor == "cuda" and not is_narrow else "ieee",
+        registers=_REGISTERS if plan.gpu.vendor == "cuda" and keys * sizes["rows"] <= 2048 and is_narrow else None,
     )  # fmt: skip
-    arrays = tuple(part for name in _Ring._fields for part in (views[name], views[name].stride()))
+    arrays = tuple(part for name in _Ring._fields for part in (views[name], *views[name].stride()[:3:2]))
     shared = {"pool": p.pool.state, "counts": views["counts"], "arrays": arrays, "heads": heads}
-    return count * heads * ceil_div(cfg.value_size, cfg.value_block), cfg, shared | {"group": heads // p.q.shape[2]}
+    return count * heads * ceil_div(cfg.value_size, values), cfg, shared | {"group": heads // p.q.shape[2]}

@@ -18,15 +18,14 @@ def _tile_at(
 
 @triton.jit
 def load_state(
-    states: tl.tensor, strides: tl.tuple, slot: tl.tensor, head: tl.tensor, values: tl.tensor, cfg: tl.constexpr,
-    eviction: tl.constexpr = "",
-) -> tl.tensor:  # fmt: skip
+    states: tl.tensor, strides: tl.tuple, slot: tl.tensor, head: tl.tensor, values: tl.tensor, cfg: tl.constexpr
+) -> tl.tensor:
     """Zeros if there are no states, or the slot is below 0."""
     if states is None:
         state = tl.zeros([cfg.value_block, cfg.keys], tl.float32)
     else:
         at, mask = _tile_at(states, strides, slot, head, values, cfg)
-        state = tl.load(at, mask, other=0.0, eviction_policy=eviction).to(tl.float32)
+        state = tl.load(at, mask, other=0.0).to(tl.float32)
     return state
 
 

@@ -85,7 +85,7 @@ class _Passes:
     def forward(self, out: Array | None, final: Array | None) -> None:
         plan, p, cfg = self.plan, self.p, self.configs.prepare
         programs = self.chunks.tile_ids(cfg.chunk) * p.q.shape[2]
-        skipped = {"skipped": 1 if self.step is not None and self.step.skips_decodes else None}
+        skipped: Arguments = {"skipped": 1 if self.step is not None and self.step.skips_decodes else None}
         plan.launch(
             prepare,
             programs,

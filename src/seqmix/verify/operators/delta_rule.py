@@ -21,6 +21,7 @@ from seqmix.verify.workloads import (
     Workload,
     batch_of,
     decay_parameters,
+    decoding,
     fewer_heads,
     on_pool,
     sweep,
@@ -100,6 +101,9 @@ def _compiled(chip: str, everything: bool) -> Iterator[tuple[str, Case]]:
     yield "split", case(half, 1, 4096, (1, 2), (128, 128))
     yield "KDA", case(half, 1, 64, (1, 1), (128, 128), gate="channel", **fused)
     yield "step", steps.as_step(case(half, 2, 1, (1, 2), (128, 128), gate="channel", state=True))
+    yield from steps.deferred_forms(
+        steps.as_step(case(half, 1, 64, (1, 2), (128, 128), gate="channel", formula="softplus", state=True)), chip
+    )
     for gate in ("head", "channel") if chip == "sm_90" else ():
         made = case(half, 1, 4096, (1, 3), (128, 128), gate=gate, formula="softplus", bounds=[0, 1, 4096])
         yield f"on Hopper, {gate}", made.with_(backend="hopper")
@@ -130,18 +134,12 @@ def workload(
     return Workload(name, torch.bfloat16, build)
 
 
-def _decoding(name: str, batch: int, dtype: torch.dtype = torch.float32) -> Workload:
-    """On a pool [slots, heads, V, K] in `dtype`, as serving engines keep it."""
-
+def _decoding(name: str, batch: int, dtype: torch.dtype = torch.float32, gate: str = "head") -> Workload:
     def build(make: Maker, shrink: int) -> Case:
-        options: dict[str, Any] = {"state": True, "formula": "softplus", "beta_logits": True}
-        return case(make, max(batch // shrink, 1), 1, (16, 32), (128, 128), **options)
+        options: dict[str, Any] = {"state": True, "gate": gate, "formula": "softplus", "beta_logits": True}
+        return case(make, max(batch // shrink, 1), 1, (16 if gate == "head" else 32, 32), (128, 128), **options)
 
-    def as_step(made: Case) -> Case:
-        state = made["initial_state"].mT.contiguous().mT
-        return steps.as_step(made).with_(state=state if made["v"].element_size() > 2 else state.to(dtype))
-
-    return Workload(name, torch.bfloat16, build, as_step)
+    return decoding(name, build, dtype)
 
 
 _TRAINING = (
@@ -173,6 +171,10 @@ _WORKLOADS = (
     _decoding("gdn-decode-16", 16),
     _decoding("gdn-decode-128", 128),
     _decoding("gdn-decode-128-bf16", 128, torch.bfloat16),
+    *(_decoding(name, 256) for name in ("gdn-decode-256", "deferred-gdn-256", "exact-gdn-256")),
+    *(_decoding(name, 256, gate="channel") for name in ("kda-decode-256", "deferred-kda-256", "exact-kda-256")),
+    _decoding("deferred-gdn-1", 1),
+    _decoding("deferred-gdn-16", 16),
     *sweep("gdn-length", LENGTHS, lambda name, n: workload(name, 2**18 // n, n, (4, 8), "head")),
     *sweep("kda-length", LENGTHS, lambda name, n: workload(name, 2**18 // n, n, (8, 8), "channel")),
     *sweep("gdn-heads", (1, 2, 4, 8, 16, 32, 48, 64, 128), lambda name, n: workload(name, 1, 16384, (n, n), "head")),

@@ -17,6 +17,7 @@ from seqmix.verify.workloads import (
     Workload,
     batch_of,
     decay_parameters,
+    decoding,
     fewer_heads,
     on_pool,
 )
@@ -67,7 +68,7 @@ def _random(draw: Draw) -> Case:
         draw.use(torch.bfloat16)
     recipe, (batch, length, bounds) = draw.recipe, draw.batch(draw.longest)
     served = [size for size in SIZES if size % 8 == 0 or not draw.on_hopper]
-    sizes = recipe.choice([size for size in served if size <= 128 or not draw.on_hopper]), recipe.choice(served)
+    sizes = recipe.choice(served), recipe.choice(served)
     gate = recipe.choice([None, "constant", "head", "dt", "dt"] + ["channel"] * (not draw.on_hopper))
     key_heads, group = recipe.choice([1, 2]), recipe.choice([1, 2, 5])
     return case(
@@ -83,14 +84,21 @@ def _compiled(chip: str, everything: bool) -> Iterator[tuple[str, Case]]:
     yield "Mamba-2", case(half, 1, 4096, (1, 2), (128, 64), **mamba)
     yield "GLA", case(half, 1, 64, (1, 1), (128, 128), gate="channel", beta=False, bounds=[0, 1, 64])
     yield "prefill", steps.with_every_index(steps.as_step(case(half, 1, 64, (1, 2), (128, 64), **mamba)))
+    drafts = steps.as_step(case(half, 1, 3, (1, 2), (128, 64), **mamba))
+    table = torch.zeros(1, 3, dtype=torch.int32)
+    yield "a table of drafts", drafts.with_(slots=table, accepted=table[:, 0], padding_slot=0)
     if chip == "sm_90":
         yield "on Hopper", case(half, 1, 4096, (1, 2), (128, 64), **mamba, backend="hopper", bounds=[0, 1, 4096])
 
 
-def _mamba(name: str, batch: int, length: int, heads: tuple[int, int]) -> Workload:
+def _mamba(
+    name: str, batch: int, length: int, heads: tuple[int, int], size: int = 128, state: bool = False
+) -> Workload:
     def build(make: Maker, shrink: int) -> Case:
         count, tokens, _ = batch_of(batch, length, shrink)
-        made = case(make, count, tokens, fewer_heads(heads, shrink), (128, 64), gate="dt", skip="head", scale=1.0)
+        made = case(
+            make, count, tokens, fewer_heads(heads, shrink), (size, 64), gate="dt", skip="head", scale=1.0, state=state
+        )
         formula = decay_parameters(make, len(made["A"]))
         return made.with_(A=-formula["A_log"].exp(), dt_bias=formula["dt_bias"])
 
@@ -109,8 +117,13 @@ _TRAINING = (
     _mamba("ssd-nemotron", 8, 4096, (8, 64)),
     _mamba("ssd-granite", 8, 4096, (1, 48)),
     _mamba("ssd-8k", 1, 8192, (8, 64)),
+    _mamba("ssd-state256", 2, 4096, (8, 256), 256),
     _linear("lightning", 32, "head"),
     _linear("gla", 16, "channel"),
 )
-_WORKLOADS = *_TRAINING, on_pool("ssd-prefill", _TRAINING[0])
+_DECODING = [
+    decoding(name, _mamba(name, 256, 1, (8, 128), state=True).build)
+    for name in ("ssd-decode-256", "deferred-ssd-256", "exact-ssd-256")
+]
+_WORKLOADS = *_TRAINING, on_pool("ssd-prefill", _TRAINING[0]), *_DECODING
 ENTRY = Entry(case, definition, _checks, _random, _compiled, _WORKLOADS, on_hopper=True, weight=2)

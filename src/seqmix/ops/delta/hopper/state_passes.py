@@ -65,7 +65,7 @@ class StatePasses:
         tokens = self.scheduler.tokens
         self.inputs, self.v = {"q": for_tma(plan, p.q), "k": for_tma(plan, tokens.k)}, for_tma(plan, tokens.v)
         if self.by_channel:  # TMA moves float32 gates as pairs of 16-bit elements
-            gates = tokens.rule.gate.log_decay if self.scheduler.replays else self.gates.gate.log_decay
+            gates: Any = tokens.rule.gate.log_decay if self.scheduler.replays else self.gates.gate.log_decay
             self.gate_dtype = torch.bfloat16 if gates.dtype == torch.bfloat16 else torch.float32
             gates = for_tma(plan, gates) if gates.dtype == self.gate_dtype else plan.copy(gates, self.gate_dtype)
             self.inputs["gates"] = gates.view(torch.bfloat16)
