@@ -18,6 +18,7 @@ from seqmix.ops.select.api import select_keys
 from seqmix.ops.selective.api import selective_scan, selective_scan_step
 from seqmix.ops.sparse.api import sparse_attention, sparse_attention_step
 from seqmix.runtime.explain import explain
+from seqmix.runtime.warming import warm_up
 
 __version__ = "0.2.0"
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "selective_scan_step",
     "sparse_attention",
     "sparse_attention_step",
+    "warm_up",
 ]
 
 

@@ -125,7 +125,7 @@ def _compile_side_by_side(launch: Launch, plan: Plan) -> None:
 def _example(x: Array, specialized: bool) -> Any:
     """A value like `x` in all that Triton may compile for, and with nothing else that a compiler could make use of."""
     if isinstance(x, Buffer):
-        return _Pointer(x.dtype, VECTOR if x.data_ptr() % VECTOR == 0 else 1)
+        return _Pointer(x.dtype, VECTOR if not _is_sliced_anywhere(x) and x.data_ptr() % VECTOR == 0 else 1)
     if isinstance(x, tuple) and hasattr(x, "_fields"):
         return type(x)(*(_example(part, False) for part in x))
     if isinstance(x, tuple):
@@ -140,6 +140,11 @@ def _example(x: Array, specialized: bool) -> Any:
     elif specialized and x == 1:
         return 1
     return plain if x < 2**31 else 2**31 + plain
+
+
+def _is_sliced_anywhere(x: Buffer) -> bool:
+    """Engines pass slices of their lists of slots and boundaries, whose alignment must not cause a new compile."""
+    return x.memory.address is not None and x.memory.name.endswith(("slots", "counts", "cu_seqlens", "accepted"))
 
 
 def _code(x: Array, writer: Writer, of_buffer: Callable[[Buffer], str]) -> str:
