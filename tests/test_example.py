@@ -32,3 +32,12 @@ def test_a_short_text_is_refused(tmp_path):
 def test_served_requests_equal_those_run_alone():
     result = subprocess.run([sys.executable, ROOT / "examples" / "serve_hybrid.py"], capture_output=True, text=True)
     assert result.returncode == 0 and result.stdout.count("same as alone") == 4, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(("flags", "status"), [([], 0), *wide((["--no-deterministic"], 1))], ids=["exact", "usual"])
+def test_decoding_gives_trainings_bits_only_if_deterministic(flags, status):
+    command = [sys.executable, ROOT / "examples" / "exact_decoding.py", "--steps", "20", *flags]
+    result = subprocess.run(command, capture_output=True, text=True)
+    counts = re.findall(r"([\d,]+) of", result.stdout)
+    assert result.returncode == status and len(counts) == 5, result.stdout + result.stderr
+    assert (set(counts) == {"0"}) == (status == 0)

@@ -18,6 +18,7 @@ LAYERS = {
     "mamba-1": lambda: nn.Mamba(32, channels=40, state_size=4),
     "rglru": lambda: nn.RGLRU(32, 2, state_size=48),
 }
+CHUNKED = "gated-delta", "kda", "mamba"
 DEVICE = "cuda" if GPU else "cpu"
 pytestmark = [pytest.mark.gpu] if GPU else []
 
@@ -46,6 +47,45 @@ def test_packed_equals_solo_with_gradients(layer):
 def test_a_prompt_and_then_steps_equal_one_pass(layer):
     x, cache = torch.randn(2, 50, 32, device=DEVICE), layer.new_cache(2, 50)
     assert_close(torch.cat([layer(part, cache=cache) for part in x.split([30, 1, 1, 3, 15], 1)], 1), layer(x))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", CHUNKED)
+def test_a_deferred_cache_gives_what_one_pass_does(kind):
+    layer, x = LAYERS[kind]().to(DEVICE), torch.randn(2, 60, 32, device=DEVICE)
+    cache = layer.new_cache(2, deferred=True)
+    assert_close(torch.cat([layer(part, cache=cache) for part in x.split([25, *[1] * 20, 3, 12], 1)], 1), layer(x))
+    before = {name: part.clone() for name, part in cache.items()}
+    with pytest.raises(ValueError, match="pending"):
+        layer(x, cache=cache | {"pending": cache["pending"][:, 16:]})
+    with torch.enable_grad(), pytest.raises((ValueError, RuntimeError), match="grad"):
+        layer(x, cache=cache)
+    assert all(torch.equal(cache[name], before[name]) for name in cache)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("kind", CHUNKED)
+def test_a_deferred_pool_forgets_rejected_drafts(kind):
+    layer, (x, wrong) = LAYERS[kind]().to(DEVICE), torch.randn(2, 1, 14, 32, device=DEVICE)
+    pool = layer.new_cache(2, deferred=True, drafts=2)
+
+    def serve(tokens, accepted=None):
+        slots, bounds, lengths = (torch.tensor(y, device=DEVICE) for y in ([1], [0, tokens.shape[1]], [0]))
+        count = None if accepted is None else torch.tensor([accepted], device=DEVICE)
+        return layer.serve(tokens, pool, nn.Batch(slots, bounds, lengths, accepted=count))
+
+    serve(x[:, :9])
+    serve(torch.cat([x[:, 9:11], wrong[:, :1]], 1), 1)
+    assert_close(serve(x[:, 11:], 2), layer(x)[:, 11:])
+
+
+@pytest.mark.parametrize("kind", ["latent", "mamba-1", "rglru"])
+def test_a_deterministic_layer_with_no_such_step_refuses_a_cache(kind):
+    layer, x = LAYERS[kind]().to(DEVICE), torch.randn(1, 9, 32, device=DEVICE)
+    want, layer.deterministic = layer(x), True
+    assert_close(layer(x), want)
+    with pytest.raises(ValueError, match="cache must be None for a deterministic"):
+        layer(x, cache=layer.new_cache(1, 9))
 
 
 @torch.no_grad()

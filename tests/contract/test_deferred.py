@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import seqmix
+from seqmix.chunked.pending import split_wide, widened
 from seqmix.verify import oracle
 from tests.support.serving import LAST, LONG, SHORT, Served, doubled, over_recurrent
 from tests.support.streams import KINDS, Streams
@@ -138,6 +139,26 @@ def test_a_compiled_step_updates_both_pools():
         streams.out[:, t : t + 1] = compiled(
             **streams.options | pools | {n: x[:, t : t + 1] for n, x in streams.tokens.items()}
         )
+    streams.done = [3]
+    streams.check()
+
+
+def test_a_compiled_step_takes_views_of_one_tensor_only_in_one_dtype():
+    streams = Streams(EAGER, "gdn", 1, 9)
+    (_, heads, keys, values), size = streams.pools["state"].shape, streams.pools["pending"].shape[1]
+    shape = heads, values, keys
+    wide = torch.zeros(1, *widened(shape, torch.float32, size))
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def step(wide, tokens, dtype):
+        pools = split_wide(wide, shape, size)
+        pending = pools["pending"] if dtype is None else pools["pending"].view(dtype)
+        return seqmix.delta_rule_step(**streams.options | tokens | pools | {"pending": pending})
+
+    with pytest.raises(Exception, match="pending must have the dtype of state"):
+        step(wide, streams.tokens, torch.uint8)
+    for t in range(3):
+        streams.out[:, t : t + 1] = step(wide, {n: x[:, t : t + 1] for n, x in streams.tokens.items()}, None)
     streams.done = [3]
     streams.check()
 

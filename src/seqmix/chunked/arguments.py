@@ -45,12 +45,12 @@ def check_deferral(p: Step) -> None:
     if pending is None:
         raise ValueError(f"{'fold' if deferral.fold else 'deterministic'}=True needs pending, got pending=None")
     checks.check_tensor("pending", pending, p.q.device)
-    if pending.dtype != torch.uint8:
-        raise TypeError(f"pending must be torch.uint8, got {pending.dtype}")
+    if pending.dtype not in (torch.uint8, torch.float32, torch.float64):
+        raise TypeError(f"pending must be torch.uint8, torch.float32 or torch.float64, got {pending.dtype}")
     checks.check_shape(
         "pending", pending, "[slots, bytes]", (pool.state.shape[0], pending.shape[-1] if pending.dim() else 1)
     )
-    deferral.drafted = drafted_by_size(p.pending_layout, pending.shape[1])
+    deferral.drafted = drafted_by_size(p.pending_layout, pending.shape[1] * pending.element_size())
     if pool.token_slots is not None or pool.has_table:
         raise ValueError("pending keeps the drafts itself, and takes neither token_slots nor a table, got one of them")
     if deferral.deterministic and pool.state.dtype != wide(p.q):

@@ -13,6 +13,7 @@ Rows are a ring, so that a program never overwrites a key that another still rea
 open chunk of the training forward instead. They then start at row 0, and hold all four inputs as they were given.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -73,6 +74,7 @@ class Layout(NamedTuple):
     def views(self, pending: Array) -> dict[str, Any]:
         """Each array as [slots, rows, heads, channels], like a dense batch."""
         found: dict[str, Array] = {}
+        pending = pending.view(torch.uint8)
         for (name, (dtype, heads, rows, channels)), offset in zip(self.arrays().items(), self.offsets()):
             shape = pending.shape[0], rows, heads, channels
             strides = pending.stride()[0] // dtype.itemsize, channels, rows * channels, 1
@@ -125,6 +127,21 @@ def drafted_by_size(layout: Layout, size: int) -> int:
         if sizes[-1] == size:
             return drafted
     raise ValueError(f"pending must have pending_bytes(...) for each slot, here one of {sizes}, got {size}")
+
+
+def widened(shape: tuple[int, ...], dtype: torch.dtype, size: int) -> tuple[int, int, int]:
+    """For a cache that holds one tensor for each slot: a wider shape than [heads, V, K], with `size` bytes to spare."""
+    (heads, values, keys), vector = shape, 16 // dtype.itemsize
+    keys += (size + 16) // (heads * values * dtype.itemsize) + 1
+    return heads, values, keys + -keys % vector
+
+
+def split_wide(wide: Tensor, shape: tuple[int, ...], size: int) -> dict[str, Tensor]:
+    """A step's `state` and `pending`, as views of slots that have the `widened` shape."""
+    flat, elements = wide.flatten(1), math.prod(list(shape))
+    pending = flat[:, elements + -elements % (16 // wide.element_size()) :][:, : size // wide.element_size()]
+    pending = pending if wide.element_size() >= 4 else pending.view(torch.uint8)
+    return {"state": flat[:, :elements].unflatten(1, shape).mT, "pending": pending}
 
 
 class Counts(NamedTuple):

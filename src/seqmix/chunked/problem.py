@@ -163,7 +163,7 @@ class Step(Tokens, PoolStep):
         super().check_extent()
         if (pending := self.deferral.pending) is None:
             return
-        if pending.stride()[1] != 1 or (pending.stride()[0] | pending.data_ptr()) % 16:
+        if pending.stride()[1] != 1 or (pending.stride()[0] * pending.element_size() | pending.data_ptr()) % 16:
             raise ValueError(
                 f"pending must have contiguous slots at multiples of 16 bytes, got strides {pending.stride()}"
             )

@@ -27,7 +27,14 @@ class Report:
         )
 
 
-def enable(model: nn.Module, *, verify: bool | None = None, group: Any = None) -> Report:
+def enable(
+    model: nn.Module,
+    *,
+    verify: bool | None = None,
+    group: Any = None,
+    deferred: bool = False,
+    deterministic: bool = False,
+) -> Report:
     """Run a model's attention, recurrences, convolutions and gated norms on seqmix. Other models are unaffected.
 
     Its parameters, state dict and config stay as they are. Calling this twice is the same as once.
@@ -39,9 +46,13 @@ def enable(model: nn.Module, *, verify: bool | None = None, group: Any = None) -
             that is newer than seqmix has been tested with.
         group: a process group, across which the model's tokens are then split. Each rank passes its own run of them,
             rank 0 the first, with their `position_ids`.
+        deferred: keep the states of the delta rule and of Mamba-2 deferred in the cache, for large batches.
+        deterministic: make the mixers give the same bits in `generate` as in a forward over all the tokens.
     """
     if not hasattr(model, "set_attn_implementation"):
         raise TypeError(f"model must be a transformers PreTrainedModel, got {type(model).__name__}")
+    if deterministic and group is not None:
+        raise ValueError("deterministic=True cannot go with a group, whose ranks split time, got both")
     disable(model)
     routes.reroute.known.clear()  # other libraries patch transformers' functions
     parts = mixers.find(model)
@@ -51,6 +62,8 @@ def enable(model: nn.Module, *, verify: bool | None = None, group: Any = None) -
         verification.settle_if_untested(model, parts)
     if group is not None:
         splitting.guard(splitting.check(model, parts, group))
+    if deferred or deterministic:
+        switch.defer(parts, bool(deterministic))
     switch.on(model, parts, None if group is None else Ranks(group))
 
     report = Report()

@@ -14,6 +14,7 @@ from seqmix.hf.indexed.picks import PickedMask
 from seqmix.hf.latent import Expansion, Latent, latent_of
 from seqmix.hf.masks import Mask
 from seqmix.hf.split import IS_SPLIT
+from seqmix.hf.states import IS_EXACT
 from seqmix.ops.attention.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.runtime.checks import FLOATS
 
@@ -71,6 +72,8 @@ def attend(
         refusal = refusal or "it does not take the model's mask"
     if refusal is not None and getattr(module, IS_SPLIT, False):
         raise RuntimeError(f"{type(module).__name__} cannot be split across ranks in this call, as {refusal}")
+    if refusal is not None and getattr(module, IS_EXACT, False):
+        raise RuntimeError(f"{type(module).__name__} cannot be deterministic in this call, as {refusal}")
     if refusal is not None:
         message = f"{type(module).__name__} runs on transformers' attention in some calls, as {refusal}"
         notices.warn_once(notices.number_of(module), message)
@@ -97,7 +100,8 @@ def attend(
         step, masking = mask.step, mask.options
     steps = step is not None and not dropout and not torch.is_grad_enabled()
 
-    up = latent.up_projection() if latent is not None and steps else None
+    exact = getattr(module, IS_EXACT, False)
+    up = latent.up_projection() if latent is not None and steps and not exact else None
     if latent is not None and up is not None:
         q, (k, v) = up.queries(q), latent.rows(dtype)
     else:
@@ -105,10 +109,10 @@ def attend(
     if keys != k.shape[1]:
         k, v = k[:, :keys], v[:, :keys]
     if step is not None and steps:
-        out = seqmix.attention_step(q, k_cache=k, v_cache=v, **_moved(step, q), **options)
+        out = seqmix.attention_step(q, k_cache=k, v_cache=v, **_moved(step, q), **options, deterministic=exact)
         return out if up is None else up.outputs(out), None
     masking = _moved(mask.attention_options() if mask is not None and masking is None else masking, q)
-    deterministic = bool(more.get("deterministic"))
+    deterministic = exact or bool(more.get("deterministic"))
     attention = seqmix.attention if split is None else partial(split.run, "attention")
     return attention(q, k, v, dropout=dropout, deterministic=deterministic, **masking, **options), None
 

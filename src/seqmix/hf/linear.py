@@ -15,7 +15,7 @@ from torch import Tensor
 import seqmix
 from seqmix.chunked.gates import mamba_dt
 from seqmix.compat import mamba_ssm
-from seqmix.hf import notices
+from seqmix.hf import notices, states
 from seqmix.hf.packing import REAL, packing_of
 from seqmix.hf.recurrent import TOO_WIDE, Function, fits_heads
 from seqmix.runtime.precision import wide
@@ -31,7 +31,18 @@ def chunk_scan(
     dt_softplus: bool = False, dt_limit: Sequence[float] = (0.0, math.inf), return_final_states: bool = False,
     z: Tensor | None = None, **more: Any,
 ) -> Any:  # fmt: skip
-    packing = packing_of(more)
+    packing, x = packing_of(more), hidden_states
+    rule: dict[str, Any] = {"A": A, "D": D, "dt_bias": dt_bias, "dt_softplus": dt_softplus, "dt_limit": dt_limit}
+    shape = *x.shape[2:], B.shape[3]
+    if return_final_states and fits_heads(B, x) and states.takes(initial_states, shape, packing is not None):
+        tokens = _tokens(x, dt, B, C)
+        out, state = states.advance(
+            seqmix.linear_attention_step, tokens, initial_states, more.get(REAL), **rule, scale=1.0
+        )
+        return _gated(out, z), state
+    if states.is_exact():  # `takes` lets no step go on from this call's state, so that needs only its shape
+        out = _gated(_exact_scan(_tokens(x, dt, B, C), packing, rule), z)
+        return (out, x.new_full((len(x), *shape), torch.nan)) if return_final_states else out
     if (real := more.get(REAL)) is not None:  # with a dt of zero, padding neither decays the state nor writes to it
         dt = mamba_dt(dt.to(wide(dt)), dt_bias, dt_softplus, dt_limit) * real[..., None]
         dt_bias, dt_softplus, dt_limit = None, False, (-math.inf, math.inf)
@@ -47,9 +58,28 @@ def chunk_scan(
         log_decay = (A * steps).masked_fill(packing.starts[..., None].to(dt.device), -math.inf)
         q, k = (x.to(hidden_states.dtype) for x in (C, B))
         out = packing.split.run("linear_attention", q, k, hidden_states, log_decay, beta=steps, D=D, scale=1.0)
-        return out if z is None else out * F.silu(z)
+        return _gated(out, z)
     numbers = None if packing is None else packing.numbers[:, : dt.shape[1]].to(dt.device)
     return mamba_ssm.mamba_chunk_scan_combined(hidden_states, dt, A, B, C, chunk_size, **options, seq_idx=numbers)
+
+
+def _tokens(x: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> dict[str, Any]:
+    x = x.float() if x.dtype == torch.float16 else x
+    return {"q": C.to(x.dtype), "k": B.to(x.dtype), "v": x, "beta": dt}
+
+
+def _gated(out: Tensor, z: Tensor | None) -> Tensor:
+    return out if z is None else out * F.silu(z)
+
+
+def _exact_scan(tokens: dict[str, Any], packing: Any, rule: dict[str, Any]) -> Tensor:
+    shape, bounds = tokens["v"].shape, None
+    if packing is not None:
+        if packing.boundaries is None:
+            raise ValueError("deterministic=True needs the boundaries of packed sequences, got only their numbers")
+        bounds = packing.boundaries.to(tokens["v"].device)
+        tokens = {name: x.flatten(0, 1)[None] for name, x in tokens.items()}
+    return seqmix.linear_attention(**tokens, **rule, scale=1.0, cu_seqlens=bounds, deterministic=True).view(shape)
 
 
 def state_update(
@@ -60,6 +90,16 @@ def state_update(
     options: dict[str, Any] = {"D": D, "z": z, "dt_bias": dt_bias, "dt_softplus": dt_softplus}
     if not fits_heads(B, hidden_states):
         return stock(state, hidden_states, dt, A, B, C, **options)
+    if states.takes(state, (*hidden_states.shape[1:], B.shape[-1]), False):
+        # The layers pass expansions of one number for each head. Stock limits dt only outside decoding.
+        rule: dict[str, Any] = {"A": A[:, 0, 0], "D": D, "dt_softplus": dt_softplus}
+        rule["dt_bias"] = dt_bias if dt_bias is None else dt_bias[:, 0]
+        limit = states.running.mode.dt_limit if states.running.mode is not None and states.is_exact() else None
+        tokens = _tokens(hidden_states[:, None], dt[:, None, :, 0], B[:, None], C[:, None])
+        out, _ = states.advance(
+            seqmix.linear_attention_step, tokens, state, None, True, **rule, dt_limit=limit, scale=1.0
+        )
+        return _gated(out[:, 0], z)
     if not torch.is_grad_enabled():
         return mamba_ssm.selective_state_update(state, hidden_states, dt, A, B, C, **options)
     # A step has no gradient. The layers pass expansions of one number for each head.

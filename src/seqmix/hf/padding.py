@@ -138,6 +138,11 @@ def _real_tokens(given: dict[str, Any], name: str) -> Tensor | None:
     return None
 
 
+def cache_layers(given: dict[str, Any], module: Any) -> list[Any]:
+    """The layer's part of the cache among its arguments, if there is one."""
+    return [x for name in _CACHES if given.get(name) is not None for x in _layers_of(given[name], module)]
+
+
 def _layers_of(cache: Any, module: Any) -> list[Any]:
     index = getattr(module, "layer_idx", None)
     return [] if index is None else list(getattr(cache, "layers", ()))[index : index + 1]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import seqmix
 from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
-from seqmix.hf import notices, padding
+from seqmix.hf import notices, padding, states
 from seqmix.hf.packing import KEYWORD, REAL, packing_of
 
 Function = Callable[..., Any]
@@ -33,6 +33,10 @@ def fits_heads(keys: Tensor, values: Tensor) -> bool:
     return keys.shape[-1] <= MAX_KEY_SIZE and values.shape[-1] <= MAX_VALUE_SIZE
 
 
+def _state_shape(query: Tensor, value: Tensor) -> tuple[int, ...]:
+    return value.shape[2], query.shape[3], value.shape[3]
+
+
 def delta_rule(
     stock: Function, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, chunk_size: int = 64,
     initial_state: Tensor | None = None, output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
@@ -40,10 +44,17 @@ def delta_rule(
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     packing, (batch, length) = packing_of(more), query.shape[:2]
     fits = fits_heads(query, value)
+    if fits and output_final_state and states.takes(initial_state, _state_shape(query, value), packing is not None):
+        tokens = {"q": query.to(value.dtype), "k": key.to(value.dtype), "v": value, "beta": beta, "log_decay": g}
+        return states.advance(
+            seqmix.delta_rule_step, tokens, initial_state, more.get(REAL), normalize_qk=use_qk_l2norm_in_kernel
+        )
     if (real := more.get(REAL)) is not None:  # padding neither decays the state nor writes to it
         g, beta = g.where(real.view(batch, length, *(1,) * (g.dim() - 2)), 0), beta * real[..., None]
     tensors = query.to(value.dtype), key.to(value.dtype), value, beta
     if packing is not None:
+        if states.is_exact() and (packing.boundaries is None or initial_state is not None):
+            raise ValueError("deterministic=True needs the boundaries of packed sequences, and no earlier state")
         if fits and packing.boundaries is not None and initial_state is None and packing.starts.shape[1] == length:
             bounds = packing.boundaries.to(query.device)
             return _packed_delta_rule((*tensors, g), bounds, output_final_state, use_qk_l2norm_in_kernel)
@@ -57,8 +68,9 @@ def delta_rule(
         options = {"output_final_state": output_final_state, "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel}
         return stock(query, key, value, g=g, beta=beta, initial_state=initial_state, **options)
     results = seqmix.delta_rule(
-        *tensors, g, initial_state=initial_state, normalize_qk=use_qk_l2norm_in_kernel, return_state=output_final_state
-    )
+        *tensors, g, initial_state=initial_state, normalize_qk=use_qk_l2norm_in_kernel, return_state=output_final_state,
+        deterministic=states.is_exact(),
+    )  # fmt: skip
     return results if output_final_state else (results, None)
 
 
@@ -67,14 +79,15 @@ def _packed_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     q, k, v, beta, g = (x.flatten(0, 1)[None] for x in tensors)
     results = seqmix.delta_rule(
-        q, k, v, beta, g, normalize_qk=normalize_qk, cu_seqlens=bounds, return_state=return_state
-    )
+        q, k, v, beta, g, normalize_qk=normalize_qk, cu_seqlens=bounds, return_state=return_state,
+        deterministic=states.is_exact(),
+    )  # fmt: skip
     if not return_state:
         return results.view(tensors[2].shape), None
     # A cache holds one state a row: that of the row's last sequence.
-    (out, states), (batch, length) = results, tensors[0].shape[:2]
+    (out, final), (batch, length) = results, tensors[0].shape[:2]
     last = torch.bucketize(torch.arange(1, batch + 1, device=q.device) * length, bounds.long()) - 1
-    return out.view(tensors[2].shape), states[last.clamp(0, states.shape[0] - 1)]
+    return out.view(tensors[2].shape), final[last.clamp(0, final.shape[0] - 1)]
 
 
 def delta_rule_step(
@@ -82,7 +95,8 @@ def delta_rule_step(
     initial_state: Tensor | None = None, output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
     **more: Any,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    if initial_state is None or torch.is_grad_enabled() or not fits_heads(query, value):
+    is_deferred = states.is_exact() or initial_state is None or initial_state.shape[1:] != _state_shape(query, value)
+    if initial_state is None or is_deferred or torch.is_grad_enabled() or not fits_heads(query, value):
         return delta_rule(
             stock, query, key, value, g, beta, 64, initial_state, output_final_state, use_qk_l2norm_in_kernel
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from seqmix.hf import methods, mixers, notices, origins, packing, routes, splitting
+from seqmix.hf import methods, mixers, notices, origins, packing, padding, routes, splitting, states
 from seqmix.hf.methods import Around
 from seqmix.hf.mixers import Part
 from seqmix.hf.split import IS_SPLIT, Ranks
@@ -17,6 +17,29 @@ def off(model: nn.Module) -> None:
     for module in model.modules():
         methods.restore(module)
         vars(module).pop(IS_SPLIT, None)
+        vars(module).pop(states.IS_EXACT, None)
+
+
+def defer(parts: list[Part], exact: bool) -> None:
+    """Make the parts keep deferred states, once they are on. If `exact`, refuse a model with one that cannot be."""
+    mixing = [part for part in parts if part.job != "norm"]
+    able = {routes.DELTA_RULE, routes.LINEAR}
+    for part in mixing if exact else ():
+        is_known = part.job in (routes.ATTENTION, routes.CONVOLUTION) or (part.job in able and _mixer_of(part))
+        if part.left or not is_known:
+            why = part.left or "seqmix has no deterministic step for its kind"
+            raise ValueError(f"deterministic=True cannot serve {part.name}, as {why}")
+    for part in mixing:
+        if part.job == routes.ATTENTION and exact:
+            vars(part.module)[states.IS_EXACT] = True
+        if part.job in able and (around := _mixer_of(part)):
+            changed = partial(padding.around_mixer, around.args[0], partial(states.around, exact, around.args[1]))
+            part.replacements = [(x, name, changed if own is around else own) for x, name, own in part.replacements]
+
+
+def _mixer_of(part: Part) -> Any:
+    """Its `padding.around_mixer`, if it has one."""
+    return next((x for _, _, x in part.replacements if getattr(x, "func", None) is padding.around_mixer), None)
 
 
 def on(model: nn.Module, parts: list[Part], ranks: Ranks | None = None) -> None:

@@ -26,6 +26,8 @@ class Attention(Mixer):
         dropout: of the attention weights, in training.
     """
 
+    steps_exactly = True
+
     def __init__(
         self,
         width: int,
@@ -74,8 +76,9 @@ class Attention(Mixer):
         with torch.autocast(x.device.type, enabled=False):  # the cache has the parameters' dtype
             q, k, v = (part.to(cache["k"].dtype) for part in (q, k, v))
             out = seqmix.attention_step(
-                q, k, v, k_cache=cache["k"], v_cache=cache["v"], lengths=lengths, window=self.window, **places(layout)
-            )
+                q, k, v, k_cache=cache["k"], v_cache=cache["v"], lengths=lengths, window=self.window, **places(layout),
+                deterministic=self.deterministic,
+            )  # fmt: skip
         advance(x, layout, cache)
         return self.out(out.flatten(2))
 

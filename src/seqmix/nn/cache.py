@@ -28,7 +28,7 @@ def check_cache(x: Tensor, count: int | None, cache: Cache, shapes: dict[str, tu
         raise ValueError(f"cache must come from this layer's new_cache, with {list(shapes)}, got {got}")
     for key, last in shapes.items():
         name, part = f"cache[{key!r}]", cache[key]
-        (checks.check_tensor if key == "lengths" else checks.check_float)(name, part, x.device)
+        (checks.check_tensor if key in ("lengths", "pending") else checks.check_float)(name, part, x.device)
         count = part.shape[0] if count is None and part.dim() else count
         checks.check_shape(name, part, "[sequences, ...]", (count or 0, *part.shape[1 : part.dim() - len(last)], *last))
         checks.check_writable(name, part)

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 import seqmix
 from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.nn import projection
-from seqmix.nn.cache import Cache, checked_count, new_cache
-from seqmix.nn.parts import Layout, Mixer, ShortConvolution, carried, checked_size, initial_steps, uniform_like
+from seqmix.nn.cache import Cache
+from seqmix.nn.chunked import ChunkedMixer
+from seqmix.nn.parts import Layout, ShortConvolution, carried, checked_size, initial_steps, uniform_like
 from seqmix.runtime import checks
 
 
-class DeltaNet(Mixer):
+class DeltaNet(ChunkedMixer):
     """The delta rule with no decay.
 
     Args:
@@ -60,11 +61,9 @@ class DeltaNet(Mixer):
         self._add_gates()
         self._reset_own_parameters()
 
-    def new_cache(self, sequences: int, capacity: int | None = None) -> Cache:
-        """An empty cache. Its size does not depend on `capacity`."""
-        dtype = torch.promote_types(self.norm_weight.dtype, torch.float32)
-        state = self.norm_weight.new_zeros(checked_count(sequences), *self.state_shape, dtype=dtype)
-        return new_cache(conv=self.conv.new_state(sequences), state=state)
+    @property
+    def key_heads(self) -> int:
+        return self.splits[0] // self.state_shape[1]
 
     def _reset_own_parameters(self) -> None:
         nn.init.ones_(self.norm_weight)
@@ -136,6 +135,7 @@ class KimiDeltaAttention(GatedDeltaNet):
         lower_bound: a negative number, to bound the log decays as `seqmix.delta_rule` describes.
     """
 
+    channel_gates = True
     lower_bound: float | None = None  # for a layer that was pickled without one
 
     def __init__(

@@ -7,6 +7,7 @@ import seqmix
 from seqmix.chunked.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE
 from seqmix.nn import projection
 from seqmix.nn.cache import Cache, checked_count, new_cache
+from seqmix.nn.chunked import ChunkedMixer
 from seqmix.nn.parts import Layout, Mixer, ShortConvolution, carried, checked_size, initial_steps, uniform_like
 from seqmix.ops.selective.problem import MAX_STATE_SIZE
 from seqmix.runtime import checks
@@ -69,7 +70,7 @@ class Mamba(Mixer):
         )
 
 
-class Mamba2(Mixer):
+class Mamba2(ChunkedMixer):
     """Linear attention whose one dt per token and head sets both the decay and the strength of the write.
 
     Args:
@@ -107,11 +108,9 @@ class Mamba2(Mixer):
         self.cache_shapes = {"conv": self.conv.state_shape, "state": self.state_shape}
         self._reset_own_parameters()
 
-    def new_cache(self, sequences: int, capacity: int | None = None) -> Cache:
-        """An empty cache. Its size does not depend on `capacity`."""
-        dtype = torch.promote_types(self.norm_weight.dtype, torch.float32)
-        state = self.norm_weight.new_zeros(checked_count(sequences), *self.state_shape, dtype=dtype)
-        return new_cache(conv=self.conv.new_state(sequences), state=state)
+    @property
+    def key_heads(self) -> int:
+        return self.groups
 
     @torch.no_grad()
     def _reset_own_parameters(self) -> None:

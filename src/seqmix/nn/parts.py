@@ -17,7 +17,8 @@ from seqmix.runtime import checks, private, sequences
 
 Layout = dict[str, Any]  # the operators' keywords for where the sequences lie
 _MOST_STEPPED = 8
-_PLACES = "slots", "token_slots", "cu_seqlens", "initial_slots", "snapshot_counts", "snapshot_slots"
+_PLACES = "slots", "token_slots", "cu_seqlens", "initial_slots", "snapshot_counts", "snapshot_slots", "accepted"
+_DETERMINISTIC = "attention", "delta_rule", "linear_attention", "selective_scan", "scan"
 
 
 class Batch(NamedTuple):
@@ -34,6 +35,7 @@ class Batch(NamedTuple):
     token_slots: Tensor | None = None
     snapshot_counts: Tensor | None = None
     snapshot_slots: Tensor | None = None
+    accepted: Tensor | None = None
 
 
 def checked_size(name: str, size: int, most: int | None = None) -> int:
@@ -49,9 +51,14 @@ def uniform_like(parameter: Tensor, low: float, high: float) -> Tensor:
 
 
 class Mixer(nn.Module):
-    """The call that all layers have. `cache_shapes` has the last sizes of each entry of a cache."""
+    """The call that all layers have. `cache_shapes` has the last sizes of each entry of a cache.
+
+    If `deterministic` is set, a sequence's mixing does not depend on its batch, and with a cache gives the same bits.
+    """
 
     width: int
+    deterministic = False
+    steps_exactly = False  # whether it can keep that promise with a cache
     cache_shapes: dict[str, tuple[int, ...]]
 
     def reset_parameters(self) -> None:
@@ -79,13 +86,17 @@ class Mixer(nn.Module):
         if group is not None:
             if cache is not None:
                 raise ValueError("cache must be None when sequences are split across ranks, got one")
+            if self.deterministic:
+                raise ValueError("group must be None for a deterministic layer, as ranks round their shards apart")
             shards = find_shards(type(self).__name__, {"x": x}, 1, {}, group, cu_seqlens, shard_lengths)
             layout |= {"group": group, "shard_lengths": shards}
         elif shard_lengths is not None:
             raise ValueError("shard_lengths needs a process group, got group=None")
+        if self.deterministic:
+            layout["deterministic"] = True
         if cache is None:
             return self._mix(x, layout, None)
-        check_cache(x, sequences.count(x.shape[0], cu_seqlens), cache, self.cache_shapes)
+        self._check_cache(x, sequences.count(x.shape[0], cu_seqlens), cache)
         staged = dict(cache)
         out = self._mix(x, layout, staged)
         commit(cache, staged)
@@ -100,8 +111,17 @@ class Mixer(nn.Module):
         self._check_input(x)
         if not isinstance(batch, Batch):
             raise TypeError(f"batch must be a seqmix.nn.Batch, got {type(batch).__name__}")
-        check_cache(x, None, pool, self.cache_shapes)
-        return self._mix(x, {"cu_seqlens": batch.cu_seqlens, "batch": batch}, pool)
+        self._check_cache(x, None, pool)
+        exact = {"deterministic": True} if self.deterministic else {}
+        return self._mix(x, {"cu_seqlens": batch.cu_seqlens, "batch": batch} | exact, pool)
+
+    def _check_cache(self, x: Tensor, count: int | None, cache: Cache) -> None:
+        if self.deterministic and not self.steps_exactly:
+            raise ValueError(f"cache must be None for a deterministic {type(self).__name__}, which has no such step")
+        check_cache(x, count, cache, self._shapes_of(cache))
+
+    def _shapes_of(self, cache: Cache) -> dict[str, tuple[int, ...]]:
+        return self.cache_shapes
 
     def _check_input(self, x: Tensor) -> None:
         checks.check_float("x", x)
@@ -120,6 +140,8 @@ def step_places(x: Tensor, layout: Layout, cache: Cache | None) -> dict[str, Any
     """The keywords with which steps serve a call, or None. Outside `serve` they take a few tokens, with no gradient."""
     if "batch" in layout:
         return {name: getattr(layout["batch"], name) for name in _PLACES}
+    if cache is not None and "pending" in cache:
+        return {"cu_seqlens": layout["cu_seqlens"]}
     few = x.shape[1] <= _MOST_STEPPED and layout["cu_seqlens"] is None
     return {} if cache is not None and few and not torch.is_grad_enabled() else None
 
@@ -127,12 +149,24 @@ def step_places(x: Tensor, layout: Layout, cache: Cache | None) -> dict[str, Any
 def carried(name: str, cache: Cache | None, key: str, layout: Layout, *args: Any, **options: Any) -> Tensor:
     """Call an operator: across ranks if given a group, and going on from `cache[key]` if there is a cache."""
     operator = getattr(distributed if "group" in layout else seqmix, name)
+    exact = "deterministic" in layout
+    if exact and name not in _DETERMINISTIC:  # which always is
+        layout = without_promise(layout)
     if cache is None:
         return operator(*args, **layout, **options)
     if name != "scan" and (places := step_places(args[0], layout, cache)) is not None:
-        return getattr(seqmix, f"{name}_step")(*args, **options, **places, state=cache[key])
+        state = cache[key]
+        if "pending" in cache and key == "state":
+            options |= {"pending": cache["pending"], "deterministic": exact}
+        elif "pending" in cache and places.get("accepted") is None:  # the convolution's rows for drafts are unused
+            state = state[:, : args[1].shape[1] - 1]
+        return getattr(seqmix, f"{name}_step")(*args, **options, **places, state=state)
     out, cache[key] = operator(*args, **layout, **options, initial_state=cache[key].clone(), return_state=True)
     return out
+
+
+def without_promise(layout: Layout) -> Layout:
+    return {name: x for name, x in layout.items() if name != "deterministic"}
 
 
 def initial_steps(like: Tensor) -> Tensor:
@@ -166,4 +200,6 @@ class ShortConvolution(nn.Module):
         return cache is None and "group" not in layout and not private.has_hooks(self)
 
     def of_parts(self, parts: Sequence[Tensor], layout: Layout) -> list[Tensor]:
-        return projection.convolve_parts(parts, self.weight, self.bias, activation=self.activation, **layout)
+        return projection.convolve_parts(
+            parts, self.weight, self.bias, activation=self.activation, **without_promise(layout)
+        )

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import combinations
 from typing import Any, TypeVar
 
 import torch
@@ -136,6 +137,10 @@ class StepOperator(Registered[S]):
 
     def _fake_step(self, *leaves: Any) -> Any:
         problem = self.unflatten(*leaves)
+        for (name, x), (other, y) in combinations(zip(self._mutates, problem.written), 2):
+            # torch.compile loses the writes to such views, or misplaces them.
+            if x.dtype != y.dtype and x.untyped_storage() is y.untyped_storage():
+                raise TypeError(f"under torch.compile, {other} must have the dtype of {name}, as they share a tensor")
         first, *rest = problem.new_results()
         first = first if problem.out is None else first.new_empty(0)
         return (first, *rest) if rest else first

@@ -15,7 +15,7 @@ class Part:
     """The tokens of a batch that one call of a step takes."""
 
     rows: slice | Tensor
-    places: dict[str, Tensor]  # `slots` is a table where there are drafts
+    places: dict[str, Any]  # `slots` is a table where there are drafts
 
     def of(self, x: Tensor) -> Tensor:
         """Its rows of `x` [tokens, ...], as a packed batch or as one of single tokens."""
@@ -50,7 +50,7 @@ def _prefills(rows: slice | Tensor, cu_seqlens: Tensor, slots: Tensor, resumes: 
 def delta_parts(m: Any) -> list[Part]:
     """From a `GDNAttentionMetadata`. Decodes come first, but drafts may lie anywhere among the prefills."""
     parts: list[Part] = []
-    prefilled = slice(m.num_decode_tokens, m.num_decode_tokens + m.num_prefill_tokens)
+    prefilled: Any = slice(m.num_decode_tokens, m.num_decode_tokens + m.num_prefill_tokens)
     if m.spec_sequence_masks is not None:
         drafted, prefilled = (
             (m.spec_token_indx, m.non_spec_token_indx) if m.num_prefills else (slice(0, m.num_actual_tokens), None)

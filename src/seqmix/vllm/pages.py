@@ -15,8 +15,9 @@ from torch import Tensor
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.models import ModelRegistry
 
+from seqmix.chunked.pending import split_wide
+
 Shapes = tuple[tuple[int, ...], ...]  # of the convolution's state, and of the recurrent one [heads, V, K]
-_ALIGNMENT = 16  # elements
 
 
 class Pools(NamedTuple):
@@ -26,26 +27,13 @@ class Pools(NamedTuple):
     @classmethod
     def of(cls, cache: Sequence[Tensor], shape: tuple[int, ...], pending_bytes: int) -> "Pools":
         """`shape` is that of a plain state."""
-        window, flat, size = (
-            cache[0].mT if is_conv_state_dim_first() else cache[0],
-            cache[1].flatten(1),
-            math.prod(shape),
-        )
-        recurrent = {"state": flat[:, :size].unflatten(1, shape).mT}
-        if pending_bytes:
-            recurrent["pending"] = flat[:, size:].view(torch.uint8)[:, :pending_bytes]
-        return cls(window, recurrent)
-
-
-def widened(shapes: Shapes, dtype: torch.dtype, pending_bytes: int) -> Shapes:
-    window, (heads, values, keys) = shapes
-    return window, (heads, values, keys + math.ceil(pending_bytes / (heads * values * dtype.itemsize)))
+        recurrent = split_wide(cache[1], shape, pending_bytes) if pending_bytes else {"state": cache[1].mT}
+        return cls(cache[0].mT if is_conv_state_dim_first() else cache[0], recurrent)
 
 
 def is_aligned(shapes: Shapes, dtypes: Sequence[torch.dtype]) -> bool:
     """Whether pending bytes would start at a multiple of 16 in every page."""
-    window, (heads, values, _) = shapes
-    return math.prod(window) * dtypes[0].itemsize % _ALIGNMENT == 0 == heads * values * dtypes[1].itemsize % _ALIGNMENT
+    return math.prod(shapes[0]) * dtypes[0].itemsize % 16 == 0
 
 
 def reserve(config: Any) -> None:

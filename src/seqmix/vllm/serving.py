@@ -9,6 +9,7 @@ from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 
 import seqmix
+from seqmix.chunked.pending import widened
 from seqmix.vllm import log, modes, pages
 from seqmix.vllm.batches import NULL_BLOCK, Part, padding_parts
 from seqmix.vllm.pages import Pools
@@ -17,12 +18,13 @@ _Layer: Any = object  # a mixin, whose attributes are those of vLLM's class
 
 
 class Served(_Layer):
-    """A subclass names this first, and then vLLM's layer. If the plugin cannot serve, an instance becomes the latter."""
+    """A subclass names this first, and then vLLM's layer, which an instance becomes if the plugin cannot serve."""
 
     translate: ClassVar[Callable[[Any], list[Part]]]
     clears_first_tokens: ClassVar[bool] = False
     channel_gates: ClassVar[bool] = False
     pending_bytes = 0
+    _pools: tuple[Any, Pools] | None = None  # vLLM's cache, and our views of it
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -32,7 +34,7 @@ class Served(_Layer):
             self.__class__ = stock
             return
         self.plain_shapes, dtypes = tuple(map(tuple, self.get_state_shape())), self.get_state_dtype()
-        self._config, self._pools, self._exact = config, None, modes.is_exact()
+        self._config, self._exact = config, modes.is_exact()
         if (reason := modes.why_plain(config, self.plain_shapes, dtypes)) is None:
             heads, values, keys = self.plain_shapes[1]
             self.pending_bytes = seqmix.pending_bytes(
@@ -55,7 +57,7 @@ class Served(_Layer):
 
     @staticmethod
     def _say(config: Any, message: str, write: Callable[..., None]) -> None:
-        """Once for each engine. vLLM hashes `additional_config`, so it then keeps this engine's compiled graphs apart."""
+        """Once for each engine. vLLM hashes `additional_config`, so stock's compiled graphs are kept apart."""
         said = config.additional_config.setdefault("seqmix", []) if isinstance(config.additional_config, dict) else []
         if message not in said:
             said.append(message)
@@ -63,7 +65,9 @@ class Served(_Layer):
 
     def get_state_shape(self) -> Any:
         shapes = super().get_state_shape()
-        return pages.widened(shapes, self.get_state_dtype()[1], self.pending_bytes) if self.pending_bytes else shapes
+        if not self.pending_bytes:
+            return shapes
+        return shapes[0], widened(shapes[1], self.get_state_dtype()[1], self.pending_bytes)
 
     def get_attn_backend(self) -> Any:
         return pages.backend_of(self.stock_backend(), self.clears_first_tokens)

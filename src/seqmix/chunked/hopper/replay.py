@@ -4,7 +4,7 @@ A batch of single tokens is appended to the open chunks, and the state pass read
 is gathered into sequences that start at an edge of a chunk, and the results are scattered.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +73,7 @@ def _kept(p: Step) -> dict[str, Any]:
     return found
 
 
-def _flat(tensors: Arrays) -> tuple[Any, ...]:
+def _flat(tensors: Mapping[str, Array]) -> tuple[Any, ...]:
     """For `_tile`: each one's address, first three strides and heads. Triton 3.6 misreads nested tuples.
 
     q comes first. Where it is absent, k stands in, unused.

@@ -127,7 +127,7 @@ def delta_rule_step(
             after its first are then drafts. It needs `pending`, or a table [sequences, 1 + drafts] in `slots`.
         padding_slot: a slot that counts as below 0 wherever it is named.
         pending: [slots, `pending_bytes(...)`] in torch.uint8, and zero at first. A slot's last tokens wait there, and
-            its state is written only now and then.
+            its state is written only now and then. The same bytes may come as float32 or float64.
         fold: with `pending` and no tokens, return the sequences' plain states [sequences, HV, K, V], and change
             nothing.
         deterministic: give the very bits of `delta_rule(..., deterministic=True)`, or raise. It needs `pending`.
