@@ -1,9 +1,8 @@
 """Serve tiny random hybrids with vLLM on a CPU, and print for each a line of JSON on how it follows transformers.
 
-    python -m tests.engines.serve MODEL[:MODE...] ...        with the modes prefix, drafts, plain, exact, compiled and
-    ranks
+    python -m tests.engines.serve MODEL[:MODE...] ...
 
-It needs the environment that test_vllm.py sets.
+The modes are prefix, drafts, plain, exact, compiled and ranks. It needs the environment that test_vllm.py sets.
 """
 
 import json
@@ -67,6 +66,14 @@ def saved_model(name, folder):
     return model
 
 
+class Probe:
+    """vLLM adds this method to each worker."""
+
+    def seqmix_layers(self):
+        layers = [x for x in self.get_model().modules() if type(x).__module__.startswith("seqmix")]
+        return sorted({"deferred" if x.pending_bytes else "plain" for x in layers})
+
+
 def engine(folder, modes):
     import vllm
 
@@ -75,7 +82,7 @@ def engine(folder, modes):
         max_num_seqs=4 if "plain" in modes else 16, enable_prefix_caching="prefix" in modes,
         kv_cache_memory_bytes=2**24, enforce_eager="compiled" not in modes,
         distributed_executor_backend="mp" if "ranks" in modes else "uni",
-        tensor_parallel_size=2 if "ranks" in modes else 1,
+        tensor_parallel_size=2 if "ranks" in modes else 1, worker_extension_cls="tests.engines.serve.Probe",
         compilation_config=dict(custom_ops=["none"], backend="eager", mode=2 * ("compiled" in modes)),
     )  # fmt: skip
     if "drafts" in modes:
@@ -131,9 +138,9 @@ def trial(name, *modes):
                 got = torch.tensor([found[token].logprob for token, found in zip(tokens, result.outputs[0].logprobs)])
                 errors.append((got - wanted[range(len(tokens)), tokens]).abs().max())
                 same &= [allowed[i] for i in wanted[:, allowed].argmax(-1)] == tokens
-        said = llm.llm_engine.vllm_config.additional_config.get("seqmix")
+        states = llm.collective_rpc("seqmix_layers")
         llm.llm_engine.engine_core.shutdown()
-    return dict(same=same, error=torch.stack(errors).max().item(), hits=hits, seen=seen, said=said)
+    return dict(same=same, error=torch.stack(errors).max().item(), hits=hits, seen=seen, states=states)
 
 
 def main(cases):
