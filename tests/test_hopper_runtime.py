@@ -103,6 +103,12 @@ def variants():
     ):
         yield delta.kernel(kernel_name, torch.bfloat16, "general"), spilled
     yield from ((linear.state_pass(backwards, "general"), 0) for backwards in (False, True))
+    yield delta.kernel("head_prepare", torch.bfloat16, "plain"), 0
+    for form in ("plain", "transitions"):
+        yield delta.kernel("head_forward", torch.bfloat16, form, prepared=True), 0
+    yield from ((delta.kernel(f"{gate}_forward", torch.bfloat16, "replay"), 0) for gate in ("head", "channel"))
+    yield from ((kernel, 0) for kernel in (linear.state_pass(False, "replay"), linear.gradients(2)))
+    yield from ((linear.state_pass(backwards, "plain", 2), 0) for backwards in (False, True))
     yield from gathering_variants()
     forms = [*product(HOPPER_SIZES, FEATURES), *product(OTHER_SIZES, FEATURES[:1])]
     for sizes, (dtype, softcap, drops, ranged) in forms:

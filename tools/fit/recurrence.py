@@ -47,8 +47,16 @@ def routes() -> Iterator[Trial]:
 def steps() -> Iterator[Trial]:
     """The block of a state that a decoding program holds."""
     for name, (size, warps) in product(("16", "128", "128-bf16"), ((16384, 8), (4096, 1), (2048, 1), (1024, 1))):
-        patches = {"chunked.stepping._ROWS": (size, warps)}
+        patches = {"chunked.shared_triton.decoding._ROWS": (size, warps)}
         yield Trial(NAMED[f"gdn-decode-{name}"], f"{size} bytes, {warps} warps", patches)
 
 
-EXPERIMENTS = stream_k, segments, routes, steps
+def deferred() -> Iterator[Trial]:
+    """The value channels and registers of a program on deferred states."""
+    for name, values, registers in product(("gdn", "kda", "ssd"), (32, 64, 128), (128, 168)):
+        settings = {"_MOST_VALUES": values, "_REGISTERS": registers}
+        patches = {f"chunked.shared_triton.deferred.{key}": x for key, x in settings.items()}
+        yield Trial(NAMED[f"deferred-{name}-256"], f"{values} values, {registers} registers", patches)
+
+
+EXPERIMENTS = stream_k, segments, routes, steps, deferred

@@ -28,7 +28,8 @@ def step_work(case: Case, step: Case) -> tuple[int, float]:
     if case.operator not in steps.ON_CACHES:
         state = case["initial_state"].numel() * step["state"].element_size()
         out = case["x" if "x" in case.arguments else "v"].nbytes
-        return 2 * state + out + sum(x.nbytes for name, x in case.floats.items() if name != "initial_state"), 0
+        state *= 1 if "pending" in step.arguments else 2  # a deferred one need only be read
+        return state + out + sum(x.nbytes for name, x in case.floats.items() if name != "initial_state"), 0
     cached = step["k_cache"].nbytes + (0 if _is_latent(case) else step["v_cache"].nbytes)
     if "indices" in step.arguments:
         cached = cached * min(step["indices"].shape[3] * step["block"], case["k"].shape[1]) // case["k"].shape[1]

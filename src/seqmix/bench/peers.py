@@ -136,7 +136,7 @@ def _flashinfer(case: Case) -> Function | None:
 
 
 def _flashinfer_step(step: Case) -> Function | None:
-    if step["q"].shape[1] > 1:
+    if step["q"].shape[1] > 1 or "pending" in step.arguments:
         return None
     function = importlib.import_module("flashinfer.gdn_decode").gated_delta_rule_decode_pretranspose
     tensors = step["q"], step["k"], step["v"], None, step["A_log"], step["log_decay"], step["dt_bias"], step["beta"]

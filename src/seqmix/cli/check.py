@@ -18,7 +18,7 @@ from seqmix.verify.cases import Case, Maker
 
 _MOST_WORKERS, _WORKER_BYTES = 16, 2**30  # each holds a context on the GPU
 Outcome = tuple[str, str, str]  # the error of the output and of the rest, and what missed
-_ROW = "{:26}{:14}{:10}{:9}{:10}{:7}{}"
+_ROW = "{:32}{:14}{:10}{:9}{:10}{:7}{}"
 
 
 class _Job(NamedTuple):
@@ -102,7 +102,8 @@ def _report(job: _Job, outcome: Outcome) -> bool:
 
 def _outcome(job: _Job) -> Outcome:
     try:
-        errors = (steps if job.name.endswith("_step") else compare).errors(job.case())
+        case, is_deferred = job.case(), job.name.startswith("deferred")
+        errors = steps.errors(case, is_deferred) if job.name.endswith("_step") else compare.errors(case)
     except Exception as error:  # report it, and still check the rest
         return "", "", f"{type(error).__name__}: {error}"
     rest = max((error.whole for result, error in errors.items() if result != "out"), default=None)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # each of these looks operators up here
 
 
 class Check(NamedTuple):
-    """A row of `seqmix check`. If its name ends in "_step", the case runs as a decoding step."""
+    """A row of `seqmix check`. If its name ends in "_step", the case runs as a step, "deferred" or not."""
 
     name: str
     case: "Case"

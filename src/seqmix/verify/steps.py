@@ -95,11 +95,11 @@ def on_pages(case: Case, page_size: int, dtype: torch.dtype | None = None) -> Ca
     return Case(f"{case.operator}_step", options | caches | table | {"cu_seqlens": case["cu_seqlens"]})
 
 
-def errors(case: Case) -> dict[str, compare.Error]:
+def errors(case: Case, is_deferred: bool = False) -> dict[str, compare.Error]:
     """Of the step's output, and of the state that it leaves."""
     exact = case.arguments | {name: x.double() for name, x in case.floats.items()}
     want = getattr(oracle, case.operator)(**{name: x for name, x in exact.items() if name != "backend"})
-    return errors_from(case, as_step(case), want)
+    return errors_from(case, deferred(as_step(case)) if is_deferred else as_step(case), want)
 
 
 def errors_from(case: Case, step: Case, want: Any) -> dict[str, compare.Error]:

@@ -76,6 +76,7 @@ def _checks(make: Maker) -> Iterator[Check]:
     for name, gate in (("DeltaNet", None), ("Gated DeltaNet", "head"), ("KDA", "channel")):
         yield Check(name, case(make, 1, 133, (1, 2), (128, 128), gate=gate, state=True, bounds=[0, 70, 70, 133]), True)
     yield Check("delta_rule_step", case(make, 2, 2, (1, 2), state=True))
+    yield Check("deferred delta_rule_step", case(make, 2, 2, (1, 2), state=True))
 
 
 def _random(draw: Draw) -> Case:

@@ -60,7 +60,8 @@ def definition(
 def _checks(make: Maker) -> Iterator[Check]:
     mamba = case(make, 1, 133, (1, 2), (128, 64), gate="dt", skip="head", state=True, bounds=[0, 70, 70, 133])
     yield Check("Mamba-2", mamba, True)
-    yield Check("linear_attention_step", case(make, 2, 2, (1, 2), gate="dt", state=True))
+    for name in ("linear_attention_step", "deferred linear_attention_step"):
+        yield Check(name, case(make, 2, 2, (1, 2), gate="dt", state=True))
 
 
 def _random(draw: Draw) -> Case:
