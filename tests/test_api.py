@@ -22,6 +22,8 @@ PLACES = (
     "slots=None, token_slots=None, cu_seqlens=None, initial_slots=None, snapshot_counts=None, snapshot_slots=None, "
     "out=None"
 )
+DRAFTS = PLACES.replace("out=None", "accepted=None, padding_slot=None")
+DEFERRED = f"{DRAFTS}, pending=None, fold=False, deterministic=False, out=None"
 MAMBA = "A=None, dt_bias=None, dt_softplus=False, dt_limit=None, D=None"
 SELECTIVE = "x, dt, A, B, C, D=None, z=None"
 DELTA_LAYER = (
@@ -34,14 +36,15 @@ SIGNATURES = {
     "return_probs=False, deterministic=False, backend=None",
     "attention_step": "q, k=None, v=None, *, k_cache, v_cache, lengths, starts=None, slots=None, pages=None, "
     "key_mask=None, cu_seqlens=None, k_scale=None, v_scale=None, out=None, "
-    f"causal=True, scale=None, window=None, {SCORES}, return_lse=False, backend=None",
+    f"causal=True, scale=None, window=None, {SCORES}, return_lse=False, deterministic=False, backend=None",
     "beta_sigmoid": "x, scale=1.0, *, backend=None",
     "causal_conv": f"x, weight, bias=None, *, activation=None, {STATES}, cu_seqlens=None, seq_idx=None, "
     "dilation=1, backend=None",
-    "causal_conv_step": f"x, weight, bias=None, *, state, activation=None, {PLACES}, dilation=1, backend=None",
+    "causal_conv_step": f"x, weight, bias=None, *, state, activation=None, {DRAFTS}, deterministic=False, out=None, "
+    "dilation=1, backend=None",
     "delta_rule": f"q, k, v, beta, log_decay=None, *, scale=None, {STATES}, {FUSED}, cu_seqlens=None, "
     "recompute=False, deterministic=False, backend=None",
-    "delta_rule_step": f"q, k, v, beta, log_decay=None, *, state, {PLACES}, scale=None, {FUSED}, backend=None",
+    "delta_rule_step": f"q, k, v, beta, log_decay=None, *, state, {DEFERRED}, scale=None, {FUSED}, backend=None",
     "explain": "function, /, *args, **kwargs",
     "gated_rms_norm": "x, gate, weight, *, activation='silu', eps=1e-06, group_size=None, norm_before_gate=True, "
     "backend=None",
@@ -49,8 +52,11 @@ SIGNATURES = {
     f"pool=1, {SPANS}, reduction='mean', deterministic=False, backend=None",
     "linear_attention": f"q, k, v, log_decay=None, *, beta=None, scale=None, {STATES}, {MAMBA}, cu_seqlens=None, "
     "recompute=False, deterministic=False, backend=None",
-    "linear_attention_step": f"q, k, v, log_decay=None, *, state, {PLACES}, beta=None, scale=None, {MAMBA}, "
+    "linear_attention_step": f"q, k, v, log_decay=None, *, state, {DEFERRED}, beta=None, scale=None, {MAMBA}, "
     "backend=None",
+    "pending_bytes": "key_heads, value_heads, key_size, value_size, *, dtype=torch.bfloat16, channel_gates=False, "
+    "drafts=0, deterministic=False",
+    "warm_up": "call, max_tokens, max_sequences=1",
     "scan": f"gates, inputs, *, dim=1, {STATES}, reverse=False, log_gates=False, cu_seqlens=None, "
     "deterministic=False, backend=None",
     "select_keys": "q, k, weights=None, *, count, groups=1, relu=True, stride=1, pool=1, first=0, last=0, within=None, "
@@ -71,7 +77,7 @@ SIGNATURES = {
     "distributed.selective_scan": f"{SELECTIVE}, *, {SPLIT}, **options",
     "hf.Report": "replaced=<factory>, left=<factory>",
     "hf.disable": "model",
-    "hf.enable": "model, *, verify=None, group=None",
+    "hf.enable": "model, *, verify=None, group=None, deferred=False, deterministic=False",
     "nn.Attention": "width, heads, *, key_heads=None, head_size=None, window=None, rotary_base=10000.0, dropout=0.0",
     "nn.DeltaNet": DELTA_LAYER,
     "nn.GatedDeltaNet": DELTA_LAYER,
@@ -123,7 +129,7 @@ def test_layers_calls_and_state_dicts(name):
     options = dict(key_size=16) if "Delta" in name else sizes.get(name, {})
     layer = seqmix.nn.Mamba(32, channels=32) if name == "Mamba" else getattr(seqmix.nn, name)(32, 2, **options)
     assert signature(layer.forward) == "x, *, cu_seqlens=None, cache=None, group=None, shard_lengths=None"
-    assert list(inspect.signature(layer.new_cache).parameters) == ["sequences", "capacity"]
+    assert list(inspect.signature(layer.new_cache).parameters)[:2] == ["sequences", "capacity"]
     assert {key: x.shape for key, x in layer.state_dict().items()} == STATE_DICTS[name] | {"out.weight": (32, 32)}
 
 
@@ -142,7 +148,7 @@ def test_every_operator_is_in_the_registry_and_its_back_ends_are_whole():
 
 
 def test_private_apis_stand_in_one_file():
-    allowed = {"_replace", "_asdict", "_fields", "_nested", "_global_mapping"}  # the last is transformers'
+    allowed = {"_replace", "_asdict", "_fields", "_nested", "_global_mapping", "_forward"}  # transformers', vLLM's
     found = []
     for path in Path(seqmix.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())) if path.name != "private.py" else ():

@@ -172,4 +172,4 @@ def test_check_runs_its_jobs_in_other_processes_where_there_is_a_gpu():
     program = "import torch; torch.cuda.device_count = lambda: 1; from seqmix.cli import app; app(['check'])"
     environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
     result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0 and "23 passed" in result.stdout, result.stderr
+    assert result.returncode == 0 and "25 passed" in result.stdout, result.stderr

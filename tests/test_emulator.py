@@ -22,7 +22,7 @@ DELETIONS = {
 def test_a_planted_fault_is_caught(target, deleted, tmp_path, monkeypatch):
     from seqmix.ops.delta.hopper.kernels import kernel
 
-    forward, (name, statement) = kernel("head_forward", BF16, "general"), DELETIONS[deleted]
+    forward, (name, statement) = kernel("head_forward", BF16, "general", prepared=False), DELETIONS[deleted]
     for folder in (forward.source.path.parent, *forward.source.include):
         shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     text = (tmp_path / name).read_text()

@@ -34,7 +34,11 @@ def test_served_requests_equal_those_run_alone():
     assert result.returncode == 0 and result.stdout.count("same as alone") == 4, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize(("flags", "status"), [([], 0), *wide((["--no-deterministic"], 1))], ids=["exact", "usual"])
+@pytest.mark.parametrize(
+    ("flags", "status"),
+    [([], 0), pytest.param(["--no-deterministic"], 1, marks=pytest.mark.wide)],
+    ids=["exact", "usual"],
+)
 def test_decoding_gives_trainings_bits_only_if_deterministic(flags, status):
     command = [sys.executable, ROOT / "examples" / "exact_decoding.py", "--steps", "20", *flags]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -11,6 +11,8 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, ScanOps, TensorHandle
 
+from tests.support import shortcuts
+
 _E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
 
 
@@ -84,6 +86,7 @@ def _reuse_types():
 
 def repair():
     _reuse_types()
+    shortcuts.install()
     cast, dot, patch_tensor = (
         InterpreterBuilder.cast_impl,
         InterpreterBuilder.create_dot,

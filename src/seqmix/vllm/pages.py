@@ -39,9 +39,9 @@ def is_aligned(shapes: Shapes, dtypes: Sequence[torch.dtype]) -> bool:
 def reserve(config: Any) -> None:
     """vLLM sizes a hybrid's pages by asking the model's class. This makes the class answer as its layers do."""
     model, _ = ModelRegistry.resolve_model_cls(config.model_config.architecture, model_config=config.model_config)
-    if "_asks_seqmix" in vars(model):
+    if "_seqmix_is_asked" in vars(model):
         return
-    model._asks_seqmix = True
+    model._seqmix_is_asked = True
 
     def patch(name: str, change: Callable[[Any, Any], Any]) -> None:
         if (original := getattr(model, name, None)) is not None:
