@@ -22,7 +22,7 @@ PLACES = (
     "slots=None, token_slots=None, cu_seqlens=None, initial_slots=None, snapshot_counts=None, snapshot_slots=None, "
     "out=None"
 )
-DRAFTS = PLACES.replace("out=None", "accepted=None, padding_slot=None")
+DRAFTS = PLACES.replace("out=None", "accepted=None, padding_slot=-1")
 DEFERRED = f"{DRAFTS}, pending=None, fold=False, deterministic=False, out=None"
 MAMBA = "A=None, dt_bias=None, dt_softplus=False, dt_limit=None, D=None"
 SELECTIVE = "x, dt, A, B, C, D=None, z=None"
