@@ -2,9 +2,11 @@
 
     python -m tests.engines.serve MODEL[:MODE...] ...
 
-The modes are prefix, drafts, plain, exact, compiled and ranks. It needs the environment that test_vllm.py sets.
+The modes are prefix, drafts, plain, exact, compiled, ranks and refused. It needs the environment that test_vllm.py
+sets.
 """
 
+import contextlib
 import json
 import logging
 import os
@@ -85,11 +87,28 @@ def engine(folder, modes):
         tensor_parallel_size=2 if "ranks" in modes else 1, worker_extension_cls="tests.engines.serve.Probe",
         compilation_config=dict(custom_ops=["none"], backend="eager", mode=2 * ("compiled" in modes)),
     )  # fmt: skip
+    if "prefix" in modes:
+        options["mamba_cache_mode"] = "align"
     if "drafts" in modes:
         options["speculative_config"] = dict(
             method="ngram", num_speculative_tokens=3, prompt_lookup_max=2, prompt_lookup_min=1
         )
     return vllm.LLM(str(folder), **options)
+
+
+def loaded_without_running(folder):
+    """vLLM's own kernels for these layers do not run here."""
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    found = []
+
+    def stop(worker):
+        found.append(Probe.seqmix_layers(worker))
+        raise StopIteration
+
+    with mock.patch.object(CPUWorker, "compile_or_warm_up_model", stop), contextlib.suppress(StopIteration):
+        engine(folder, ())
+    return found
 
 
 def counting(step, seen):
@@ -118,8 +137,12 @@ def trial(name, *modes):
         tempfile.TemporaryDirectory() as folder,
         mock.patch.multiple(seqmix, **steps),
         mock.patch("seqmix.vllm.modes.is_exact", lambda: "exact" in modes),  # vLLM's own switch needs a GPU
+        mock.patch("seqmix.vllm.modes.MAX_KEY_SIZE", 8 if "refused" in modes else 256),
     ):
-        model, llm = saved_model(name, Path(folder)), engine(Path(folder), modes)
+        model = saved_model(name, Path(folder))
+        if "refused" in modes:
+            return dict(states=loaded_without_running(Path(folder)))
+        llm = engine(Path(folder), modes)
 
         def draw(count):
             return torch.randint(3, allowed[-1] + 1, (count,)).tolist()

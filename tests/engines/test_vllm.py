@@ -29,7 +29,7 @@ ENVIRONMENT = {
 # Importing vLLM takes longer than a case, so each line shares a process.
 RUNS = [
     ("qwen:prefix", "qwen:drafts", "kimi:prefix", "kimi:drafts", "qwen:prefix:drafts"),
-    ("nemotron:ranks", "nemotron:prefix", "nemotron:drafts"),
+    ("nemotron:ranks", "nemotron:prefix", "nemotron:drafts", "nemotron:refused", "kimi:refused"),
 ]
 needs_vllm = pytest.mark.skipif(not (ROOT / ".venv/vllm/vllm").is_dir(), reason="vLLM is not in .venv/vllm")
 
@@ -43,7 +43,10 @@ def served(cases):
 
 
 def assert_follows_transformers(result):
-    modes, seen = result["case"].split(":")[1:], result["seen"]
+    modes, seen = result["case"].split(":")[1:], result.get("seen")
+    if "refused" in modes:  # the model must still load
+        assert result["states"] == [[]], result
+        return
     assert result["same"] and result["error"] < 1e-4, result
     is_plain = "plain" in modes or {"prefix", "drafts"} <= set(modes)
     assert result["states"] == [["plain" if is_plain else "deferred"]] * (1 + ("ranks" in modes)), result
@@ -64,7 +67,7 @@ def test_tokens_and_log_probabilities_follow_transformers(cases):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["qwen", "kimi", "nemotron"])
 def test_every_mode(model):
-    modes = "prefix:drafts", "plain", "plain:drafts", "exact", "exact:prefix", "compiled", "ranks"
+    modes = "prefix:drafts", "plain", "plain:drafts", "exact", "exact:prefix", "compiled", "ranks", "refused"
     for result in served(tuple(f"{model}:{mode}" for mode in modes)):
         assert_follows_transformers(result)
 

@@ -17,8 +17,12 @@ from seqmix.vllm.pages import Pools
 _Layer: Any = object  # a mixin, whose attributes are those of vLLM's class
 
 
+class _Left:
+    """Stands where `Served` stood in a layer that stays vLLM's. An instance can take only a class of its layout."""
+
+
 class Served(_Layer):
-    """A subclass names this first, and then vLLM's layer, which an instance becomes if the plugin cannot serve."""
+    """A subclass names this first, and then vLLM's layer, to which an instance returns if it cannot be served."""
 
     translate: ClassVar[Callable[[Any], list[Part]]]
     clears_first_tokens: ClassVar[bool] = False
@@ -31,7 +35,7 @@ class Served(_Layer):
         config, stock = get_current_vllm_config(), type(self).__bases__[1]
         if reason := modes.refusal(config, self):
             self._say(config, f"leaves {stock.__name__} on vLLM's kernels: {reason}", log.warning)
-            self.__class__ = stock
+            self.__class__ = type(stock)(stock.__name__, (_Left, stock), {"__module__": stock.__module__})
             return
         self.plain_shapes, dtypes = tuple(map(tuple, self.get_state_shape())), self.get_state_dtype()
         self._config, self._exact = config, modes.is_exact()
