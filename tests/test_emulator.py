@@ -17,18 +17,22 @@ DELETIONS = {
 }
 
 
+def plant(kernel, name, old, new, tmp_path, monkeypatch):
+    for folder in (kernel.source.path.parent, *kernel.source.include):
+        shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    text = (tmp_path / name).read_text()
+    assert old in text
+    (tmp_path / name).write_text(text.replace(old, new, 1))
+    monkeypatch.setattr(kernel, "source", kernel.source._replace(path=tmp_path / kernel.source.path.name))
+
+
 @over([target("hopper", "cpu", BF16)])
 @pytest.mark.parametrize("deleted", DELETIONS)
 def test_a_planted_fault_is_caught(target, deleted, tmp_path, monkeypatch):
     from seqmix.ops.delta.hopper.kernels import kernel
 
     forward, (name, statement) = kernel("head_forward", BF16, "general", prepared=False), DELETIONS[deleted]
-    for folder in (forward.source.path.parent, *forward.source.include):
-        shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    text = (tmp_path / name).read_text()
-    assert statement in text
-    (tmp_path / name).write_text(text.replace(statement, ";", 1))
-    monkeypatch.setattr(forward, "source", forward.source._replace(path=tmp_path / "head_forward.cu"))
+    plant(forward, name, statement, ";", tmp_path, monkeypatch)
     monkeypatch.setattr(hardware, "describe", lambda device: hardware.H100._replace(processors=2))
     case = target.make.delta_rule(3, 200, backend="hopper", deterministic=True)
     try:
@@ -36,3 +40,13 @@ def test_a_planted_fault_is_caught(target, deleted, tmp_path, monkeypatch):
     except AssertionError as error:
         caught = forward.name in str(error)
     assert caught
+
+
+@over([target("hopper", "cpu", BF16)])
+def test_a_phase_that_a_late_waiter_would_miss_is_caught(target, tmp_path, monkeypatch):
+    from seqmix.ops.delta.hopper.kernels import kernel
+
+    backward = kernel("head_backward", BF16, "plain", prepared=False)
+    plant(backward, "head_backward.cu", "MBarriers<2> keys_used;", "MBarriers<1> keys_used;", tmp_path, monkeypatch)
+    with pytest.raises(AssertionError, match="deadlocked"):
+        compare.errors(target.make.delta_rule(2, 400, sizes=(128, 128), backend="hopper", deterministic=True))

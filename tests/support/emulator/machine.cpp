@@ -2,6 +2,7 @@
 //
 // To expose missing waits, loads, stores and products happen as late as they may, and a load turns its target to NaN at
 // once. Shared memory starts as NaN too, and one warp at a time runs as far ahead as it can, in a seeded random order.
+// To expose a phase that a waiter can miss, some waits on mbarriers start only when no other thread can go on.
 // To expose missing fences, TMA and the tensor cores refuse what a warp has written since its last one.
 #include <setjmp.h>
 #include <ucontext.h>
@@ -48,6 +49,7 @@ struct Map {
 };
 
 constexpr u32 SHARED_BYTES = 227 * 1024, LINE = 16, PAGE = 1024;
+constexpr u32 SLEEPS = 16;          // one wait in so many
 constexpr u32 ANY_WARP = 1 << 31;  // for what cp.async wrote, which its reader fences
 struct Cta {
   alignas(1024) char shared[SHARED_BYTES];
@@ -72,6 +74,8 @@ static long progress;
 static const char* fault;
 
 static bool fencing;
+static std::mt19937 draw;
+static std::vector<bool*> sleepers;
 
 static void enter(int rank) {
   block += rank - (cta - ctas);
@@ -152,9 +156,15 @@ const char* run(int blocks, int cluster, int count, void (*kernel)(const void*),
     cta = ctas;
     block = first_block;
     for (int rank = 0; rank < cluster; ++rank) enter(rank), reset(count);
-    std::mt19937 random(first_block);
+    draw.seed(first_block);
     for (int stuck = 0; stuck < 500 * cluster;) {
-      const int warp = random() % (cluster * count / 32), first = warp * 32 % count;
+      if (stuck > 40 && !sleepers.empty()) {
+        std::swap(sleepers[draw() % sleepers.size()], sleepers.back());
+        *sleepers.back() = false;
+        sleepers.pop_back();
+        stuck = 0;
+      }
+      const int warp = draw() % (cluster * count / 32), first = warp * 32 % count;
       enter(warp * 32 / count);
       const long at_start = progress;
       for (long before = -1; before != progress; stuck = before == progress ? stuck + 1 : 0) {
@@ -325,6 +335,9 @@ void mbarrier_invalidate(u32 at) {
 void mbarrier_arrive(u32 at) { update(at, 1, 0); }
 void mbarrier_expect_tx(u32 at, u32 bytes) { update(at, 1, bytes); }
 void mbarrier_wait(u32 at, u32 parity) {
+  bool asleep = current % 32 == 0 && draw() % SLEEPS == 0;
+  if (asleep) sleepers.push_back(&asleep);
+  while (asleep) yield();
   for (Barrier& barrier = cta->barriers.at(at); barrier.phase == int(parity);) {
     if (barrier.missing > 0 || barrier.loads.empty())
       yield();

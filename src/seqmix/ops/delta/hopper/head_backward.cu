@@ -39,7 +39,7 @@ struct Barriers {
   MBarriers<2> keys_loaded;
   MBarriers<1> inverse_loaded, values_loaded, d_out_loaded;
   MBarriers<1> chained;      // dV and D are in their buffers, and the chain is done with P and T
-  MBarriers<1> keys_used;    // the chain is done with q and k too
+  MBarriers<2> keys_used;    // the chain is done with q and k too. It may finish the next chunk before that is seen.
   MBarriers<1> states_used;  // the keys' role is done with dV and D
 
   DEVICE void init() {
