@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import seqmix
+from seqmix.runtime import hardware
 from tests.support.streams import Streams
 from tests.support.targets import BF16, FP16_ON_GPU, MAIN, ON_GPU, ON_HOPPER, over, target
 
@@ -38,6 +39,16 @@ def test_later_tokens_change_no_earlier_bit(target, kind, earlier, later):
 def test_decoding_and_prefills_across_edges(target, kind):
     streams = Streams(target, kind, 2, 140, deterministic=True)
     for counts in ([62, 3], [1, 1], [1, 1], [1, 1], [70, 0], [1, 58], [1, 1]):
+        streams.feed(counts)
+    streams.check(streams.fold())
+
+
+@over(ON_HOPPER)
+@pytest.mark.parametrize("kind", ["gdn-wide", "kda-wide", "mamba-wide"])
+def test_a_cta_replays_one_head_after_another(target, kind, monkeypatch):
+    monkeypatch.setattr(hardware, "describe", lambda device: hardware.H100._replace(processors=2))
+    streams = Streams(target, kind, 2, 70, size=128, deterministic=True)
+    for counts in ([62, 3], [1, 1], [1, 1], [1, 1]):
         streams.feed(counts)
     streams.check(streams.fold())
 

@@ -53,7 +53,8 @@ def _shortcut(original, make):
             known[key] = None
             if (function := make(*operands)) is not None:
                 data = function(*[x.handle.data if type(x) is tl.tensor else x for x in operands])
-                np.testing.assert_array_equal(data, result.handle.data, strict=True)
+                wanted = result.handle.data  # which may hold booleans as integers
+                np.testing.assert_array_equal(data, wanted.astype(bool) if data.dtype == bool else wanted, strict=True)
                 known[key] = function, dict(vars(result))
         return result
 

@@ -16,6 +16,11 @@ KINDS = {
     "delta": lambda make, b, n, size: make.delta_rule(b, n, (2, 2), (24, 136), gate=None),
     "gla": lambda make, b, n, size: make.linear_attention(b, n, (1, 1), (size, size), gate="channel", beta=False),
     "lightning": lambda make, b, n, size: make.linear_attention(b, n, (1, 1), (200, 24), gate="constant"),
+    "gdn-wide": lambda make, b, n, size: make.delta_rule(b, n, (2, 4), (size, size), formula="softplus"),
+    "kda-wide": lambda make, b, n, size: make.delta_rule(
+        b, n, (4, 4), (size, size), gate="channel", formula="softplus"
+    ),
+    "mamba-wide": lambda make, b, n, size: make.linear_attention(b, n, (2, 6), (size, 64), gate="dt", skip="head"),
 }
 
 
@@ -29,7 +34,7 @@ class Streams:
         self.options["backend"] = target.backend
         (_, _, key_heads, keys), (_, _, heads, values) = self.case["q"].shape, self.case["v"].shape
         self.exact = {"deterministic": True} if layout.get("deterministic") else {}
-        layout |= dict(dtype=target.dtype, channel_gates=kind in ("kda", "gla"))
+        layout |= dict(dtype=target.dtype, channel_gates=kind in ("kda", "kda-wide", "gla"))
         state_bytes, size = 4 * heads * keys * values, seqmix.pending_bytes(key_heads, heads, keys, values, **layout)
         self.memory = torch.full((pages, state_bytes + size), 255, dtype=torch.uint8, device=target.device)
         self.state = self.memory[:, :state_bytes].view(torch.float32).view(pages, heads, values, keys).mT

@@ -30,7 +30,6 @@ from seqmix.runtime.triton.slots import PADDING, REFUSED, output_for, own_slots,
 
 _CHUNK, _COUNTED_VALUES = tl.constexpr(pending.CHUNK), tl.constexpr(pending.COUNTED_VALUES)
 _LISTED, _TOKENS = tl.constexpr(256), tl.constexpr(16)  # sequences at a time, and a program's tokens
-IN_PLACE = True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +54,7 @@ class _AppendConfig(_Config):
 def is_in_place(p: Step) -> bool:
     """Whether a deterministic step has one token for each sequence, which goes on in its own slot."""
     moves = p.pool.accepted is not None or p.pool.snapshot_slots is not None or p.pool.initial_slots is not None
-    return IN_PLACE and p.exact and p.cu_seqlens is None and not moves and p.q.shape[1] == 1
+    return p.exact and p.cu_seqlens is None and not moves and p.q.shape[1] == 1
 
 
 def open_chunks(p: Step) -> Step:

@@ -14,7 +14,7 @@ from seqmix.runtime.hopper.launch import INTEGERS, NUMBER_DTYPES, NUMBERS, integ
 from seqmix.runtime.hopper.structs import Struct
 from seqmix.runtime.plans.buffers import Array, Arrays
 from seqmix.runtime.plans.plan import Arguments, Plan
-from seqmix.runtime.plans.symbols import Size
+from seqmix.runtime.plans.symbols import Size, arithmetic
 from seqmix.runtime.slots import is_prefill
 from seqmix.runtime.triton.fills import fill
 from seqmix.runtime.triton.launch import ceil_div
@@ -25,7 +25,6 @@ from seqmix.runtime.triton.slots import pool_arguments
 # takes each slot's open chunk, and stores the output of its last token.
 Form = Literal["plain", "general", "snapshots", "transitions", "replay"]
 
-PREFETCH = 1
 INCLUDE = Path(__file__).parent / "include"
 SNAPSHOT_TOKENS = 64  # a state pass stores snapshots at multiples of this
 _SEMAPHORE_INTS, _PARTIAL_STATE_FLOATS = 4, 2 * 64 * 128  # for each block
@@ -33,6 +32,7 @@ _SEMAPHORE_INTS, _PARTIAL_STATE_FLOATS = 4, 2 * 64 * 128  # for each block
 # keep the GPU less busy than this. A packed batch gets it if each CTA group has at most so many work tiles, since more
 # balance well enough.
 _BUSY, _MOST_PACKED_TILES = 0.92, 3
+_REPLAY_START = 2  # the time to fill a pipeline, in state tiles
 # The delta rule's CTA groups sum dq and dk in 16 bits, where each CTA adds a rounding.
 _LARGEST_CTA_GROUP = 4
 # A packed batch's lengths are not known on the host, so only a sequence that is so much longer than a processor's share
@@ -62,7 +62,6 @@ SCHEDULER_PARAMS = Struct(
     cta_group_size="int",
     cta_groups="int",
     tile_ids="int",
-    processors="int",
     length="int",
     heads="int",
     group="int",
@@ -127,6 +126,13 @@ def packed_segment(processors: int, count: int, tokens: int, state_tiles: int, c
     )
 
 
+@arithmetic
+def _replayed_tiles(processors: int, sequences: int, state_tiles: int) -> int:
+    """How many of a sequence's state tiles one CTA replays."""
+    divisors = [n for n in range(1, state_tiles + 1) if state_tiles % n == 0]
+    return min(divisors, key=lambda n: ceil_div(sequences * state_tiles // n, processors) * (n + _REPLAY_START))
+
+
 class Scheduler:
     """Adds the state passes of one call to a plan. `segment_table` is where `prepare_state_passes` lists the segments.
 
@@ -140,6 +146,9 @@ class Scheduler:
         self.plan, self.chunks, self.p, self.step = plan, chunks, p, step
         self.segment_tokens, self.state_tiles, self.cta_group_size = segment_tokens or None, state_tiles, cta_group_size
         self.replays = step is not None and replay.is_in_place(step)
+        if self.replays:
+            is_sliced = p.rule.is_delta and chunks.geometry.slices > 1
+            self.cta_group_size = 1 if is_sliced else _replayed_tiles(plan.gpu.processors, p.v.shape[0], state_tiles)
         is_listed = self.segment_tokens is not None or chunks.cu_seqlens is not None or self.replays
         self.segment_table = segment_table if is_listed else None
         self.segments, cta_groups = chunks.segments(self.segment_tokens), max(plan.gpu.processors // cta_group_size, 1)
@@ -238,7 +247,6 @@ class Scheduler:
             "cta_group_size": self.cta_group_size,
             "cta_groups": self.cta_groups,
             "tile_ids": chunks.tile_ids(sizes.chunk),
-            "processors": self.plan.gpu.processors * PREFETCH,
             "length": chunks.length,
             "heads": chunks.heads,
             "group": chunks.heads // self.p.q.shape[2],
@@ -249,6 +257,8 @@ class Scheduler:
 
     @property
     def _blocks(self) -> Size:
+        if self.replays:
+            return self.segments * (self.state_tiles // self.cta_group_size)
         return self.cta_groups * self.cta_group_size or self.segments * self.state_tiles
 
     def _new_semaphores(self) -> Array:

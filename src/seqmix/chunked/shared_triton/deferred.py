@@ -45,7 +45,7 @@ _CHUNK, _COUNTED_VALUES = tl.constexpr(pending.CHUNK), tl.constexpr(pending.COUN
 _LANE_KEYS = tl.constexpr(32)  # that lie across a warp. Each thread sums more keys by itself, which spares shuffles.
 # `scripts/fit recurrence-deferred` fits these on an H100: a program's most value channels, the programs for each
 # processor below which it takes fewer, and its registers.
-_MOST_VALUES, _LEAST_PROGRAMS, _REGISTERS = 64, 32, 128
+_MOST_VALUES, _LEAST_PROGRAMS, _REGISTERS = 64, 32, 168
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,11 @@ struct StateRows {
         state.set(2 * i, {x.a, x.b});
         state.set(2 * i + 1, {x.c, x.d});
       }
-    } else if (slot >= 0 && (PLAIN || params.first.numbers.format == FP32)) {
+    } else if (slot >= 0 && REPLAYS && has_pairs(params.first)) {
+      const float* at = static_cast<const float*>(params.first.numbers.data) + slot * params.first.slot_stride +
+                        head * params.first.head_stride + (first_value + own_row(0)) * 128 + own_column(0);
+      state.fill([&](int pair) { return *reinterpret_cast<const Pair*>(at + pair % 2 * 8 * 128 + pair / 2 * 8); });
+    } else if (slot >= 0 && (PLAIN || REPLAYS || params.first.numbers.format == FP32)) {
       each_element<float>(params.first, slot, [&](int i, const float* at) { state.x[i] = *at; });
     } else if (slot >= 0) {
       const auto read = [&](int i, const unsigned short* at) {
@@ -32,6 +36,15 @@ struct StateRows {
       each_element<unsigned short>(params.first, slot, read);
     }
     return state;
+  }
+
+  // To L2, if the rows lie in one piece. One thread calls this.
+  DEVICE void prefetch() const {
+    const States& states = params.first;
+    if (scheduler.work_tile.first < 0 || !has_pairs(states)) return;
+    const float* first = static_cast<const float*>(states.numbers.data) +
+                         scheduler.work_tile.first * states.slot_stride + head * states.head_stride + first_value * 128;
+    bulk_prefetch(first, 64 * 128 * sizeof(float));
   }
 
   DEVICE void store_last(const State& state) const {
@@ -65,6 +78,13 @@ struct StateRows {
   }
 
  private:
+  // Whether these are whole rows of 128 keys, at multiples of 16 bytes.
+  DEVICE bool has_pairs(const States& states) const {
+    const u64 offsets = reinterpret_cast<u64>(states.numbers.data) / 4 | states.slot_stride | states.head_stride;
+    return states.key_stride == 1 && states.value_stride == 128 && params.key_size == 128 && offsets % 4 == 0 &&
+           first_value + 64 <= params.value_size;
+  }
+
   DEVICE PartialState& partial_state_of(int ticket) const {
     return params.partial_states[2 * ticket + thread_index() / WARPGROUP];
   }
@@ -103,7 +123,7 @@ struct StateRows {
 
   DEVICE void store(int slot, const State& state) const {
     const Format format = params.last.numbers.format;
-    if (PLAIN || format == FP32)
+    if (PLAIN || REPLAYS || format == FP32)
       return each_element<float>(params.last, slot, [&](int i, float* at) { *at = state.x[i]; });
     each_element<unsigned short>(params.last, slot, [&](int i, unsigned short* at) {
       *at = format == FP16 ? pack<FP16>(state.x[i], 0) : pack<BF16>(state.x[i], 0);
@@ -116,24 +136,4 @@ DEVICE void store_transition_rows(float* rows, const State& state, int keys = 12
   UNROLL for (int pair = 0; pair < State::PAIRS; ++pair) {
     *reinterpret_cast<Pair*>(rows + own_row(pair % 2) * keys + own_column(pair)) = state[pair];
   }
-}
-
-// With REPLAYS, a work tile is one short chunk, and would spend most of its time waiting for memory. So a CTA
-// prefetches for the one that starts about when it ends. Returns that one's segment, with no tokens if there is none.
-DEVICE Segment next_replay(const SchedulerParams& params, int& state_tile) {
-  const int ticket = block_index() + params.processors;
-  state_tile = ticket % params.state_tiles;
-  if (!params.processors || ticket >= params.segments * params.state_tiles) return {};
-  return params.segment_at(ticket / params.state_tiles);
-}
-// Prefetches some value channels of a head's state, if they lie in one piece.
-DEVICE void prefetch_state(const SchedulerParams& params, int slot, int head, int first_value, int values) {
-  const States& states = params.first;
-  values = min(values, params.value_size - first_value);
-  const bool by_value = states.key_stride == 1 && states.value_stride == params.key_size;
-  const bool is_whole = values == params.value_size && states.value_stride == 1 && states.key_stride == values;
-  const float* first = static_cast<const float*>(states.numbers.data) + slot * states.slot_stride +
-                       head * states.head_stride + first_value * states.value_stride;
-  if ((by_value || is_whole) && reinterpret_cast<u64>(first) % 16 == 0)
-    bulk_prefetch(first, values * params.key_size * sizeof(float));
 }

@@ -10,6 +10,9 @@
 // A CTA group works through its share from the end. Where a share's edge cuts a segment, one group therefore computes
 // the first chunks at once and hands over a `PartialState`, and the next group needs that state only for its last work
 // tile. The cut changes no bit of the results.
+//
+// With REPLAYS, each segment is one short chunk, which alone would spend its time waiting for memory. So a CTA takes
+// `cta_group_size` state tiles of it, one in each iteration of its pipeline.
 #pragma once
 #include "pipeline.cuh"
 
@@ -110,7 +113,9 @@ struct StreamKScheduler {
       if (is_first) ticket = params.semaphores ? atomic_increment(&params.semaphores->tickets) : block_index();
       chunks_before = is_first ? 0 : chunks_before + work_tile.chunks;
       if (TRANSITIONS || PLAIN || REPLAYS || params.cta_groups == 0) {
-        const int state_pass = TRANSITIONS ? ticket / BLOCKS_PER_TRANSITION : ticket;
+        const int state_pass = TRANSITIONS ? ticket / BLOCKS_PER_TRANSITION
+                               : REPLAYS   ? ticket * params.cta_group_size
+                                           : ticket;
         open<REVERSED>(params, params.segment_at(state_pass / params.state_tiles), state_pass % params.state_tiles, 0,
                        WHOLE);
         work_tile.from_identity = TRANSITIONS && ticket % BLOCKS_PER_TRANSITION;

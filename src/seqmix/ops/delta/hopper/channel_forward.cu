@@ -180,7 +180,7 @@ struct Mainloop {
   DEVICE bool prepare(int chunk) {
     const Decayed decayed = decayed_at(chunk);
     shared.barriers.gates_loaded.wait(chunk);
-    const Decays decays(args.common, work.head, shared.gates[wg], work.rows(chunk));
+    const Decays decays(args.common, work.head_of(chunk), shared.gates[wg], work.rows(chunk));
     shared.steepness.vote(decays);
     if (leads_warpgroup()) tma_store_wait<1>();  // the state that was in `decayed`
     sync_block();
@@ -209,7 +209,7 @@ struct Mainloop {
 
   DEVICE void advance(int chunk, bool mild) {
     const StatePass& state_pass = args.common.state_pass;
-    const bool keeps = !TRANSITIONS && state_pass.states;
+    const bool keeps = !TRANSITIONS && !REPLAYS && state_pass.states;
     const Decayed decayed = decayed_at(chunk);
     const Factors& factors = shared.factors[chunk % FACTOR_STAGES];
     Box& values = shared.values[wg];
@@ -286,6 +286,15 @@ struct Mainloop {
     if (mild) decayed.apply_decay(state, LEAVING);
   }
 
+  DEVICE void replay_next_head(int chunk) {
+    const auto rows = [&](int later) {
+      return state_rows(args.common.state_pass.params, shared.scheduler, wg, chunk + later);
+    };
+    rows(0).store_last(state);
+    if (leads_warpgroup() && chunk + 2 < work.chunks) rows(2).prefetch();
+    if (chunk + 1 < work.chunks) state = rows(1).first();
+  }
+
   DEVICE void run() {
     state = first_state(args.common.state_pass.params, shared.scheduler, wg);
     bool mild = false;
@@ -304,8 +313,9 @@ struct Mainloop {
       }
       if (chunk >= 0) advance(chunk, mild);
       mild = next_mild;
+      if (REPLAYS && chunk >= 0) replay_next_head(chunk);
     }
-    store_last_state(args.common.state_pass.params, shared.scheduler, wg, state);
+    if (!REPLAYS) store_last_state(args.common.state_pass.params, shared.scheduler, wg, state);
   }
 };
 
@@ -317,7 +327,6 @@ KERNEL(seqmix_delta_channel_forward, Budget::THREADS, Shared, Arguments) {
   if (!next(true)) return;
   if (Budget::is_producer()) {
     Budget::become_producer();
-    if (REPLAYS && leads_warp(Budget::THREADS / 32 - 1)) prefetch_replay(args.common.state_pass.params, args.k, args.v);
     do {
       Inverter{args, UniformWorkTile(args.common.state_pass.params, shared.scheduler.work_tile), shared}.run();
       if (leads_warpgroup()) tma_store_wait<0>();

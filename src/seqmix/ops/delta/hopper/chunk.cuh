@@ -69,27 +69,31 @@ struct UniformWorkTile {
     start = warp_uniform(work_tile.start);
     length = warp_uniform(work_tile.length);
     tile_id = warp_uniform(work_tile.tile_id);
-    chunks = (length + CHUNK - 1) / CHUNK;
+    chunks = (length + CHUNK - 1) / CHUNK * (REPLAYS ? params.cta_group_size : 1);
     head = warp_uniform(work_tile.state_tile / params.slices);
     slice = warp_uniform(work_tile.state_tile % params.slices);
     key_head = warp_uniform(head / params.group);
     from_identity = TRANSITIONS && warp_uniform(work_tile.from_identity);
   }
-  DEVICE int rows(int chunk) const { return length - chunk * CHUNK; }
+  // With REPLAYS, the "chunks" are the same tokens of one head after another.
+  DEVICE static int later_chunks(int chunk) { return REPLAYS ? 0 : chunk; }
+  DEVICE int head_of(int chunk) const { return REPLAYS ? head + chunk : head; }
+  DEVICE int key_head_of(int chunk) const { return REPLAYS ? u32(head + chunk) / params.group : key_head; }
+  DEVICE int rows(int chunk) const { return length - later_chunks(chunk) * CHUNK; }
   // In scratch memory: of what the head's slices share, which the first keeps, and of what each has for itself.
-  DEVICE i64 entry(int chunk) const { return i64(tile_id + chunk) * params.heads + head; }
+  DEVICE i64 entry(int chunk) const { return i64(tile_id + later_chunks(chunk)) * params.heads + head_of(chunk); }
   DEVICE i64 slice_entry(int chunk) const { return entry(chunk) * params.slices + slice; }
-  DEVICE Position keys(int chunk) const { return {batch, start + chunk * CHUNK, key_head, 0}; }
+  DEVICE Position keys(int chunk) const { return {batch, start + later_chunks(chunk) * CHUNK, key_head_of(chunk), 0}; }
   DEVICE Position values(int chunk, int wg = 0) const {
-    return {batch, start + chunk * CHUNK, head, VALUE_SIZE * slice + 64 * wg};
+    return {batch, start + later_chunks(chunk) * CHUNK, head_of(chunk), VALUE_SIZE * slice + 64 * wg};
   }
   // With REPLAYS, `batch` is a slot and `tile_id` the sequence, whose one query must land in the last row.
   DEVICE Position queries(int chunk) const {
-    return REPLAYS ? Position{tile_id, 1 - length, key_head, 0} : keys(chunk);
+    return REPLAYS ? Position{tile_id, 1 - length, key_head_of(chunk), 0} : keys(chunk);
   }
   DEVICE void store_output(const Tensor& out, int chunk, int wg, Box& box) const {
     if (REPLAYS)
-      out.store_row({tile_id, 0, head, values(0, wg).channel}, box, length - 1);
+      out.store_row({tile_id, 0, head_of(chunk), values(0, wg).channel}, box, length - 1);
     else if (out.data)
       out.store(values(chunk, wg), box, rows(chunk));
   }
@@ -147,8 +151,9 @@ DEVICE void keep_factors(Factors& kept, const Factors& factors) {
   bulk_store(kept.q_norm, address_of(factors.q_norm), sizeof(Factors) - GATE_BYTES);
 }
 
-DEVICE StateRows state_rows(const SchedulerParams& params, const StreamKScheduler& scheduler, int wg) {
-  return {params, scheduler, scheduler.work_tile.state_tile / params.slices,
+DEVICE StateRows state_rows(const SchedulerParams& params, const StreamKScheduler& scheduler, int wg,
+                            int later_heads = 0) {
+  return {params, scheduler, scheduler.work_tile.state_tile / params.slices + later_heads,
           scheduler.work_tile.state_tile % params.slices * VALUE_SIZE + 64 * wg};
 }
 
@@ -169,16 +174,6 @@ DEVICE void store_last_state(const SchedulerParams& params, const StreamKSchedul
   store_transition_rows(
       params.transitions + ((2 * transition + scheduler.work_tile.from_identity) * VALUE_SIZE + 64 * wg) * KEY_SIZE,
       state);
-}
-
-DEVICE void prefetch_replay(const SchedulerParams& params, const Tensor& k, const Tensor& v) {
-  int state_tile;
-  const Segment next = next_replay(params, state_tile);
-  if (next.length == 0) return;
-  const int head = state_tile / params.slices, first_value = state_tile % params.slices * VALUE_SIZE;
-  prefetch_state(params, next.batch, head, first_value, VALUE_SIZE);
-  k.prefetch<2>({next.batch, 0, head / params.group, 0});
-  v.prefetch<2>({next.batch, 0, head, first_value});
 }
 
 // With TRANSITIONS, whether this block's work would be wasted. No segment needs the transition of the one that ends the

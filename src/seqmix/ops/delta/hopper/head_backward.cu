@@ -251,7 +251,8 @@ struct Chain : Role {
     if (OVERLAPS) arrive(shared.barriers.keys_used, iter);
   }
 
-  DEVICE static void arrive(MBarriers<1>& barrier, int iter) {
+  template <int DEPTH>
+  DEVICE static void arrive(MBarriers<DEPTH>& barrier, int iter) {
     sync_warp();
     if (lane() == 0) barrier.arrive(iter);
   }

@@ -106,10 +106,13 @@ DEVICE void prefetch(const Arguments& args, const UniformWorkTile& work, int chu
   if (chunk < work.chunks && !work.from_identity) args.v.prefetch<2>(work.values(chunk));
 }
 
+// A replay ADVANCES the states only if its chunk is full. Otherwise their registers are free early for the next.
+template <bool ADVANCES>
 DEVICE void carry_state(const Arguments& args, const UniformWorkTile& work, Shared& shared, int wg) {
-  const bool keeps_states = !TRANSITIONS && args.state_pass.states;
+  const bool keeps_states = !TRANSITIONS && !REPLAYS && args.state_pass.states;
   if (leads_warpgroup()) load_values(args, work, shared, wg, 0);
   State state = first_state(args.state_pass.params, shared.scheduler, wg);
+  const auto replayed = [&](int chunk) { return state_rows(args.state_pass.params, shared.scheduler, wg, chunk); };
   for (int chunk = 0; chunk < work.chunks; ++chunk) {
     const Box* q = shared.q[chunk % KEY_STAGES];
     const Box* k = shared.k[chunk % KEY_STAGES];
@@ -117,10 +120,14 @@ DEVICE void carry_state(const Arguments& args, const UniformWorkTile& work, Shar
     Box& values = shared.v[wg][chunk % STAGES];
     if (!TRANSITIONS) state_rows(args.state_pass.params, shared.scheduler, wg).store_snapshots(chunk * CHUNK, state);
     auto entering = narrowed(shared.whole_state[chunk % 2], state);
+    if (REPLAYS && leads_warpgroup() && chunk + 2 < work.chunks) replayed(chunk + 2).prefetch();
+    if (!ADVANCES && chunk + 1 < work.chunks) state = replayed(chunk + 1).first();
     shared.barriers.keys_loaded.wait(chunk);
-    const float decay = factors.decay();
-    state.fill([&](int pair) { return state[pair] * decay; });
-    state.pin_all();
+    if constexpr (ADVANCES) {
+      const float decay = factors.decay();
+      state.fill([&](int pair) { return state[pair] * decay; });
+      state.pin_all();
+    }
     shared.barriers.prepared.wait(chunk);
 
     Accumulator<CHUNK> v_new, out;  // both transposed, like the state
@@ -162,15 +169,18 @@ DEVICE void carry_state(const Arguments& args, const UniformWorkTile& work, Shar
       const Scale scale = read.scale * scale_at(&shared.score_scales[chunk % STAGES]);
       gemm(out, ADD, read, k_major(&shared.scores[chunk % STAGES]), scale);
     }
-    auto written = narrowed<CHUNK>(EachRow{}, [&](int pair) { return v_new[pair] * at_columns(factors.k_out, pair); });
-    gemm(state, ADD, written, mn_major(k), written.scale);
+    if constexpr (ADVANCES) {
+      auto written =
+          narrowed<CHUNK>(EachRow{}, [&](int pair) { return v_new[pair] * at_columns(factors.k_out, pair); });
+      gemm(state, ADD, written, mn_major(k), written.scale);
+    }
     if constexpr (!TRANSITIONS) {
-      gemm_wait<1>(out);
+      gemm_wait<ADVANCES>(out);
       store<true>(&values, to_fragments<FORMAT>(out));
       fence_async_proxy();
       sync_warpgroup();
     }
-    gemm_wait<0>(state);
+    if constexpr (ADVANCES) gemm_wait<0>(state);
     if (leads_warp(KEEPS_INVERSE)) tma_store_wait<0>();
     if (lane() == 0) shared.barriers.consumed.arrive(chunk);
     if constexpr (!TRANSITIONS) {
@@ -181,8 +191,12 @@ DEVICE void carry_state(const Arguments& args, const UniformWorkTile& work, Shar
         tma_store_commit();
       }
     }
+    if constexpr (REPLAYS && ADVANCES) {
+      replayed(chunk).store_last(state);
+      if (chunk + 1 < work.chunks) state = replayed(chunk + 1).first();
+    }
   }
-  store_last_state(args.state_pass.params, shared.scheduler, wg, state);
+  if (!REPLAYS) store_last_state(args.state_pass.params, shared.scheduler, wg, state);
 }
 
 KERNEL(seqmix_delta_head_forward, Budget::THREADS, Shared, Arguments) {
@@ -193,14 +207,17 @@ KERNEL(seqmix_delta_head_forward, Budget::THREADS, Shared, Arguments) {
   if (!next(true)) return;
   if (Budget::is_producer()) {
     Budget::become_producer();
-    if (REPLAYS && leads_warp(Budget::THREADS / 32 - 1)) prefetch_replay(args.state_pass.params, args.k, args.v);
     do {
       prepare_chunks(args, UniformWorkTile(args.state_pass.params, shared.scheduler.work_tile), shared);
     } while (next(false));
   } else {
     Budget::become_consumer();
     do {
-      carry_state(args, UniformWorkTile(args.state_pass.params, shared.scheduler.work_tile), shared, warpgroup());
+      const UniformWorkTile work(args.state_pass.params, shared.scheduler.work_tile);
+      if (!REPLAYS || warp_uniform(shared.scheduler.work_tile.last) >= 0)
+        carry_state<true>(args, work, shared, warpgroup());
+      else
+        carry_state<!REPLAYS>(args, work, shared, warpgroup());
       if (leads_warpgroup()) tma_store_wait<0>();
     } while (next(false));
   }

@@ -56,30 +56,33 @@ struct UniformWorkTile {
   const SchedulerParams& params;
   int batch, start, length, tile_id, iters, key_head, first_v_slice, v_slices;
 
-  DEVICE UniformWorkTile(const Arguments& args, const WorkTile& work_tile) : params(args.params) {
+  DEVICE UniformWorkTile(const Arguments& args, const WorkTile& work_tile, int later_tiles = 0) : params(args.params) {
     batch = warp_uniform(work_tile.batch);
     start = warp_uniform(work_tile.start);
     length = warp_uniform(work_tile.length);
     tile_id = warp_uniform(work_tile.tile_id);
-    iters = (length + SUBCHUNK - 1) / SUBCHUNK;
+    iters = (length + SUBCHUNK - 1) / SUBCHUNK * (REPLAYS ? params.cta_group_size : 1);
+    const u32 state_tile = work_tile.state_tile + later_tiles;
     const int per_key_head = params.group * params.slices, state_tiles = (per_key_head + V_SLICES - 1) / V_SLICES;
-    const int within = work_tile.state_tile % state_tiles * V_SLICES;
-    key_head = warp_uniform(args.first_key_head + work_tile.state_tile / state_tiles);
+    const int within = state_tile % state_tiles * V_SLICES;
+    key_head = warp_uniform(args.first_key_head + state_tile / state_tiles);
     first_v_slice = warp_uniform(key_head * per_key_head + within);
     v_slices = warp_uniform(min(per_key_head - within, V_SLICES));
   }
   // Where a state tile has one V slice, the second warpgroup repeats it. Unless WIDE, it then stores nothing.
   DEVICE VSlice v_slice(int warpgroup) const { return {params, first_v_slice + min(warpgroup, v_slices - 1)}; }
-  DEVICE int token(int iter) const { return (BACKWARDS ? iters - 1 - iter : iter) * SUBCHUNK; }
+  DEVICE int token(int iter) const { return (REPLAYS ? 0 : BACKWARDS ? iters - 1 - iter : iter) * SUBCHUNK; }
   DEVICE Position values(int token, VSlice v_slice) const {
     return {batch, start + token, v_slice.head, v_slice.first_value};
   }
 };
 
-DEVICE void load_subchunks(const Arguments& args, const UniformWorkTile work, Shared& shared) {
+DEVICE void load_subchunks(const Arguments& args, const UniformWorkTile first, Shared& shared) {
   ClearingLoader loader{shared.barriers.landed};
-  const VSlice v_slices[2] = {work.v_slice(0), work.v_slice(1)};
-  for (int iter = 0; iter < work.iters; ++iter) {
+  const VSlice of_first[2] = {first.v_slice(0), first.v_slice(1)};
+  for (int iter = 0; iter < first.iters; ++iter) {
+    const UniformWorkTile work = REPLAYS ? UniformWorkTile(args, shared.scheduler.work_tile, iter) : first;
+    const VSlice v_slices[2] = {REPLAYS ? work.v_slice(0) : of_first[0], REPLAYS ? work.v_slice(1) : of_first[1]};
     Stage& stage = shared.stages[iter % STAGES];
     const int token = work.token(iter);
     const auto start = [&](u32 mbarrier) {
@@ -97,20 +100,12 @@ DEVICE void load_subchunks(const Arguments& args, const UniformWorkTile work, Sh
     const u32 bytes = sizeof(Stage) - TRANSITIONS * sizeof(stage.q) + V_SLICES * sizeof(Gates);
     const int rows = work.length - token;
     shared.barriers.pipeline.producer_acquire(iter);
+    if (REPLAYS && !WIDE && iter > 1 && lane() == 0) {
+      UNROLL for (const VSlice& own : v_slices)
+        StateRows{args.params, shared.scheduler, own.head, own.first_value}.prefetch();
+    }
     loader.fill(shared.barriers.pipeline.full.at(iter), bytes, start, rows < SUBCHUNK, {rows, nullptr}, stage.q,
                 stage.k, stage.values[0], stage.values[V_SLICES - 1]);
-  }
-}
-
-DEVICE void prefetch_replay(const Arguments& args) {
-  WorkTile next;
-  static_cast<Segment&>(next) = next_replay(args.params, next.state_tile);
-  if (next.length == 0) return;
-  const UniformWorkTile work(args, next);
-  if (lane() == 0) args.k.prefetch<2 * KEY_SLICES>({next.batch, 0, work.key_head, 0});
-  for (int i = 0; i < work.v_slices && lane() == 0; ++i) {
-    prefetch_state(args.params, next.batch, work.v_slice(i).head, work.v_slice(i).first_value, VALUES);
-    args.values.prefetch<1>(work.values(0, work.v_slice(i)));
   }
 }
 
@@ -119,12 +114,12 @@ struct Mainloop {
   const UniformWorkTile work;
   Shared& shared;
   const int number;  // of this warpgroup
+  State& state;      // transposed, like each result
   const VSlice v_slice = work.v_slice(number);
   const bool stores = WIDE || number < work.v_slices;
   const int key_slice = WIDE ? number : 0, member = WIDE ? 0 : number;
   const StateRows rows{args.params, shared.scheduler, v_slice.head, v_slice.first_value, KEYS * key_slice};
   Own& own = shared.own[number];
-  State state;  // transposed, like each result
   float skips[2], whole_log_decay = 0;
 
   // Returns the iteration's log decay.
@@ -151,23 +146,39 @@ struct Mainloop {
     store(&shared.own[member].scores, weighted);
   }
 
-  template <bool FINDS_SCORES, bool OUTPUTS>
+  DEVICE Mainloop replay_of(int iter) const {
+    return {args, UniformWorkTile(args, shared.scheduler.work_tile, iter), shared, number, state};
+  }
+  DEVICE void load_state() const { state = TRANSITIONS || !stores ? State{} : rows.first(); }
+  DEVICE void load_skips() {
+    UNROLL for (int lower = 0; lower < 2; ++lower) {
+      const int value = v_slice.first_value + own_row(lower);
+      const i64 index = args.skip_by_channel ? i64(v_slice.head) * args.params.value_size + value : v_slice.head;
+      skips[lower] = args.skip.data && value < args.params.value_size ? args.skip[index] : 0;
+    }
+  }
+
+  // A replay ADVANCES the state only if its chunk is full. Otherwise the registers are free early for the next.
+  template <bool FINDS_SCORES, bool OUTPUTS, bool ADVANCES = true>
   DEVICE void take_subchunk(int iter) {
     const Stage& stage = shared.stages[u32(iter) % STAGES];
     const Gates& gates = shared.gates[u32(iter) % STAGES][member];
     Factors& factors = shared.factors[number][iter & 1];
     const int token = work.token(iter), first = token % CHUNK;
     const bool opens_chunk = BACKWARDS ? first > 0 || iter == 0 : first == 0;
-    const bool keeps = !TRANSITIONS && args.kept.states && stores && opens_chunk;
+    const bool keeps = !TRANSITIONS && !REPLAYS && args.kept.states && stores && opens_chunk;
     if (stores) rows.store_snapshots(token, state);
     auto entering = to_fragments<BF16>(state);
+    if (!ADVANCES && iter + 1 < work.iters) replay_of(iter + 1).load_state();
     shared.barriers.pipeline.full.wait(iter);
 
     const float log_decay = find_factors(factors, gates, first);
     const float decay = fast_exp2(log_decay);
     whole_log_decay += log_decay;
-    state.fill([&](int pair) { return state[pair] * decay; });
-    state.pin_all();
+    if constexpr (ADVANCES) {
+      state.fill([&](int pair) { return state[pair] * decay; });
+      state.pin_all();
+    }
 
     Accumulator<SUBCHUNK> products, out;
     if constexpr (FINDS_SCORES) gemm<KEY_SLICES * KEYS>(products, OVERWRITE, k_major(stage.q), k_major(stage.k));
@@ -204,11 +215,13 @@ struct Mainloop {
       else
         gemm(out, ADD, values, k_major(&own.scores));
     }
-    const float* writing = BACKWARDS ? factors.q_in : factors.k_out;
-    auto written = fragments<BF16, SUBCHUNK>([&](int pair) { return values[pair] * at_columns(writing, pair); });
-    gemm(state, ADD, written, mn_major(BACKWARDS ? stage.q : stage.k, KEYS / 64 * key_slice));
+    if constexpr (ADVANCES) {
+      const float* writing = BACKWARDS ? factors.q_in : factors.k_out;
+      auto written = fragments<BF16, SUBCHUNK>([&](int pair) { return values[pair] * at_columns(writing, pair); });
+      gemm(state, ADD, written, mn_major(BACKWARDS ? stage.q : stage.k, KEYS / 64 * key_slice));
+    }
     if constexpr (OUTPUTS) {
-      gemm_wait<1>(out);
+      gemm_wait<ADVANCES>(out);
       if (WIDE && iter + 1 < work.iters) named_barrier_arrive(TAKEN, 2 * WARPGROUP);
       store<true>(&own.out, to_fragments<BF16>(out));
     }
@@ -216,7 +229,7 @@ struct Mainloop {
       fence_async_proxy();
       sync_warpgroup();
     }
-    gemm_wait<0>(state);
+    if constexpr (ADVANCES) gemm_wait<0>(state);
     shared.barriers.pipeline.consumer_release(iter);
     if (TRANSITIONS || !stores) return;
     if (OUTPUTS && REPLAYS)
@@ -231,8 +244,24 @@ struct Mainloop {
     }
   }
 
+  template <bool FINDS_SCORES, bool OUTPUTS, bool ADVANCES>
+  DEVICE void replay_all() const {
+    for (int iter = 0; iter < work.iters; ++iter) {
+      Mainloop tile = replay_of(iter);
+      tile.load_skips();
+      if (ADVANCES && iter > 0) tile.load_state();
+      tile.take_subchunk<FINDS_SCORES, OUTPUTS, ADVANCES>(warp_uniform(iter));
+      if (ADVANCES && tile.stores) tile.rows.store_last(state);
+    }
+  }
+
   template <bool FINDS_SCORES, bool OUTPUTS>
   DEVICE void take_all() {
+    if constexpr (REPLAYS) {
+      const bool is_full = warp_uniform(shared.scheduler.work_tile.last) >= 0;
+      return is_full ? replay_all<FINDS_SCORES, OUTPUTS, true>() : replay_all<FINDS_SCORES, OUTPUTS, false>();
+    }
+    load_skips();
     for (int iter = 0; iter < work.iters; ++iter) take_subchunk<FINDS_SCORES, OUTPUTS>(warp_uniform(iter));
   }
 
@@ -245,17 +274,12 @@ struct Mainloop {
   }
 
   DEVICE void run() {
-    UNROLL for (int lower = 0; lower < 2; ++lower) {
-      const int value = v_slice.first_value + own_row(lower);
-      const i64 index = args.skip_by_channel ? i64(v_slice.head) * args.params.value_size + value : v_slice.head;
-      skips[lower] = args.skip.data && value < args.params.value_size ? args.skip[index] : 0;
-    }
-    state = TRANSITIONS || !stores ? State{} : rows.first();
+    load_state();
     if constexpr (TRANSITIONS || !WIDE)
       take_all<!TRANSITIONS, !TRANSITIONS>();
     else
       number ? take_all<true, false>() : take_all<false, true>();
-    if (stores) TRANSITIONS ? store_transition() : rows.store_last(state);
+    if (stores && !REPLAYS) TRANSITIONS ? store_transition() : rows.store_last(state);
     if (leads_warpgroup()) tma_store_wait<0>();
   }
 };
@@ -271,14 +295,14 @@ KERNEL(seqmix_linear_state_pass, Budget::THREADS, Shared, Arguments) {
     return;
   if (Budget::is_producer()) {
     Budget::become_producer();
-    if (REPLAYS && warp_uniform(warp()) == 1) prefetch_replay(args);
     do {
       if (warp_uniform(warp()) == 0) load_subchunks(args, UniformWorkTile(args, shared.scheduler.work_tile), shared);
     } while (next(false));
   } else {
     Budget::become_consumer();
     do {
-      Mainloop{args, UniformWorkTile(args, shared.scheduler.work_tile), shared, warpgroup()}.run();
+      State state;
+      Mainloop{args, UniformWorkTile(args, shared.scheduler.work_tile), shared, warpgroup(), state}.run();
     } while (next(false));
   }
 }

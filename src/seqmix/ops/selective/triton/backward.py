@@ -89,6 +89,7 @@ def scan_backward(
             tl.zeros([cfg.tokens, cfg.channels], tl.float32),
         )
         own_totals = totals + (w.block % tl.cdiv(width, cfg.channels)).to(tl.int64) * copy_size
+        touched, unused = tl.zeros([32], tl.float32), tl.zeros([32], tl.float32)
         for chunk in range(tl.cdiv(w.end - w.first, CHUNK) - 1, -1, -1):
             first = w.first + chunk * CHUNK
             last = (tl.minimum(w.end - first, CHUNK) - 1) // cfg.tokens
@@ -102,6 +103,10 @@ def scan_backward(
                 own_x, steps = next_x.to(tl.float32), tiles.time_steps(next_dt, bias, w, token, cfg)
                 next_x = tiles.load_tile(x, x_strides, w, token + cfg.tokens, cfg)
                 next_dt = tiles.load_tile(dt, dt_strides, w, token + cfg.tokens, cfg)
+                unused, touched = (
+                    unused + touched,
+                    tiles.touch(projections, w, parameters.groups, token + 3 * cfg.tokens, cfg),
+                )
                 tiles.keep(scratch, own_scratch + tile, h, cfg)
                 own = projections + tiles.projection_offset(w, parameters.groups, token, cfg)
                 states, _y = tiles.advance(h, rates, steps, own_x, own, numbering, w, token, cfg)
@@ -139,6 +144,7 @@ def scan_backward(
                 tiles.store_tile(d_x, d_x_strides, w, token, d_input, cfg)
                 d_skip, d_bias = d_skip + d_y * own_x, d_bias + tl.where(tiles.tile_mask(w, token, cfg), d_steps, 0.0)
             tl.debug_barrier()  # the scratch has been read
+        tl.store(projections + tl.arange(0, 32), unused, total < 0)
         if d_initial is not None:
             slot = tl.where(w.first == 0, w.sequence, -1)
             tiles.store_state(d_initial, d_initial_strides, slot, w, parameters.size, carry[0], cfg)

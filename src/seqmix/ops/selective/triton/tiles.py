@@ -236,6 +236,15 @@ def load_projection(tile: tl.tensor, i: tl.constexpr, which: tl.constexpr, cfg: 
 
 
 @triton.jit
+def touch(projections: tl.tensor, w: Work, groups: tl.tensor, token: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """Brings a later tile's B and C into the L1 cache. The caller must use the result, an iteration later."""
+    spread: tl.constexpr = max(cfg.tokens * 2 * cfg.rows // 32, 1)
+    at = tl.arange(0, 32) * spread
+    own = projections + projection_offset(w, groups, token, cfg)
+    return tl.load(own + at, (token < w.end) & (at < cfg.tokens * 2 * cfg.rows) & cfg.ahead, other=0.0)
+
+
+@triton.jit
 def restarts_at(numbering: tl.tuple, w: Work, token: tl.tensor) -> tl.tensor:
     """`numbering` is (seq_idx, the length of its rows)."""
     seq_idx, total = numbering
