@@ -48,6 +48,8 @@ def _through_tile(
     d_h, d_A = carry
     steps, inputs, d_y = tiles.rows_of(given[0]), tiles.rows_of(given[0] * given[1]), tiles.rows_of(given[2])
     d_inputs, d_steps = (), ()
+    # A one that the compiler cannot see through. It would otherwise keep the tile's decays too, and spill.
+    again = tiles.rows_of(given[0] * tl.minimum(w.length, 1).to(tl.float32))
     for i in tl.static_range(cfg.tokens - 1, -1, -1):
         d_h += d_y[i] * tiles.load_projection(projections, i, 1, cfg)
         terms = tiles.stacked(d_h * inputs[i], states[i + 1] * d_y[i])  # of dB and dC
@@ -57,7 +59,7 @@ def _through_tile(
         else:
             tl.atomic_add(at, sums, sem="relaxed")
         d_inputs = (tl.sum(d_h * tiles.load_projection(projections, i, 0, cfg), 0, keep_dims=True),) + d_inputs  # noqa: RUF005
-        d_h = tiles.unless_restarting(d_h * tl.exp2(steps[i] * rates), numbering, w, token + i)
+        d_h = tiles.unless_restarting(d_h * tl.exp2(again[i] * rates), numbering, w, token + i)
         d_logs = tiles.unless_restarting(d_h * states[i], numbering, w, token + i)
         d_A += d_logs * steps[i]
         d_steps = (tl.sum(d_logs * rates, 0, keep_dims=True),) + d_steps  # noqa: RUF005
@@ -84,12 +86,8 @@ def scan_backward(
         carry = splitting.carried(d_h, transitions, number, w, segment, True, cfg), tl.zeros_like(d_h)
         rates = tiles.load_rates(parameters, w, cfg)
         bias, skip = tiles.per_channel(parameters.dt_bias, w), tiles.per_channel(parameters.D, w)
-        d_skip, d_bias = (
-            tl.zeros([cfg.tokens, cfg.channels], tl.float32),
-            tl.zeros([cfg.tokens, cfg.channels], tl.float32),
-        )
+        d_skip, d_bias = tl.zeros([cfg.channels], tl.float32), tl.zeros([cfg.channels], tl.float32)
         own_totals = totals + (w.block % tl.cdiv(width, cfg.channels)).to(tl.int64) * copy_size
-        touched, unused = tl.zeros([32], tl.float32), tl.zeros([32], tl.float32)
         for chunk in range(tl.cdiv(w.end - w.first, CHUNK) - 1, -1, -1):
             first = w.first + chunk * CHUNK
             last = (tl.minimum(w.end - first, CHUNK) - 1) // cfg.tokens
@@ -98,15 +96,12 @@ def scan_backward(
                 tiles.load_tile(x, x_strides, w, first, cfg),
                 tiles.load_tile(dt, dt_strides, w, first, cfg),
             )
+            tiles.fetch_chunk(projections, w, parameters.groups, first, cfg)
             for tile in range(last):
                 token = first + tile * cfg.tokens
                 own_x, steps = next_x.to(tl.float32), tiles.time_steps(next_dt, bias, w, token, cfg)
                 next_x = tiles.load_tile(x, x_strides, w, token + cfg.tokens, cfg)
                 next_dt = tiles.load_tile(dt, dt_strides, w, token + cfg.tokens, cfg)
-                unused, touched = (
-                    unused + touched,
-                    tiles.touch(projections, w, parameters.groups, token + 3 * cfg.tokens, cfg),
-                )
                 tiles.keep(scratch, own_scratch + tile, h, cfg)
                 own = projections + tiles.projection_offset(w, parameters.groups, token, cfg)
                 states, _y = tiles.advance(h, rates, steps, own_x, own, numbering, w, token, cfg)
@@ -142,9 +137,9 @@ def scan_backward(
                 tiles.store_tile(d_dt, d_x_strides, w, token, d_steps, cfg)
                 d_input = d_input * steps if parameters.D is None else d_input * steps + skip * d_y
                 tiles.store_tile(d_x, d_x_strides, w, token, d_input, cfg)
-                d_skip, d_bias = d_skip + d_y * own_x, d_bias + tl.where(tiles.tile_mask(w, token, cfg), d_steps, 0.0)
+                d_skip += tl.sum(d_y * own_x, 0)
+                d_bias += tl.sum(tl.where(tiles.tile_mask(w, token, cfg), d_steps, 0.0), 0)
             tl.debug_barrier()  # the scratch has been read
-        tl.store(projections + tl.arange(0, 32), unused, total < 0)
         if d_initial is not None:
             slot = tl.where(w.first == 0, w.sequence, -1)
             tiles.store_state(d_initial, d_initial_strides, slot, w, parameters.size, carry[0], cfg)
@@ -152,8 +147,6 @@ def scan_backward(
         tiles.store_state(
             shares, ((parameters.size + 1) * channels, 1, channels), row, w, parameters.size, carry[1], cfg
         )
-        tl.store(
-            shares + (row * (parameters.size + 1) + parameters.size) * channels + w.channel, tl.sum(d_skip, 0), w.inside
-        )
+        tl.store(shares + (row * (parameters.size + 1) + parameters.size) * channels + w.channel, d_skip, w.inside)
         if bias_shares is not None:
-            tl.store(bias_shares + row * channels + w.channel, tl.sum(d_bias, 0), w.inside)
+            tl.store(bias_shares + row * channels + w.channel, d_bias, w.inside)

@@ -9,7 +9,6 @@ from seqmix.runtime.triton.launch import ceil_div, power_of_two
 
 CHUNK = 64  # the tokens between the states that a forward saves
 _WARP_ELEMENTS = 512  # of the state, so 16 for each thread
-AHEAD = True
 _LEAST_SEGMENT, _MOST_SEGMENTS = 2 * CHUNK, 64
 
 
@@ -21,8 +20,6 @@ class Config:
     softplus: bool
     reverse: bool = False  # for the transitions: those of the state's gradient
     deterministic: bool = False
-    ahead: bool = True
-    registers: int | None = None
     warps: int = 1
     stages: int = 1
 
@@ -31,7 +28,7 @@ def choose(p: Problem | Step, gradients: bool = False) -> Config:
     """Up to N = 16, a thread holds one channel's whole state. The backward also holds a tile's states."""
     rows, tokens = power_of_two(int(p.A.shape[1])), 4 if gradients else 8
     channels = min(_WARP_ELEMENTS // rows, 32)
-    return Config(rows, channels, tokens, p.dt_softplus, ahead=AHEAD)
+    return Config(rows, channels, tokens, p.dt_softplus)
 
 
 def blocks(p: Problem | Step, cfg: Config) -> int:

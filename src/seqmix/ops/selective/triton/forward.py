@@ -24,24 +24,23 @@ def scan_forward(
     rates = tiles.load_rates(parameters, w, cfg)
     bias, skip = tiles.per_channel(parameters.dt_bias, w), tiles.per_channel(parameters.D, w)
     next_x, next_dt = tiles.load_tile(x, x_strides, w, w.first, cfg), tiles.load_tile(dt, dt_strides, w, w.first, cfg)
-    touched, unused = tl.zeros([32], tl.float32), tl.zeros([32], tl.float32)
+    next_z = tiles.load_tile(z, z_strides, w, w.first, cfg)
     for tile in range(tl.cdiv(w.end - w.first, cfg.tokens)):
         token = w.first + tile * cfg.tokens
-        if checkpoints is not None:
-            if token % tiles.CHUNK == 0:
+        if token % tiles.CHUNK == 0:
+            tiles.fetch_chunk(projections, w, parameters.groups, token, cfg)
+            if checkpoints is not None:
                 tiles.keep(checkpoints, tiles.checkpoint_index(w, token), h, cfg)
         own_x, steps = next_x.to(tl.float32), tiles.time_steps(next_dt, bias, w, token, cfg)
         next_x = tiles.load_tile(x, x_strides, w, token + cfg.tokens, cfg)
         next_dt = tiles.load_tile(dt, dt_strides, w, token + cfg.tokens, cfg)
-        unused, touched = unused + touched, tiles.touch(projections, w, parameters.groups, token + 2 * cfg.tokens, cfg)
-        gate = tiles.load_tile(z, z_strides, w, token, cfg)
+        gate, next_z = next_z, tiles.load_tile(z, z_strides, w, token + cfg.tokens, cfg)
         own = projections + tiles.projection_offset(w, parameters.groups, token, cfg)
         states, y = tiles.advance(h, rates, steps, own_x, own, (seq_idx, total), w, token, cfg)
         h = states[cfg.tokens - 1]
         if out is not None:
             y = tiles.gated(y if parameters.D is None else y + skip * own_x, gate, z is not None)
             tiles.store_tile(out, out_strides, w, token, y if pool_size is None else output_for(own_slot, y), cfg)
-    tl.store(projections + tl.arange(0, 32), unused, total < 0)
     if final is not None:
         is_last = (w.end == w.length) & ((w.first < w.end) | (w.first == 0))
         tiles.store_state(final, final_strides, tl.where(is_last, w.sequence, -1), w, parameters.size, h, cfg)

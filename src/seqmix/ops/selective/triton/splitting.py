@@ -34,6 +34,8 @@ def find_transitions(
         own_x, steps = next_x.to(tl.float32), tiles.time_steps(next_dt, bias, w, token, cfg)
         next_x = tiles.load_tile(x, x_strides, w, token + stride, cfg)
         next_dt = tiles.load_tile(dt, dt_strides, w, token + stride, cfg)
+        if token % tiles.CHUNK == (tiles.CHUNK - cfg.tokens if cfg.reverse else 0):
+            tiles.fetch_chunk(projections, w, parameters.groups, token // tiles.CHUNK * tiles.CHUNK, cfg)
         own = projections + tiles.projection_offset(w, parameters.groups, token, cfg)
         if cfg.reverse:
             d_y = tiles.rows_of(tiles.gated(own_x, tiles.load_tile(z, z_strides, w, token, cfg), z is not None))

@@ -236,12 +236,15 @@ def load_projection(tile: tl.tensor, i: tl.constexpr, which: tl.constexpr, cfg: 
 
 
 @triton.jit
-def touch(projections: tl.tensor, w: Work, groups: tl.tensor, token: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    """Brings a later tile's B and C into the L1 cache. The caller must use the result, an iteration later."""
-    spread: tl.constexpr = max(cfg.tokens * 2 * cfg.rows // 32, 1)
-    at = tl.arange(0, 32) * spread
-    own = projections + projection_offset(w, groups, token, cfg)
-    return tl.load(own + at, (token < w.end) & (at < cfg.tokens * 2 * cfg.rows) & cfg.ahead, other=0.0)
+def fetch_chunk(projections: tl.tensor, w: Work, groups: tl.tensor, token: tl.tensor, cfg: tl.constexpr) -> None:
+    """Brings a chunk's B and C into the L1 cache at once. Read as needed, they would miss sector by sector.
+
+    The store changes nothing, and keeps the compiler from dropping the load.
+    """
+    if 4 <= cfg.rows and cfg.rows <= 32:
+        at = projections + projection_offset(w, groups, token, cfg) + tl.arange(0, CHUNK * cfg.rows // 4) * 8
+        numbers = tl.load(at)
+        tl.store(at, numbers, numbers == 1e37)
 
 
 @triton.jit
