@@ -20,10 +20,9 @@ SPLIT = "group=None, cu_seqlens=None, shard_lengths=None"
 SPANS = "cu_seqlens=None, cu_seqlens_k=None, key_ranges=None"
 PLACES = (
     "slots=None, token_slots=None, cu_seqlens=None, initial_slots=None, snapshot_counts=None, snapshot_slots=None, "
-    "out=None"
+    "accepted=None, padding_slot=-1"
 )
-DRAFTS = PLACES.replace("out=None", "accepted=None, padding_slot=-1")
-DEFERRED = f"{DRAFTS}, pending=None, fold=False, deterministic=False, out=None"
+DEFERRED = f"{PLACES}, pending=None, fold=False, deterministic=False, out=None"
 MAMBA = "A=None, dt_bias=None, dt_softplus=False, dt_limit=None, D=None"
 SELECTIVE = "x, dt, A, B, C, D=None, z=None"
 DELTA_LAYER = (
@@ -40,7 +39,7 @@ SIGNATURES = {
     "beta_sigmoid": "x, scale=1.0, *, backend=None",
     "causal_conv": f"x, weight, bias=None, *, activation=None, {STATES}, cu_seqlens=None, seq_idx=None, "
     "dilation=1, backend=None",
-    "causal_conv_step": f"x, weight, bias=None, *, state, activation=None, {DRAFTS}, deterministic=False, out=None, "
+    "causal_conv_step": f"x, weight, bias=None, *, state, activation=None, {PLACES}, deterministic=False, out=None, "
     "dilation=1, backend=None",
     "delta_rule": f"q, k, v, beta, log_decay=None, *, scale=None, {STATES}, {FUSED}, cu_seqlens=None, "
     "recompute=False, deterministic=False, backend=None",
@@ -63,7 +62,7 @@ SIGNATURES = {
     f"{SPANS}, lengths=None, pages=None, backend=None",
     "selective_scan": f"{SELECTIVE}, *, dt_bias=None, dt_softplus=False, {STATES}, cu_seqlens=None, seq_idx=None, "
     "recompute=False, deterministic=False, backend=None",
-    "selective_scan_step": f"{SELECTIVE}, *, state, {PLACES}, dt_bias=None, dt_softplus=False, backend=None",
+    "selective_scan_step": f"{SELECTIVE}, *, state, {PLACES}, out=None, dt_bias=None, dt_softplus=False, backend=None",
     "sparse_attention": f"q, k, v, indices, *, block=1, causal=True, scale=None, sinks=None, {SPANS}, "
     "return_lse=False, deterministic=False, backend=None",
     "sparse_attention_step": "q, k=None, v=None, *, indices, k_cache, v_cache, lengths, slots=None, pages=None, "
@@ -85,7 +84,7 @@ SIGNATURES = {
     "nn.LatentAttention": "width, heads, *, latent_size=512, head_size=128, rotary_size=64, value_size=None, "
     "query_rank=None, rotary_base=10000.0, dropout=0.0, eps=1e-06",
     "nn.Batch": "slots, cu_seqlens=None, lengths=None, pages=None, initial_slots=None, token_slots=None, "
-    "snapshot_counts=None, snapshot_slots=None",
+    "snapshot_counts=None, snapshot_slots=None, accepted=None",
     "nn.Mamba": "width, *, channels=None, state_size=16, dt_rank=None, conv_width=4",
     "nn.Mamba2": "width, heads, *, head_size=64, state_size=128, groups=1, conv_width=4, eps=1e-05",
     "compat.install": "*, without=()",
