@@ -69,6 +69,7 @@ def test_bench_names_a_bad_option(arguments):
     assert arguments[0] in result.output
 
 
+@pytest.mark.wide
 def test_bench_draws_what_it_measured_or_loaded(tmp_path):
     filters = ["-k", "attn-dropout", "-k", "gdn-heads-2", "-k", "gdn-heads-8"]
     measured = run("bench", *filters, "--json", str(tmp_path / "out.json"), "--plot", str(tmp_path / "first"))
@@ -168,6 +169,7 @@ def test_adapters_pass_a_peer_the_same_problem(name, monkeypatch):
     torch.testing.assert_close(function(**case.floats), case())
 
 
+@pytest.mark.wide
 def test_check_runs_its_jobs_in_other_processes_where_there_is_a_gpu():
     program = "import torch; torch.cuda.device_count = lambda: 1; from seqmix.cli import app; app(['check'])"
     environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -19,9 +19,9 @@ CARDS = min(max(torch.cuda.device_count(), 1), 3)
 @pytest.mark.parametrize(
     ("size", "device", "backend", "part"),
     [
-        (2, "cpu", "gloo", None),
+        pytest.param(2, "cpu", "gloo", None, marks=pytest.mark.wide),
         pytest.param(2, "cpu", "gloo", "compiled", marks=pytest.mark.slow),
-        pytest.param(3, "cpu", "gloo", None, marks=pytest.mark.wide),
+        pytest.param(3, "cpu", "gloo", None, marks=pytest.mark.slow),
         *(pytest.param(CARDS, "cuda", "nccl", part, marks=ON_GPU) for part in (*OPERATORS, "layers", "meta")),
         *(pytest.param(2, "cuda", "gloo", part, marks=ON_GPU) for part in OPERATORS),
     ],
@@ -33,7 +33,7 @@ def test_ranks_equal_one_process(size, device, backend, part, tmp_path):
 @pytest.mark.parametrize(
     ("size", "device", "backend"),
     [
-        (2, "cpu", "gloo"),
+        pytest.param(2, "cpu", "gloo", marks=pytest.mark.wide),
         pytest.param(4, "cpu", "gloo", marks=pytest.mark.slow),
         pytest.param(1, "cuda", "nccl", marks=ON_GPU),
     ],

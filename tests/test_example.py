@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.targets import wide
+from tests.support.targets import slow, wide
 
 ROOT = Path(__file__).parent.parent
 
@@ -15,7 +15,7 @@ def train(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("layers", [[], *wide(["--layer", "mamba"])], ids=["usual", "mamba"])
+@pytest.mark.parametrize("layers", [*wide([]), *slow(["--layer", "mamba"])], ids=["usual", "mamba"])
 def test_the_held_out_loss_falls(layers):
     result = train("--steps", "30", "--batch", "8", "--length", "64", *layers)
     losses = [float(value) for value in re.findall(r"held-out (\S+)", result.stdout)]

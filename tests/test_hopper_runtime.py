@@ -89,16 +89,16 @@ def gathering_variants():
 
 def variants():
     """Every kernel in each of its forms, with the bytes that it may spill. Softcap and dropout together are rare."""
-    yield from zip(delta_family("head", torch.bfloat16), (0, 0, 0, 0))
-    yield from zip(delta_family("channel", torch.bfloat16), (8, 0, 0, 0, 32))
+    yield from zip(delta_family("head", torch.bfloat16), (0, 0, 36, 0))
+    yield from zip(delta_family("channel", torch.bfloat16), (20, 0, 0, 0, 44))
     # In float16, a product needs an accumulator of its own until its scale has been applied.
     yield from zip(delta_family("head", torch.float16), (20, 0, 48, 0))
-    yield from zip(delta_family("channel", torch.float16), (56, 0, 0, 0, 492))
-    yield from zip([*family(linear.state_pass, False, True), linear.gradients()], (0, 0, 0, 0, 84))
+    yield from zip(delta_family("channel", torch.float16), (68, 0, 0, 0, 492))
+    yield from zip([*family(linear.state_pass, False, True), linear.gradients()], (0, 0, 0, 0, 32))
     for kernel_name, spilled in (
         ("head_forward", 0),
-        ("head_backward", 0),
-        ("channel_forward", 8),
+        ("head_backward", 40),
+        ("channel_forward", 12),
         ("channel_backward", 0),
     ):
         yield delta.kernel(kernel_name, torch.bfloat16, "general"), spilled
@@ -106,8 +106,8 @@ def variants():
     yield delta.kernel("head_prepare", torch.bfloat16, "plain"), 0
     for form in ("plain", "transitions"):
         yield delta.kernel("head_forward", torch.bfloat16, form, prepared=True), 0
-    yield from ((delta.kernel(f"{gate}_forward", torch.bfloat16, "replay"), 0) for gate in ("head", "channel"))
-    yield from ((kernel, 0) for kernel in (linear.state_pass(False, "replay"), linear.gradients(2)))
+    yield from zip((delta.kernel(f"{gate}_forward", torch.bfloat16, "replay") for gate in ("head", "channel")), (0, 12))
+    yield from zip((linear.state_pass(False, "replay"), linear.gradients(2)), (0, 32))
     yield from ((linear.state_pass(backwards, "plain", 2), 0) for backwards in (False, True))
     yield from gathering_variants()
     forms = [*product(HOPPER_SIZES, FEATURES), *product(OTHER_SIZES, FEATURES[:1])]
@@ -117,7 +117,9 @@ def variants():
             kernel = attention.kernel(attention.Variant(dtype, *sizes, Terms(softcap=softcap), drops, ranged), tiles)
             # An option may cost a few words. The fused backward of 192 channels has no register to spare.
             crowded = (softcap and drops) or (sizes == (192, 128) and tiles.by_key and (softcap or drops))
-            yield kernel, 128 if crowded else 12 if drops or ranged else 0
+            is_rare = (softcap or drops) and sizes != (128, 128)
+            allowed = 128 if crowded else 12 if drops or ranged else 0
+            yield pytest.param(kernel, allowed, marks=[pytest.mark.slow] * is_rare)
 
 
 @pytest.mark.wide

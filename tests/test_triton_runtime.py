@@ -36,12 +36,12 @@ def test_the_compiler(check):
 @pytest.mark.parametrize(
     "share",
     [
-        *wide("sm_89 --even", "gfx942 --odd", "sm_90 --even", "sm_100 --odd"),
-        *slow("sm_89 --odd", "gfx942 --even", "sm_90 --odd", "sm_100 --even"),
+        *wide("sm_89 --even", "gfx942 --odd", "sm_100 --odd"),
+        *slow("sm_89 --odd", "gfx942 --even", "sm_100 --even", "sm_90"),
     ],
 )
 def test_kernels_compile_for_each_chip(share):
-    """In CI, chips with like amounts of shared memory split the cases, and sm_80 goes to the oldest Triton."""
+    """In CI, chips split the cases, and sm_80 goes to the oldest Triton. The GPU tests run sm_90's."""
     run("-m", "tests.compile_kernels", *share.split())
 
 

@@ -86,7 +86,7 @@ def random_lengths(draw):
     [
         ("gdn", "deferred"),
         *(pytest.param(*x, marks=pytest.mark.wide) for x in (("conv", "plain"), ("mamba", "deferred"))),
-        *(pytest.param(*x, marks=pytest.mark.wide) for x in (("kda", "exact"), ("gdn", "training"))),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in (("kda", "exact"), ("gdn", "training"))),
         *(pytest.param(kind, "plain", marks=pytest.mark.slow) for kind in ("gdn", "kda", "mamba")),
         *(pytest.param(kind, "training", marks=pytest.mark.slow) for kind in ("kda", "mamba", "conv", "attention")),
         *(

@@ -28,6 +28,7 @@ def python(*arguments, path=None, **environment):
 
 
 @pytest.mark.skipif(importlib.util.find_spec("fla") is not None, reason="fla is installed")
+@pytest.mark.wide
 def test_a_program_runs_unchanged_with_none_of_the_packages(tmp_path):
     result = python(
         "-m", "seqmix", "run", PROGRAMS / "without_packages.py", "--help", "-k", HF_MODULES_CACHE=str(tmp_path)
@@ -83,6 +84,7 @@ def test_a_command_runs_and_pip_lists_no_stand_in():
 
 
 @pytest.mark.skipif(not (PEERS / "xformers").exists(), reason="needs xformers")
+@pytest.mark.wide
 def test_xformers_takes_its_own_way():
     program = "import flash_attn, xformers.ops; from flash_attn.bert_padding import pad_input"
     python("-m", "seqmix", "run", "-c", program, path=PEERS)

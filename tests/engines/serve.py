@@ -87,8 +87,6 @@ def engine(folder, modes):
         tensor_parallel_size=2 if "ranks" in modes else 1, worker_extension_cls="tests.engines.serve.Probe",
         compilation_config=dict(custom_ops=["none"], backend="eager", mode=2 * ("compiled" in modes)),
     )  # fmt: skip
-    if "prefix" in modes:
-        options["mamba_cache_mode"] = "align"
     if "drafts" in modes:
         options["speculative_config"] = dict(
             method="ngram", num_speculative_tokens=3, prompt_lookup_max=2, prompt_lookup_min=1

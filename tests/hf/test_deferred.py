@@ -32,6 +32,7 @@ def test_deferred_states_generate_as_stock_does(kind, beams, device):
         assert deferred.numel() > usual.numel()
 
 
+@pytest.mark.wide
 def test_deferred_states_decode_in_one_graph():
     stock, ours = pair("qwen3_5_text", "cpu", **CONFIGS["qwen3_5_text"])
     hf.enable(ours, deferred=True)

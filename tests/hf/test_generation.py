@@ -9,7 +9,7 @@ from torch._dynamo.utils import counters
 
 from seqmix import hf
 from tests.hf.test_hybrids import CONFIGS, SMALL, TOKENS, assert_close, padded
-from tests.support.targets import needs_gpu
+from tests.support.targets import needs_gpu, wide
 
 DEVICES = ["cpu", pytest.param("cuda", marks=[needs_gpu, pytest.mark.gpu])]
 
@@ -24,7 +24,7 @@ def pair(kind, device, **options):
 
 @pytest.mark.filterwarnings("error:seqmix")
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kind", ["qwen3_5_text", "olmo_hybrid", "bamba"])
+@pytest.mark.parametrize("kind", ["qwen3_5_text", *wide("olmo_hybrid", "bamba")])
 def test_a_static_cache_decodes_in_one_graph(kind, device):
     stock, ours = pair(kind, device, **CONFIGS[kind])
     batch = {name: x.to(device) for name, x in padded("left").items()}

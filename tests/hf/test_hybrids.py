@@ -184,6 +184,7 @@ def test_windows_and_softcaps_with_either_cache(cache):
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 @torch.no_grad()
+@pytest.mark.wide
 def test_real_weights(name):
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")

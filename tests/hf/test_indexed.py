@@ -138,6 +138,7 @@ def test_other_code_sees_picks_and_may_replace_them():
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v32", *slow(*FAMILIES[1:])])
+@pytest.mark.wide
 def test_a_packed_training_step_is_one_graph(model_type):
     stock, ours = pair(model_type)
     ours.set_experts_implementation("batched_mm")

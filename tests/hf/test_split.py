@@ -21,7 +21,7 @@ def test_the_other_kinds_of_layer(tmp_path):
     group.run("tests.support.split_models:check_models", 2, tmp_path, "cpu", *OTHERS)
 
 
-@pytest.mark.wide
+@pytest.mark.slow
 def test_under_fsdp2_checkpointing_and_the_compiler(tmp_path):
     group.run("tests.support.split_models:check_wrapped", 2, tmp_path, "cpu", "qwen3_5_text", "nemotron_h")
 

@@ -63,6 +63,7 @@ def test_a_copy_is_switched_and_runs_on_its_own_weights(model):
     assert torch.equal(other(**PACKED).logits, want)
 
 
+@pytest.mark.wide
 def test_a_pickle_loads_in_a_new_process(model, tmp_path):
     torch.save((model, PACKED, model(**PACKED).logits.detach()), tmp_path / "model.pt")
     script = "import sys, torch; m, x, y = torch.load(sys.argv[1], weights_only=False)"
@@ -164,6 +165,7 @@ def test_checkpointed_layers_compile():
     assert not differs(gradients(model, torch.compile(model, backend="aot_eager", fullgraph=True), PACKED), want)
 
 
+@pytest.mark.wide
 def test_layers_compile_one_by_one_and_like_ones_share_a_graph():
     model = tiny.build("qwen3_5_text", num_hidden_layers=6, layer_types=["linear_attention", "full_attention"] * 3)
     hf.enable(model)
@@ -175,6 +177,7 @@ def test_layers_compile_one_by_one_and_like_ones_share_a_graph():
     assert counter.frame_count == 2
 
 
+@pytest.mark.wide
 def test_warnings_survive_compiling():
     model = tiny.build("jamba", mamba_d_state=300)
     model.set_experts_implementation("batched_mm")
