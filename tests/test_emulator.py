@@ -46,7 +46,9 @@ def test_a_planted_fault_is_caught(target, deleted, tmp_path, monkeypatch):
 def test_a_phase_that_a_late_waiter_would_miss_is_caught(target, tmp_path, monkeypatch):
     from seqmix.ops.delta.hopper.kernels import kernel
 
-    backward = kernel("head_backward", BF16, "plain", prepared=False)
-    plant(backward, "head_backward.cu", "MBarriers<2> keys_used;", "MBarriers<1> keys_used;", tmp_path, monkeypatch)
+    forward = kernel("head_forward", BF16, "plain", prepared=False)
+    # The preparing warpgroup runs ahead, and can complete two phases of a single barrier.
+    old, new = "values_loaded[2], prepared, consumed;", "values_loaded[2], consumed;\n  MBarriers<1> prepared;"
+    plant(forward, "head_forward.cu", old, new, tmp_path, monkeypatch)
     with pytest.raises(AssertionError, match="deadlocked"):
         compare.errors(target.make.delta_rule(2, 400, sizes=(128, 128), backend="hopper", deterministic=True))

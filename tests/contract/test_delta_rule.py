@@ -78,15 +78,18 @@ def test_recomputing_gives_the_same_gradients(target, gate):
 
 
 @over(HALVES)
-@pytest.mark.parametrize(("gate", "bounds"), [(None, None), ("head", [0, 0, 4200, 4200]), ("channel", None)])
-def test_a_long_sequence_is_split_exactly(target, gate, bounds, monkeypatch):
+@pytest.mark.parametrize(
+    ("gate", "bounds", "group"),
+    [("head", None, 4), (None, None, 1), ("head", [0, 0, 4200, 4200], 1), ("channel", None, 1)],
+)
+def test_a_long_sequence_is_split_exactly(target, gate, bounds, group, monkeypatch):
     length = (2100 if target.dtype == BF16 else 1100) * (3 if bounds else 1)
     if target.device == "cpu" and target.backend != "eager":  # they are slow, so they get short segments
         length = 400
         for module in ("ops.delta.hopper.config", "chunked.triton.config"):
             monkeypatch.setattr(f"seqmix.{module}.segment_length", lambda *sizes: 128)
     bounds = bounds and [0, 0, length - 70, length - 3]
-    case = target.make.delta_rule(1, length, (1, 1), (16, 16), gate=gate, state=True, bounds=bounds)
+    case = target.make.delta_rule(1, length, (1, group), (16, 16), gate=gate, state=True, bounds=bounds)
     # Writes and decay so weak that the first token still counts at the end.
     case = case.with_(beta=case["beta"] / 64, **({"log_decay": case["log_decay"] / 256} if gate else {}))
     target.check(case)

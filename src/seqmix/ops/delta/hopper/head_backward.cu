@@ -1,14 +1,11 @@
 // The gated delta rule's backward pass in one kernel, from the states S and inverses T that the forward kept. Per
 // chunk, last to first, with D the gradient of the leaving state and decays as in docs/delta-rule.md:
 //
-//   the chain: two warpgroups, by value channels    dV = T^T (P^T dO + W D)      D <- y D + Q^T dO - K^T dV
-//   the keys' role: two, by value channels          E = T (V - K S)
-//     then one warpgroup each                       dP = lower(dO E^T)           dL = -strict_lower(dV E^T)
-//     then by key channels                          dQ = dO S^T + dP W
-//                                                   dK = -dV S^T + dL W + beta (E D^T + dP^T Q + dL^T K)
-//
-// The chain takes the next chunk as soon as the keys' products with the states have finished. Float16 has too few
-// registers for four warpgroups, so there two take the roles in turn.
+//   each warpgroup for its 64 value channels    E = T (V - K S)      dV = T^T (P^T dO + W D)
+//                                               D <- y D + Q^T dO - K^T dV
+//   one warpgroup each                          dP = lower(dO E^T)   dL = -strict_lower(dV E^T)
+//   each for its 64 key channels                dQ = dO S^T + dP W
+//                                               dK = -dV S^T + dL W + beta (E D^T + dP^T Q + dL^T K)
 //
 // The norms' gradients are applied here. Those of beta and the gates leave as sums per token, for `finish_gates`.
 // Shared memory has room for two chunks of q and k only, so the rest is prefetched to L2 and loaded as room comes free.
@@ -19,37 +16,24 @@ struct Arguments {
   FIELDS_OF_Arguments;
 };
 
-constexpr bool OVERLAPS = !TRANSITIONS && !SCALED;
-constexpr int THREADS = (OVERLAPS ? 4 : 2) * WARPGROUP;
-constexpr int CHAIN_REGISTERS = 144, KEY_REGISTERS = 256 - CHAIN_REGISTERS;
-constexpr int KEYS_BARRIER = OVERLAPS ? OWN_BARRIERS + 1 : BLOCK_BARRIER;
-
-// The warps of a role that take a side task. Issuing a load takes a while, so they are spread.
-enum Task {
-  LOADS_KEYS = 5,  // this and the next are in the warpgroup that waits for the chain first
-  LOADS_INVERSE = 6,
-  LOADS_VALUES = 2,
-  PREFETCHES = 3,
+// The warps that take a side task. Issuing a load takes a while, so they are spread, and no warp falls far behind.
+enum Role {
+  LOADS_KEYS = 1,
+  LOADS_INVERSE = 3,
+  LOADS_VALUES = 5,
+  PREFETCHES = 6,
   STORES_TOKEN_SUMS = 6  // and the next
 };
-DEVICE u32 thread_in_role() { return thread_index() % (2 * WARPGROUP); }
-DEVICE bool takes(Task task) { return thread_in_role() == 32 * task; }
 
 struct Barriers {
   MBarriers<2> keys_loaded;
   MBarriers<1> inverse_loaded, values_loaded, d_out_loaded;
-  MBarriers<1> chained;      // dV and D are in their buffers, and the chain is done with P and T
-  MBarriers<2> keys_used;    // the chain is done with q and k too. It may finish the next chunk before that is seen.
-  MBarriers<1> states_used;  // the keys' role is done with dV and D
 
   DEVICE void init() {
     keys_loaded.init(1);
     inverse_loaded.init(1);
     values_loaded.init(1);
     d_out_loaded.init(1);
-    chained.init(STATE_WARPS);
-    keys_used.init(STATE_WARPS);
-    states_used.init(1);
   }
 };
 
@@ -61,7 +45,6 @@ struct Shared {
   Box inverse, scores, d_pairs[2];  // dP and dL
   Factors factors[2];
   Sums sums;
-  DecaySums decay_sums[2];
   Barriers barriers;
   StreamKScheduler scheduler;
   AllRows<2> whole_d_state, whole_scores, whole_v_new, whole_d_values;
@@ -71,25 +54,24 @@ struct Shared {
   } operand_scales;
 };
 
-// What both roles have.
-struct Role {
+struct Mainloop {
   const Arguments& args;
   const UniformWorkTile work;
   Shared& shared;
-  int wg;  // this warpgroup, within its role
-
-  DEVICE Role(const Arguments& args, Shared& shared)
-      : args(args), work(args.state_pass.params, shared.scheduler.work_tile), shared(shared), wg(warpgroup() & 1) {}
+  int wg;  // this warpgroup
+  State d_state;
 
   // Iterations count from the last chunk.
   DEVICE int chunk_at(int iter) const { return work.chunks - 1 - iter; }
+
+  DEVICE GradientSemaphore semaphore() const { return {args.state_pass.params, shared.scheduler, wg}; }
 
   // Saves an operand's scale that both warpgroups know.
   DEVICE void keep(float& kept, Scale scale) const {
     if (wg == 0) save_scale(&kept, scale);
   }
 
-  // ---- Loads, each by the first thread of its `Task`
+  // ---- Loads, each by the first thread of its `Role`
 
   DEVICE void load_keys(int iter) {
     const int chunk = chunk_at(iter);
@@ -127,25 +109,6 @@ struct Role {
                        shared.barriers.d_out_loaded.expect_tx(iter, 2 * BOX_BYTES));
   }
 
-  // The operand dV serves as the result too, unless it has a scale. Then the result borrows the room of dP or dL.
-  DEVICE Box& leaving_d_values() const { return SCALED ? shared.d_pairs[wg] : shared.gradients[1][wg]; }
-};
-
-// dV and the next D, both transposed.
-struct Chain : Role {
-  State d_state;
-
-  DEVICE Chain(const Arguments& args, Shared& shared) : Role(args, shared) {
-    if (thread_index() == 0) {
-      load_keys(0);
-      load_inverse(0);
-      load_values(0);
-    }
-    d_state = first_state(args.state_pass.params, shared.scheduler, wg);
-    if (work.chunks > 0) clear_tails();
-    if (OVERLAPS) named_barrier_sync(OWN_BARRIERS, THREADS);
-  }
-
   // Only a segment's last chunk, the first iteration, can be short.
   DEVICE void clear_tails() {
     const int rows = work.rows(chunk_at(0));
@@ -162,146 +125,97 @@ struct Chain : Role {
     sync_block();
   }
 
-  // Each warpgroup finds half of the columns of P. Returns its scale.
-  DEVICE Scale find_scores(int iter) {
+  // ---- By value channels: E, dV and the next D, all transposed
+
+  DEVICE void state_gradient(int iter) {
+    const Box* q = shared.keys[iter & 1][0];
+    const Box* k = shared.keys[iter & 1][1];
     const Factors& factors = shared.factors[iter & 1];
-    Accumulator<CHUNK / 2> scores;
+    auto leaving = narrowed(shared.whole_d_state, d_state);
+    keep(shared.operand_scales.d_state, leaving.scale);
+    if (!TRANSITIONS)
+      keep(shared.operand_scales.state,
+           scale_at(&args.state_pass.operand_scales[work.slice_entry(chunk_at(iter))].state));
     shared.barriers.keys_loaded.wait(iter);
-    gemm<KEY_SIZE, FORMAT>(scores, OVERWRITE, k_major(shared.keys[iter & 1][0]),
-                           k_major(shared.keys[iter & 1][1], 32 * wg));
-    gemm_wait<0>(scores);
+    Accumulator<CHUNK / 2> scores;  // half of the columns
+    Accumulator<CHUNK> d_values, v_new;
+    gemm<KEY_SIZE, FORMAT>(scores, OVERWRITE, k_major(q), k_major(k, 32 * wg));
+    gemm(d_values, OVERWRITE, leaving, k_major(k), leaving.scale);
+    gemm_wait<1>(scores);
     const Depth depth;
     const auto weighted = narrowed<CHUNK / 2>(shared.whole_scores, [&](int own) {
       const int pair = 8 * wg + own, row = own_row(own % 2);
       return depth.at_least(32 * wg, own, scores[own] * factors.pair_weight(row, pair) * factors.q_norm[row]);
     });
     store(&shared.scores, weighted, 32 * wg);
-    return weighted.scale;
-  }
-
-  DEVICE void take_chunk(int iter) {
-    const Box* q = shared.keys[iter & 1][0];
-    const Box* k = shared.keys[iter & 1][1];
-    const Factors& factors = shared.factors[iter & 1];
-    const Scale of_scores = find_scores(iter);
-    if (OVERLAPS && iter > 0) shared.barriers.states_used.wait(iter - 1);
-    auto leaving = narrowed(shared.whole_d_state, d_state);
-    Accumulator<CHUNK> d_values;
-    if constexpr (TRANSITIONS) {
-      gemm(d_values, OVERWRITE, leaving, k_major(k), leaving.scale);
-    } else {
-      store(shared.d_state.boxes[wg], leaving);
-      keep(shared.operand_scales.d_state, leaving.scale);
-      keep(shared.operand_scales.state,
-           scale_at(&args.state_pass.operand_scales[work.slice_entry(chunk_at(iter))].state));
-    }
+    gemm_wait<0>(d_values);
+    if constexpr (!TRANSITIONS) store(shared.d_state.boxes[wg], leaving);
     if (leads_warpgroup()) tma_store_wait<0>();
     publish();
-    if constexpr (TRANSITIONS) {
-      if (takes(LOADS_KEYS)) load_keys(iter + 1);
-      if (takes(PREFETCHES)) prefetch(iter + 1);
-    } else {
-      gemm<KEY_SIZE>(d_values, OVERWRITE, k_major(shared.d_state.boxes[wg]), k_major(k), leaving.scale);
+    if (leads_warp(LOADS_KEYS)) load_keys(iter + 1);
+    if (leads_warp(PREFETCHES)) prefetch(iter + 1);
+
+    if constexpr (!TRANSITIONS) {
       shared.barriers.values_loaded.wait(iter);
-      sum_decay_gradient(shared.decay_sums[iter & 1]);
+      gemm<KEY_SIZE>(v_new, OVERWRITE, k_major(shared.state.boxes[wg]), k_major(k),
+                     scale_at(&shared.operand_scales.state));
+      sum_decay_gradient();
     }
     const float decay = factors.decay();
     d_state.fill([&](int pair) { return d_state[pair] * decay; });
-    gemm_wait<0>(d_values);
     d_values.fill([&](int pair) { return d_values[pair] * at_columns(factors.k_out, pair); });
-
     shared.barriers.d_out_loaded.wait(iter);
-    Fragments<FORMAT, CHUNK> d_out = {};
-    if constexpr (TRANSITIONS) {
-      if (!work.from_identity) d_out = load<true, FORMAT>(shared.gradients[0][wg]);
-      gemm(d_values, ADD, d_out, mn_major(&shared.scores), of_scores);
-    } else {
-      gemm<CHUNK>(d_values, ADD, mn_major(&shared.gradients[0][wg]), mn_major(&shared.scores), of_scores);
-      d_out = load<true, FORMAT>(shared.gradients[0][wg]);
-    }
-    auto read = narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_out[pair] * at_columns(factors.q_in, pair); });
-    gemm(d_state, ADD, read, mn_major(q), read.scale);
     shared.barriers.inverse_loaded.wait(iter);
-    gemm_wait<0>(d_values, d_state);
-    Solve solve;
-    solve.start(d_values, mn_major(&shared.inverse));
+    Fragments<FORMAT, CHUNK> d_out = {};
+    if (!work.from_identity) d_out = load<true, FORMAT>(shared.gradients[0][wg]);
+    auto read = narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_out[pair] * at_columns(factors.q_in, pair); });
+    gemm(d_values, ADD, d_out, mn_major(&shared.scores), weighted.scale);
+    gemm(d_state, ADD, read, mn_major(q), read.scale);
+
+    Solve solve_v_new, solve_values;
+    if constexpr (!TRANSITIONS) {
+      gemm_wait<2>(v_new);
+      const auto v = load<true, FORMAT>(shared.values[wg]);
+      v_new.fill([&](int pair) { return v[pair] - v_new[pair] * at_columns(factors.k_in, pair); });
+      solve_v_new.start(v_new, k_major(&shared.inverse));
+    }
+    gemm_wait<TRANSITIONS ? 0 : 1>(d_values, d_state);
+    solve_values.start(d_values, mn_major(&shared.inverse));
+    if constexpr (!TRANSITIONS) {
+      gemm_wait<1>(v_new);
+      solve_v_new.result(v_new);
+      const auto operand = narrowed(shared.whole_v_new, v_new);
+      store<true>(&shared.values[wg], operand);
+      keep(shared.operand_scales.v_new, operand.scale);
+    }
     gemm_wait<0>(d_values);
-    solve.result(d_values);
+    solve_values.result(d_values);
+    auto recalled =
+        narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_values[pair] * at_columns(factors.k_in, pair) * -1; });
+    gemm(d_state, ADD, recalled, mn_major(k), recalled.scale);
     if constexpr (!TRANSITIONS) {
       const auto operand = narrowed(shared.whole_d_values, d_values);
       store<true>(&shared.gradients[1][wg], operand);
       keep(shared.operand_scales.d_values, operand.scale);
       if constexpr (SCALED) store<true>(&leaving_d_values(), to_fragments<FORMAT>(d_values));
-      fence_async_proxy();
-      if (OVERLAPS) arrive(shared.barriers.chained, iter);
     }
-    auto recalled =
-        narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_values[pair] * at_columns(factors.k_in, pair) * -1; });
-    gemm(d_state, ADD, recalled, mn_major(k), recalled.scale);
-    if constexpr (TRANSITIONS) {
-      sync_block();
-      if (takes(LOADS_INVERSE)) load_inverse(iter + 1);
-      if (takes(LOADS_VALUES)) load_values(iter + 1);
-    } else {
-      sync_warpgroup();
-      args.d_v.store(work.values(chunk_at(iter), wg), leaving_d_values(), work.rows(chunk_at(iter)));
-      if (leads_warpgroup()) tma_store_commit();
-    }
+    publish();
     gemm_wait<0>(d_state);
-    if (OVERLAPS) arrive(shared.barriers.keys_used, iter);
+    if (leads_warp(LOADS_INVERSE)) load_inverse(iter + 1);
   }
 
-  template <int DEPTH>
-  DEVICE static void arrive(MBarriers<DEPTH>& barrier, int iter) {
-    sync_warp();
-    if (lane() == 0) barrier.arrive(iter);
-  }
+  // The operand dV serves as the result too, unless it has a scale. Then the result borrows the room of dP or dL.
+  DEVICE Box& leaving_d_values() const { return SCALED ? shared.d_pairs[wg] : shared.gradients[1][wg]; }
 
-  DEVICE void sum_decay_gradient(DecaySums& decay_sums) {
+  DEVICE void sum_decay_gradient() {
     float sums[2] = {};
-    UNROLL for (int k_step = 0; k_step < KEY_SIZE / 16; ++k_step) {
-      Fragments<FORMAT, 16> state;
-      ldmatrix<false>(state.x, matrix_row<false>(shared.state.boxes[wg], k_step));
-      UNROLL for (int pair = 0; pair < 4; ++pair)
-        add_dot(sums[pair % 2], state[pair], d_state[4 * k_step + pair]);
+    UNROLL for (int box = 0; box < 2; ++box) {
+      const auto state = load<false, FORMAT>(shared.state.boxes[wg][box]);
+      UNROLL for (int pair = 0; pair < 16; ++pair)
+        add_dot(sums[pair % 2], state[pair], d_state[16 * box + pair]);
     }
     const float sum = warp_sum(sums[0] + sums[1]);
-    if (lane() == 0) decay_sums.warps[4 * wg + warp()] = sum * scale_at(&shared.operand_scales.state).rows[0];
-  }
-
-  DEVICE void finish() const {
-    store_last_state(args.state_pass.params, shared.scheduler, wg, d_state);
-    if (leads_warpgroup()) tma_store_wait<0>();
-  }
-};
-
-// E, the pairs' gradients, dQ and dK.
-struct KeyGradients : Role {
-  DEVICE KeyGradients(const Arguments& args, Shared& shared) : Role(args, shared) {
-    if (OVERLAPS) named_barrier_sync(OWN_BARRIERS, THREADS);  // the tails are clear
-  }
-
-  DEVICE GradientSemaphore semaphore() const { return {args.state_pass.params, shared.scheduler, wg}; }
-
-  // E replaces V.
-  DEVICE void find_v_new(int iter) {
-    const Factors& factors = shared.factors[iter & 1];
-    Accumulator<CHUNK> v_new;
-    shared.barriers.keys_loaded.wait(iter);
-    shared.barriers.values_loaded.wait(iter);
-    gemm<KEY_SIZE>(v_new, OVERWRITE, k_major(shared.state.boxes[wg]), k_major(shared.keys[iter & 1][1]),
-                   scale_at(&shared.operand_scales.state));
-    const auto v = load<true, FORMAT>(shared.values[wg]);
-    shared.barriers.inverse_loaded.wait(iter);
-    gemm_wait<0>(v_new);
-    v_new.fill([&](int pair) { return v[pair] - v_new[pair] * at_columns(factors.k_in, pair); });
-    Solve solve;
-    solve.start(v_new, k_major(&shared.inverse));
-    gemm_wait<0>(v_new);
-    solve.result(v_new);
-    const auto operand = narrowed(shared.whole_v_new, v_new);
-    store<true>(&shared.values[wg], operand);
-    keep(shared.operand_scales.v_new, operand.scale);
+    if (lane() == 0) shared.sums.decay[wg][warp()] = sum * scale_at(&shared.operand_scales.state).rows[0];
   }
 
   // ---- dP by warpgroup 0 and dL by warpgroup 1, with decay, norms and beta folded in
@@ -326,7 +240,10 @@ struct KeyGradients : Role {
       columns[pair / 2 * 2] += by_beta.x;
       columns[pair / 2 * 2 + 1] += by_beta.y;
     }
-    if (SCALED && leads_warpgroup()) tma_store_wait<0>();  // dV has left
+    if (SCALED && leads_warpgroup()) {
+      tma_store_commit();
+      tma_store_wait<0>();  // dV has left
+    }
     const auto operand = narrowed(shared.whole_d_pairs[wg], d_pairs);
     store(&shared.d_pairs[wg], operand);
     save_scale(&shared.operand_scales.d_pairs[wg], operand.scale);
@@ -336,59 +253,50 @@ struct KeyGradients : Role {
 
   // ---- By key channels: dQ and dK
 
-  DEVICE void take_chunk(int iter) {
+  DEVICE void key_gradients(int iter) {
     Box *q = shared.keys[iter & 1][0], *k = shared.keys[iter & 1][1];
     const Factors& factors = shared.factors[iter & 1];
     const int chunk = chunk_at(iter), rows = work.rows(chunk);
-    if (takes(PREFETCHES)) prefetch(iter + 1);
-    find_v_new(iter);
-    if (leads_warpgroup()) tma_store_wait<0>();
-    publish(KEYS_BARRIER);
+    args.d_v.store(work.values(chunk, wg), leaving_d_values(), rows);
     const Scale state = scale_at(&shared.operand_scales.state);
     const Scale v_new = scale_at(&shared.operand_scales.v_new);
     const Scale d_state = scale_at(&shared.operand_scales.d_state);
     const Scale d_values = scale_at(&shared.operand_scales.d_values);
 
-    Accumulator<CHUNK> d_pairs, products;
-    gemm<KEY_SIZE, FORMAT>(products, OVERWRITE, k_major(shared.keys[iter & 1][wg]), k_major(k));
-    shared.barriers.d_out_loaded.wait(iter);
-    if (OVERLAPS && wg == 1) shared.barriers.chained.wait(iter);
+    Accumulator<CHUNK> d_pairs, products, d_q, d_k, d_w;
     gemm<VALUE_SIZE>(d_pairs, OVERWRITE, k_major(shared.gradients[wg]), k_major(shared.values),
                      wg ? d_values * v_new : v_new);
-    if (takes(LOADS_KEYS)) load_keys(iter + 1);
-    if (takes(LOADS_INVERSE)) load_inverse(iter + 1);
+    gemm<KEY_SIZE, FORMAT>(products, OVERWRITE, k_major(shared.keys[iter & 1][wg]), k_major(k));
+    gemm<VALUE_SIZE>(d_q, OVERWRITE, k_major(shared.gradients[0]), mn_major<2>(&shared.state.boxes[0][wg]), state);
     semaphore().release(iter);
-    gemm_wait<0>(d_pairs, products);
+    gemm_wait<1>(d_pairs, products);
     finish_pairs(factors, d_pairs, products);
-
-    Accumulator<CHUNK> d_q, d_k, d_w;
-    if (OVERLAPS) shared.barriers.chained.wait(iter);
     gemm<VALUE_SIZE>(d_k, OVERWRITE, k_major(shared.gradients[1]), mn_major<2>(&shared.state.boxes[0][wg]),
                      d_values * state);
     gemm<VALUE_SIZE>(d_w, OVERWRITE, k_major(shared.values), mn_major<2>(&shared.d_state.boxes[0][wg]),
                      v_new * d_state);
-    gemm_wait<0>(d_k, d_w);
+
     float reading[2] = {}, writing[2] = {};
-    const float k_in[2] = {-factors.k_in[own_row(0)], -factors.k_in[own_row(1)]};
-    const float k_out[2] = {factors.k_out[own_row(0)], factors.k_out[own_row(1)]};
-    each_pair(k[wg], [&](int pair, Pair own_k) {
-      const Pair recalled = d_k[pair] * k_in[pair % 2];
-      add_dot(reading[pair % 2], recalled, own_k);
-      add_dot(writing[pair % 2], d_w[pair], own_k);
-      d_k.set(pair, recalled + d_w[pair] * k_out[pair % 2]);
-    });
-    d_k.pin_all();
-    gemm<VALUE_SIZE>(d_q, OVERWRITE, k_major(shared.gradients[0]), mn_major<2>(&shared.state.boxes[0][wg]), state);
-    store_row_sums(shared.sums.writing[wg], writing);
-    gemm_wait<0>(d_q);
-    publish(KEYS_BARRIER);
-    if (takes(LOADS_VALUES)) {
-      load_values(iter + 1);
-      if (OVERLAPS) shared.barriers.states_used.arrive(iter);
+    const auto own_q = load<false, FORMAT>(q[wg]);
+    gemm_wait<2>(d_q);
+    UNROLL for (int pair = 0; pair < 16; ++pair) {
+      d_q.set(pair, d_q[pair] * factors.q_in[own_row(pair % 2)]);
+      add_dot(reading[pair % 2], d_q[pair], own_q[pair]);
     }
+    gemm_wait<0>(d_k, d_w);
+    publish();
+    if (leads_warp(LOADS_VALUES)) load_values(iter + 1);
 
     const Scale d_pair_scales[2] = {scale_at(&shared.operand_scales.d_pairs[0]),
                                     scale_at(&shared.operand_scales.d_pairs[1])};
+    gemm<CHUNK>(d_q, ADD, k_major(&shared.d_pairs[0]), mn_major(&k[wg]), d_pair_scales[0]);
+    const auto own_k = load<false, FORMAT>(k[wg]);
+    UNROLL for (int pair = 0; pair < 16; ++pair) {
+      const Pair recalled = d_k[pair] * -factors.k_in[own_row(pair % 2)];
+      add_dot(reading[pair % 2], recalled, own_k[pair]);
+      add_dot(writing[pair % 2], d_w[pair], own_k[pair]);
+      d_k.set(pair, recalled + d_w[pair] * factors.k_out[own_row(pair % 2)]);
+    }
     if constexpr (!SCALED) {
       d_k.pin_all();
       wgmma_fence();
@@ -397,31 +305,25 @@ struct KeyGradients : Role {
     add_term(d_k, k_major(&shared.d_pairs[1]), k[wg], d_pair_scales[1]);
     add_term(d_k, mn_major(&shared.d_pairs[1]), k[wg], d_pair_scales[1]);
     if constexpr (!SCALED) wgmma_commit();
-    const float q_in[2] = {factors.q_in[own_row(0)], factors.q_in[own_row(1)]};
-    each_pair(q[wg], [&](int pair, Pair own_q) {
-      d_q.set(pair, d_q[pair] * q_in[pair % 2]);
-      add_dot(reading[pair % 2], d_q[pair], own_q);
-    });
-    gemm<CHUNK>(d_q, ADD, k_major(&shared.d_pairs[0]), mn_major(&k[wg]), d_pair_scales[0]);
     store_row_sums(shared.sums.reading[wg], reading);
+    store_row_sums(shared.sums.writing[wg], writing);
     semaphore().acquire(iter);
-    gemm_wait<1>(d_k);
-    sum_radial(shared.sums.k_radial[wg], d_k, k[wg]);
-    gemm_wait<0>(d_q);
-    sum_radial(shared.sums.q_radial[wg], d_q, q[wg]);
-    if (OVERLAPS) shared.barriers.keys_used.wait(iter);
-    sync_block(KEYS_BARRIER);
+    gemm_wait<1>(d_q);
+    sum_radial(shared.sums.q_radial[wg], d_q, own_q);
+    gemm_wait<0>(d_k);
+    sum_radial(shared.sums.k_radial[wg], d_k, own_k);
+    sync_block();
 
-    stage_gradient(args.state_pass, q[wg], d_q, shared.sums.q_radial, factors.q_norm, args.state_pass.scale, rows);
-    stage_gradient(args.state_pass, k[wg], d_k, shared.sums.k_radial, factors.k_norm, 1, rows);
+    stage_gradient(args.state_pass, q[wg], d_q, own_q, shared.sums.q_radial, factors.q_norm, args.state_pass.scale,
+                   rows);
+    stage_gradient(args.state_pass, k[wg], d_k, own_k, shared.sums.k_radial, factors.k_norm, 1, rows);
     fence_async_proxy();
     sync_warpgroup();
     semaphore().store(args.d_q, work.keys(chunk), q[wg], rows);
     semaphore().store(args.d_k, work.keys(chunk), k[wg], rows);
     if (leads_warpgroup()) tma_store_commit();
-    if (warp_uniform(thread_in_role() / CHUNK) == STORES_TOKEN_SUMS / 2)
-      store_token_gradients(shared.sums, shared.decay_sums[iter & 1], factors,
-                            args.token_sums[work.slice_entry(chunk)]);
+    if (warp_uniform(thread_index() / CHUNK) == STORES_TOKEN_SUMS / 2)
+      store_token_gradients(shared.sums, factors, args.token_sums[work.slice_entry(chunk)]);
   }
 
   // Without scales, a sum's terms are one group of products.
@@ -433,41 +335,36 @@ struct KeyGradients : Role {
       gemm_append<CHUNK>(sum, ADD, d_pairs, mn_major(&x));
   }
 
-  DEVICE void finish() const {
-    semaphore().release(work.chunks);
+  DEVICE void run() {
+    if (thread_index() == 0) {
+      load_keys(0);
+      load_inverse(0);
+      load_values(0);
+    }
+    d_state = first_state(args.state_pass.params, shared.scheduler, wg);
+    if (work.chunks > 0) clear_tails();
+    for (int iter = 0; iter < work.chunks; ++iter) {
+      // Found anew, or the descriptors that depend on it would be kept, and crowd the uniform registers.
+      if (!SCALED && !PLAIN) wg = warpgroup();
+      state_gradient(iter);
+      if constexpr (!TRANSITIONS)
+        key_gradients(iter);
+      else if (leads_warp(LOADS_VALUES))
+        load_values(iter + 1);
+    }
+    store_last_state(args.state_pass.params, shared.scheduler, wg, d_state);
+    if (!TRANSITIONS) semaphore().release(work.chunks);
     if (leads_warpgroup()) tma_store_wait<0>();
   }
 };
 
-// Takes some roles through the CTA's work tiles.
-template <class... Roles>
-DEVICE void run(const Arguments& args, Shared& shared) {
-  const auto take_work_tile = [&](auto... roles) {
-    const int chunks = warp_uniform(shared.scheduler.work_tile.chunks);
-    for (int iter = 0; iter < chunks; ++iter) {
-      // Found anew, or the descriptors that depend on it would be kept, and crowd the uniform registers.
-      if (OVERLAPS) ((roles.wg = warpgroup() & 1), ...);
-      (roles.take_chunk(iter), ...);
-    }
-    (roles.finish(), ...);
-  };
-  do {  // in any other form of this loop, the compiler no longer knows what a warp's threads agree on
-    take_work_tile(Roles(args, shared)...);
-  } while (next_work_tile<THREADS, /*REVERSED=*/true>(args.state_pass, shared, false));
-}
-
-KERNEL(seqmix_delta_head_backward, THREADS, Shared, Arguments) {
+KERNEL(seqmix_delta_head_backward, 2 * WARPGROUP, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
-  if (!next_work_tile<THREADS, /*REVERSED=*/true>(args.state_pass, shared, true)) return;
-  if constexpr (TRANSITIONS) {
-    run<Chain>(args, shared);
-  } else if constexpr (!OVERLAPS) {
-    run<Chain, KeyGradients>(args, shared);
-  } else if (warpgroup() < 2) {
-    setmaxnreg_inc<CHAIN_REGISTERS>();
-    run<Chain>(args, shared);
-  } else {
-    setmaxnreg_dec<KEY_REGISTERS>();
-    run<KeyGradients>(args, shared);
-  }
+  const auto next = [&](bool is_first) {
+    return next_work_tile<2 * WARPGROUP, /*REVERSED=*/true>(args.state_pass, shared, is_first);
+  };
+  if (!next(true)) return;
+  do {  // in any other form of this loop, the compiler no longer knows what a warp's threads agree on
+    Mainloop{args, UniformWorkTile(args.state_pass.params, shared.scheduler.work_tile), shared, warpgroup()}.run();
+  } while (next(false));
 }

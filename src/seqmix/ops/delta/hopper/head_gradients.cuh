@@ -14,55 +14,39 @@ struct Sums {
   float own[2][CHUNK];                                   // dP P without beta, or dV . E, on the diagonal
   float reading[2][CHUNK], writing[2][CHUNK];            // q . dQ + k . dK through S, and k . (E D^T)
   float q_radial[2][CHUNK], k_radial[2][CHUNK];          // q . dQ and k . dK
-};
-// Of D S.
-struct DecaySums {
-  float warps[STATE_WARPS];
+  float decay[2][4];                                     // of D S
 };
 
-// Visits this thread's pairs of a box. It loads a few at a time, as registers are short.
-template <class Visit>
-DEVICE void each_pair(const Box& box, Visit visit) {
-  UNROLL for (int k_step = 0; k_step < 4; ++k_step) {
-    Fragments<FORMAT, 16> x;
-    ldmatrix<false>(x.x, matrix_row<false>(&box, k_step));
-    UNROLL for (int pair = 0; pair < 4; ++pair)
-      visit(4 * k_step + pair, x[pair]);
-  }
-}
-
-DEVICE void sum_radial(float* sums, const Accumulator<64>& gradient, const Box& x) {
+DEVICE void sum_radial(float* sums, const Accumulator<64>& gradient, const Fragments<FORMAT, 64>& x) {
   float rows[2] = {};
-  each_pair(x, [&](int pair, Pair own) { add_dot(rows[pair % 2], gradient[pair], own); });
+  UNROLL for (int pair = 0; pair < 16; ++pair)
+    add_dot(rows[pair % 2], gradient[pair], x[pair]);
   store_row_sums(sums, rows);
 }
 
-// Replaces q or k by its gradient, less the part that would only change the row's norm, with zeros past the end.
+// Removes the part of a gradient that would only change the row's norm, and zeroes the rows past the end.
 DEVICE void stage_gradient(const StatePass& state_pass, Box& box, const Accumulator<64>& gradient,
-                           const float (&radial)[2][CHUNK], const float* norms, float scale, int rows) {
+                           const Fragments<FORMAT, 64>& x, const float (&radial)[2][CHUNK], const float* norms,
+                           float scale, int rows) {
   constexpr u32 MINUS_ZEROS = 0x80008000;  // adding them changes no bit
   float along_x[2];
   UNROLL for (int i = 0; i < 2; ++i) {
     const float norm = scale == 0 || !state_pass.normalize ? 0 : norms[own_row(i)] * fast_rcp(scale);
     along_x[i] = (radial[0][own_row(i)] + radial[1][own_row(i)]) * norm * norm;
   }
-  const auto x = load<false, FORMAT>(box);
   auto result = fragments<FORMAT, 64>([&](int pair) { return gradient[pair] - x[pair] * along_x[pair % 2]; });
-  if (rows < CHUNK) {
-    UNROLL for (int pair = 0; pair < 16; ++pair)
-      result.x[pair] = own_row(pair % 2) < rows ? result.x[pair] : MINUS_ZEROS;
-  }
+  UNROLL for (int pair = 0; pair < 16; ++pair)
+    result.x[pair] = own_row(pair % 2) < rows ? result.x[pair] : MINUS_ZEROS;
   store(&box, result);
 }
 
-DEVICE void store_token_gradients(const Sums& sums, const DecaySums& decay_sums, const Factors& factors,
-                                  TokenGradients& tokens) {
+DEVICE void store_token_gradients(const Sums& sums, const Factors& factors, TokenGradients& tokens) {
   const int token = thread_index() % CHUNK;
   const auto both = [&](const float (&halves)[2][CHUNK]) { return halves[0][token] + halves[1][token]; };
   float columns = 0, by_decay = 0;
   UNROLL for (int i = 0; i < 8; ++i) {
     columns += sums.pair_columns[i / 4][i % 4][token];
-    by_decay += decay_sums.warps[i];
+    by_decay += sums.decay[i / 4][i % 4];
   }
   const float beta = factors.beta[token];
   const float until_end = fast_exp2(factors.log_decay[CHUNK - 1] - factors.log_decay[token]);

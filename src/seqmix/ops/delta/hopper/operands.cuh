@@ -12,10 +12,10 @@ static_assert(KEY_SIZE == VALUE_SIZE, "a transition's F replaces a state, and th
 
 // For the two warpgroups that hold the state.
 constexpr int STATE_WARPS = 8;
-DEVICE void sync_block(int barrier = BLOCK_BARRIER) { named_barrier_sync(barrier, 2 * WARPGROUP); }
-DEVICE void publish(int barrier = BLOCK_BARRIER) {
+DEVICE void sync_block() { named_barrier_sync(BLOCK_BARRIER, 2 * WARPGROUP); }
+DEVICE void publish() {
   fence_async_proxy();
-  sync_block(barrier);
+  sync_block();
 }
 
 constexpr bool SCALED = FORMAT == FP16;

@@ -84,7 +84,8 @@ class StatePasses:
         # Among several packed sequences, few may be long enough to be split.
         packed = self.p.cu_seqlens is not None
         is_split = self.scheduler.segment_tokens is not None and not (packed and self.chunks.sequences > 1)
-        if self.by_channel or self.p.v.dtype != torch.bfloat16 or not (is_split and config.PREP):
+        pays = is_split and self.p.v.shape[2] >= config.PREPARED_GROUP * self.p.q.shape[2]
+        if self.by_channel or self.p.v.dtype != torch.bfloat16 or not pays:
             return None
         shape = self.chunks.entries, config.CHUNK, config.CHUNK
         self.scratch.setdefault("inverses", self.plan.new("inverses", shape, torch.float16))

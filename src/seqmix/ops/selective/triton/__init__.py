@@ -105,12 +105,13 @@ def _split(plan: Plan, p: Problem | Step, cfg: Config, inputs: Arguments) -> tup
         return p.count, {"segment": None, "transitions": None}
     segments, blocks = sequences.tile_ids(p.x.shape[0], p.x.shape[1], p.cu_seqlens, segment), config.blocks(p, cfg)
     split = {"segment": segment, "transitions": plan.new("transitions", (segments, blocks, 2, cfg.rows, cfg.channels))}
-    plan.launch(find_transitions, segments * blocks, cfg, **inputs, **split)
+    plan.launch(find_transitions, segments * blocks, config.with_all_registers(plan.gpu, cfg), **inputs, **split)
     return segments, split
 
 
 def _scan(plan: Plan, p: Problem | Step, inputs: Arguments, results: Arguments) -> None:
-    segments, split = _split(plan, p, cfg := config.choose(p), inputs)
+    cfg = config.with_all_registers(plan.gpu, config.choose(p))
+    segments, split = _split(plan, p, cfg, inputs)
     initial, step = (p.initial_state, None) if isinstance(p, Problem) else (p.pool.state, p)
     start = {"initial": initial} | pool_arguments(plan, step)
     plan.launch(scan_forward, segments * config.blocks(p, cfg), cfg, **inputs, **split, **start, **results)

@@ -1,6 +1,6 @@
 """The selective scan's tiles, and whether time is split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from seqmix.ops.selective.problem import Problem, Step
 from seqmix.runtime.hardware import Gpu
@@ -20,6 +20,7 @@ class Config:
     softplus: bool
     reverse: bool = False  # for the transitions: those of the state's gradient
     deterministic: bool = False
+    registers: int | None = None
     warps: int = 1
     stages: int = 1
 
@@ -29,6 +30,11 @@ def choose(p: Problem | Step, gradients: bool = False) -> Config:
     rows, tokens = power_of_two(int(p.A.shape[1])), 4 if gradients else 8
     channels = min(_WARP_ELEMENTS // rows, 32)
     return Config(rows, channels, tokens, p.dt_softplus)
+
+
+def with_all_registers(gpu: Gpu, cfg: Config) -> Config:
+    """Otherwise NVIDIA's assembler spares some by loading B and C just before their use, and the one warp waits."""
+    return replace(cfg, registers=255) if gpu.vendor == "cuda" else cfg
 
 
 def blocks(p: Problem | Step, cfg: Config) -> int:
