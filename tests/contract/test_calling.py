@@ -153,7 +153,7 @@ def green_context(processors):
 def test_a_green_context(target, operator, entered):
     """Kernels that wait for one another must also finish on a few of the GPU's processors."""
     attends = operator in ("attention", "sparse")
-    heads = {} if operator in ("scan", "conv") else dict(heads=(32, 8) if attends else (8, 32))
+    heads = {} if operator in ("scan", "selective", "conv") else dict(heads=(32, 8) if attends else (8, 32))
     case = sample(operator, target, 1024, 5, **heads)
     leaves = {name: x.requires_grad_() for name, x in case.floats.items()}
     d_out = torch.randn_like(out[0] if isinstance(out := case(), tuple) else out)
