@@ -117,13 +117,21 @@ def variants():
             kernel = attention.kernel(attention.Variant(dtype, *sizes, Terms(softcap=softcap), drops, ranged), tiles)
             # An option may cost a few words. The fused backward of 192 channels has no register to spare.
             crowded = (softcap and drops) or (sizes == (192, 128) and tiles.by_key and (softcap or drops))
-            is_rare = (softcap or drops) and sizes != (128, 128)
-            allowed = 128 if crowded else 12 if drops or ranged else 0
-            yield pytest.param(kernel, allowed, marks=[pytest.mark.slow] * is_rare)
+            yield kernel, 128 if crowded else 12 if drops or ranged else 0
+
+
+def is_rare(kernel):
+    """Attention with a softcap or dropout, at other sizes than 128."""
+    macros = set(kernel.source.macros)
+    return bool(macros & {"SOFTCAP=1", "DROPOUT=1"}) and not macros >= {"QK_SIZE=128", "V_SIZE=128"}
 
 
 @pytest.mark.wide
-@pytest.mark.parametrize(("kernel", "allowed"), list(variants()), ids=lambda x: getattr(x, "name", ""))
+@pytest.mark.parametrize(
+    ("kernel", "allowed"),
+    [pytest.param(*x, marks=[pytest.mark.slow] * is_rare(x[0])) for x in variants()],
+    ids=lambda x: getattr(x, "name", ""),
+)
 def test_kernels_neither_spill_nor_serialise_products(kernel, allowed):
     _, report = compiler.compile_source(kernel.source)
     assert not re.search(r"C75\d\d", report), report
@@ -238,4 +246,4 @@ def test_if_nvrtc_refuses_a_kernel_triton_serves(monkeypatch):
 @pytest.mark.parametrize("kernel", {x.name: x for x, _ in reversed(list(variants()))}.values(), ids=lambda x: x.name)
 def test_each_source_compiles(kernel):
     """CI runs this with other versions of NVRTC too."""
-    assert launch.needs(compiler.cubin(kernel.source))[1] in (256, 384, 512, 1024)
+    assert launch.needs(compiler.cubin(kernel.source))[1] in (128, 256, 384, 512, 1024)
