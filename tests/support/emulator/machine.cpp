@@ -49,7 +49,7 @@ struct Map {
 };
 
 constexpr u32 SHARED_BYTES = 227 * 1024, LINE = 16, PAGE = 1024;
-constexpr u32 SLEEPS = 16;          // one wait in so many
+constexpr u32 SLEEPS = 16;         // one wait in so many
 constexpr u32 ANY_WARP = 1 << 31;  // for what cp.async wrote, which its reader fences
 struct Cta {
   alignas(1024) char shared[SHARED_BYTES];
