@@ -46,8 +46,7 @@ def chunk_scan(
     if (real := more.get(REAL)) is not None:  # with a dt of zero, padding neither decays the state nor writes to it
         dt = mamba_dt(dt.to(wide(dt)), dt_bias, dt_softplus, dt_limit) * real[..., None]
         dt_bias, dt_softplus, dt_limit = None, False, (-math.inf, math.inf)
-    if hidden_states.dtype == torch.float16:  # stock returns float32, which may pass this range until it is gated
-        hidden_states = hidden_states.float()
+    hidden_states = _in_range(hidden_states)
     options: dict[str, Any] = {"D": D, "z": z, "dt_bias": dt_bias, "initial_states": initial_states}
     options |= {"dt_softplus": dt_softplus, "dt_limit": dt_limit, "return_final_states": return_final_states}
     if not fits_heads(B, hidden_states):
@@ -63,8 +62,13 @@ def chunk_scan(
     return mamba_ssm.mamba_chunk_scan_combined(hidden_states, dt, A, B, C, chunk_size, **options, seq_idx=numbers)
 
 
+def _in_range(x: Tensor) -> Tensor:
+    """Stock returns float32, which may pass float16's range until it is gated."""
+    return x.float() if x.dtype == torch.float16 else x
+
+
 def _tokens(x: Tensor, dt: Tensor, B: Tensor, C: Tensor) -> dict[str, Any]:
-    x = x.float() if x.dtype == torch.float16 else x
+    x = _in_range(x)
     return {"q": C.to(x.dtype), "k": B.to(x.dtype), "v": x, "beta": dt}
 
 

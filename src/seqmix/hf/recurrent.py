@@ -95,8 +95,8 @@ def delta_rule_step(
     initial_state: Tensor | None = None, output_final_state: bool = False, use_qk_l2norm_in_kernel: bool = False,
     **more: Any,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-    is_deferred = states.is_exact() or initial_state is None or initial_state.shape[1:] != _state_shape(query, value)
-    if initial_state is None or is_deferred or torch.is_grad_enabled() or not fits_heads(query, value):
+    can_step = not (torch.is_grad_enabled() or states.is_exact()) and fits_heads(query, value)
+    if initial_state is None or initial_state.shape[1:] != _state_shape(query, value) or not can_step:
         return delta_rule(
             stock, query, key, value, g, beta, 64, initial_state, output_final_state, use_qk_l2norm_in_kernel
         )

@@ -46,10 +46,10 @@ def around(exact: bool, usual: Function | None, stock: Function, module: Any, /,
     layers = [layer for layer in padding.cache_layers(more, module) if hasattr(layer, "has_previous_state")]
     can_step = not torch.is_grad_enabled() and packing_of(more) is None
     for layer in layers:  # before the convolution writes its part
-        if not any(layer.has_previous_state.values()):
+        if not (is_filled := any(layer.has_previous_state.values())):
             layer.seqmix_is_deferred = can_step
         is_deferred = getattr(layer, "seqmix_is_deferred", False)
-        if (is_deferred and not can_step) or (exact and not is_deferred and any(layer.has_previous_state.values())):
+        if (is_deferred and not can_step) or (exact and is_filled and not is_deferred):
             raise ValueError(_NEEDS)
     if usual is not None and not exact and not (layers and can_step):
         return usual(stock, module, *args, **more)

@@ -18,7 +18,6 @@ from seqmix.runtime import checks, private, sequences
 Layout = dict[str, Any]  # the operators' keywords for where the sequences lie
 _MOST_STEPPED = 8
 _PLACES = "slots", "token_slots", "cu_seqlens", "initial_slots", "snapshot_counts", "snapshot_slots", "accepted"
-_DETERMINISTIC = "attention", "delta_rule", "linear_attention", "selective_scan", "scan"
 
 
 class Batch(NamedTuple):
@@ -150,7 +149,7 @@ def carried(name: str, cache: Cache | None, key: str, layout: Layout, *args: Any
     """Call an operator: across ranks if given a group, and going on from `cache[key]` if there is a cache."""
     operator = getattr(distributed if "group" in layout else seqmix, name)
     exact = "deterministic" in layout
-    if exact and name not in _DETERMINISTIC:  # which always is
+    if name == "causal_conv":  # which is always deterministic
         layout = without_promise(layout)
     if cache is None:
         return operator(*args, **layout, **options)
