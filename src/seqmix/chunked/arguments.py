@@ -12,9 +12,11 @@ from seqmix.runtime.slots import StatePool
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int]:
     """Returns the shape of what has one number for each token and value head."""
-    (batch, length, key_heads, _), (_, _, heads, value_size) = q.shape, v.shape
-    checks.check_shape("k", k, "like q", q.shape)
-    checks.check_shape("v", v, "[batch, time, value heads, V]", (batch, length, heads, value_size))
+    batch, length, key_heads, _ = shape = q.shape
+    value_batch, values, heads, value_size = v.shape
+    if k.shape != shape or value_batch != batch or values != length:
+        checks.check_shape("k", k, "like q", shape)
+        checks.check_shape("v", v, "[batch, time, value heads, V]", (batch, length, heads, value_size))
     if heads % key_heads != 0:
         raise ValueError(f"v must have a multiple of the {key_heads} heads of q and k, got {heads}")
     return batch, length, heads

@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 import torch
 
+from seqmix.runtime import private
 from seqmix.runtime.hopper import compiler
 from seqmix.runtime.protocols import Problem
 
 NAMES = ("hopper", "triton", "eager")
 DIRECTIONS = ("forward", "backward")
 _warned: set[tuple[str, str]] = set()
+_may_be_forced = private.may_be_set("SEQMIX_BACKEND")
 
 
 class Route(NamedTuple):
@@ -28,7 +30,7 @@ class Route(NamedTuple):
 
 def requested(backend: str | None) -> str:
     """The back end that the argument or SEQMIX_BACKEND forces, or "" for the first that serves."""
-    name = backend or os.environ.get("SEQMIX_BACKEND") or ""
+    name = backend or (_may_be_forced() and os.environ.get("SEQMIX_BACKEND")) or ""
     if name and name not in NAMES:
         raise ValueError(f"{'backend' if backend else 'SEQMIX_BACKEND'} must be one of {NAMES}, got {name!r}")
     return name

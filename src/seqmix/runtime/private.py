@@ -1,9 +1,10 @@
-"""Every private API of PyTorch and Triton that seqmix leans on. tests/test_api.py fails on one that is used elsewhere.
+"""Every private API of Python, PyTorch and Triton that seqmix uses. tests/test_api.py fails on one that is elsewhere.
 
 Those that only save time have the public route beside them, which serves if a release drops them.
 """
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager
@@ -27,6 +28,15 @@ current_device: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.cu
 raw_stream: Callable[[int], int] = getattr(
     _C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+
+
+def may_be_set(variable: str) -> Callable[[], bool]:
+    """A quick test for an environment variable. `os.environ` takes a microsecond to find that one is not set."""
+    encoded = getattr(os.environ, "_data", None)
+    if encoded is None:
+        return lambda: True
+    key = os.environ.encodekey(variable)
+    return lambda: torch.compiler.is_compiling() or key in encoded
 
 
 @functools.cache

@@ -14,6 +14,8 @@ from seqmix.ops.attention.problem import MAX_KEY_SIZE, MAX_VALUE_SIZE, Problem
 from seqmix.runtime import backends, checks, private, sequences
 from seqmix.softmax.scores import Scores
 
+_PLAIN_SCORES = Scores()
+
 
 def attention(
     q: Tensor,
@@ -70,18 +72,18 @@ def attention(
         The output [batch, queries, H, DV]; or a tuple of it and whichever of lse, weights and kept were asked for.
     """
     q, k, v = checked_qkv(q, k, v)
-    mask = NO_MASK  # building a group costs the host half a microsecond
+    mask, scores = NO_MASK, _PLAIN_SCORES  # building a group costs the host half a microsecond
     if key_ranges is not None or key_mask is not None or block_mask is not None:
         mask = Mask(key_ranges=key_ranges, key_mask=key_mask)
         mask.check(q, k)
     cu_seqlens_k = checks.checked_packing(q, k, cu_seqlens, cu_seqlens_k)
-    count = sequences.count(q.shape[0], cu_seqlens)
-    scores = Scores(scale=scale, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks)
-    scores.check(q, count)
+    if scale is not None or softcap is not None or alibi_slopes is not None or sinks is not None:
+        scores = Scores(scale=scale, softcap=softcap, alibi_slopes=alibi_slopes, sinks=sinks)
+        scores.check(q, sequences.count(q.shape[0], cu_seqlens))
     dropout, stream = dropout if isinstance(dropout, Stream) else (dropout, 0)
     dropout = checked_dropout(dropout)
     if block_mask is not None:
-        mask.set_blocks(block_mask, q, k.shape[1], count, cu_seqlens is not None)
+        mask.set_blocks(block_mask, q, k.shape[1], sequences.count(q.shape[0], cu_seqlens), cu_seqlens is not None)
     problem = Problem(
         q=q, k=k, v=v, scores=scores, window=Window.checked(window, causal), mask=mask, cu_seqlens=cu_seqlens,
         cu_seqlens_k=cu_seqlens_k, deterministic=checks.deterministic(deterministic),
@@ -99,12 +101,10 @@ def checked_qkv(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor
     q, k, v = checks.checked_qkv(q, k, v, MAX_KEY_SIZE, MAX_VALUE_SIZE)
     if k is not given_k and not torch.compiler.is_compiling() and private.is_first_channels(given_v, given_k):
         v = k[..., : v.shape[3]]
-    (batch, _, heads, size), (key_batch, keys, key_heads, key_size), (*of_values, value_size) = (
-        q.shape,
-        k.shape,
-        v.shape,
-    )
-    if key_batch != batch or key_size != size or of_values != [batch, keys, key_heads]:
+    batch, _, heads, size = q.shape
+    key_batch, keys, key_heads, key_size = k.shape
+    value_batch, values, value_heads, value_size = v.shape
+    if key_batch != batch or key_size != size or value_batch != batch or values != keys or value_heads != key_heads:
         checks.check_shape("k", k, "[batch, keys, key heads, D]", (batch, keys, key_heads, size))
         checks.check_shape("v", v, "[batch, keys, key heads, DV]", (batch, keys, key_heads, value_size))
     if heads % key_heads != 0:
