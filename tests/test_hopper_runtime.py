@@ -21,6 +21,7 @@ from seqmix.ops.attention.hopper import latent, tiling
 from seqmix.ops.delta.hopper import kernels as delta
 from seqmix.ops.linear.hopper import kernels as linear
 from seqmix.ops.select import hopper as select
+from seqmix.ops.selective.hopper import kernels as selective
 from seqmix.ops.sparse.hopper import by_block, gathered, scattering
 from seqmix.ops.sparse.triton.by_block import inverting
 from seqmix.runtime import backends
@@ -110,6 +111,9 @@ def variants():
     yield from zip((linear.state_pass(False, "replay"), linear.gradients(2)), (0, 32))
     yield from ((linear.state_pass(backwards, "plain", 2), 0) for backwards in (False, True))
     yield from gathering_variants()
+    form = selective.Form(torch.bfloat16, in_runs=False)
+    fused = selective.Variant(form, form, form, form, False, gated=True, softplus=True, restarts=False)
+    yield from ((selective.kernel("forward", fused), 12), (selective.kernel("backward", fused), 48))
     forms = [*product(HOPPER_SIZES, FEATURES), *product(OTHER_SIZES, FEATURES[:1])]
     for sizes, (dtype, softcap, drops, ranged) in forms:
         forwards = [tiling.forward(*sizes, False, far, softcap, drops) for far in (False, True)]

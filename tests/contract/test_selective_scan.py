@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seqmix
-from seqmix.ops.selective import triton
-from seqmix.ops.selective.triton import config
+from seqmix.ops.selective.triton import config, passes
 from seqmix.verify import compare, steps
 from tests.support.targets import ALL, MAIN, ON_GPU, over
 
@@ -17,6 +16,7 @@ CALLS = {
     "time-last": dict(shape=(2, 80, 16), time_last=True, state=True, recompute=True),
     "groups": dict(shape=(1, 21, 66), size=1, groups=2, deterministic=True),
     "large-state": dict(shape=(1, 13, 6), size=200, groups=2, state=True),
+    "several-blocks": dict(shape=(1, 75, 262), size=11, groups=2, state=True, deterministic=True),
     "packed": dict(shape=(1, 90, 8), bounds=[2, 2, 67, 68, 88], state=True, time_last=True),
     "seq_idx": dict(shape=(2, 70, 8), restarts=[1, 8, 9, 64], state=True),
 }
@@ -28,14 +28,23 @@ def test_matches_the_definition(target, name):
     target.check(target.make.selective_scan(**CALLS[name]))
 
 
+@over(MAIN[1:])
+@pytest.mark.parametrize("time_last", [False, True])
+@pytest.mark.parametrize("wide", [("dt",), ("x", "z"), ("x", "dt", "z", "B", "C")], ids="-".join)
+def test_each_argument_has_a_dtype_of_its_own(target, wide, time_last):
+    case = target.make.selective_scan((2, 80, 5), state=True, time_last=time_last, backend=target.backend)
+    case = case.with_(**{name: case[name].float() for name in wide})
+    assert not compare.misses(compare.errors(case), torch.float32 if len(wide) == 5 else target.dtype)
+
+
 @pytest.fixture
 def split(monkeypatch):
     monkeypatch.setattr(config, "segment_length", lambda *call: config.CHUNK)
-    monkeypatch.setattr(triton, "_RESIDENT", 1)
-    monkeypatch.setattr(triton, "sym_min", lambda *sizes: 2)  # so that each program of the backward takes several
+    monkeypatch.setattr(passes, "_RESIDENT", 1)
+    monkeypatch.setattr(passes, "sym_min", lambda *sizes: 2)  # so that each program of the backward takes several
 
 
-@over([MAIN[1], ON_GPU[0]])
+@over(MAIN[1:])
 @pytest.mark.parametrize(
     "options",
     [dict(bounds=[3, 3, 140, 204, 205]), dict(restarts=[64, 150], time_last=True), dict(recompute=True, fused=False)],
@@ -46,7 +55,7 @@ def test_splitting_time(target, options, split):
     target.check(case.with_(A=case["A"] / 20))
 
 
-@over([MAIN[1], ON_GPU[0]])
+@over(MAIN[1:])
 def test_a_split_prefill(target, split):
     case = target.make.selective_scan((2, 150, 6), 4, state=True, backend=target.backend)
     assert not compare.misses(steps.errors(case.with_(A=case["A"] / 20)), target.dtype)

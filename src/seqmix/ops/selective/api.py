@@ -50,7 +50,7 @@ def selective_scan(
             changes. A row then has one initial and one final state.
         recompute: keep only the inputs for the backward, and not a state for every 64 tokens too.
         deterministic: make gradients repeat, and a sequence's results independent of its batch, bit for bit.
-        backend: "triton" or "eager", to force one.
+        backend: "hopper", "triton" or "eager", to force one.
 
     Returns:
         The output, with the shape and dtype of `x`; or (output, final state) with `return_state`.

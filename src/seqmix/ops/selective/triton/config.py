@@ -25,11 +25,10 @@ class Config:
     stages: int = 1
 
 
-def choose(p: Problem | Step, gradients: bool = False) -> Config:
-    """Up to N = 16, a thread holds one channel's whole state. The backward also holds a tile's states."""
-    rows, tokens = power_of_two(int(p.A.shape[1])), 4 if gradients else 8
-    channels = min(_WARP_ELEMENTS // rows, 32)
-    return Config(rows, channels, tokens, p.dt_softplus)
+def choose(p: Problem | Step, least_rows: int) -> Config:
+    """Up to N = 16, a thread holds one channel's whole state."""
+    rows = max(power_of_two(int(p.A.shape[1])), least_rows)
+    return Config(rows=rows, channels=min(_WARP_ELEMENTS // rows, 32), tokens=8, softplus=p.dt_softplus)
 
 
 def with_all_registers(gpu: Gpu, cfg: Config) -> Config:

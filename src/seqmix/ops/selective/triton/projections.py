@@ -8,11 +8,12 @@ import triton.language as tl
 
 from seqmix.ops.selective.problem import Problem, Step
 from seqmix.ops.selective.triton import config
+from seqmix.ops.selective.triton.config import Config
 from seqmix.ops.selective.triton.tiles import CHUNK
 from seqmix.runtime import sequences
 from seqmix.runtime.plans.buffers import Array, Arrays
 from seqmix.runtime.plans.plan import Plan
-from seqmix.runtime.triton.launch import Kernel, kernel, power_of_two
+from seqmix.runtime.triton.launch import Kernel, kernel
 from seqmix.runtime.triton.sequences import layout_arguments, locate, span
 
 _SIZES = "sequences", "total", "groups", "size"
@@ -70,23 +71,23 @@ def _unpack(
     tl.store(d_C + given, of_C, mask)
 
 
-def new_buffer(plan: Plan, p: Problem | Step, name: str, copies: int = 1) -> Array:
-    return plan.new(name, (copies, chunks(p), p.B.shape[2], config.CHUNK, 2, power_of_two(int(p.A.shape[1]))))
+def new_buffer(plan: Plan, p: Problem | Step, cfg: Config, name: str, copies: int = 1) -> Array:
+    return plan.new(name, (copies, chunks(p), p.B.shape[2], config.CHUNK, 2, cfg.rows))
 
 
-def pack(plan: Plan, p: Problem | Step, totals: Array | None = None) -> Array:
+def pack(plan: Plan, p: Problem | Step, cfg: Config, totals: Array | None = None) -> Array:
     """This also zeroes `totals`, a buffer for their gradients."""
-    packed = new_buffer(plan, p, "projections")
-    _launch(plan, _pack, p, B=p.B, C=p.C, packed=packed, totals=totals)
+    packed = new_buffer(plan, p, cfg, "projections")
+    _launch(plan, _pack, p, cfg, B=p.B, C=p.C, packed=packed, totals=totals)
     return packed
 
 
-def unpack(plan: Plan, p: Problem, totals: Array, found: Arrays) -> None:
+def unpack(plan: Plan, p: Problem, cfg: Config, totals: Array, found: Arrays) -> None:
     """The gradients, as the sum of the copies in `totals`."""
-    _launch(plan, _unpack, p, totals=totals, copies=totals.shape[0], d_B=found["B"], d_C=found["C"])
+    _launch(plan, _unpack, p, cfg, totals=totals, copies=totals.shape[0], d_B=found["B"], d_C=found["C"])
 
 
-def _launch(plan: Plan, function: Kernel, p: Problem | Step, **arguments: Any) -> None:
-    (batch, length, groups, size), rows = p.B.shape, power_of_two(int(p.A.shape[1]))
+def _launch(plan: Plan, function: Kernel, p: Problem | Step, cfg: Config, **arguments: Any) -> None:
+    batch, length, groups, size = p.B.shape
     layout = layout_arguments(batch, length, p.cu_seqlens)
-    plan.launch(function, chunks(p) * groups, _Config(rows), **arguments, **layout, groups=groups, size=size)
+    plan.launch(function, chunks(p) * groups, _Config(cfg.rows), **arguments, **layout, groups=groups, size=size)

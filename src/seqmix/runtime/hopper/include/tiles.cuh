@@ -3,8 +3,6 @@
 #include "arrays.cuh"
 #include "threads.cuh"
 
-constexpr float LOG2_E = 1.4426950408889634f;
-
 // ---- Shared memory
 
 // Rows of 64 elements of 16 bits. A row's eight vectors are permuted by XOR with the row's number: the 128-byte

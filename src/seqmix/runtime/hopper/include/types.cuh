@@ -6,6 +6,8 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
+constexpr float LOG2_E = 1.4426950408889634f;
+
 enum Format { BF16, FP16, FP32 };  // products take the first two
 
 struct alignas(8) Pair {
