@@ -106,6 +106,17 @@ def test_segments_that_forget_beside_ones_that_remember(target, state, monkeypat
 
 
 @over([target("hopper", "cpu", BF16), ON_GPU[1]])
+@pytest.mark.parametrize(("processors", "bounds"), [(2, None), (132, [3, 300])])
+def test_chunks_of_every_method_are_prepared_ahead_of_a_split(target, processors, bounds, monkeypatch):
+    monkeypatch.setattr(hardware, "describe", lambda device: hardware.H100._replace(processors=processors))
+    monkeypatch.setattr("seqmix.ops.delta.hopper.config.segment_length", lambda *sizes: 192)
+    case = target.make.delta_rule(1, 310, (2, 4), gate="channel", state=True, bounds=bounds)
+    g = case["log_decay"] / 16
+    g[:, 70:110, 1::2, 5], g[:, 200:250, 1:3, 70] = -3, -9
+    target.check(case.with_(log_decay=g))
+
+
+@over([target("hopper", "cpu", BF16), ON_GPU[1]])
 def test_one_block_takes_mild_and_strong_chunks_in_turn(target, monkeypatch):
     monkeypatch.setattr(hardware, "describe", lambda device: hardware.H100._replace(processors=1))
     case = target.make.delta_rule(1, 260, gate="channel", state=True, bounds=[0, 130, 130, 257])

@@ -36,6 +36,7 @@ extern "C" {
 float fminf(float, float) noexcept;
 float fmaxf(float, float) noexcept;
 float fabsf(float) noexcept;
+float fmaf(float, float, float) noexcept;
 float rintf(float) noexcept;
 }
 

@@ -1,6 +1,6 @@
 """The delta rule's Hopper back end.
 
-Each direction is one state pass, and KDA's backward adds a kernel over all chunks.
+Each direction is one state pass. KDA's backward adds a kernel over all chunks, as may a forward whose time is split.
 """
 
 from collections.abc import Sequence
@@ -68,7 +68,7 @@ def _by_head(passes: StatePasses, d_out: Array, d_final: Array | None, found: Ar
     plan, cta_group_size = passes.plan, passes.scheduler.cta_group_size
     shares = finishing.new_shares(plan, found, passes.scheduler.state_tiles // cta_group_size, passes.p.v.dtype)
     passes.state_pass(
-        "backward", d_final, found.get("initial_state"),
+        "head_backward", d_final, found.get("initial_state"),
         passes.scheduler.zeroed_semaphores(orders_sums=cta_group_size > 1), v=passes.v, d_out=d_out,
         d_q=shares["q"], d_k=shares["k"], d_v=found["v"], token_sums=sums["token_sums"],
     )  # fmt: skip
@@ -88,7 +88,7 @@ def _by_channel(passes: StatePasses, d_out: Array, d_final: Array | None, found:
     }
     semaphores = passes.scheduler.zeroed_semaphores(orders_sums=False)
     passes.state_pass(
-        "backward", d_final, found.get("initial_state"), semaphores, **both, d_v=found["v"], d_v_operand=operand
+        "channel_backward", d_final, found.get("initial_state"), semaphores, **both, d_v=found["v"], d_v_operand=operand
     )
     shares, blocks = (
         finishing.new_shares(plan, found, passes.chunks.heads, p.v.dtype),

@@ -1,146 +1,10 @@
-// KDA's forward pass in one kernel. Per chunk, with W = beta K, and <X, Y> and the decays as in docs/delta-rule.md:
-//
-//   the two state warpgroups, a chunk ahead     the decayed q and k     P = lower<Q, W>     L = strict_lower<K, W>
-//   the third warpgroup                         the norms               T = (I + L)^-1
-//   the two state warpgroups                    E = T (V - K S)         O = Q S + P E       S' = y S + W^T E
-//
-// Only the output leaves the chip, unless S, E, P and T are kept for the backward.
-#include "channel_pairs.cuh"
-#include "inverse.cuh"
+// KDA's forward pass in one kernel. Two warpgroups prepare a chunk, and then take the state through the one before,
+// while the third inverts. Only the output leaves the chip, unless S, E, P and T are kept for the backward.
+#include "channel_advance.cuh"
+#include "channel_preparing.cuh"
 
-// See kernels.py.
-struct Arguments {
-  FIELDS_OF_Arguments;
-};
-
-constexpr u32 STAGES = 2, FACTOR_STAGES = 3;
-
-using Budget = RegisterBudget<2, 104>;
-
-struct Barriers {
-  MBarriers<1> keys_loaded, gates_loaded, values_loaded[2], gates_read, paired;
-  MBarriers<1> measured;  // a chunk's norms are ready, and so is the inverse of the one before
-
-  DEVICE void init() {
-    keys_loaded.init(1);
-    gates_loaded.init(1);
-    for (auto& barriers : values_loaded) barriers.init(1);
-    gates_read.init(1);
-    paired.init(STATE_WARPS);
-    measured.init(1);
-  }
-};
-
-struct Shared {
-  Box keys[2][2], gates[2][2];  // [q, k][wg], and [wg]
-  Box operands[STAGES][3][2];   // S takes the place of the first two uses on its way out,
-  Box values[2];                // O that of V,
-  Box squares[STAGES][2];       // and E that of P and T
-  Box scratch;                  // -L, and then P and T on their way out
-  Decayed::ChunkScales scales[STAGES];
-  Factors factors[FACTOR_STAGES];
-  float own_scores[CHUNK];  // q . k of each token, which has no decay
-  Steepness steepness;
-  BlockSteps block_steps;
-  Barriers barriers;
-  StreamKScheduler scheduler;
-  AllRows<1> whole_scores;
-  AllRows<2> whole_state, whole_v_new;
-  float score_scales[STAGES];
-};
-
-struct Inverter {
-  const Arguments& args;
-  const UniformWorkTile work;
-  Shared& shared;
-
-  DEVICE void load_keys(int chunk) const {
-    if (chunk >= work.chunks) return;
-    const u32 mbarrier = shared.barriers.keys_loaded.expect_tx(chunk, (TRANSITIONS ? 2 : 4) * BOX_BYTES + GATE_BYTES);
-    args.k.load<2>(shared.keys[1], work.keys(chunk), mbarrier);
-    if (!TRANSITIONS) args.q.load<2>(shared.keys[0], work.queries(chunk), mbarrier);
-    bulk_load(address_of(&shared.factors[chunk % FACTOR_STAGES]), args.common.state_pass.factors + work.entry(chunk),
-              GATE_BYTES, mbarrier);
-  }
-
-  // Each buffer has room for one chunk, and is free only for a part of a step. So the loads that follow find theirs in
-  // L2.
-  DEVICE void prefetch(int chunk) const {
-    if (chunk > 0 && !work.from_identity) args.v.prefetch<2>(work.values(chunk - 1));
-    if (++chunk == work.chunks) return;
-    args.k.prefetch<2>(work.keys(chunk));
-    if (!TRANSITIONS) args.q.prefetch<2>(work.keys(chunk));
-  }
-  DEVICE void load_gates(int chunk) const {
-    if (chunk >= work.chunks) return;
-    const GateTile tile(args.common);
-    tile.fetch(args.gates, shared.gates, work.values(chunk),
-               shared.barriers.gates_loaded.expect_tx(chunk, tile.bytes()));
-  }
-
-  DEVICE void measure(int chunk) const {
-    Box *q = shared.keys[0], *k = shared.keys[1];
-    shared.barriers.keys_loaded.wait(chunk);
-    clear_key_tails(q, k, work.rows(chunk));
-    Accumulator<CHUNK> with_q, with_k;
-    Norms(args.common.state_pass, q, k, with_q, with_k).fill(shared.factors[chunk % FACTOR_STAGES]);
-    if constexpr (!TRANSITIONS) {
-      gemm_wait<0>(with_q);
-      const float own_score = diagonal(with_q);
-      if (leads_diagonal_row()) shared.own_scores[diagonal_row()] = own_score;
-    }
-    if (leads_warpgroup()) tma_store_wait<0>();
-    sync_warpgroup();
-    if (leads_warpgroup()) shared.barriers.measured.arrive(chunk);
-  }
-
-  DEVICE void keep(int chunk) const {
-    const StatePass& state_pass = args.common.state_pass;
-    join_squares(shared.scratch, shared.squares[chunk % STAGES][SCORES], shared.squares[chunk % STAGES][INVERSE]);
-    fence_async_proxy();
-    sync_warpgroup();
-    if (!leads_warpgroup()) return;
-    bulk_store(state_pass.inverses + work.entry(chunk), address_of(&shared.scratch), BOX_BYTES);
-    keep_factors(state_pass.factors[work.entry(chunk)], shared.factors[chunk % FACTOR_STAGES]);
-    tma_store_commit();
-  }
-
-  DEVICE void run() const {
-    if (leads_warpgroup()) {
-      load_gates(0);
-      load_keys(0);
-    }
-    for (int chunk = 0; chunk < work.chunks; ++chunk) {
-      measure(chunk);
-      if (leads_warpgroup()) {
-        shared.barriers.gates_read.wait(chunk);
-        load_gates(chunk + 1);
-        prefetch(chunk);
-      }
-      shared.barriers.paired.wait(chunk);
-      if (leads_warpgroup()) load_keys(chunk + 1);
-      sync_warp();
-      const auto kept = load_diagonal_block(shared.scratch);
-      Accumulator<16> negated;
-      negated.fill([&](int pair) { return kept[pair]; });
-      invert(shared.scratch, negated, shared.squares[chunk % STAGES][INVERSE]);
-      sync_warpgroup();
-      if (!TRANSITIONS && args.common.state_pass.states) keep(chunk);
-    }
-    if (leads_warpgroup()) shared.barriers.measured.arrive(work.chunks);
-  }
-};
-
-struct Mainloop {
-  const Arguments& args;
-  const UniformWorkTile work;
-  Shared& shared;
-  int wg;  // this warpgroup
+struct Mainloop : Preparer {
   State state;
-
-  DEVICE Decayed decayed_at(int chunk) const {
-    return {shared.operands[chunk % STAGES], shared.scales[chunk % STAGES]};
-  }
 
   // After this warpgroup's stores have been awaited.
   DEVICE void load_values(int chunk) const {
@@ -149,141 +13,14 @@ struct Mainloop {
                    shared.barriers.values_loaded[wg].expect_tx(chunk, BOX_BYTES));
   }
 
-  DEVICE void store_pairs(int chunk, Accumulator<CHUNK>& pairs) const {
-    const Factors& factors = shared.factors[chunk % FACTOR_STAGES];
-    const Decayed decayed = decayed_at(chunk);
-    const float scale = (decayed.scale(TRANSITIONS ? K_IN : wg) * decayed.scale(K_IN)).rows[0];
-    const Depth depth;
-    pairs.fill([&](int pair) {
-      const int row = own_row(pair % 2);
-      const float own = TRANSITIONS || wg ? 0 : shared.own_scores[row];
-      const float norm = wg ? -factors.k_norm[row] : factors.q_norm[row];
-      const auto entry = [&](int below, float x) { return below > 0 ? x * scale : below == 0 ? own : 0; };
-      return Pair{entry(depth[pair], pairs[pair].x), entry(depth[pair] - 1, pairs[pair].y)} *
-             at_columns(factors.writing, pair) * norm;
-    });
-    if (wg == 1) {
-      store(&shared.scratch, to_fragments<FP16>(pairs));
-    } else if constexpr (!TRANSITIONS) {
-      const auto scores = narrowed(shared.whole_scores, pairs);
-      store(&shared.squares[chunk % STAGES][SCORES], scores);
-      save_scale(&shared.score_scales[chunk % STAGES], scores.scale);
-      if (args.common.state_pass.states)
-        save_scale(&args.common.state_pass.operand_scales[work.entry(chunk)].scores, scores.scale);
-    }
-    fence_async_proxy();
-    sync_warp();
-    if (lane() == 0) shared.barriers.paired.arrive(chunk);
-  }
-
-  // All of a chunk that needs no state. Returns whether its decay is mild.
-  DEVICE bool prepare(int chunk) {
-    const Decayed decayed = decayed_at(chunk);
-    shared.barriers.gates_loaded.wait(chunk);
-    const Decays decays(args.common, work.head_of(chunk), shared.gates[wg], work.rows(chunk));
-    shared.steepness.vote(decays);
-    if (leads_warpgroup()) tma_store_wait<1>();  // the state that was in `decayed`
-    sync_block();
-    if (thread_index() == 0) shared.barriers.gates_read.arrive(chunk);
-    const Method method = shared.steepness.method();
-    const bool mild = method == AT_ONCE;
-    shared.barriers.keys_loaded.wait(chunk);
-    if (work.rows(chunk) < CHUNK) shared.barriers.measured.wait(chunk);  // and the tails are clear
-    decayed.find_scales<!TRANSITIONS>(shared.keys, wg);
-
-    Accumulator<CHUNK> pairs = {};
-    const Pairer pairer{decayed, shared.keys, wg};
-    if (method == BY_BLOCKS) pairer.by_blocks(pairs, decays, shared.block_steps);
-    if (method == BY_LEVELS) pairer.by_levels(pairs, decays);
-    decayed.write_all<!TRANSITIONS, !TRANSITIONS>(shared.keys, wg, decays, mild);
-    if (leads_warpgroup()) {
-      tma_store_wait<0>();
-      load_values(chunk - 1);
-    }
-    publish();
-    if (mild) pairer.find(pairs, K_OUT);
-    shared.barriers.measured.wait(chunk);
-    store_pairs(chunk, pairs);
-    return mild;
-  }
-
-  DEVICE void advance(int chunk, bool mild) {
-    const StatePass& state_pass = args.common.state_pass;
-    const bool keeps = !TRANSITIONS && !REPLAYS && state_pass.states;
-    const Decayed decayed = decayed_at(chunk);
-    const Factors& factors = shared.factors[chunk % FACTOR_STAGES];
-    Box& values = shared.values[wg];
+  DEVICE void take_chunk(int chunk, bool mild) {
     Box* squares = shared.squares[chunk % STAGES];
-    if (!TRANSITIONS) state_rows(state_pass.params, shared.scheduler, wg).store_snapshots(chunk * CHUNK, state);
-    if (mild) decayed.apply_decay(state, ENTERING);
-    auto entering = narrowed(shared.whole_state, state);
-    if (!mild) decayed.apply_decay(state, ENTERING);
-
-    Accumulator<CHUNK> v_new, out;  // both transposed, like the state
-    gemm(v_new, OVERWRITE, entering, k_major(decayed.boxes[K_IN]), entering.scale * decayed.scale(K_IN));
-    if constexpr (!TRANSITIONS) gemm(out, OVERWRITE, entering, k_major(decayed.boxes[Q_IN]));
-    const Scale of_out = entering.scale * decayed.scale(Q_IN);  // applied later, when more registers are free
-    if (!work.from_identity) {
-      shared.barriers.values_loaded[wg].wait(chunk);
-      if (work.rows(chunk) < CHUNK) {
-        clear_tail(values, work.rows(chunk));
-        sync_warpgroup();
-      }
-    }
-    if constexpr (TRANSITIONS)
-      gemm_wait<0>(v_new);
-    else
-      gemm_wait<0>(v_new, out);
-    if (keeps) {
-      sync_block();
-      store(decayed.boxes[wg], entering);
-      if (wg == 0) save_scale(&state_pass.operand_scales[work.entry(chunk)].state, entering.scale);
-      fence_async_proxy();
-      sync_warpgroup();
-      if (leads_warpgroup()) {
-        bulk_store(state_pass.states[work.entry(chunk)].boxes[wg], address_of(decayed.boxes[wg]), 2 * BOX_BYTES);
-        tma_store_commit();
-      }
-    }
-
-    Fragments<FORMAT, CHUNK> v = {};
-    if (!work.from_identity) v = load<true, FORMAT>(values);
-    v_new.fill([&](int pair) { return v[pair] - v_new[pair] * at_columns(factors.k_norm, pair); });
-    Solve solve;
-    solve.start(v_new, k_major(&squares[INVERSE]));
-    if constexpr (!TRANSITIONS)
-      out.fill([&](int pair) { return out[pair] * of_out.rows[pair % 2] * at_columns(factors.q_norm, pair); });
-    gemm_wait<0>(v_new);
-    solve.result(v_new);
-
-    Narrowed<FORMAT, CHUNK> read;
-    if constexpr (!TRANSITIONS) {
-      read = narrowed(shared.whole_v_new, v_new);
-      gemm(out, ADD, read, k_major(&squares[SCORES]), read.scale * scale_at(&shared.score_scales[chunk % STAGES]));
-    }
-    auto written =
-        narrowed<CHUNK>(EachRow{}, [&](int pair) { return v_new[pair] * at_columns(factors.writing, pair); });
-    gemm(state, ADD, written, mn_major(decayed.boxes[K_OUT]), written.scale * decayed.scale(K_OUT));
-    if constexpr (!TRANSITIONS) {
-      gemm_wait<1>(out);
-      store<true>(&values, to_fragments<FORMAT>(out));
-      if (keeps) {
-        sync_block();
-        store(&squares[wg], read);
-      }
-      if (keeps && wg == 0) save_scale(&state_pass.operand_scales[work.entry(chunk)].v_new, read.scale);
-      fence_async_proxy();
-      sync_warpgroup();
-    }
-    gemm_wait<0>(state);
-    if constexpr (!TRANSITIONS) {
-      work.store_output(args.out, chunk, wg, values);
-      if (leads_warpgroup()) {
-        if (keeps) bulk_store(args.common.v_new + 2 * work.entry(chunk) + wg, address_of(&squares[wg]), BOX_BYTES);
-        tma_store_commit();
-      }
-    }
-    if (mild) decayed.apply_decay(state, LEAVING);
+    const Stage stage = {
+        decayed_at(chunk), shared.factors[chunk % FACTOR_STAGES], squares,    &shared.score_scales[chunk % STAGES],
+        shared.values[wg], shared.operands[chunk % STAGES][wg],   squares[wg]};
+    advance(args, work, shared, stage, wg, chunk, mild, state, [&] {
+      if (!work.from_identity) shared.barriers.values_loaded[wg].wait(chunk);
+    });
   }
 
   DEVICE void replay_next_head(int chunk) {
@@ -302,7 +39,7 @@ struct Mainloop {
       if (!PLAIN) wg = warpgroup();  // found anew, or what depends on it would be kept, and spill
       bool next_mild = false;
       if (chunk + 1 < work.chunks) {
-        next_mild = prepare(chunk + 1);
+        next_mild = prepare(chunk + 1, [&] { load_values(chunk); });
       } else if (chunk >= 0) {
         sync_block();
         if (leads_warpgroup()) {
@@ -311,7 +48,7 @@ struct Mainloop {
         }
         shared.barriers.measured.wait(chunk + 1);
       }
-      if (chunk >= 0) advance(chunk, mild);
+      if (chunk >= 0) take_chunk(chunk, mild);
       mild = next_mild;
       if (REPLAYS && chunk >= 0) replay_next_head(chunk);
     }
@@ -334,7 +71,7 @@ KERNEL(seqmix_delta_channel_forward, Budget::THREADS, Shared, Arguments) {
   } else {
     Budget::become_consumer();
     do {
-      Mainloop{args, UniformWorkTile(args.common.state_pass.params, shared.scheduler.work_tile), shared, warpgroup()}
+      Mainloop{{args, UniformWorkTile(args.common.state_pass.params, shared.scheduler.work_tile), shared, warpgroup()}}
           .run();
       if (leads_warpgroup()) tma_store_wait<0>();
     } while (next(false));

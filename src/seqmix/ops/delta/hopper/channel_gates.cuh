@@ -42,10 +42,10 @@ struct ChannelPass {
 
 // The first of this thread's two channels. The second is 8 later.
 DEVICE int own_channel() { return 16 * warp_uniform(thread_index() / 32) + lane() / 4; }
-DEVICE float sigmoid(float x) { return fast_rcp(1 + fast_exp2(x * -LOG2_E)); }
 DEVICE Pair powers(Pair x) { return {fast_exp2(x.x), fast_exp2(x.y)}; }
 
-DEVICE float as_middle(float x) { return SCALED ? x : 2 * rintf(x / 2); }  // even, so that ties fall alike
+// The nearest even number, so that ties fall alike. Two additions cost less than one conversion.
+DEVICE float as_middle(float x) { return SCALED ? x : x + 0x1.8p24f - 0x1.8p24f; }
 
 // x - middle as a whole number and a fraction, of which the fraction depends on x alone.
 struct Exponent {
@@ -123,38 +123,41 @@ DEVICE void clear_after(int rows, Accumulator<CHUNK>& a) {
   if (rows < CHUNK) a.fill([&](int pair) { return up_to(rows - 1, pair, a[pair]); });
 }
 
-// A log decay in base 2, and the natural one's derivatives by the value given and by A_log.
+// A log decay in base 2 and its derivative by A_log, and the natural log decay's derivative by the value given.
 struct Gate {
-  float log_decay, by_raw, by_rate;
+  float log_decay, by_rate, by_raw;
 };
 
 template <Formula FORMULA>
 struct GateFormula {
-  static constexpr float SERIES_BELOW = 0.03f;  // 1 + e would round a smaller e away
-  float rate = 1, lower_bound, bias[2] = {};
+  float rate = 1, lower_bound, bias[2] = {};  // the bias is in base 2
 
   DEVICE GateFormula(const ChannelPass& common, int head) : lower_bound(common.gate.lower_bound) {
     if (FORMULA == GIVEN) return;
     const GateParameters& own = common.parameters[head];
     rate = fast_exp2(own.A_log * LOG2_E);
-    bias[0] = own.dt_bias[own_channel()];
-    bias[1] = own.dt_bias[own_channel() + 8];
+    bias[0] = own.dt_bias[own_channel()] * LOG2_E;
+    bias[1] = own.dt_bias[own_channel() + 8] * LOG2_E;
   }
   DEVICE Gate operator()(float raw, int i) const {
-    Gate gate = {raw, 1, 0};
-    raw += bias[i / 2 % 2];
+    const float x = FORMULA == GIVEN ? raw * LOG2_E : fmaf(raw, LOG2_E, bias[i / 2 % 2]);
+    Gate gate = {x, 0, 1};
     if (FORMULA == SOFTPLUS) {
-      const float e = fast_exp2(fabsf(raw) * -LOG2_E);
-      const float series = e * (1 - e * (1.f / 2 - e * (1.f / 3 - e / 4)));
-      const float g = -rate * (fmaxf(raw, 0) + (e < SERIES_BELOW ? series : fast_log2(1 + e) * (1 / LOG2_E)));
-      gate = {g, -rate * (raw < 0 ? e : 1) * fast_rcp(1 + e), g};
+      // A minimax polynomial gives log2(1 + e) / e to 8e-6.
+      constexpr float TERMS[] = {0.146032903f, -0.303036242f, 0.469174094f, -0.720426172f, 1.44268292f};
+      const float e = fast_exp2(-fabsf(x));
+      float ratio = -0.0344359033f;
+      UNROLL for (const float term : TERMS)
+        ratio = fmaf(ratio, e, term);
+      const float g = -rate * fmaf(ratio, e, fmaxf(x, 0));
+      gate = {g, g, (x < 0 ? e * -rate : -rate) * fast_rcp(1 + e)};
     } else if (FORMULA == BOUNDED) {
-      const float g = lower_bound * sigmoid(rate * raw);
-      const float by_raw = g * rate * sigmoid(-rate * raw);
-      gate = {g, by_raw, by_raw == 0 ? 0 : by_raw * raw};
+      const float g = lower_bound * fast_rcp(1 + fast_exp2(-rate * x));
+      const float by_raw = g * rate * fast_rcp(1 + fast_exp2(rate * x));
+      gate = {g * LOG2_E, by_raw == 0 ? 0 : by_raw * x, by_raw};
     }
-    gate.log_decay *= LOG2_E;
-    return gate.log_decay < FLOOR ? Gate{FLOOR, 0, 0} : gate;
+    const bool is_cut = gate.log_decay < FLOOR;
+    return {max_or_nan(gate.log_decay, FLOOR), is_cut ? 0 : gate.by_rate, is_cut ? 0 : gate.by_raw};
   }
 };
 template <class Use>
@@ -174,13 +177,14 @@ DEVICE void with_formula(const ChannelPass& common, int head, Use use) {
 // to all, and ends up with each row's total added.
 template <bool AFTER, bool INCLUSIVE>
 DEVICE void sum_over_time(Accumulator<CHUNK>& a, float (&carry)[2]) {
+  const float takes_next = bool(lane() & 1) != AFTER, takes_far = bool(lane() & 2) != AFTER;
   UNROLL for (int i = 0; i < a.PAIRS; ++i) {
     const int pair = AFTER ? a.PAIRS - 1 - i : i;
     const Pair x = AFTER ? Pair{a[pair].y, a[pair].x} : a[pair];
     const float own = x.x + x.y;
     const float next = shuffle_xor(own, 1);
     const float far = shuffle_xor(own + next, 2);
-    const float base = carry[pair % 2] + (bool(lane() & 2) != AFTER ? far : 0) + (bool(lane() & 1) != AFTER ? next : 0);
+    const float base = fmaf(takes_next, next, fmaf(takes_far, far, carry[pair % 2]));
     const Pair sums = INCLUSIVE ? Pair{base + x.x, base + own} : Pair{base, base + x.x};
     a.set(pair, AFTER ? Pair{sums.y, sums.x} : sums);
     carry[pair % 2] += own + next + far;
@@ -274,8 +278,10 @@ struct Blocks {
   DEVICE Pair from_middle(const Decays& decays, int pair, bool inverse = false) const {
     return mild_powers<CAUSAL>(decays.running[pair], middles[pair / 4][pair % 2], inverse);
   }
-  // The decay from a block's middle to the next one's.
-  DEVICE float step(int block, int lower) const { return fast_exp2(middles[block + 1][lower] - middles[block][lower]); }
+  // The decay from a block's middle to the next one's. Block -1 stands for the entering state.
+  DEVICE float step(int block, int lower) const {
+    return fast_exp2(middles[block + 1][lower] - (block < 0 ? 0 : middles[block][lower]));
+  }
 };
 
 // The `Method` that a chunk needs. Each warp votes, and after a `sync_block` all can read it.

@@ -70,6 +70,7 @@ struct Mainloop {
   Box (&keys)[2][2] = shared.keys;
   Accumulator<CHUNK> d_q, d_k, d_running;  // transposed. The last is N.
   Scale carried_scale;
+  bool has_small_beta;  // only then is K_D_W needed
 
   // ---- Loads, each by the first thread of its `Role`
 
@@ -173,7 +174,7 @@ struct Mainloop {
     });
     store(&shared.own[wg][CARRIED], carried);
     carried_scale = carried.scale;
-    sum_channels(K_D_W, OVERWRITE, [&](int pair) { return d_w[pair] * k[pair]; });
+    if (has_small_beta) sum_channels(K_D_W, OVERWRITE, [&](int pair) { return d_w[pair] * k[pair]; });
   }
 
   // Adds the share of the pairs in dP and dL, whose decay is later(i) earlier(j).
@@ -206,6 +207,7 @@ struct Mainloop {
       by.set(pair, by[pair] * earlier(pair));
       d_k.set(pair, d_k[pair] + by[pair] * at_columns(factors.writing, pair));
     }
+    if (!has_small_beta) return;
     const auto raw_k = load<true, FORMAT>(keys[1][wg]);
     sum_channels(K_D_W, ADD, [&](int pair) { return by[pair] * raw_k[pair]; });
   }
@@ -256,6 +258,8 @@ struct Mainloop {
         sums[1][i / 2 % 2] += d_running.x[i];
       }
       if (args.common.gate.formula != GIVEN) {
+        sums[0][0] *= 1 / LOG2_E;
+        sums[0][1] *= 1 / LOG2_E;
         UNROLL for (int i = 0; i < 2; ++i)
           store_row_sums(args.gate_sums + (2 * i64(chunk.entry) + i) * KEY_SIZE + 64 * wg, sums[i]);
       }
@@ -355,6 +359,7 @@ struct Mainloop {
     if (leads_diagonal_row()) shared.d_whole[64 * wg + diagonal_row()] = d_whole * whole_decay;
     sync_warp();
 
+    has_small_beta = any_lane(!(factors.beta[lane()] > CLEAR_BETA && factors.beta[32 + lane()] > CLEAR_BETA));
     through_states(factors, decays, mild, d_w);
     through_pairs(factors, decays, method);
     load_v_new(iter + 1);

@@ -12,6 +12,7 @@ struct Decayed {
     float decay[2][KEY_SIZE];  // of the state, for each `Edge`. Both are the whole chunk's unless that is mild.
     float operand_scales[2];   // of q and of k
     AllRows<2> whole[2];
+    int is_mild;  // only of a `PreparedChunk`
   };
   Box (&boxes)[3][2];  // [use][wg]
   ChunkScales& scales;
@@ -47,16 +48,20 @@ struct Decayed {
       }
     }
   }
+  // With `has_entering`, the first two uses are in place already.
   template <bool WITH_Q, bool CAUSAL>
-  DEVICE void write_all(const Box (&keys)[2][2], int wg, const Decays& decays, bool mild) const {
+  DEVICE void write_all(const Box (&keys)[2][2], int wg, const Decays& decays, bool mild,
+                        bool has_entering = false) const {
     const auto write_by = [&](auto factor) { write<!WITH_Q, K_OUT>(keys, wg, factor); };
-    if (!CAUSAL || SCALED) {
+    if (has_entering) {  // what leaves a chunk that is not mild need not be causal
+      write<K_OUT, K_OUT>(keys, wg, [&](int, int pair) { return decays.out(false, pair); });
+    } else if (!CAUSAL || SCALED) {
       write_by([&](int use, int pair) { return use == K_OUT ? decays.out(mild, pair) : decays.in(mild, pair); });
     } else if (mild) {
       write_by([&](int use, int pair) {
         return mild_powers<true>(decays.running[pair], decays.middle(pair % 2), use == K_OUT);
       });
-    } else {  // what leaves the chunk need not be causal
+    } else {
       write_by([&](int use, int pair) {
         const Pair g = decays.running[pair];
         return use == K_OUT ? decays.out(false, pair) : Pair{steep_power(g.x, 0), steep_power(g.y, 0)};
@@ -75,6 +80,14 @@ struct Decayed {
     state.pin_all();
   }
 };
+
+// All of a chunk that needs no state, as channel_prepare.cu leaves it for channel_prepared.cu.
+struct PreparedChunk {
+  Box operands[3][2], squares[2];
+  Decayed::ChunkScales scales;
+  Factors factors;
+};
+static_assert(sizeof(PreparedChunk) == PREPARED_CHUNK_BYTES);
 
 // P and T are kept in one box: P up to the diagonal, and T^T, whose diagonal is all ones, above it.
 DEVICE u32 scores_mask(int depth) { return pair_mask(depth >= 0, depth > 0); }

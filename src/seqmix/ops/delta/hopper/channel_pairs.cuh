@@ -2,9 +2,10 @@
 #pragma once
 #include "channel_operands.cuh"
 
-// `Blocks::step` for each key channel, in FORMAT. The last row is all ones.
+// `Blocks::step` for each key channel, in FORMAT.
 struct alignas(4) BlockSteps {
-  unsigned short factors[BLOCKS][KEY_SIZE];
+  unsigned short factors[BLOCKS][KEY_SIZE];  // the last row is all ones
+  unsigned short entering[KEY_SIZE];
 };
 
 // Warpgroup 0 takes the rows of Q, and 1 those of K. Only the entries below the diagonal mean anything.
@@ -13,7 +14,7 @@ struct Pairer {
   const Box (&keys)[2][2];
   const int wg;
 
-  DEVICE const Box* rows() const { return decayed.boxes[TRANSITIONS ? K_IN : wg]; }
+  DEVICE Box* rows() const { return decayed.boxes[TRANSITIONS ? K_IN : wg]; }
 
   template <int N>
   DEVICE void find(Accumulator<N>& pairs, Use columns, int first = 0) const {
@@ -22,6 +23,7 @@ struct Pairer {
   }
 
   // A warp's rows are one block. They go back from its middle to that of each earlier block, and meet that block there.
+  // In bfloat16 they go on to the chunk's start, and so become the operands that meet the entering state.
   DEVICE void by_blocks(Accumulator<CHUNK>& pairs, const Decays& decays, BlockSteps& steps) const {
     const Blocks blocks(decays);
     decayed.write<TRANSITIONS, K_OUT>(
@@ -30,16 +32,19 @@ struct Pairer {
       const u32 step = pack<FORMAT>(i / 2 + 1 < BLOCKS ? blocks.step(i / 2, i % 2) : 1, 0);
       if (lane() % 4 == 0) steps.factors[i / 2][64 * wg + own_row(i % 2)] = step;
     }
+    const u32 entering = pack<FORMAT>(blocks.step(-1, 0), blocks.step(-1, 1));
+    if (!SCALED && lane() % 4 < 2) steps.entering[64 * wg + own_row(lane() % 2)] = entering >> lane() % 2 * 16;
     publish();
 
     const Depth depth;
     auto own = load<false, FORMAT, KEY_SIZE>(*rows());
-    UNROLL for (int block = BLOCKS - 1; block >= 0; --block) {
-      const unsigned short* factors = steps.factors[int(warp()) > block ? block : BLOCKS - 1];
-      Accumulator<16> columns;
-      UNROLL for (int pair = 0; pair < KEY_SIZE / 4 && block + 1 < BLOCKS; ++pair) {
+    const auto step_back = [&](const unsigned short* factors) {
+      UNROLL for (int pair = 0; pair < KEY_SIZE / 4; ++pair)
         own.x[pair] = multiply_packed<FORMAT>(own.x[pair], *reinterpret_cast<const u32*>(factors + own_column(pair)));
-      }
+    };
+    UNROLL for (int block = BLOCKS - 1; block >= 0; --block) {
+      Accumulator<16> columns;
+      if (block + 1 < BLOCKS) step_back(steps.factors[int(warp()) > block ? block : BLOCKS - 1]);
       gemm(columns, OVERWRITE, own, k_major(decayed.boxes[K_OUT], 16 * block));
       gemm_wait<0>(columns, own);
       // A plain copy would tie these registers to those of `pairs`, and the assembler would serialise all products.
@@ -47,6 +52,9 @@ struct Pairer {
         pairs.x[8 * block + i] = depth[4 * block + i / 2] > i % 2 ? columns.x[i] : 0;
     }
     sync_block();
+    if (SCALED || (TRANSITIONS && wg == 0)) return;
+    step_back(steps.entering);
+    store(rows(), own);
   }
 
   DEVICE void by_levels(Accumulator<CHUNK>& pairs, const Decays& decays) const {

@@ -60,6 +60,8 @@ struct StatePass {
 
 // The fields of a `WorkTile` that every chunk needs, in uniform registers.
 struct UniformWorkTile {
+  // The "chunks" are then the same tokens of one head after another.
+  static constexpr bool ACROSS_HEADS = REPLAYS || PREPARES;
   const SchedulerParams& params;
   int batch, start, length, tile_id, chunks, head, slice, key_head;
   bool from_identity;
@@ -69,16 +71,15 @@ struct UniformWorkTile {
     start = warp_uniform(work_tile.start);
     length = warp_uniform(work_tile.length);
     tile_id = warp_uniform(work_tile.tile_id);
-    chunks = (length + CHUNK - 1) / CHUNK * (REPLAYS ? params.cta_group_size : 1);
+    chunks = (length + CHUNK - 1) / CHUNK * (ACROSS_HEADS ? params.cta_group_size : 1);
     head = warp_uniform(work_tile.state_tile / params.slices);
     slice = warp_uniform(work_tile.state_tile % params.slices);
     key_head = warp_uniform(head / params.group);
     from_identity = TRANSITIONS && warp_uniform(work_tile.from_identity);
   }
-  // With REPLAYS, the "chunks" are the same tokens of one head after another.
-  DEVICE static int later_chunks(int chunk) { return REPLAYS ? 0 : chunk; }
-  DEVICE int head_of(int chunk) const { return REPLAYS ? head + chunk : head; }
-  DEVICE int key_head_of(int chunk) const { return REPLAYS ? u32(head + chunk) / params.group : key_head; }
+  DEVICE static int later_chunks(int chunk) { return ACROSS_HEADS ? 0 : chunk; }
+  DEVICE int head_of(int chunk) const { return ACROSS_HEADS ? head + chunk : head; }
+  DEVICE int key_head_of(int chunk) const { return ACROSS_HEADS ? u32(head + chunk) / params.group : key_head; }
   DEVICE int rows(int chunk) const { return length - later_chunks(chunk) * CHUNK; }
   // In scratch memory: of what the head's slices share, which the first keeps, and of what each has for itself.
   DEVICE i64 entry(int chunk) const { return i64(tile_id + later_chunks(chunk)) * params.heads + head_of(chunk); }

@@ -12,6 +12,7 @@ from seqmix.runtime.hopper.launch import FORMATS, Kernel
 from seqmix.runtime.hopper.structs import Struct
 
 FACTORS_PER_TOKEN = 8
+PREPARED_CHUNK_BYTES = 68 * 1024  # of channel_operands.cuh's
 
 STATE_PASS = Struct(
     "StatePass",
@@ -51,6 +52,8 @@ _ARGUMENTS = {
         state_pass=STATE_PASS,
     ),
     "channel_forward": Struct("Arguments", **_tensors("q k gates v out"), common=CHANNEL_PASS),
+    "channel_prepare": Struct("Arguments", **_tensors("q k gates v"), prepared="PreparedChunk*", common=CHANNEL_PASS),
+    "channel_prepared": Struct("Arguments", **_tensors("v out"), prepared="const PreparedChunk*", common=CHANNEL_PASS),
     "channel_backward": Struct(
         "Arguments",
         **_tensors("q k gates d_out d_v d_v_operand"),  # the last is written only if SCALED
@@ -83,6 +86,8 @@ def kernel(
     macros = scheduler.macros(CHUNK, form) | {
         "FORMAT": FORMATS[dtype],
         "PREPARED": prepared,
+        "PREPARES": name == "channel_prepare",
+        "PREPARED_CHUNK_BYTES": PREPARED_CHUNK_BYTES,
         "OCCUPANCY": 3 if name == "head_prepare" else 1,
         "KEY_SIZE": KEYS,
         "VALUE_SIZE": VALUES,

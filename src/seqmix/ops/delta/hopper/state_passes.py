@@ -10,7 +10,7 @@ from seqmix.chunked.hopper.scheduler import Scheduler
 from seqmix.chunked.problem import Problem, Step, gate_kind
 from seqmix.chunked.shared_triton.gates import inputs_of
 from seqmix.ops.delta.hopper import config
-from seqmix.ops.delta.hopper.kernels import FACTORS_PER_TOKEN, kernel
+from seqmix.ops.delta.hopper.kernels import FACTORS_PER_TOKEN, PREPARED_CHUNK_BYTES, kernel
 from seqmix.runtime.hopper.launch import for_tma
 from seqmix.runtime.plans.buffers import Array
 from seqmix.runtime.plans.plan import Arguments, Plan, Saved
@@ -71,39 +71,59 @@ class StatePasses:
             self.inputs["gates"] = gates.view(torch.bfloat16)
 
     def forward(self, out: Array | None, final: Array | None) -> None:
-        scores, semaphores = self._room_to_prepare(), self.scheduler.prepare(self.gates, self.scratch, out)
-        own = {"v": self.v, "out": out} | ({} if self.by_channel else {"scores": scores})
-        if scores is not None:
-            shared = self.shared(self.scheduler.params(segment_table=self.scratch.get("chunk_table")))
-            blocks = self.chunks.tile_ids(config.CHUNK) * self.p.q.shape[2]
-            self.plan.launch(kernel("head_prepare", self.p.v.dtype, "plain"), blocks, **shared, scores=scores)
-        self.state_pass("forward", self.p.initial_state, final, semaphores, **own)
+        prepares = self._pays_to_prepare()
+        if prepares and self.p.cu_seqlens is not None:
+            table = self.plan.new("chunk_table", self.scratch["segment_table"].shape, torch.int32)
+            self.scratch.setdefault("chunk_table", table)
+        semaphores = self.scheduler.prepare(self.gates, self.scratch, out)
+        if self.by_channel and prepares:
+            name, own = "channel_prepared", {"prepared": self._prepare_by_channel()}
+        elif self.by_channel:
+            name, own = "channel_forward", {}
+        else:
+            name, own = "head_forward", {"scores": self._prepare_by_head() if prepares else None}
+        self.state_pass(name, self.p.initial_state, final, semaphores, v=self.v, out=out, **own)
 
-    def _room_to_prepare(self) -> Array | None:
-        """If the chunks are to be prepared ahead of the state passes: adds the scratch for that, and returns P's."""
+    def _pays_to_prepare(self) -> bool:
+        """Whether the chunks are prepared once, side by side, ahead of the transitions and the state pass."""
+        p = self.p
         # Among several packed sequences, few may be long enough to be split.
-        packed = self.p.cu_seqlens is not None
-        is_split = self.scheduler.segment_tokens is not None and not (packed and self.chunks.sequences > 1)
-        pays = is_split and self.p.v.shape[2] >= config.PREPARED_GROUP * self.p.q.shape[2]
-        if self.by_channel or self.p.v.dtype != torch.bfloat16 or not pays:
-            return None
-        shape = self.chunks.entries, config.CHUNK, config.CHUNK
-        self.scratch.setdefault("inverses", self.plan.new("inverses", shape, torch.float16))
-        if packed:
-            self.scratch["chunk_table"] = self.plan.new("chunk_table", self.scratch["segment_table"].shape, torch.int32)
-        return self.plan.new("scores", shape, self.p.v.dtype)
+        if self.scheduler.segment_tokens is None or (p.cu_seqlens is not None and self.chunks.sequences > 1):
+            return False
+        return p.v.dtype == torch.bfloat16 and (self.by_channel or p.v.shape[2] >= config.PREPARED_GROUP * p.q.shape[2])
+
+    def _prepare_by_head(self) -> Array:
+        """Returns P."""
+        plan, shape = self.plan, (self.chunks.entries, config.CHUNK, config.CHUNK)
+        self.scratch.setdefault("inverses", plan.new("inverses", shape, torch.float16))
+        scores, blocks = (
+            plan.new("scores", shape, self.p.v.dtype),
+            self.chunks.tile_ids(config.CHUNK) * self.p.q.shape[2],
+        )
+        shared = self.shared(self.scheduler.params(segment_table=self.scratch.get("chunk_table")))
+        plan.launch(kernel("head_prepare", self.p.v.dtype, "plain"), blocks, **shared, scores=scores)
+        return scores
+
+    def _prepare_by_channel(self) -> Array:
+        plan, chunks, heads = self.plan, self.chunks.tile_ids(config.CHUNK), self.chunks.heads
+        prepared = plan.new("prepared", (self.chunks.entries, PREPARED_CHUNK_BYTES), torch.uint8)
+        in_turn = scheduler.tiles_per_cta(plan.gpu.processors, chunks, heads)
+        params = self.scheduler.params(segment_table=self.scratch.get("chunk_table"), cta_group_size=in_turn)
+        compiled = kernel("channel_prepare", self.p.v.dtype, "plain", gate_kind(self.p.rule).formula)
+        plan.launch(compiled, chunks * (heads // in_turn), **self.shared(params), v=None, prepared=prepared)
+        return prepared
 
     def state_pass(
-        self, direction: str, first: Array | None, last: Array | None, semaphores: Array | None, **own: Any
+        self, name: str, first: Array | None, last: Array | None, semaphores: Array | None, **own: Any
     ) -> None:
-        """From the states `first` to `last`. The rest are the kernel's own arguments."""
-        name = f"{'channel' if self.by_channel else 'head'}_{direction}"
+        """The kernel `name`, from the states `first` to `last`. The rest are its own arguments."""
 
         def launch(blocks: Size, value: Arguments, form: scheduler.Form) -> None:
             compiled = kernel(name, self.p.v.dtype, form, prepared=own.get("scores") is not None)
-            self.plan.launch(compiled, blocks, **self.shared(value), **own)
+            shared = {key: x for key, x in self.shared(value).items() if key in compiled.arguments.fields}
+            self.plan.launch(compiled, blocks, **shared, **own)
 
-        self.scheduler.state_pass(launch, first, last, semaphores, direction == "backward")
+        self.scheduler.state_pass(launch, first, last, semaphores, name.endswith("backward"))
 
     def shared(self, value: Arguments) -> Arguments:
         """The arguments that all kernels of this kind of gate have, with the scheduler's `value`."""
