@@ -105,11 +105,11 @@ def variants():
         yield delta.kernel(kernel_name, torch.bfloat16, "general"), spilled
     yield from ((linear.state_pass(backwards, "general"), 0) for backwards in (False, True))
     yield delta.kernel("head_prepare", torch.bfloat16, "plain"), 0
-    yield delta.kernel("channel_prepare", torch.bfloat16, "plain", "softplus"), 0
+    yield delta.kernel("channel_prepare", torch.bfloat16, "plain", "softplus"), 4
     for form in ("plain", "transitions"):
         yield delta.kernel("channel_prepared", torch.bfloat16, form), 0
         yield delta.kernel("head_forward", torch.bfloat16, form, prepared=True), 0
-    yield from zip((delta.kernel(f"{gate}_forward", torch.bfloat16, "replay") for gate in ("head", "channel")), (0, 12))
+    yield from zip((delta.kernel(f"{gate}_forward", torch.bfloat16, "replay") for gate in ("head", "channel")), (0, 20))
     yield from zip((linear.state_pass(False, "replay"), linear.gradients(2)), (0, 32))
     yield from ((linear.state_pass(backwards, "plain", 2), 0) for backwards in (False, True))
     yield from gathering_variants()

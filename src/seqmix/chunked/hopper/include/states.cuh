@@ -6,6 +6,13 @@
 using State = Accumulator<128>;
 static_assert(sizeof(PartialState) == WARPGROUP * sizeof(State));
 
+// Stores a state into 64 rows of so many keys, such as those of a segment's transition, which splitting.py describes.
+DEVICE void store_state_rows(float* rows, const State& state, int keys = 128) {
+  UNROLL for (int pair = 0; pair < State::PAIRS; ++pair) {
+    *reinterpret_cast<Pair*>(rows + own_row(pair % 2) * keys + own_column(pair)) = state[pair];
+  }
+}
+
 // Where a warpgroup's state lies in any sequence's states. Channels past K and V are zero.
 struct StateRows {
   const SchedulerParams& params;
@@ -23,10 +30,8 @@ struct StateRows {
         state.set(2 * i, {x.a, x.b});
         state.set(2 * i + 1, {x.c, x.d});
       }
-    } else if (slot >= 0 && REPLAYS && has_pairs(params.first)) {
-      const float* at = static_cast<const float*>(params.first.numbers.data) + slot * params.first.slot_stride +
-                        head * params.first.head_stride + (first_value + own_row(0)) * 128 + own_column(0);
-      state.fill([&](int pair) { return *reinterpret_cast<const Pair*>(at + pair % 2 * 8 * 128 + pair / 2 * 8); });
+    } else if (const float* packed = REPLAYS ? first_if_packed() : nullptr) {
+      state.fill([&](int pair) { return at_columns(packed + own_row(pair % 2) * 128, pair); });
     } else if (slot >= 0 && (PLAIN || REPLAYS || params.first.numbers.format == FP32)) {
       each_element<float>(params.first, slot, [&](int i, const float* at) { state.x[i] = *at; });
     } else if (slot >= 0) {
@@ -38,13 +43,15 @@ struct StateRows {
     return state;
   }
 
-  // To L2, if the rows lie in one piece. One thread calls this.
+  // For a replay, whose states are in float32: the first state's rows if they lie in one piece, and otherwise null.
+  DEVICE const float* first_if_packed() const {
+    return if_packed(params.first, warp_uniform(scheduler.work_tile.first));
+  }
+
+  // To L2. A whole warp calls this.
   DEVICE void prefetch() const {
-    const States& states = params.first;
-    if (scheduler.work_tile.first < 0 || !has_pairs(states)) return;
-    const float* first = static_cast<const float*>(states.numbers.data) +
-                         scheduler.work_tile.first * states.slot_stride + head * states.head_stride + first_value * 128;
-    bulk_prefetch(first, 64 * 128 * sizeof(float));
+    const float* packed = first_if_packed();
+    if (packed && lane() == 0) bulk_prefetch(packed, 64 * 128 * sizeof(float));
   }
 
   DEVICE void store_last(const State& state) const {
@@ -78,11 +85,13 @@ struct StateRows {
   }
 
  private:
-  // Whether these are whole rows of 128 keys, at multiples of 16 bytes.
-  DEVICE bool has_pairs(const States& states) const {
+  DEVICE float* if_packed(const States& states, int slot) const {
     const u64 offsets = reinterpret_cast<u64>(states.numbers.data) / 4 | states.slot_stride | states.head_stride;
-    return states.key_stride == 1 && states.value_stride == 128 && params.key_size == 128 && offsets % 4 == 0 &&
-           first_value + 64 <= params.value_size;
+    const bool has_whole_rows = states.key_stride == 1 && states.value_stride == 128 && params.key_size == 128;
+    if (slot < 0 || !has_whole_rows || offsets % 4 != 0 || warp_uniform(first_value) + 64 > params.value_size)
+      return nullptr;
+    return static_cast<float*>(states.numbers.data) + slot * states.slot_stride + head * states.head_stride +
+           first_value * 128;
   }
 
   DEVICE PartialState& partial_state_of(int ticket) const {
@@ -123,6 +132,7 @@ struct StateRows {
 
   DEVICE void store(int slot, const State& state) const {
     const Format format = params.last.numbers.format;
+    if (float* packed = REPLAYS ? if_packed(params.last, slot) : nullptr) return store_state_rows(packed, state);
     if (PLAIN || REPLAYS || format == FP32)
       return each_element<float>(params.last, slot, [&](int i, float* at) { *at = state.x[i]; });
     each_element<unsigned short>(params.last, slot, [&](int i, unsigned short* at) {
@@ -130,10 +140,3 @@ struct StateRows {
     });
   }
 };
-
-// Stores a state into 64 rows of a segment's transition, which splitting.py describes.
-DEVICE void store_transition_rows(float* rows, const State& state, int keys = 128) {
-  UNROLL for (int pair = 0; pair < State::PAIRS; ++pair) {
-    *reinterpret_cast<Pair*>(rows + own_row(pair % 2) * keys + own_column(pair)) = state[pair];
-  }
-}

@@ -28,7 +28,7 @@ struct Mainloop : Preparer {
       return state_rows(args.common.state_pass.params, shared.scheduler, wg, chunk + later);
     };
     rows(0).store_last(state);
-    if (leads_warpgroup() && chunk + 2 < work.chunks) rows(2).prefetch();
+    if (warp_uniform(warp()) == 0 && chunk + 2 < work.chunks) rows(2).prefetch();
     if (chunk + 1 < work.chunks) state = rows(1).first();
   }
 

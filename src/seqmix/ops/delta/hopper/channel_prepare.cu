@@ -2,34 +2,38 @@
 // otherwise each prepare them again. A CTA takes one chunk of `cta_group_size` heads, one in each iteration.
 #include "channel_preparing.cuh"
 
+template <class Part>
+DEVICE void send(Part& to, const Part& from) {
+  bulk_store(&to, address_of(&from), sizeof(Part));
+}
+// A head's inverse is ready an iteration after its operands.
+DEVICE void send_squares(const Preparer& preparer, int head) {
+  PreparedChunk& to = preparer.args.prepared[preparer.work.entry(head)];
+  send(to.squares, preparer.shared.squares[head % STAGES]);
+  send(to.factors, preparer.shared.factors[head % FACTOR_STAGES]);
+  tma_store_commit();
+}
+DEVICE void send_operands(const Preparer& preparer, int head, bool mild) {
+  PreparedChunk& to = preparer.args.prepared[preparer.work.entry(head)];
+  preparer.shared.scales[head % STAGES].is_mild = mild;
+  fence_async_proxy();
+  send(to.operands, preparer.shared.operands[head % STAGES]);
+  send(to.scales, preparer.shared.scales[head % STAGES]);
+  tma_store_commit();
+}
+
 DEVICE void prepare_heads(const Preparer& preparer) {
-  const UniformWorkTile& work = preparer.work;
-  Shared& shared = preparer.shared;
-  const auto send = [](auto& to, const auto& from) { bulk_store(&to, address_of(&from), sizeof(to)); };
-  for (int head = 0; head <= work.chunks; ++head) {
-    if (head < work.chunks) {
-      const bool mild = preparer.prepare(head, [] {});
-      if (thread_index() == 0) shared.scales[head % STAGES].is_mild = mild;
-    } else {
-      shared.barriers.measured.wait(head);
-    }
+  const int heads = preparer.work.chunks;
+  for (int head = 0; head < heads; ++head) {
+    const bool mild = preparer.prepare(warp_uniform(head), [] {});
     if (thread_index() == 0) {
-      fence_async_proxy();
-      if (head > 0) {  // whose inverse is ready only now
-        PreparedChunk& last = preparer.args.prepared[work.entry(head - 1)];
-        send(last.squares, shared.squares[(head - 1) % STAGES]);
-        send(last.factors, shared.factors[(head - 1) % FACTOR_STAGES]);
-      }
-      tma_store_commit();
-      if (head < work.chunks) {
-        PreparedChunk& own = preparer.args.prepared[work.entry(head)];
-        send(own.operands, shared.operands[head % STAGES]);
-        send(own.scales, shared.scales[head % STAGES]);
-      }
-      tma_store_commit();
+      if (head > 0) send_squares(preparer, head - 1);
+      send_operands(preparer, head, mild);
     }
     sync_warp();
   }
+  preparer.shared.barriers.measured.wait(heads);
+  if (thread_index() == 0) send_squares(preparer, heads - 1);
 }
 
 KERNEL(seqmix_delta_channel_prepare, Budget::THREADS, Shared, Arguments) {

@@ -14,7 +14,7 @@ struct Arguments {
 
 constexpr u32 STAGES = 2, FACTOR_STAGES = 3;
 
-using Budget = RegisterBudget<2, PREPARES ? 136 : 104>;
+using Budget = RegisterBudget<2, PREPARES ? 120 : 104>;
 
 struct Barriers {
   MBarriers<1> keys_loaded, gates_loaded, values_loaded[2], gates_read, paired;

@@ -172,7 +172,7 @@ DEVICE void store_last_state(const SchedulerParams& params, const StreamKSchedul
                              const State& state) {
   if (!TRANSITIONS) return state_rows(params, scheduler, wg).store_last(state);
   const i64 transition = i64(scheduler.work_tile.number) * params.state_tiles + scheduler.work_tile.state_tile;
-  store_transition_rows(
+  store_state_rows(
       params.transitions + ((2 * transition + scheduler.work_tile.from_identity) * VALUE_SIZE + 64 * wg) * KEY_SIZE,
       state);
 }

@@ -6,6 +6,7 @@
 // P and T never leave the chip, unless T and S are kept for the backward. If PREPARED, head_prepare.cu has found them,
 // and the preparing warpgroup only loads them.
 #include "head_squares.cuh"
+#include "incoming_state.cuh"
 
 // See kernels.py.
 struct Arguments {
@@ -13,6 +14,7 @@ struct Arguments {
 };
 
 constexpr u32 KEY_STAGES = 3, STAGES = 2;
+constexpr int BUFFERED_KEYS = REPLAYS ? 96 : 32;
 
 using Budget = RegisterBudget<2, SCALED ? 104 : 120>;
 // The state's warps that take a side task. The preparing warpgroup sets the pace, so it takes none.
@@ -34,7 +36,10 @@ struct Shared {
   Box q[KEY_STAGES][2], k[KEY_STAGES][2];
   Box v[2][STAGES];  // per state warpgroup. O takes the place of V on its way out.
   Box scores[STAGES], inverse[STAGES], scratch;
-  SavedState state;
+  union {
+    SavedState state;
+    StateBuffer<BUFFERED_KEYS> incoming[2];  // with REPLAYS
+  };
   Factors factors[KEY_STAGES];
   Barriers barriers;
   StreamKScheduler scheduler;
@@ -106,22 +111,27 @@ DEVICE void prefetch(const Arguments& args, const UniformWorkTile& work, int chu
   if (chunk < work.chunks && !work.from_identity) args.v.prefetch<2>(work.values(chunk));
 }
 
-// A replay ADVANCES the states only if its chunk is full. Otherwise their registers are free early for the next.
+// A replay ADVANCES the states only if its chunk is full.
 template <bool ADVANCES>
 DEVICE void carry_state(const Arguments& args, const UniformWorkTile& work, Shared& shared, int wg) {
   const bool keeps_states = !TRANSITIONS && !REPLAYS && args.state_pass.states;
   if (leads_warpgroup()) load_values(args, work, shared, wg, 0);
-  State state = first_state(args.state_pass.params, shared.scheduler, wg);
+  State state;
+  IncomingState<BUFFERED_KEYS> incoming;
   const auto replayed = [&](int chunk) { return state_rows(args.state_pass.params, shared.scheduler, wg, chunk); };
+  if constexpr (REPLAYS)
+    incoming.start(replayed(0), shared.incoming[wg]);
+  else
+    state = first_state(args.state_pass.params, shared.scheduler, wg);
   for (int chunk = 0; chunk < work.chunks; ++chunk) {
     const Box* q = shared.q[chunk % KEY_STAGES];
     const Box* k = shared.k[chunk % KEY_STAGES];
     const Factors& factors = shared.factors[chunk % KEY_STAGES];
     Box& values = shared.v[wg][chunk % STAGES];
     if (!TRANSITIONS) state_rows(args.state_pass.params, shared.scheduler, wg).store_snapshots(chunk * CHUNK, state);
+    if constexpr (REPLAYS) state = incoming.finish(replayed(chunk), shared.incoming[wg]);
     auto entering = narrowed(shared.whole_state[chunk % 2], state);
-    if (REPLAYS && leads_warpgroup() && chunk + 2 < work.chunks) replayed(chunk + 2).prefetch();
-    if (!ADVANCES && chunk + 1 < work.chunks) state = replayed(chunk + 1).first();
+    if (REPLAYS && chunk + 1 < work.chunks) incoming.start(replayed(chunk + 1), shared.incoming[wg]);
     shared.barriers.keys_loaded.wait(chunk);
     if constexpr (ADVANCES) {
       const float decay = factors.decay();
@@ -191,10 +201,7 @@ DEVICE void carry_state(const Arguments& args, const UniformWorkTile& work, Shar
         tma_store_commit();
       }
     }
-    if constexpr (REPLAYS && ADVANCES) {
-      replayed(chunk).store_last(state);
-      if (chunk + 1 < work.chunks) state = replayed(chunk + 1).first();
-    }
+    if constexpr (REPLAYS && ADVANCES) replayed(chunk).store_last(state);
   }
   if (!REPLAYS) store_last_state(args.state_pass.params, shared.scheduler, wg, state);
 }

@@ -9,6 +9,7 @@
 // warpgroup then finds P, and hands it to the first with its own part of the output.
 //
 // With TRANSITIONS, it finds only the state, and the whole decay.
+#include "incoming_state.cuh"
 #include "v_slices.cuh"
 
 // See kernels.py.
@@ -17,7 +18,9 @@ struct Arguments {
 };
 
 constexpr bool WIDE = KEY_SLICES > 1;
-constexpr int SUBCHUNK = 64, STAGES = WIDE ? 2 : 3, V_SLICES = 2 / KEY_SLICES;
+constexpr int SUBCHUNK = 64, STAGES = WIDE || REPLAYS ? 2 : 3, V_SLICES = 2 / KEY_SLICES;
+constexpr bool BUFFERS_STATES = REPLAYS && !WIDE;
+constexpr int BUFFERED_KEYS = BUFFERS_STATES ? KEYS : 32;
 constexpr int HANDED_OVER = OWN_BARRIERS + 1, TAKEN = OWN_BARRIERS + 2;  // named barriers, if WIDE
 using Budget = RegisterBudget<2, 40>;
 
@@ -27,7 +30,10 @@ struct Stage {
 };
 struct Own {        // a warpgroup's
   Box scores, out;  // if WIDE, the second's hold its part of the output in float32
-  SavedState state;
+  union {
+    SavedState state;
+    StateBuffer<BUFFERED_KEYS> incoming;
+  };
 };
 // Per token of an iteration: of a query that reads the entering state, and of a key that writes to the leaving one.
 struct alignas(16) Factors {
@@ -100,10 +106,6 @@ DEVICE void load_subchunks(const Arguments& args, const UniformWorkTile first, S
     const u32 bytes = sizeof(Stage) - TRANSITIONS * sizeof(stage.q) + V_SLICES * sizeof(Gates);
     const int rows = work.length - token;
     shared.barriers.pipeline.producer_acquire(iter);
-    if (REPLAYS && !WIDE && iter > 1 && lane() == 0) {
-      UNROLL for (const VSlice& own : v_slices)
-        StateRows{args.params, shared.scheduler, own.head, own.first_value}.prefetch();
-    }
     loader.fill(shared.barriers.pipeline.full.at(iter), bytes, start, rows < SUBCHUNK, {rows, nullptr}, stage.q,
                 stage.k, stage.values[0], stage.values[V_SLICES - 1]);
   }
@@ -149,7 +151,6 @@ struct Mainloop {
   DEVICE Mainloop replay_of(int iter) const {
     return {args, UniformWorkTile(args, shared.scheduler.work_tile, iter), shared, number, state};
   }
-  DEVICE void load_state() const { state = TRANSITIONS || !stores ? State{} : rows.first(); }
   DEVICE void load_skips() {
     UNROLL for (int lower = 0; lower < 2; ++lower) {
       const int value = v_slice.first_value + own_row(lower);
@@ -158,7 +159,7 @@ struct Mainloop {
     }
   }
 
-  // A replay ADVANCES the state only if its chunk is full. Otherwise the registers are free early for the next.
+  // A replay ADVANCES the state only if its chunk is full.
   template <bool FINDS_SCORES, bool OUTPUTS, bool ADVANCES = true>
   DEVICE void take_subchunk(int iter) {
     const Stage& stage = shared.stages[u32(iter) % STAGES];
@@ -169,7 +170,6 @@ struct Mainloop {
     const bool keeps = !TRANSITIONS && !REPLAYS && args.kept.states && stores && opens_chunk;
     if (stores) rows.store_snapshots(token, state);
     auto entering = to_fragments<BF16>(state);
-    if (!ADVANCES && iter + 1 < work.iters) replay_of(iter + 1).load_state();
     shared.barriers.pipeline.full.wait(iter);
 
     const float log_decay = find_factors(factors, gates, first);
@@ -246,10 +246,13 @@ struct Mainloop {
 
   template <bool FINDS_SCORES, bool OUTPUTS, bool ADVANCES>
   DEVICE void replay_all() const {
+    IncomingState<BUFFERED_KEYS> incoming;
+    if (BUFFERS_STATES && work.iters > 0) incoming.start(rows, own.incoming);
     for (int iter = 0; iter < work.iters; ++iter) {
       Mainloop tile = replay_of(iter);
       tile.load_skips();
-      if (ADVANCES && iter > 0) tile.load_state();
+      state = BUFFERS_STATES ? incoming.finish(tile.rows, own.incoming) : tile.rows.first();
+      if (BUFFERS_STATES && iter + 1 < work.iters) incoming.start(replay_of(iter + 1).rows, own.incoming);
       tile.take_subchunk<FINDS_SCORES, OUTPUTS, ADVANCES>(warp_uniform(iter));
       if (ADVANCES && tile.stores) tile.rows.store_last(state);
     }
@@ -269,12 +272,12 @@ struct Mainloop {
     const i64 index = i64(shared.scheduler.work_tile.number) * args.params.heads * args.params.slices + v_slice.number;
     constexpr int WIDTH = KEY_SLICES * KEYS;
     float* transition = args.params.transitions + index * (VALUES + 1) * WIDTH + KEYS * key_slice;
-    store_transition_rows(transition, state, WIDTH);
+    store_state_rows(transition, state, WIDTH);
     transition[VALUES * WIDTH + thread_index() % KEYS] = fast_exp2(whole_log_decay);
   }
 
   DEVICE void run() {
-    load_state();
+    if (!REPLAYS) state = TRANSITIONS || !stores ? State{} : rows.first();
     if constexpr (TRANSITIONS || !WIDE)
       take_all<!TRANSITIONS, !TRANSITIONS>();
     else
