@@ -91,15 +91,15 @@ def gathering_variants():
 def variants():
     """Every kernel in each of its forms, with the bytes that it may spill. Softcap and dropout together are rare."""
     yield from zip(delta_family("head", torch.bfloat16), (0, 0, 0, 0))
-    yield from zip(delta_family("channel", torch.bfloat16), (20, 0, 0, 0, 44))
+    yield from zip(delta_family("channel", torch.bfloat16), (20, 4, 0, 0, 24))
     # In float16, a product needs an accumulator of its own until its scale has been applied.
     yield from zip(delta_family("head", torch.float16), (20, 0, 48, 0))
-    yield from zip(delta_family("channel", torch.float16), (68, 0, 0, 0, 492))
+    yield from zip(delta_family("channel", torch.float16), (20, 0, 0, 0, 492))
     yield from zip([*family(linear.state_pass, False, True), linear.gradients()], (0, 0, 0, 0, 32))
     for kernel_name, spilled in (
         ("head_forward", 0),
         ("head_backward", 0),
-        ("channel_forward", 12),
+        ("channel_forward", 22),
         ("channel_backward", 0),
     ):
         yield delta.kernel(kernel_name, torch.bfloat16, "general"), spilled

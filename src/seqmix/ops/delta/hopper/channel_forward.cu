@@ -36,7 +36,7 @@ struct Mainloop : Preparer {
     state = first_state(args.common.state_pass.params, shared.scheduler, wg);
     bool mild = false;
     for (int chunk = -1; chunk < work.chunks; ++chunk) {
-      if (!PLAIN) wg = warpgroup();  // found anew, or what depends on it would be kept, and spill
+      wg = warpgroup();  // found anew, or what depends on it would be kept, and spill
       bool next_mild = false;
       if (chunk + 1 < work.chunks) {
         next_mild = prepare(chunk + 1, [&] { load_values(chunk); });

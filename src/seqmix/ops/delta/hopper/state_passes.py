@@ -76,6 +76,7 @@ class StatePasses:
             table = self.plan.new("chunk_table", self.scratch["segment_table"].shape, torch.int32)
             self.scratch.setdefault("chunk_table", table)
         semaphores = self.scheduler.prepare(self.gates, self.scratch, out)
+        own: Arguments
         if self.by_channel and prepares:
             name, own = "channel_prepared", {"prepared": self._prepare_by_channel()}
         elif self.by_channel:
