@@ -32,7 +32,8 @@ _SEMAPHORE_INTS, _PARTIAL_STATE_FLOATS = 4, 2 * 64 * 128  # for each block
 # keep the GPU less busy than this. A packed batch gets it if each CTA group has at most so many work tiles, since more
 # balance well enough.
 _BUSY, _MOST_PACKED_TILES = 0.92, 3
-_PIPELINE_START = 2  # the time to fill a pipeline, in state tiles
+# In state tiles: the time to fill a pipeline. And for replays, how much longer the slowest CTA takes for each tile.
+_PIPELINE_START, _REPLAY_SPREAD = 1, 0.5
 # The delta rule's CTA groups sum dq and dk in 16 bits, where each CTA adds a rounding.
 _LARGEST_CTA_GROUP = 4
 # A packed batch's lengths are not known on the host, so only a sequence that is so much longer than a processor's share
@@ -127,10 +128,12 @@ def packed_segment(processors: int, count: int, tokens: int, state_tiles: int, c
 
 
 @arithmetic
-def tiles_per_cta(processors: int, chunks: int, state_tiles: int) -> int:
+def tiles_per_cta(processors: int, chunks: int, state_tiles: int, spread: float = 0) -> int:
     """How many state tiles of one chunk a CTA takes in turn, if there are so many such `chunks`."""
     divisors = [n for n in range(1, state_tiles + 1) if state_tiles % n == 0]
-    return min(divisors, key=lambda n: ceil_div(chunks * state_tiles // n, processors) * (n + _PIPELINE_START))
+    return min(
+        divisors, key=lambda n: ceil_div(chunks * state_tiles // n, processors) * (n + _PIPELINE_START) + spread * n
+    )
 
 
 class Scheduler:
@@ -148,7 +151,8 @@ class Scheduler:
         self.replays = step is not None and replay.is_in_place(step)
         if self.replays:
             is_sliced = p.rule.is_delta and chunks.geometry.slices > 1
-            self.cta_group_size = 1 if is_sliced else tiles_per_cta(plan.gpu.processors, p.v.shape[0], state_tiles)
+            in_turn = tiles_per_cta(plan.gpu.processors, p.v.shape[0], state_tiles, _REPLAY_SPREAD)
+            self.cta_group_size = 1 if is_sliced else in_turn
         is_listed = self.segment_tokens is not None or chunks.cu_seqlens is not None or self.replays
         self.segment_table = segment_table if is_listed else None
         self.segments, cta_groups = chunks.segments(self.segment_tokens), max(plan.gpu.processors // cta_group_size, 1)

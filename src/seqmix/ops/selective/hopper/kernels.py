@@ -13,7 +13,7 @@ from seqmix.runtime.triton.slots import PADDING
 
 ROWS, CHANNELS = 16, 64  # of a CTA's state
 # For each direction: a tile's tokens, and the CTAs on a processor.
-_TILING = {"forward": (16, 4), "backward": (8, 3)}
+_TILING = {"forward": (16, 4), "backward": (8, 2)}
 
 STRIDED = Struct("Strided", data="void*", batch_stride="i64", token_stride="i64", channel_stride="i64")
 STATES = Struct("States", numbers=NUMBERS, slot_stride="i64", channel_stride="i64", row_stride="i64")
