@@ -115,7 +115,7 @@ def variants():
     yield from gathering_variants()
     form = selective.Form(torch.bfloat16, in_runs=False)
     fused = selective.Variant(form, form, form, form, False, gated=True, softplus=True, restarts=False)
-    yield from ((selective.kernel("forward", fused), 12), (selective.kernel("backward", fused), 48))
+    yield from ((selective.kernel(direction, fused), 0) for direction in ("forward", "backward"))
     forms = [*product(HOPPER_SIZES, FEATURES), *product(OTHER_SIZES, FEATURES[:1])]
     for sizes, (dtype, softcap, drops, ranged) in forms:
         forwards = [tiling.forward(*sizes, False, far, softcap, drops) for far in (False, True)]

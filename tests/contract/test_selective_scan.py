@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import seqmix
 from seqmix.ops.selective.triton import config, passes
 from seqmix.verify import compare, steps
-from tests.support.targets import ALL, MAIN, ON_GPU, over
+from tests.support.targets import ALL, MAIN, ON_GPU, ON_HOPPER, over
 
 CALLS = {
     "fused": dict(shape=(2, 70, 40), state=True),
@@ -35,6 +35,16 @@ def test_each_argument_has_a_dtype_of_its_own(target, wide, time_last):
     case = target.make.selective_scan((2, 80, 5), state=True, time_last=time_last, backend=target.backend)
     case = case.with_(**{name: case[name].float() for name in wide})
     assert not compare.misses(compare.errors(case), torch.float32 if len(wide) == 5 else target.dtype)
+
+
+@over(ON_HOPPER)
+def test_the_layout_changes_no_bit(target):
+    """Each layout has its own variant of the kernels. Results in float32 hide no rounding."""
+    case = target.make.selective_scan((2, 80, 72), state=True, time_last=True, deterministic=True)
+    wide = {name: case[name].float() for name in ("x", "dt", "z", "B", "C")}
+    want = target.evaluate(case.with_(**wide))
+    got = target.evaluate(case.with_(**{name: x.contiguous() for name, x in wide.items()}))
+    assert all(torch.equal(got[name], want[name]) for name in ("out", "d_x", "d_dt", "d_z", "d_B", "d_C"))
 
 
 @pytest.fixture

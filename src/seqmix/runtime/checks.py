@@ -172,9 +172,10 @@ def check_cu_seqlens(name: str, cu_seqlens: Tensor, device: torch.device, batch:
     check_tensor(name, cu_seqlens, device)
     if cu_seqlens.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{name} must be int32 or int64, got {cu_seqlens.dtype}")
-    if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] < 1:
-        raise ValueError(f"{name} must have shape [sequences + 1], got {list(cu_seqlens.shape)}")
-    check_extent(name, cu_seqlens.shape[0] - 1, 0)
+    shape = cu_seqlens.shape
+    if len(shape) != 1 or shape[0] < 1:
+        raise ValueError(f"{name} must have shape [sequences + 1], got {list(shape)}")
+    check_extent(name, shape[0] - 1, 0)
     if batch != 1:
         raise ValueError(f"{name} describes a packed batch, which needs a batch size of 1, got {batch}")
 

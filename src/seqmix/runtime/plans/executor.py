@@ -76,7 +76,7 @@ class Executor:
         if index >= 0 and index != private.current_device():
             with torch.cuda.device(index):
                 return self(arguments)
-        programs = self.programs.get(key := self._key_of(arguments), [])
+        programs = self.programs.get(key := self._key_of(index, arguments), [])
         for program in programs:
             if (results := program.run(*arguments)) is not None:
                 if program is not programs[0]:  # a new list, as another thread may be going through this one
@@ -88,14 +88,13 @@ class Executor:
         assert results is not None, "a plan's guards hold for the call that it was made for"
         return results, program.route
 
-    def _key_of(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
-        first = arguments[0]
-        precision = first.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision
-        return first.get_device(), precision, self._key(*arguments)
+    def _key_of(self, device: int, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        flags = self._key(*arguments)  # which start with the first argument's dtype
+        return device, flags[0] is torch.float32 and torch.backends.cuda.matmul.fp32_precision, flags
 
     def find(self, arguments: Sequence[Any]) -> Program | str:
         """The plan that would serve a call, or else the reason why none does. This runs nothing."""
-        key, given = self._key_of(arguments), dict(zip(self.names, arguments))
+        key, given = self._key_of(arguments[0].get_device(), arguments), dict(zip(self.names, arguments))
         failures = []
         for program in self.programs.get(key, ()):
             if (guard := program.scope.failed_guard(given)) is None:

@@ -54,7 +54,7 @@ def definition(
 
 
 def _checks(make: Maker) -> Iterator[Check]:
-    yield Check("selective_scan", case(make, (1, 83, 24), state=True, bounds=[0, 70, 70, 83]))
+    yield Check("selective_scan", case(make, (1, 83, 24), state=True, bounds=[0, 70, 70, 83]), on_hopper=True)
     yield Check("selective_scan_step", case(make, (2, 2, 24), state=True))
 
 
@@ -63,8 +63,8 @@ def _random(draw: Draw) -> Case:
     options: dict[str, Any] = {name: draw.chance() for name in ("fused", "state", "time_last", "deterministic")}
     if draw.chance(0.3) and bounds is None:
         options["restarts"] = draw.boundaries(length, 2)
-    size = draw.recipe.choice([1, 3, 8, 16, 16, 40])
-    shape = batch, length, (groups or 1) * draw.recipe.choice([3, 16, 36] if size <= 16 else [10])
+    size = draw.recipe.choice([1, 3, 8, 16, 16, 11 if draw.on_hopper else 40])
+    shape = batch, length, (groups or 1) * draw.recipe.choice([3, 16, 36 + 36 * draw.on_hopper] if size <= 16 else [10])
     return case(draw.make, shape, size, groups=groups, bounds=bounds, recompute=draw.chance(0.3), **options)
 
 
@@ -92,4 +92,4 @@ _WORKLOADS = (
     _workload("mamba1-long", 1, 16384, 1536),
     _workload("mamba1-decode-128", 128, 1, 8192, state=True),
 )
-ENTRY = Entry(case, definition, _checks, _random, _compiled, _WORKLOADS)
+ENTRY = Entry(case, definition, _checks, _random, _compiled, _WORKLOADS, on_hopper=True)

@@ -18,6 +18,7 @@ KEYS, VALUES, CHUNK = 128, 128, 64  # of a block's state, and of a step
 # Costs, against one chunk of a state pass: a chunk of a transition, scanning one segment, and the launches of a split.
 _TRANSITION, _SEGMENT_SCAN, _SPLIT = 0.8, 0.55, 1
 PREPARED_GROUP = 4  # value heads that must share a key head for `head_prepare` to pay
+MOST_PREPARED_BYTES = 2**31  # of scratch for KDA's prepared chunks, which take 4 times the memory of v
 _FORGETTING_CHUNKS = 32  # over which a gate per head often decays a state to nothing
 # Triton prepares KDA's chunks in parallel, which wins below so many tokens x heads. In bfloat16, sequences must also
 # average more than so many chunks.

@@ -91,7 +91,11 @@ class StatePasses:
         # Among several packed sequences, few may be long enough to be split.
         if self.scheduler.segment_tokens is None or (p.cu_seqlens is not None and self.chunks.sequences > 1):
             return False
-        return p.v.dtype == torch.bfloat16 and (self.by_channel or p.v.shape[2] >= config.PREPARED_GROUP * p.q.shape[2])
+        if p.v.dtype != torch.bfloat16:
+            return False
+        if self.by_channel:
+            return self.chunks.entries * PREPARED_CHUNK_BYTES <= config.MOST_PREPARED_BYTES
+        return p.v.shape[2] >= config.PREPARED_GROUP * p.q.shape[2]
 
     def _prepare_by_head(self) -> Array:
         """Returns P."""

@@ -4,7 +4,7 @@
 //   dh  = a dh      w = dh h_before             dA += w dt                  ddt = sum_rows w A + du x
 //
 // From a chunk's checkpoint, a first sweep finds the state that enters each tile, and keeps it in shared memory. A
-// tile's states are then found again, and stay in registers while the gradient passes back through the tile.
+// tile's states and decays are then found again, and stay in registers while the gradient passes back through the tile.
 #include "scan.cuh"
 
 // See kernels.py.
@@ -49,11 +49,9 @@ struct Shared {
   Rows entering[TILES - 1][2][THREADS];
 };
 
-// `carry` is the state's gradient after the tile, and then before it. `load_next` runs once it has registers.
-template <class Load>
-DEVICE void through_tile(Shared& shared, Patch h, const Patch& rates, u32 restarts, Patch& carry, Patch& d_A,
-                         Load load_next) {
-  Patch before[TILE];
+// `carry` is the state's gradient after the tile, and then before it.
+DEVICE void through_tile(Shared& shared, Patch h, const Patch& rates, u32 restarts, Patch& carry, Patch& d_A) {
+  Patch before[TILE], decays[TILE];
   Token next = shared.tile[0];
   auto next_d_y = shared.d_y.in_patch(0);
   UNROLL for (int token = 0; token < TILE; ++token) {
@@ -64,21 +62,18 @@ DEVICE void through_tile(Shared& shared, Patch h, const Patch& rates, u32 restar
       next_d_y = shared.d_y.in_patch(token + 1);
     }
     before[token] = h;
-    h = own.advance(h, rates, restarts >> token & 1);
+    decays[token] = own.decays(rates);
+    h = own.advance(h, decays[token], restarts >> token & 1);
     UNROLL for (int c = 0; GATED && c < 2; ++c)
       shared.y.in_patch(token, c) = own.read_out(h[c]);
     Rows d_C;
     UNROLL for (int n = 0; n < 4; ++n)
-      d_C[n] = h[0][n] * d_y.of[0] + h[1][n] * d_y.of[1];
+      d_C[n] = fmaf(h[1][n], d_y.of[1], h[0][n] * d_y.of[0]);
     shared.d_projections.put(token, 1, d_C);
   }
   UNROLL for (int token = TILE - 1; token >= 0; --token) {
     const Token own = next;
     const auto d_y = next_d_y;
-    if (token == TILE / 2) {
-      sync_warp();  // or the assembler would start the loads at the top, and spill
-      load_next();
-    }
     if (token > 0) {
       next = shared.tile[token - 1];
       next_d_y = shared.d_y.in_patch(token - 1);
@@ -87,13 +82,13 @@ DEVICE void through_tile(Shared& shared, Patch h, const Patch& rates, u32 restar
     Rows d_B = {};
     float d_u[2] = {}, d_dt[2] = {};
     each_element([&](int c, int n) {
-      const float d_h = carry[c][n] + d_y.of[c] * own.C[n];
-      d_B[n] += d_h * own.dt_x(c);
-      d_u[c] += d_h * own.B[n];
-      carry[c][n] = is_restart ? 0 : d_h * fast_exp2(own.dt(c) * rates[c][n]);
+      const float d_h = fmaf(d_y.of[c], own.C[n], carry[c][n]);
+      d_B[n] = fmaf(d_h, own.dt_x(c), d_B[n]);
+      d_u[c] = fmaf(d_h, own.B[n], d_u[c]);
+      carry[c][n] = is_restart ? 0 : d_h * decays[token][c][n];
       const float w = is_restart ? 0 : carry[c][n] * before[token][c][n];
-      d_A[c][n] += w * own.dt(c);
-      d_dt[c] += w * rates[c][n];
+      d_A[c][n] = fmaf(w, own.dt(c), d_A[c][n]);
+      d_dt[c] = fmaf(w, rates[c][n], d_dt[c]);
     });
     UNROLL for (int c = 0; c < 2; ++c) {
       shared.d_u.in_patch(token, c) = d_u[c];
@@ -138,13 +133,16 @@ KERNEL(seqmix_selective_scan_hopper_backward, THREADS, Shared, Arguments) {
 
     NO_UNROLL for (int tile = 0; tile < last_tile; ++tile) {
       const int token = first + tile * TILE;
-      shared.tile.fill(next, bias, work.run(token).count, [](int, float, TimeStep) {});
+      UNROLL for (int i = 0; i < RUN; ++i)
+        shared.tile.put(next, i, bias, work.run(token).count);
       next.load(work, token + TILE);
       sync_block();
       UNROLL for (int c = 0; c < 2; ++c)
         shared.entering[tile][c][thread_index()] = h[c];
-      UNROLL for (int i = 0; i < TILE; ++i)
-        h = shared.tile[i].advance(h, rates, restarts >> (tile * TILE + i) & 1);
+      UNROLL for (int i = 0; i < TILE; ++i) {
+        const Token own = shared.tile[i];
+        h = own.advance(h, own.decays(rates), restarts >> (tile * TILE + i) & 1);
+      }
       sync_block();
     }
 
@@ -152,25 +150,24 @@ KERNEL(seqmix_selective_scan_hopper_backward, THREADS, Shared, Arguments) {
       const int token = first + tile * TILE;
       const RunPlace place = work.run(token);
       float x[RUN], slope[RUN], d_z[RUN];
-      shared.tile.fill(next, bias, place.count, [&](int i, float own_x, TimeStep step) {
+      UNROLL for (int i = 0; i < RUN; ++i) {
+        slope[i] = shared.tile.put(next, i, bias, place.count).slope;
         float d_y = next_d_out[i];
         if constexpr (GATED) {
           const float z = next_z[i], opening = sigmoid(z);
-          d_z[i] = d_y * opening * (1 + z * (1 - opening));
+          d_z[i] = d_y * opening * fmaf(z, 1 - opening, 1);
           d_y *= z * opening;
         }
         shared.d_y.in_run(i) = d_y;
-        x[i] = own_x;
-        slope[i] = step.slope;
-      });
+        x[i] = next.x[i];
+      }
+      next.load(work, tile > 0 ? token - TILE : token - CHUNK);
+      load_gradient(token - TILE);
       RunOfX::prefetch(scan.x, work.run(token - CHUNK));
       RunOfDt::prefetch(scan.dt, work.run(token - CHUNK));
       sync_block();
 
-      through_tile(shared, h, rates, restarts >> tile * TILE, carry, d_A, [&] {
-        next.load(work, tile > 0 ? token - TILE : token - CHUNK);
-        load_gradient(token - TILE);
-      });
+      through_tile(shared, h, rates, restarts >> tile * TILE, carry, d_A);
       sync_block();
 
       UNROLL for (int c = 0; c < 2; ++c)
@@ -178,10 +175,10 @@ KERNEL(seqmix_selective_scan_hopper_backward, THREADS, Shared, Arguments) {
       float d_x[RUN], d_dt[RUN];
       UNROLL for (int i = 0; i < RUN; ++i) {
         const float d_u = shared.d_u.in_run(i), d_y = shared.d_y.in_run(i);
-        d_x[i] = d_u * shared.tile.inputs.in_run(i).dt + skip * d_y;
-        d_dt[i] = (shared.d_dt.in_run(i) * (1 / LOG2_E) + d_u * x[i]) * slope[i];
-        if constexpr (GATED) d_z[i] *= shared.y.in_run(i) + skip * x[i];
-        d_skip += d_y * x[i];
+        d_x[i] = fmaf(d_u, shared.tile.inputs.in_run(i).dt, skip * d_y);
+        d_dt[i] = fmaf(shared.d_dt.in_run(i), 1 / LOG2_E, d_u * x[i]) * slope[i];
+        if constexpr (GATED) d_z[i] *= fmaf(skip, x[i], shared.y.in_run(i));
+        d_skip = fmaf(d_y, x[i], d_skip);
         if (i < place.count) d_bias += d_dt[i];
       }
       const auto like_d_x = [&](void* data) {

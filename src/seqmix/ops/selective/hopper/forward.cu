@@ -28,18 +28,21 @@ KERNEL(seqmix_selective_scan_hopper_forward, THREADS, Shared, Arguments) {
       restarts = work.restarts(token);
       if (Patch* checkpoint = work.checkpoint(token); scan.checkpoints && checkpoint) *checkpoint = h;
     }
-    RunPlace place = work.run(token);
-    float out[RUN];
-    shared.tile.fill(next, bias, place.count, [&](int i, float x, TimeStep) { out[i] = skip * x; });
+    const RunPlace place = work.run(token);
+    float x[RUN], out[RUN];
+    UNROLL for (int i = 0; i < RUN; ++i) {
+      shared.tile.put(next, i, bias, place.count);
+      x[i] = next.x[i];
+    }
     next.load(work, token + TILE);
     RunOfZ z;
     if constexpr (GATED) z.load(scan.z, place);
     sync_block();
 
-    float y[TILE][2];
+    float y[TILE][2];  // stored last, so that no load waits behind a store
     UNROLL for (int i = 0; i < TILE; ++i) {
       const Token own = shared.tile[i];
-      h = own.advance(h, rates, restarts >> i & 1);
+      h = own.advance(h, own.decays(rates), restarts >> i & 1);
       UNROLL for (int c = 0; c < 2; ++c)
         y[i][c] = own.read_out(h[c]);
     }
@@ -48,7 +51,7 @@ KERNEL(seqmix_selective_scan_hopper_forward, THREADS, Shared, Arguments) {
     sync_block();
 
     UNROLL for (int i = 0; i < RUN; ++i) {
-      out[i] += shared.y.in_run(i);
+      out[i] = fmaf(skip, x[i], shared.y.in_run(i));
       if constexpr (GATED) out[i] *= z[i] * sigmoid(z[i]);
       if (work.own_slot < 0) out[i] = unserved;
     }

@@ -91,13 +91,13 @@ struct TimeStep {
   DEVICE explicit TimeStep(float raw) : value(raw) {
     if constexpr (SOFTPLUS) {
       // A minimax polynomial gives log(1 + e) / e to 2e-7, and spares the special function unit, which bounds the scan.
-      constexpr float TERMS[] = {0.0449865682f, -0.109022814f, 0.17847202f, -0.245368641f,
-                                 0.332840635f,  -0.499981803f, 1};
+      constexpr float TERMS[] = {
+          0.0449865682f, -0.109022814f, 0.17847202f, -0.245368641f, 0.332840635f, -0.499981803f, 1};
       const float e = fast_exp2(fabsf(raw) * -LOG2_E);
       float ratio = -0.00877893344f;
       UNROLL for (const float term : TERMS)
-        ratio = ratio * e + term;
-      value = fmaxf(raw, 0) + ratio * e;
+        ratio = fmaf(ratio, e, term);
+      value = fmaf(ratio, e, fmaxf(raw, 0));
       slope = (raw < 0 ? e : 1) * fast_rcp(1 + e);
     }
   }

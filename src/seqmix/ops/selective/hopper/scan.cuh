@@ -5,6 +5,9 @@
 //   by patches           for the recurrence, in which a thread holds 2 channels by 4 rows of the state
 //
 // Shared memory turns one into the other, and on the way back it also sums over a channel's rows.
+//
+// Multiply-adds are written as such. The compiler would fuse other ones in each variant, and `deterministic` promises
+// the same bits in any layout.
 #pragma once
 #include "runs.cuh"
 
@@ -87,7 +90,7 @@ struct Projections {
 
 struct Work : Segment {
   const Scan& scan;
-  int number;  // of the segment
+  int number;        // of the segment
   int group, block;  // among the group's
 
   DEVICE explicit Work(const Scan& scan) : scan(scan) {
@@ -113,7 +116,8 @@ struct Work : Segment {
   }
   DEVICE Projections::Share projections(int tile_start) const {
     if (tile_start < first || tile_start >= end) return {};
-    return reinterpret_cast<const Projections::Share*>(scan.projections + projection_offset(tile_start))[thread_index()];
+    return reinterpret_cast<const Projections::Share*>(scan.projections +
+                                                       projection_offset(tile_start))[thread_index()];
   }
   // A bit for each token of a chunk, which is set where `seq_idx` changes.
   DEVICE u64 restarts(int chunk_start) const {
@@ -212,13 +216,18 @@ struct Token {
 
   DEVICE float dt(int c) const { return inputs.of[c].dt; }
   DEVICE float dt_x(int c) const { return inputs.of[c].dt_x; }
-  DEVICE Patch advance(Patch h, const Patch& rates, bool is_restart) const {
-    each_element([&](int c, int n) {
-      h[c][n] = fast_exp2(dt(c) * rates[c][n]) * (RESTARTS && is_restart ? 0 : h[c][n]) + dt_x(c) * B[n];
-    });
+  DEVICE Patch decays(Patch rates) const {
+    each_element([&](int c, int n) { rates[c][n] = fast_exp2(dt(c) * rates[c][n]); });
+    return rates;
+  }
+  DEVICE Patch advance(Patch h, const Patch& decays, bool is_restart) const {
+    each_element(
+        [&](int c, int n) { h[c][n] = fmaf(decays[c][n], RESTARTS && is_restart ? 0 : h[c][n], dt_x(c) * B[n]); });
     return h;
   }
-  DEVICE float read_out(const Rows& h) const { return h[0] * C[0] + h[1] * C[1] + h[2] * C[2] + h[3] * C[3]; }
+  DEVICE float read_out(const Rows& h) const {
+    return fmaf(h[3], C[3], fmaf(h[2], C[2], fmaf(h[1], C[1], h[0] * C[0])));
+  }
 };
 
 // A tile, as the patches read it. Tokens past the end have a dt of zero, and so leave the state as it is.
@@ -226,16 +235,13 @@ struct Staged {
   ToPatches<Input> inputs;
   Projections projections;
 
-  // `visit` gets each token's x and time step.
-  template <class Visit>
-  DEVICE void fill(const Loaded& loaded, float bias, int count, Visit visit) {
-    projections.shares[thread_index()] = loaded.projections;
-    UNROLL for (int i = 0; i < RUN; ++i) {
-      const TimeStep step(loaded.dt[i] + bias);
-      const float x = loaded.x[i], dt = i < count ? step.value : 0;
-      inputs.in_run(i) = {dt, dt * x};
-      visit(i, x, step);
-    }
+  // Token `i` of this thread's run, which has `count` tokens.
+  DEVICE TimeStep put(const Loaded& loaded, int i, float bias, int count) {
+    if (i == 0) projections.shares[thread_index()] = loaded.projections;
+    const TimeStep step(loaded.dt[i] + bias);
+    const float dt = i < count ? step.value : 0;
+    inputs.in_run(i) = {dt, dt * loaded.x[i]};
+    return step;
   }
   DEVICE Token operator[](int token) const {
     const auto& quads = projections.quads[token];
