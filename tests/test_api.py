@@ -147,7 +147,8 @@ def test_every_operator_is_in_the_registry_and_its_back_ends_are_whole():
 
 
 def test_private_apis_stand_in_one_file():
-    allowed = {"_replace", "_asdict", "_fields", "_nested", "_global_mapping", "_forward"}  # transformers', vLLM's
+    allowed = {"_replace", "_asdict", "_fields", "_nested", "_global_mapping"}  # Python's and transformers'
+    allowed |= {"_forward", "_forward_method"}  # vLLM's
     found = []
     for path in Path(seqmix.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())) if path.name != "private.py" else ():

@@ -126,6 +126,9 @@ def trial(name, *modes):
 
     seen, errors, hits, same = Counter(), [], 0, True
     steps = {x: counting(getattr(seqmix, x), seen) for x in ("delta_rule_step", "linear_attention_step")}
+    norm = mock.Mock(wraps=seqmix.gated_rms_norm)
+    if "compiled" not in modes:  # the norm is traced, which a mock cannot be
+        steps["gated_rms_norm"] = norm
     # Of two tokens, drafts often guess the right one.
     allowed = [3, 4] if "drafts" in modes else list(range(3, 96))
     settings = SamplingParams(
@@ -161,7 +164,13 @@ def trial(name, *modes):
                 same &= [allowed[i] for i in wanted[:, allowed].argmax(-1)] == tokens
         states = llm.collective_rpc("seqmix_layers")
         llm.llm_engine.engine_core.shutdown()
-    return dict(same=same, error=torch.stack(errors).max().item(), hits=hits, seen=seen, states=states)
+    return dict(
+        same=same,
+        error=torch.stack(errors).max().item(),
+        hits=hits,
+        seen=seen | Counter(norms=norm.call_count),
+        states=states,
+    )
 
 
 def main(cases):

@@ -28,7 +28,7 @@ ENVIRONMENT = {
 }
 # Importing vLLM takes longer than a case, so each line shares a process.
 RUNS = [
-    ("qwen:prefix", "qwen:drafts", "kimi:prefix", "kimi:drafts", "qwen:prefix:drafts"),
+    ("qwen:prefix", "qwen:drafts", "kimi:prefix", "kimi:drafts", "qwen:prefix:drafts", "qwen:exact"),
     ("nemotron:ranks", "nemotron:prefix", "nemotron:drafts", "nemotron:refused", "kimi:refused"),
 ]
 needs_vllm = pytest.mark.skipif(not (ROOT / ".venv/vllm/vllm").is_dir(), reason="vLLM is not in .venv/vllm")
@@ -53,6 +53,8 @@ def assert_follows_transformers(result):
     assert (result["hits"] > 0) == ("prefix" in modes), result
     assert (seen.get("accepted drafts", 0) > 0) == ("drafts" in modes), result
     assert (seen.get("deterministic", 0) > 0) == ("exact" in modes), result
+    if result["case"].startswith("qwen"):
+        assert (seen.get("norms", 0) > 0) == ("exact" in modes), result
 
 
 @needs_vllm

@@ -30,6 +30,12 @@ class GatedDeltaNet(Served, QwenGatedDeltaNetAttention):
     def take_over(self) -> None:
         self.enable_fused_gdn_spec_decode = self.requires_grid_checkpoint_alignment = False
         self._forward_method = self.forward_cuda  # which is portable
+        if self._exact:  # vLLM 0.26's norm sums a row in an order that depends on the batch
+            self.norm._forward_method = self._normed
+
+    def _normed(self, x: Tensor, gate: Tensor) -> Tensor:
+        activation = "sigmoid" if self.norm.activation == "sigmoid" else "silu"
+        return seqmix.gated_rms_norm(x, gate, self.norm.weight, activation=activation, eps=self.norm.eps)
 
     def _forward_core(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
         self.run(core_attn_out, mixed_qkv, b, a)
