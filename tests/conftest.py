@@ -72,13 +72,16 @@ def other_dtypes(tests):
     }
 
 
-def beyond_the_sample(tests):
-    """The interpreter and the emulator are slow, so by default they run every fifth of a test's cases."""
+def mark_beyond_the_sample(tests):
+    """The interpreter and the emulator are slow, so they run every tenth of a test's cases, and in CI every fifth."""
     cases = defaultdict(list)
     for test in tests:
         if backend_of(test) in ("triton", "hopper") and test.callspec.params["target"].device == "cpu":
             cases[test.function, backend_of(test)].append(test)
-    return [test for of_function in cases.values() for number, test in enumerate(of_function) if number % 5]
+    for of_function in cases.values():
+        for number, test in enumerate(of_function):
+            if number % 10:
+                test.add_marker("slow" if number % 5 else "wide")
 
 
 @pytest.hookimpl(tryfirst=True)  # or -m would not see the marks
@@ -86,8 +89,7 @@ def pytest_collection_modifyitems(config, items):
     left_out = set() if config.getoption("--thorough") else other_dtypes(items)
     if config.getoption("--as-chip"):
         left_out |= {test for test in items if backend_of(test) != "triton"}
-    for test in beyond_the_sample(test for test in items if test not in left_out):
-        test.add_marker("slow")
+    mark_beyond_the_sample(test for test in items if test not in left_out)
     for test in items:
         if test.get_closest_marker("slow"):
             test.add_marker("wide")

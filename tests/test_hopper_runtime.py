@@ -127,8 +127,10 @@ def variants():
 
 
 def is_rare(kernel):
-    """Attention with a softcap or dropout, at other sizes than 128."""
+    """Attention with a softcap or dropout at other sizes than 128, or with heads of a size that few models have."""
     macros = set(kernel.source.macros)
+    if macros & {f"QK_SIZE={size}" for size in (32, 120, 160)}:
+        return True
     return bool(macros & {"SOFTCAP=1", "DROPOUT=1"}) and not macros >= {"QK_SIZE=128", "V_SIZE=128"}
 
 

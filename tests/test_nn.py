@@ -157,7 +157,7 @@ def test_a_latent_layer_serves_a_ragged_batch_on_pages(prompt):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("each_module", [False, True])
+@pytest.mark.parametrize("each_module", [False, pytest.param(True, marks=pytest.mark.wide)])
 def test_a_layer_from_the_meta_device_is_like_a_fresh_one(name, each_module):
     def summary(layers):
         values = zip(*(x.parameters() for x in layers))

@@ -121,6 +121,7 @@ def test_a_graph_does_not_rely_on_its_inputs_being_views_of_each_other():
     torch.testing.assert_close(compiled(**apart.arguments), apart())
 
 
+@pytest.mark.wide
 @over([MAIN[0], *ON_GPU])
 def test_inductor_with_one_tensor_in_several_roles(target):
     def model(x):
