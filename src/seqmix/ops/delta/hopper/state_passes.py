@@ -125,13 +125,16 @@ class StatePasses:
 
         def launch(blocks: Size, value: Arguments, form: scheduler.Form) -> None:
             compiled = kernel(name, self.p.v.dtype, form, prepared=own.get("scores") is not None)
-            shared = {key: x for key, x in self.shared(value).items() if key in compiled.arguments.fields}
-            self.plan.launch(compiled, blocks, **shared, **own)
+            inputs = {} if "prepared" in own else self.inputs
+            self.plan.launch(compiled, blocks, **inputs, **self._pass_arguments(value), **own)
 
         self.scheduler.state_pass(launch, first, last, semaphores, name.endswith("backward"))
 
     def shared(self, value: Arguments) -> Arguments:
-        """The arguments that all kernels of this kind of gate have, with the scheduler's `value`."""
+        """The arguments of the kernels that read q and k, with the scheduler's `value`."""
+        return self.inputs | self._pass_arguments(value)
+
+    def _pass_arguments(self, value: Arguments) -> Arguments:
         p, scratch = self.p, self.scratch
         state_pass = {
             "params": value,
@@ -140,11 +143,11 @@ class StatePasses:
             "scale": p.query_scale,
         }
         if not self.by_channel:
-            return self.inputs | {"state_pass": state_pass}
+            return {"state_pass": state_pass}
         common = {
             "v_new": scratch.get("v_new"),
             "parameters": scratch.get("parameters"),
             "state_pass": state_pass,
             "gate": p.rule.gate.cuda_arguments(self.gate_dtype),
         }
-        return self.inputs | {"common": common}
+        return {"common": common}

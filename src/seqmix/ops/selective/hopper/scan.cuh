@@ -7,7 +7,7 @@
 // Shared memory turns one into the other, and on the way back it also sums over a channel's rows.
 //
 // Multiply-adds are written as such. The compiler would fuse other ones in each variant, and `deterministic` promises
-// the same bits in any layout.
+// the same bits in a dense batch and a packed one, which may take different variants.
 #pragma once
 #include "runs.cuh"
 

@@ -8,6 +8,7 @@ from seqmix.runtime.plans.symbols import sym_max
 from seqmix.runtime.triton.launch import ceil_div, power_of_two
 
 CHUNK = 64  # the tokens between the states that a forward saves
+BACKWARD_TOKENS = 4  # of a tile of the backward, which holds its states in registers
 _WARP_ELEMENTS = 512  # of the state, so 16 for each thread
 _LEAST_SEGMENT, _MOST_SEGMENTS = 2 * CHUNK, 64
 

@@ -22,7 +22,6 @@ from seqmix.runtime.triton.slots import own_check_arguments, pool_arguments, sna
 from seqmix.runtime.triton.sums import sum_shares
 
 _RESIDENT = 8  # programs of the backward that fit on a processor
-_TOKENS_OF_BACKWARD = 4  # a tile's states must fit in registers
 
 
 class Passes:
@@ -97,7 +96,8 @@ class Passes:
         self.plan.launch(scan_forward, segments * self.blocks, cfg, **arguments)
 
     def launch_backward(self, segments: int, arguments: Arguments, deterministic: bool) -> None:
-        cfg, works = replace(self.cfg, tokens=_TOKENS_OF_BACKWARD, deterministic=deterministic), segments * self.blocks
+        cfg = replace(self.cfg, tokens=config.BACKWARD_TOKENS, deterministic=deterministic)
+        works = segments * self.blocks
         programs = sym_min(works, _RESIDENT * self.plan.gpu.processors)
         scratch = self.plan.new("entering", (programs, config.CHUNK // cfg.tokens, cfg.rows, cfg.channels))
         self.plan.launch(scan_backward, programs, cfg, **arguments, works=works, scratch=scratch)
