@@ -157,16 +157,25 @@ def test_check_prints_whole_messages(monkeypatch):
     assert "long " * 50 + "end" in CliRunner().invoke(app, ["check"], env={"COLUMNS": "80"}).output
 
 
-@pytest.mark.parametrize("name", ["gdn-layer", "kda-bounded", "delta-train", "gla", "lightning", "ssd-granite"])
+@pytest.mark.parametrize(
+    "name", ["gdn-layer", "kda-bounded", "delta-train", "gla", "lightning", "ssd-granite", "mamba1-jamba-time-last"]
+)
 def test_adapters_pass_a_peer_the_same_problem(name, monkeypatch):
     """seqmix's versions of the peers' functions take their place."""
     monkeypatch.setitem(sys.modules, "fla.ops", seqmix.compat.fla)
     monkeypatch.setitem(sys.modules, "mamba_ssm.ops.triton.ssd_combined", seqmix.compat.mamba_ssm)
+    monkeypatch.setitem(sys.modules, "mamba_ssm.ops.selective_scan_interface", seqmix.compat.mamba_ssm)
     workload = next(x for x in runner.workloads(torch.device("cpu"), False) if x.name == name)
     case = workload.build(Maker(), 128)
     served = [x.adapt(case) for x in peers.PEERS if x.operator == case.operator and x.name in ("fla", "mamba-ssm")]
     (function,) = filter(None, served)
     torch.testing.assert_close(function(**case.floats), case())
+
+
+def test_a_peers_picks_are_compared_in_any_order():
+    ours = torch.tensor([[0, 1, -1], [2, 5, 9]])
+    assert runner._distance(torch.tensor([[1, -1, 0], [9, 2, 5]]), ours) == 0
+    assert runner._distance(torch.tensor([[1, -1, 0], [7, 2, 5]]), ours) == pytest.approx(1 / 5)
 
 
 @pytest.mark.wide

@@ -81,12 +81,21 @@ def timings(case: Case, step: Case | None, peer: peers.Peer | None, ceilings: ti
         )
     found: dict[str, Any] = {}
     if peer is not None and not case.arguments.get("dropout"):
-        found["distance"] = compare.error(calls[0](), out).whole
+        found["distance"] = _distance(calls[0](), out)
     device = out.device
     del out
     for name, call, least in zip(PASSES, calls, work):
         found[name] = timing.measure(call, device)._asdict() | {"floor_ms": ceilings.floor_ms(*least)}
     return found
+
+
+def _distance(theirs: torch.Tensor, ours: torch.Tensor) -> float:
+    """Relative. For lists of picks, in any order, it is the share of ours that they lack."""
+    if ours.is_floating_point():
+        return compare.error(theirs, ours).whole
+    theirs = theirs.sort().values
+    nearest = theirs.gather(-1, torch.searchsorted(theirs, ours).clamp(max=theirs.shape[-1] - 1))
+    return (nearest != ours)[ours >= 0].float().mean().item()
 
 
 def label_of(workload: Workload) -> dict[str, Any]:

@@ -89,6 +89,7 @@ _WORKLOADS = (
     _workload("mamba1-jamba", 4, 4096, 8192),
     _workload("mamba1-jamba-time-last", 4, 4096, 8192, time_last=True),
     _workload("mamba1-130m", 8, 2048, 1536),
+    _workload("mamba1-130m-time-last", 8, 2048, 1536, time_last=True),
     _workload("mamba1-long", 1, 16384, 1536),
     _workload("mamba1-decode-128", 128, 1, 8192, state=True),
 )

@@ -129,6 +129,18 @@ def _workload(
     return Workload(name, torch.bfloat16, build, (lambda made: steps.on_pages(made, 64)) if lengths[0] == 1 else None)
 
 
+def _window_and_picks(make: Maker, shrink: int) -> Case:
+    """DeepSeek V4's layer. The keys are the tokens, and then an entry for every four, from which a query picks."""
+    tokens, count = 8192 // shrink, 512 // shrink
+    made = attention.case(make, 1, (tokens, tokens * 5 // 4), (64, 1), (512, 512), latent=True, sinks=True)
+    at = torch.arange(tokens, dtype=torch.int32, device=make.device)
+    window = at[:, None] + torch.arange(-127, 1, dtype=torch.int32, device=make.device)
+    picks = picking.random_picks(make, (at[None] + 1) // 4, 1, count)[0, :, 0]
+    both = torch.cat([window.clamp(min=-1), picks.where(picks < 0, picks + tokens)], 1)
+    indices = both.gather(1, (both < 0).int().argsort(dim=1, stable=True))[None, :, None]
+    return Case("sparse_attention", made.arguments | {"indices": indices, "block": 1, "causal": False})
+
+
 def _flops(made: Case) -> float:
     """Of the forward's two GEMMs, with a query's own block counted whole."""
     (_, _, heads, size), indices = made["q"].shape, made["indices"]
@@ -139,6 +151,7 @@ _WORKLOADS = (
     _workload("dsa-v32", (8192, 8192), (128, 1), (576, 512), 2048, latent=True),
     _workload("dsa-v32-late", (4096, 65536), (128, 1), (576, 512), 2048, latent=True),
     _workload("dsa-glm", (8192, 8192), (64, 1), (576, 512), 2048, latent=True),
+    Workload("dsa-v4", torch.bfloat16, _window_and_picks),
     _workload("msa-8k", (8192, 8192), (64, 4), (128, 128), 16, groups=4, block=128),
     _workload("msa-32k", (32768, 32768), (64, 4), (128, 128), 16, groups=4, block=128),
     _workload("qwen4-8k", (8192, 8192), (16, 2), (256, 256), 512, block=4),
