@@ -9,7 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 import seqmix
-from seqmix.bench import peers, runner
+from seqmix.bench import peers, runner, timing
 from seqmix.cli import app
 from seqmix.ops.scan import eager
 from seqmix.runtime import backends
@@ -88,6 +88,16 @@ def test_bench_refuses_a_file_that_is_no_report(text, tmp_path):
     result = run("bench", "--load", str(tmp_path / "other.json"))
     assert result.exit_code == 2
     assert "--load" in result.output
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("workload", runner.workloads(torch.device("cuda"), False), ids=lambda x: x.name)
+def test_each_workload_passes_its_check_and_has_a_floor(workload, monkeypatch):
+    monkeypatch.setattr(runner, "_CPU_SHRINK", 128)
+    monkeypatch.setattr(timing, "measure", lambda call, device: timing.Timing(None, 1, None, None))
+    (record,) = runner.run(workload, torch.device("cpu"), timing.Ceilings(1, 1), None, with_peers=False)
+    assert "failure" not in record
+    assert record["forward"]["floor_ms"] > 0
 
 
 def test_bench_checks_the_size_that_it_times(monkeypatch):

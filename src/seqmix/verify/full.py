@@ -51,6 +51,8 @@ def _in_parts(case: Case) -> Tensor:
     axes = {name: axis for name, x in case.floats.items() if x.dim() > 2}
     if case.operator != "gated_rms_norm":  # the others' parameters are for each head or channel
         axes = dict.fromkeys(case.floats, 0) | axes
+    if case.operator == "selective_scan":  # whose channels share B and C, unless these have groups
+        axes = {name: i for name, i in axes.items() if name not in ("B", "C") or case[name].dim() == 4}
     # A dropout mask depends on each head's number.
     count = 1 if case.arguments.get("dropout") else math.gcd(_MOST_PARTS, *(case[n].shape[i] for n, i in axes.items()))
 

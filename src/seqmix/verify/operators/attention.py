@@ -262,7 +262,7 @@ def _flops(made: Case) -> float:
 
 
 def _key_bounds(made: Case) -> Tensor | None:
-    return made["cu_seqlens"] if made["cu_seqlens_k"] is None else made["cu_seqlens_k"]
+    return made["cu_seqlens"] if made.arguments.get("cu_seqlens_k") is None else made["cu_seqlens_k"]
 
 
 def _lengths(x: Tensor, cu_seqlens: Tensor | None) -> list[int]:
