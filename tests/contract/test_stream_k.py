@@ -5,6 +5,7 @@ import torch
 
 from seqmix.runtime import hardware
 from seqmix.runtime.plans import executor
+from tests.support.streams import Streams
 from tests.support.targets import BF16, FP16, FP16_ON_GPU, ON_GPU, over, target
 
 BOUNDS = [3, 3, 330, 331, 470]
@@ -40,6 +41,23 @@ def test_segments_are_shared_out_too(target, name, monkeypatch):
     for operator in ("delta", "linear"):
         monkeypatch.setattr(f"seqmix.ops.{operator}.hopper.config.segment_length", lambda *sizes: 128)
     target.check(CASES[name](target.make))
+
+
+@over([target("hopper", "cpu", BF16), ON_GPU[1]])
+@pytest.mark.parametrize("kind", ["mamba-wide", "gdn-wide", "kda-wide"])
+def test_snapshots_are_stored_wherever_a_share_ends(target, kind, monkeypatch):
+    """A packed sequence may have a spare chunk id, so that a share ends between its last token and its end."""
+    lengths, kept = [65, 64, 192, 64], []
+    places = dict(snapshot_counts=[[n // 2, n] for n in lengths], snapshot_slots=[[i, 4 + i] for i in range(4)])
+    streams = Streams(target, kind, 4, 192, size=128, deferred=False, pages=12)
+    for processors in (132, 9, 13) if target.device == "cpu" else (132, *range(4, 24)):
+        on_processors(processors, monkeypatch)
+        monkeypatch.setattr("seqmix.chunked.hopper.scheduler._SPLIT_MOST_TILES", 0)
+        streams.memory.fill_(255)
+        streams.done = [0] * 4
+        streams.feed(lengths, **places)
+        kept.append(streams.state.clone())
+    assert all(torch.equal(x, kept[0]) for x in kept)
 
 
 @over([target("hopper", "cpu", FP16), FP16_ON_GPU[1]])

@@ -38,7 +38,7 @@ _PIPELINE_START, _REPLAY_SPREAD = 1, 0.5
 _LARGEST_CTA_GROUP = 4
 # A packed batch's lengths are not known on the host, so only a sequence that is so much longer than a processor's share
 # of the work is cut, into segments of at least so many tokens, and only among so many state passes for each processor.
-_PACKED_EXCESS, _PACKED_LEAST_TOKENS, _PACKED_MOST_TILES = 1.25, 512, 8
+_SPLIT_EXCESS, _SPLIT_LEAST_TOKENS, _SPLIT_MOST_TILES = 1.25, 512, 8
 
 STATES = Struct("States", numbers=NUMBERS, slot_stride="i64", head_stride="i64", key_stride="i64", value_stride="i64")
 POOL = Struct(
@@ -118,11 +118,11 @@ def choose_cta_group_size(tiles_per_key_head: int) -> int:
 
 def packed_segment(processors: int, count: int, tokens: int, state_tiles: int, chunk: int) -> int:
     """The tokens per segment for several packed sequences, or 0."""
-    share = int(_PACKED_EXCESS * tokens * state_tiles) // processors
-    segment_tokens = ceil_div(max(share, _PACKED_LEAST_TOKENS), chunk) * chunk
+    share = int(_SPLIT_EXCESS * tokens * state_tiles) // processors
+    segment_tokens = ceil_div(max(share, _SPLIT_LEAST_TOKENS), chunk) * chunk
     return (
         segment_tokens
-        if count * state_tiles <= _PACKED_MOST_TILES * processors and tokens >= 2 * segment_tokens - chunk
+        if count * state_tiles <= _SPLIT_MOST_TILES * processors and tokens >= 2 * segment_tokens - chunk
         else 0
     )
 

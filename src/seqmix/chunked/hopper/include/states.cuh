@@ -63,8 +63,11 @@ struct StateRows {
       }
     } else if (warp_uniform(scheduler.work_tile.last) >= 0) {
       if (SNAPSHOT_TOKENS == 1 || !params.pool.only_snapshots) store(scheduler.work_tile.last, state);
-      store_snapshots((scheduler.work_tile.length + SNAPSHOT_TOKENS - 1) / SNAPSHOT_TOKENS * SNAPSHOT_TOKENS, state);
     }
+    // A tile that ends inside a chunk has the sequence's last token, even if it hands over to an empty one.
+    const int length = scheduler.work_tile.length;
+    if (SNAPSHOT_TOKENS > 1 && warp_uniform(scheduler.work_tile.last >= 0 || length % CHUNK != 0))
+      store_snapshots((length + SNAPSHOT_TOKENS - 1) / SNAPSHOT_TOKENS * SNAPSHOT_TOKENS, state);
   }
 
   // Stores the state after `tokens` of the work tile's tokens to each snapshot that is taken within the next
