@@ -83,20 +83,37 @@ def test_padding_gives_zeros_and_a_bad_slot_nan(target, packed):
     streams.check()
 
 
+@over(ON_HOPPER)
+def test_an_engines_padding_slot_leaves_decoding_in_place(target):
+    streams = Streams(target, "mamba", 3, 70, deterministic=True)
+    streams.feed([62, 3, 5])
+    before, places = streams.memory[5].clone(), dict(slots=streams.integers(streams.slots), padding_slot=5)
+    token = {name: x[:, :1] for name, x in streams.tokens.items()}
+    route = seqmix.explain(
+        seqmix.linear_attention_step, **streams.options | streams.pools | token | places | streams.exact
+    )
+    assert "seqmix_chunked_append" in route.forward.kernels
+    for _ in range(3):
+        assert (streams.feed([1] * 3, **places)[2] == 0).all()
+    assert torch.equal(streams.memory[5], before)
+    streams.done[2] = 5
+    streams.check()
+
+
 @over(ON_GPU[1:])
-@over_kinds
+@pytest.mark.parametrize("kind", ["gdn", "kda", "mamba", "gdn-wide", "kda-wide", "mamba-wide"])
 @pytest.mark.parametrize("seed", range(3))
 def test_random_cuts_of_random_batches(target, kind, seed):
     draw = random.Random(seed)
-    count = draw.choice([3, 50, 150])
+    count = (50, 3, 150)[seed]
     streams = Streams(target, kind, count, 700, size=128, pages=count, deterministic=True)
-    if kind == "kda":
+    if kind.startswith("kda"):
         streams.case["log_decay"].add_(torch.randn_like(streams.case["log_decay"][..., :1]) * 3 * seed)
     streams.feed([draw.randint(1, 200) for _ in range(count)])
     for _ in range(3):
         for _ in range(25):
             streams.feed([1] * count)
-        streams.feed([draw.choice([0, 1, 1, draw.randint(2, 140)]) for _ in range(count)])
+        streams.feed([draw.choice([0, 1, 1, 64 - at % 64, draw.randint(2, 140)]) for at in streams.done])
     trained = streams.case(backend=target.backend, deterministic=True, return_state=False)
     assert all(torch.equal(streams.out[i, :done], trained[i, :done]) for i, done in enumerate(streams.done))
 

@@ -34,7 +34,9 @@ def without_shorthands(plan: Plan, p: S) -> tuple[S, Shorthands]:
     if not (pool.has_table or pool.has_booleans or pool.padding_slot >= 0):
         return p, Shorthands()
     count = sequences.count(p.lead.shape[0], p.cu_seqlens)
-    shapes = {"slots": (count,), "initial_slots": (count,)}
+    shapes = {"slots": (count,)}
+    if pool.has_table or pool.initial_slots is not None:  # without them, a step may have a faster path
+        shapes["initial_slots"] = (count,)
     if pool.has_table or pool.token_slots is not None:
         shapes["token_slots"] = p.lead.shape[:2]  # type: ignore[assignment]
     if pool.snapshot_slots is not None:
@@ -100,5 +102,6 @@ def spell_out(given: Shorthands, layout: tl.tuple, tokens: tl.tensor, places: tl
             else:
                 read = _slot(given, given.initial_slots + sequence, inside)
         tl.store(slots + sequence, own, inside)
-        tl.store(initial_slots + sequence, read, inside)
+        if initial_slots is not None:
+            tl.store(initial_slots + sequence, read, inside)
     tl.debug_barrier()
