@@ -189,7 +189,7 @@ def test_a_plan_takes_the_current_stream_and_can_be_captured(target):
 @over(ON_GPU)
 @over_operators
 def test_the_public_route_gives_the_same(target, operator, monkeypatch):
-    case = sample(operator, target, bounds=[2, 30, 66])
+    case = repeating(operator, target, bounds=[2, 30, 66])
     want = compare.evaluate(case)
     executor.forget()
     monkeypatch.setattr("seqmix.runtime.private.can_launch_binaries", lambda version: False)
