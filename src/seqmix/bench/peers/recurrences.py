@@ -106,7 +106,8 @@ def transformers(case: Case) -> Function | None:
 
 
 def accelerated_scan(case: Case) -> Function | None:
-    if case["dim"] != 2 or case["log_gates"]:
+    """Its backward reads past the end of its tensors, unless the length is a multiple of its block."""
+    if case["dim"] != 2 or case["log_gates"] or case["inputs"].shape[2] % 2048:
         return None
     scan = importlib.import_module("accelerated_scan.scalar").scan
     return lambda gates, inputs: scan(gates, inputs)
