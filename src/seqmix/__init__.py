@@ -20,7 +20,7 @@ from seqmix.ops.sparse.api import sparse_attention, sparse_attention_step
 from seqmix.runtime.explain import explain
 from seqmix.runtime.warming import warm_up
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BlockMask",
     "attention",
