@@ -1,10 +1,10 @@
 """Compile the shipped Triton configurations with no GPU, and fail on shared memory over a chip's limit, or on a
 miscompile whose only remedy is slow code.
 
-    python -m tests.compile_kernels [--all] [--even | --odd] [chip ...]
+    python -m tests.compile_kernels [--all] [--quarter=N] [chip ...]
 
 By default each chip gets the configurations that use the most shared memory. `--all` adds the other head sizes.
-`--even` and `--odd` take every second case.
+`--quarter` takes every fourth case, from the one of that number.
 """
 
 import os
@@ -40,7 +40,7 @@ def main(arguments):
     print(f"Triton {triton.__version__}")
     torch.set_num_threads(1)
     jobs = [(chip, *named) for chip in chips for named in cases(chip, "--all" in arguments)]
-    jobs = jobs[::2] if "--even" in arguments else jobs[1::2] if "--odd" in arguments else jobs
+    jobs = next((jobs[n::4] for n in range(4) if f"--quarter={n}" in arguments), jobs)
     with ProcessPoolExecutor(os.cpu_count()) as pool:
         passed = sum(pool.map(compile_case, jobs))
     print(f"{passed} passed, {len(jobs) - passed} failed")

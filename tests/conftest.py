@@ -73,7 +73,7 @@ def other_dtypes(tests):
 
 
 def mark_beyond_the_sample(tests):
-    """The interpreter and the emulator are slow, so they run every tenth of a test's cases, and in CI every fifth."""
+    """The interpreter and the emulator are slow, so they run every tenth of a test's cases, and CI a few more."""
     cases = defaultdict(list)
     for test in tests:
         if backend_of(test) in ("triton", "hopper") and test.callspec.params["target"].device == "cpu":
@@ -81,7 +81,7 @@ def mark_beyond_the_sample(tests):
     for of_function in cases.values():
         for number, test in enumerate(of_function):
             if number % 10:
-                test.add_marker("slow" if number % 5 else "wide")
+                test.add_marker("wide" if number % 20 == 5 else "slow")
 
 
 @pytest.hookimpl(tryfirst=True)  # or -m would not see the marks

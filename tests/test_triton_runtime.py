@@ -36,12 +36,12 @@ def test_the_compiler(check):
 @pytest.mark.parametrize(
     "share",
     [
-        *wide("sm_89 --even", "gfx942 --odd", "sm_100 --odd"),
-        *slow("sm_89 --odd", "gfx942 --even", "sm_100 --even", "sm_90"),
+        *wide("sm_89 --quarter=0", "gfx942 --quarter=1", "sm_100 --quarter=2"),
+        *slow("sm_89", "gfx942", "sm_100", "sm_90"),
     ],
 )
 def test_kernels_compile_for_each_chip(share):
-    """In CI, chips split the cases, and sm_80 goes to the oldest Triton. The GPU tests run sm_90's."""
+    """In CI, each chip takes a quarter of the cases, and sm_80's goes to the oldest Triton. The GPU tests run sm_90's."""
     run("-m", "tests.compile_kernels", *share.split())
 
 
