@@ -41,7 +41,7 @@ def test_the_compiler(check):
     ],
 )
 def test_kernels_compile_for_each_chip(share):
-    """In CI, each chip takes a quarter of the cases, and sm_80's goes to the oldest Triton. The GPU tests run sm_90's."""
+    """In CI each chip takes a quarter of the cases, sm_80 on the oldest Triton. The GPU tests run sm_90's."""
     run("-m", "tests.compile_kernels", *share.split())
 
 
