@@ -27,7 +27,7 @@ Form = Literal["plain", "general", "snapshots", "transitions", "replay"]
 
 INCLUDE = Path(__file__).parent / "include"
 SNAPSHOT_TOKENS = 64  # a state pass stores snapshots at multiples of this
-_SEMAPHORE_INTS, _PARTIAL_STATE_FLOATS = 4, 2 * 64 * 128  # for each block
+_SEMAPHORE_INTS, _PARTIAL_STATE_FLOATS = 3, 2 * 64 * 128  # for each block
 # `scripts/fit recurrence-stream-k` fits these on an H100. A dense batch gets Stream-K if a data-parallel schedule would
 # keep the GPU less busy than this. A packed batch gets it if each CTA group has at most so many work tiles, since more
 # balance well enough.

@@ -50,7 +50,7 @@ struct Pool {
 struct Semaphores {
   int tickets;  // the counter from which CTAs draw their tickets. Only the first record's is used.
   int handed_over;
-  int chunks_done[2];  // for each warpgroup, in kernels whose CTA groups add to dQ and dK in order
+  int chunks_done;  // in kernels whose CTA groups add to dQ and dK in order
 };
 // A warpgroup's state between two CTA groups, in the order of its accumulator.
 struct PartialState {

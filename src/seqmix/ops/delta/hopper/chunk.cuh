@@ -18,6 +18,9 @@ constexpr float FLOOR = -160;
 // this.
 constexpr float CLEAR_BETA = 1.f / 16;
 
+// From a pair's two columns to its row, given their G. Meaningless above the diagonal.
+DEVICE Pair decay_between(float row, Pair columns) { return {fast_exp2(row - columns.x), fast_exp2(row - columns.y)}; }
+
 // Per token of a chunk. `prepare_state_passes` writes the first two, and the forward the rest.
 struct alignas(16) Factors {
   float log_decay[CHUNK];  // G: the running sum, in base 2. Zero with a gate per channel.
@@ -30,13 +33,8 @@ struct alignas(16) Factors {
   float k_out[CHUNK];    // writing 2^(G_C - G): a key that writes to the leaving state
 
   DEVICE float decay() const { return fast_exp2(log_decay[CHUNK - 1]); }
-  // From a pair's two columns to `row`. Meaningless above the diagonal.
-  DEVICE Pair pair_decay(float row_log_decay, int pair) const {
-    const Pair columns = at_columns(log_decay, pair);
-    return {fast_exp2(row_log_decay - columns.x), fast_exp2(row_log_decay - columns.y)};
-  }
   DEVICE Pair pair_weight(int row, int pair) const {
-    return pair_decay(log_decay[row], pair) * at_columns(writing, pair);
+    return decay_between(log_decay[row], at_columns(log_decay, pair)) * at_columns(writing, pair);
   }
 };
 static_assert(sizeof(Factors) == FACTORS_BYTES);

@@ -1,4 +1,4 @@
-// The epilogue of each chunk in head_backward.cu.
+// The sums for each token in head_backward.cu, and the gradients of the gates, beta and the norms that come from them.
 #pragma once
 #include "chunk.cuh"
 
@@ -8,81 +8,73 @@ struct TokenGradients {
   float beta[CHUNK];
 };
 
-// Partial sums per token, by warpgroup.
-struct Sums {
-  float pair_rows[2][CHUNK], pair_columns[2][4][CHUNK];  // of dP P or dL L, off the diagonal; the columns without beta
-  float own[2][CHUNK];                                   // dP P without beta, or dV . E, on the diagonal
-  float reading[2][CHUNK], writing[2][CHUNK];            // q . dQ + k . dK through S, and k . (E D^T)
-  float q_radial[2][CHUNK], k_radial[2][CHUNK];          // q . dQ and k . dK
-  float decay[2][4];                                     // of D S
+// A sum along each row of both warpgroups' tiles. Each thread stores its share, and the reader adds the eight. Shuffles
+// would each wait behind the other warpgroup's GEMM.
+struct RowSums {
+  Quad shares[2][CHUNK];
+
+  DEVICE void store(int wg, const float (&rows)[2]) {
+    UNROLL for (int i = 0; i < 2; ++i)
+      reinterpret_cast<float*>(&shares[wg][own_row(i)])[lane() % 4] = rows[i];
+  }
+  DEVICE float operator[](int row) const { return total(shares[0][row]) + total(shares[1][row]); }
+
+ private:
+  DEVICE static float total(Quad x) { return x.a + x.b + (x.c + x.d); }
 };
 
-DEVICE void sum_radial(float* sums, const Accumulator<64>& gradient, const Fragments<FORMAT, 64>& x) {
+struct Sums {
+  RowSums reading;               // q . dQ + k . dK through S, and the rows of dP P and dL L off the diagonal
+  RowSums writing;               // k . (E D^T)
+  RowSums q_radial, k_radial;    // q . dQ and k . dK
+  float columns[2 * 4][CHUNK];   // of dP P and dL L off the diagonal, for each warp, without the column's `writing`
+  float own[2][CHUNK];           // the diagonals of (dO E^T) (Q K^T) and of dV E^T
+  float decay[2 * WARPGROUP];    // of D S
+};
+
+DEVICE void sum_radial(RowSums& sums, int wg, const Accumulator<64>& gradient, const Fragments<FORMAT, 64>& x) {
   float rows[2] = {};
   UNROLL for (int pair = 0; pair < 16; ++pair)
     add_dot(rows[pair % 2], gradient[pair], x[pair]);
-  store_row_sums(sums, rows);
+  sums.store(wg, rows);
 }
 
-// Removes the part of a gradient that would only change the row's norm, and zeroes the rows past the end.
-DEVICE void stage_gradient(const StatePass& state_pass, Box& box, const Accumulator<64>& gradient,
-                           const Fragments<FORMAT, 64>& x, const float (&radial)[2][CHUNK], const float* norms,
-                           float scale, int rows) {
-  constexpr u32 MINUS_ZEROS = 0x80008000;  // adding them changes no bit
+// Removes the part of a gradient that would only change the row's norm.
+DEVICE Fragments<FORMAT, 64> tangential(const StatePass& state_pass, const Accumulator<64>& gradient,
+                                        const Fragments<FORMAT, 64>& x, const RowSums& radial, const float* norms,
+                                        float scale) {
   float along_x[2];
   UNROLL for (int i = 0; i < 2; ++i) {
     const float norm = scale == 0 || !state_pass.normalize ? 0 : norms[own_row(i)] * fast_rcp(scale);
-    along_x[i] = (radial[0][own_row(i)] + radial[1][own_row(i)]) * norm * norm;
+    along_x[i] = radial[own_row(i)] * norm * norm;
   }
-  auto result = fragments<FORMAT, 64>([&](int pair) { return gradient[pair] - x[pair] * along_x[pair % 2]; });
-  UNROLL for (int pair = 0; pair < 16; ++pair)
-    result.x[pair] = own_row(pair % 2) < rows ? result.x[pair] : MINUS_ZEROS;
-  store(&box, result);
+  return fragments<FORMAT, 64>([&](int pair) { return gradient[pair] - x[pair] * along_x[pair % 2]; });
 }
 
+// A CTA group adds whole boxes, so the rows past a sequence's end must hold what changes no bit of the next one's.
+DEVICE void neutralize_tail(Box& box, int rows) {
+  constexpr u32 MINUS_ZEROS = 0x80008000;
+  each_vector([&](u32 row, u32 vector) {
+    if (int(row) >= rows) box.at(row, vector) = {MINUS_ZEROS, MINUS_ZEROS, MINUS_ZEROS, MINUS_ZEROS};
+  });
+}
+
+// By two warps, with a thread for each token.
 DEVICE void store_token_gradients(const Sums& sums, const Factors& factors, TokenGradients& tokens) {
   const int token = thread_index() % CHUNK;
-  const auto both = [&](const float (&halves)[2][CHUNK]) { return halves[0][token] + halves[1][token]; };
   float columns = 0, by_decay = 0;
   UNROLL for (int i = 0; i < 8; ++i) {
-    columns += sums.pair_columns[i / 4][i % 4][token];
-    by_decay += sums.decay[i / 4][i % 4];
+    columns += sums.columns[i][token];
+    by_decay += sums.decay[32 * i + lane()];
   }
-  const float beta = factors.beta[token];
+  by_decay = warp_sum(by_decay);
+  const float beta = factors.beta[token], k_norm = factors.k_norm[token];
   const float until_end = fast_exp2(factors.log_decay[CHUNK - 1] - factors.log_decay[token]);
-  const float carried = both(sums.writing) * factors.k_norm[token] * until_end;
-  // The whole chunk's decay is 2^G of its last token.
-  const float running = both(sums.reading) + both(sums.pair_rows) - beta * columns;
-  tokens.running[token] = token == CHUNK - 1 ? running + by_decay * factors.decay() : running;
+  const float carried = sums.writing[token] * k_norm * until_end;
+  const float own_score = sums.own[0][token] * factors.q_norm[token] * k_norm;
   tokens.carried[token] = beta * carried;
-  tokens.beta[token] = beta > CLEAR_BETA ? sums.own[1][token] * fast_rcp(beta) : columns + sums.own[0][token] + carried;
+  tokens.beta[token] = beta > CLEAR_BETA ? sums.own[1][token] * fast_rcp(beta) : columns * k_norm + own_score + carried;
+  // The whole chunk's decay is 2^G of its last token.
+  const float running = sums.reading[token] - factors.writing[token] * columns;
+  tokens.running[token] = token == CHUNK - 1 ? running + by_decay * factors.decay() : running;
 }
-
-// The blocks of a CTA group share q and k, and sum their gradients in global memory, in one order. The first stores
-// each chunk's, and each of the others adds its own once the one before has. Only a warpgroup's leader waits or tells.
-struct GradientSemaphore {
-  const SchedulerParams& params;
-  const StreamKScheduler& scheduler;
-  const int wg;
-
-  DEVICE int cta_rank() const { return scheduler.cta_rank; }
-  DEVICE void acquire(int iter) const {
-    if (warp_uniform(warp() == 0 && cta_rank() > 0))
-      semaphore_wait_warp(&params.semaphores[scheduler.ticket - 1].chunks_done[wg], scheduler.chunks_before + iter + 1);
-  }
-  // Signals that the sums of `iters` iterations are done. It waits for their stores, so call it well after the last has
-  // started.
-  DEVICE void release(int iters) const {
-    if (leads_warpgroup() && cta_rank() + 1 < params.cta_group_size) {
-      tma_store_complete();
-      semaphore_release(&params.semaphores[scheduler.ticket].chunks_done[wg], scheduler.chunks_before + iters);
-    }
-    sync_warp();
-  }
-  DEVICE void store(const Tensor& sums, Position at, Box& box, int rows) const {
-    at.head = scheduler.work_group;
-    at.channel = 64 * wg;
-    if (warp_uniform(cta_rank()) == 0) return sums.store(at, box, rows);
-    if (leads_warpgroup()) tma_reduce_add(sums.map, at, address_of(&box));
-  }
-};

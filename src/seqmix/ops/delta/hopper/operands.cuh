@@ -17,6 +17,12 @@ DEVICE void publish() {
   fence_async_proxy();
   sync_block();
 }
+// The same without waiting: this warp's stores to shared memory are done.
+template <int DEPTH>
+DEVICE void publish(MBarriers<DEPTH>& barriers, int iter) {
+  fence_async_proxy();
+  barriers.arrive_warp(iter);
+}
 
 constexpr bool SCALED = FORMAT == FP16;
 constexpr u32 EXPONENT_BITS = 0x7f800000;  // of a float32

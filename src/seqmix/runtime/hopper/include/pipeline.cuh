@@ -13,6 +13,11 @@ struct MBarriers {
       mbarrier_init(at(i), arrivals);
   }
   DEVICE void arrive(int iter) { mbarrier_arrive(at(iter)); }
+  // One arrival for a whole warp.
+  DEVICE void arrive_warp(int iter) {
+    sync_warp();
+    if (lane() == 0) arrive(iter);
+  }
   // Arrives, and makes the phase also wait for `bytes` of copies. Returns the mbarrier's address, which the copies
   // take.
   DEVICE u32 expect_tx(int iter, u32 bytes) {
@@ -37,14 +42,8 @@ struct Pipeline {
   }
   // Marks a stage as full after the producer warp has written it with ordinary stores. TMA's copies use
   // `full.expect_tx`.
-  DEVICE void producer_commit(int iter) {
-    sync_warp();
-    if (lane() == 0) full.arrive(iter);
-  }
-  DEVICE void consumer_release(int iter) {
-    sync_warp();
-    if (lane() == 0) empty.arrive(iter);
-  }
+  DEVICE void producer_commit(int iter) { full.arrive_warp(iter); }
+  DEVICE void consumer_release(int iter) { empty.arrive_warp(iter); }
 };
 
 // Shares a box's vectors among a warpgroup's threads.

@@ -97,6 +97,21 @@ DEVICE void add_dot(float& sum, Pair a, Pair b) {
 DEVICE Pair at_columns(const float* vector, int pair) {
   return *reinterpret_cast<const Pair*>(vector + own_column(pair));
 }
+// Such a vector in registers, so that it can be loaded ahead of a GEMM. Both are indexed by pair.
+template <int N>
+struct ByColumn {
+  Pair x[N / 8];
+  DEVICE explicit ByColumn(const float* vector) {
+    UNROLL for (int i = 0; i < N / 8; ++i)
+      x[i] = at_columns(vector, 2 * i);
+  }
+  DEVICE Pair operator[](int pair) const { return x[pair / 2]; }
+};
+struct ByRow {
+  float x[2];
+  DEVICE explicit ByRow(const float* vector) : x{vector[own_row(0)], vector[own_row(1)]} {}
+  DEVICE float operator[](int pair) const { return x[pair % 2]; }
+};
 // A pair with zeros where its column is after `last_column`.
 DEVICE Pair up_to(int last_column, int pair, Pair value) {
   return {own_column(pair) <= last_column ? value.x : 0, own_column(pair) < last_column ? value.y : 0};
@@ -166,7 +181,9 @@ DEVICE int diagonal_row() {
   return thread / 32 % 4 * 16 + thread % 32 / 4 + thread % 2 * 8;
 }
 DEVICE bool leads_diagonal_row() { return lane() % 4 < 2; }
-DEVICE float diagonal(const Accumulator<64>& a) {
+DEVICE constexpr bool may_hold_diagonal(int pair) { return pair % 4 == 0 || pair % 4 == 3; }
+// The diagonal's entries in this thread's two rows, which only the row's thread number `lane() / 8` has.
+DEVICE Pair diagonal_pair(const Accumulator<64>& a) {
   float rows[2] = {};
   UNROLL for (int i = 0; i < 8; ++i) {
     const Pair pair = a[i / 2 * 4 + i % 2 * 3];
@@ -174,8 +191,17 @@ DEVICE float diagonal(const Accumulator<64>& a) {
     pin(own);  // or the choice among the warps would be a chain of branches
     rows[i % 2] = i < 2 || warp() == i / 2 ? own : rows[i % 2];
   }
+  return {rows[0], rows[1]};
+}
+DEVICE void store_diagonal(float* vector, Pair entries) {
+  if (lane() % 4 != lane() / 8) return;
+  vector[own_row(0)] = entries.x;
+  vector[own_row(1)] = entries.y;
+}
+DEVICE float diagonal(const Accumulator<64>& a) {
+  const Pair entries = diagonal_pair(a);
   const int holder = lane() / 4 * 4 + lane() / 8;
-  const float upper = from_lane(rows[0], holder), lower = from_lane(rows[1], holder);
+  const float upper = from_lane(entries.x, holder), lower = from_lane(entries.y, holder);
   return lane() % 2 ? lower : upper;
 }
 
