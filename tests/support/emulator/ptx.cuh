@@ -191,6 +191,7 @@ inline void pin(u32&) {}
 template <class T>
 void pin(T*&) {}
 inline bool any_lane(bool x) { return ballot(x) != 0; }
+inline void schedule_barrier() {}
 inline void force_evaluation(float x) {
   if (x < 0) __builtin_trap();
 }

@@ -1,69 +1,12 @@
 // KDA's gradients of q, k and the gates, for all chunks in parallel, from the entering state S, the leaving state's
 // gradient D, and E and dV of the two state passes. chunked/triton/gradients.py has the equations, and says why the
 // terms of N must come from the products' rounded operands.
-//
-// A block takes every `blocks`-th chunk. The value side is used up early, so the next chunk's loads overlap the rest.
-// The keys and gates are needed to the end, so theirs come from L2 and overlap the next chunk's first products.
+#include "channel_gradients_producer.cuh"
 #include "channel_products.cuh"
 
-// See kernels.py.
-struct Arguments {
-  FIELDS_OF_Arguments;
-};
+using Budget = RegisterBudget<2, 24>;
 
-struct Chunk {
-  Position at;  // in a tensor of value heads
-  int rows;
-  int entry;  // in scratch memory
-
-  Chunk() = default;
-  DEVICE Chunk(const StatePass& state_pass, int entry) : entry(entry) {
-    const Segment segment = state_pass.params.chunk(entry / state_pass.params.heads);
-    at = {segment.batch, segment.start, entry % state_pass.params.heads, 0};
-    rows = segment.length;
-  }
-  DEVICE Position keys(const StatePass& state_pass) const {
-    return {at.batch, at.token, at.head / state_pass.params.group, 0};
-  }
-};
-
-// dP or dL below the diagonal, with its rows' norms, and W X transposed.
-enum Own { D_PAIRS, CARRIED };
-// Sums over channels, for each token.
-enum ChannelSum { Q_D_Q, K_D_K, K_D_W };
-
-// The warps that take a side task. Issuing a load takes a while, so they are spread, and no warp falls far behind.
-enum Role {
-  LOADS_STATES = 1,
-  LOADS_GATES = 1,
-  LOADS_V_NEW = 2,
-  PREFETCHES_GATES = 3,
-  PREFETCHES_KEYS = 5,
-  LOADS_GRADIENTS = 6,
-  LOADS_KEYS = 6,
-  FINDS_CHUNK = 7
-};
-
-struct Shared {
-  Box keys[2][2];  // [q, k][wg]. dQ and dK take their place on the way out.
-  Box gates[2][2];
-  Box gradients[2][2];  // [dO, dV][half of the values]
-  Box v_new[2];         // E transposed, and later one level of dP and dL
-  SavedState state, d_state;
-  Box own[2][2];  // [wg][D_PAIRS, CARRIED]. The gates' gradients take their place on the way out.
-  Factors factors[2];
-  Chunk chunks[2];               // with no rows when none is left
-  float d_whole[KEY_SIZE];       // the gates' gradient through the whole chunk's decay
-  float diagonals[2][CHUNK];     // of dP with its row's norm, and of dV E^T
-  float warp_sums[3][8][CHUNK];  // for each `ChannelSum`
-  float along_keys[2][CHUNK];    // the multiples of q and k in their gradients
-  AllRows<1> whole_d_pairs[2];
-  float d_pair_scales[2];
-  Steepness steepness;
-  MBarriers<1> values_loaded, keys_loaded;
-};
-
-struct Mainloop {
+struct Consumer {
   const Arguments& args;
   Shared& shared;
   int wg;
@@ -71,58 +14,6 @@ struct Mainloop {
   Accumulator<CHUNK> d_q, d_k, d_running;  // transposed. The last is N.
   Scale carried_scale;
   bool has_small_beta;  // only then is K_D_W needed
-
-  // ---- Loads, each by the first thread of its `Role`
-
-  // The first chunk with rows from `entry` on.
-  DEVICE void find_chunk(int entry, int iter) const {
-    Chunk chunk = {};
-    for (; entry < args.entries && (chunk = Chunk(args.common.state_pass, entry)).rows == 0;) entry += args.blocks;
-    shared.chunks[iter & 1] = chunk;
-  }
-  template <class Load>
-  DEVICE void by_warp(Role role, int iter, Load load) const {
-    if (leads_warp(role) && shared.chunks[iter & 1].rows > 0) load(shared.chunks[iter & 1]);
-    sync_warp();
-  }
-  DEVICE void load_values(int iter) const {
-    by_warp(LOADS_STATES, iter, [&](const Chunk& chunk) {
-      const u32 mbarrier = shared.values_loaded.expect_tx(iter, 2 * sizeof(SavedState) + sizeof(Factors));
-      bulk_load(address_of(&shared.state), args.common.state_pass.states + chunk.entry, sizeof(SavedState), mbarrier);
-      bulk_load(address_of(&shared.d_state), args.d_states + chunk.entry, sizeof(SavedState), mbarrier);
-      bulk_load(address_of(&shared.factors[iter & 1]), args.common.state_pass.factors + chunk.entry, sizeof(Factors),
-                mbarrier);
-    });
-    by_warp(LOADS_GRADIENTS, iter, [&](const Chunk& chunk) {
-      const u32 mbarrier = shared.values_loaded.expect_tx(iter, sizeof(shared.gradients));
-      args.d_out.load<2>(shared.gradients[0], chunk.at, mbarrier);
-      args.d_v.load<2>(shared.gradients[1], chunk.at, mbarrier);
-    });
-  }
-  DEVICE void load_v_new(int iter) const {
-    by_warp(LOADS_V_NEW, iter, [&](const Chunk& chunk) {
-      const u32 mbarrier = shared.values_loaded.expect_tx(iter, sizeof(shared.v_new));
-      bulk_load(address_of(shared.v_new), args.common.v_new + 2 * i64(chunk.entry), sizeof(shared.v_new), mbarrier);
-    });
-  }
-  DEVICE void prefetch_keys(int iter) const {
-    by_warp(PREFETCHES_GATES, iter, [&](const Chunk& chunk) { GateTile(args.common).prefetch(args.gates, chunk.at); });
-    by_warp(PREFETCHES_KEYS, iter, [&](const Chunk& chunk) {
-      args.q.prefetch<2>(chunk.keys(args.common.state_pass));
-      args.k.prefetch<2>(chunk.keys(args.common.state_pass));
-    });
-  }
-  DEVICE void load_keys(int iter) const {
-    by_warp(LOADS_GATES, iter, [&](const Chunk& chunk) {
-      const GateTile tile(args.common);
-      tile.fetch(args.gates, shared.gates, chunk.at, shared.keys_loaded.expect_tx(iter, tile.bytes()));
-    });
-    by_warp(LOADS_KEYS, iter, [&](const Chunk& chunk) {
-      const u32 mbarrier = shared.keys_loaded.expect_tx(iter, sizeof(shared.keys));
-      args.q.load<2>(shared.keys[0], chunk.keys(args.common.state_pass), mbarrier);
-      args.k.load<2>(shared.keys[1], chunk.keys(args.common.state_pass), mbarrier);
-    });
-  }
 
   // Adds up a warp's channels for each token.
   template <class Terms>
@@ -146,10 +37,10 @@ struct Mainloop {
   DEVICE void store_pairs(const Factors& factors, const Accumulator<CHUNK>& d_pairs) {
     const float own = diagonal(d_pairs) * (wg ? 1 : factors.q_norm[diagonal_row()]);
     if (leads_diagonal_row()) shared.diagonals[wg][diagonal_row()] = own;
+    const ByRow norms(wg ? factors.k_norm : factors.q_norm);
     const Depth depth;
     const auto operand = narrowed<CHUNK>(shared.whole_d_pairs[wg], [&](int pair) {
-      const int row = own_row(pair % 2);
-      return depth.at_least(1, pair, d_pairs[pair] * (wg ? -factors.k_norm[row] : factors.q_norm[row]));
+      return depth.at_least(1, pair, d_pairs[pair] * (wg ? -norms[pair] : norms[pair]));
     });
     store(&shared.own[wg][D_PAIRS], operand);
     save_scale(&shared.d_pair_scales[wg], operand.scale);
@@ -235,7 +126,7 @@ struct Mainloop {
     }
   }
 
-  DEVICE void store_gate_gradients(const Chunk chunk, int iter) {
+  DEVICE void finish_gates(const Chunk chunk, int iter) {
     const GateTile tile(args.common);
     const Narrowed<FORMAT, CHUNK> rounded_carried = {load<false, FORMAT>(shared.own[wg][CARRIED]), carried_scale};
     Accumulator<CHUNK> carried;
@@ -266,11 +157,11 @@ struct Mainloop {
     });
     sync_warpgroup();  // no warp still reads W X
     tile.write(shared.own[wg], d_running);
-    if (leads_warpgroup()) tma_store_wait<0>();
-    publish();
-    load_keys(iter + 1);
-    tile.send(args.d_gates, shared.own[wg], chunk.at, wg, chunk.rows);
-    if (leads_warpgroup()) tma_store_commit();
+    if (chunk.rows < CHUNK) {
+      sync_warpgroup();
+      tile.send(args.d_gates, shared.own[wg], chunk.at, wg, chunk.rows);
+    }
+    publish(shared.barriers.gates_stored, iter);
   }
 
   // Removes the part of a gradient that would only change the token's norm.
@@ -280,7 +171,7 @@ struct Mainloop {
         &box, fragments<FORMAT, CHUNK>([&](int pair) { return gradient[pair] - x[pair] * at_columns(along_x, pair); }));
   }
 
-  DEVICE void store_key_gradients(const Chunk& chunk, const Factors& factors) {
+  DEVICE void finish_keys(const Chunk& chunk, const Factors& factors, int iter) {
     const StatePass& state_pass = args.common.state_pass;
     const auto q = load<true, FORMAT>(keys[0][wg]);
     const auto k = load<true, FORMAT>(keys[1][wg]);
@@ -303,19 +194,18 @@ struct Mainloop {
     sync_block();
     stage_gradient(keys[0][wg], d_q, shared.along_keys[0]);
     stage_gradient(keys[1][wg], d_k, shared.along_keys[1]);
-    fence_async_proxy();
-    sync_warpgroup();
-    const Position at = {chunk.at.batch, chunk.at.token, chunk.at.head, 64 * wg};
-    args.d_q.store(at, keys[0][wg], chunk.rows);
-    args.d_k.store(at, keys[1][wg], chunk.rows);
-    if (leads_warpgroup()) tma_store_commit();
+    if (chunk.rows < CHUNK) {
+      sync_warpgroup();
+      store_key_gradients(args, shared, chunk, wg, chunk.rows);
+    }
+    publish(shared.barriers.keys_stored, iter);
   }
 
   DEVICE void take_chunk(int iter) {
-    wg = warpgroup();  // anew, as in head_backward.cu
+    wg = warpgroup();  // found anew, or what depends on it would be kept, and spill
     const Chunk& chunk = shared.chunks[iter & 1];
     const Factors& factors = shared.factors[iter & 1];
-    shared.values_loaded.wait(iter);
+    shared.barriers.values_loaded.wait(iter);
     if (chunk.rows < CHUNK) {
       clear_tail(shared.gradients[0][wg], chunk.rows);
       clear_tail(shared.gradients[1][wg], chunk.rows);
@@ -339,10 +229,8 @@ struct Mainloop {
     gemm<VALUE_SIZE>(d_w, OVERWRITE, d_state, mn_major(shared.v_new), of_d_state * of_v_new);
     gemm_wait<3>(d_pairs, both_states);
     const float d_whole = diagonal(both_states);
-    if (leads_warpgroup()) tma_store_wait<0>();
-    sync_warpgroup();
+    shared.barriers.keys_loaded.wait(iter);
     store_pairs(factors, d_pairs);
-    shared.keys_loaded.wait(iter);
     const Decays decays(args.common, chunk.at.head, shared.gates[wg], chunk.rows);
     shared.steepness.vote(decays);
     gemm_wait<0>(d_q, d_k, d_w);
@@ -350,9 +238,8 @@ struct Mainloop {
       clear_tail(keys[0][wg], chunk.rows);
       clear_tail(keys[1][wg], chunk.rows);
     }
-    if (leads_warp(FINDS_CHUNK)) find_chunk(chunk.entry + args.blocks, iter + 1);
     publish();
-    load_values(iter + 1);
+    if (thread_index() == 0) shared.barriers.values_free.arrive(iter);
     const Method method = shared.steepness.method();
     const bool mild = method == AT_ONCE;  // in which case the states have their decays to the middle already
     const float whole_decay = mild ? 1 : fast_exp2(lane() % 2 ? decays.total[1] : decays.total[0]);
@@ -362,27 +249,32 @@ struct Mainloop {
     has_small_beta = any_lane(!(factors.beta[lane()] > CLEAR_BETA && factors.beta[32 + lane()] > CLEAR_BETA));
     through_states(factors, decays, mild, d_w);
     through_pairs(factors, decays, method);
-    load_v_new(iter + 1);
-    prefetch_keys(iter + 1);
-    store_key_gradients(chunk, factors);
-    store_gate_gradients(chunk, iter);
+    if (thread_index() == 0) shared.barriers.v_new_free.arrive(iter);
+    finish_keys(chunk, factors, iter);
+    finish_gates(chunk, iter);
   }
 
   DEVICE void run() {
-    if (thread_index() == 0) {
-      shared.values_loaded.init(3);
-      shared.keys_loaded.init(2);
-      find_chunk(block_index(), 0);
+    for (int iter = 0;; ++iter) {
+      shared.barriers.chunk_found.wait(iter);
+      if (warp_uniform(shared.chunks[iter & 1].rows) == 0) return;
+      take_chunk(warp_uniform(iter));
     }
-    publish();
-    load_values(0);
-    load_v_new(0);
-    load_keys(0);
-    for (int iter = 0; warp_uniform(shared.chunks[iter & 1].rows) > 0; ++iter) take_chunk(warp_uniform(iter));
-    if (leads_warpgroup()) tma_store_wait<0>();
   }
 };
 
-KERNEL(seqmix_delta_channel_gradients, 2 * WARPGROUP, Shared, Arguments) {
-  Mainloop{args, shared_memory<Shared>(), warpgroup()}.run();
+KERNEL(seqmix_delta_channel_gradients, Budget::THREADS, Shared, Arguments) {
+  Shared& shared = shared_memory<Shared>();
+  if (thread_index() == 0) {
+    shared.barriers.init();
+    fence_async_proxy();
+  }
+  named_barrier_sync(OWN_BARRIERS, Budget::THREADS);
+  if (Budget::is_producer()) {
+    Budget::become_producer();
+    Producer{args, shared}.run();
+  } else {
+    Budget::become_consumer();
+    Consumer{args, shared, warpgroup()}.run();
+  }
 }

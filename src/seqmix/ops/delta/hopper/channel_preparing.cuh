@@ -144,14 +144,14 @@ struct Preparer {
     const Factors& factors = shared.factors[chunk % FACTOR_STAGES];
     const Decayed decayed = decayed_at(chunk);
     const float scale = (decayed.scale(TRANSITIONS ? K_IN : wg) * decayed.scale(K_IN)).rows[0];
+    const ByRow norms(wg ? factors.k_norm : factors.q_norm), own_scores(shared.own_scores);
+    const ByColumn<CHUNK> writing(factors.writing);
     const Depth depth;
     pairs.fill([&](int pair) {
-      const int row = own_row(pair % 2);
-      const float own = TRANSITIONS || wg ? 0 : shared.own_scores[row];
-      const float norm = wg ? -factors.k_norm[row] : factors.q_norm[row];
-      const auto entry = [&](int below, float x) { return below > 0 ? x * scale : below == 0 ? own : 0; };
-      return Pair{entry(depth[pair], pairs[pair].x), entry(depth[pair] - 1, pairs[pair].y)} *
-             at_columns(factors.writing, pair) * norm;
+      const float own = TRANSITIONS || wg ? 0 : own_scores[pair];
+      Pair entries = depth.at_least(1, pair, pairs[pair] * scale);
+      if (may_hold_diagonal(pair)) entries = {depth[pair] == 0 ? own : entries.x, depth[pair] == 1 ? own : entries.y};
+      return entries * writing[pair] * (wg ? -norms[pair] : norms[pair]);
     });
     if (wg == 1) {
       store(&shared.scratch, to_fragments<FP16>(pairs));
@@ -162,9 +162,7 @@ struct Preparer {
       if (args.common.state_pass.states)
         save_scale(&args.common.state_pass.operand_scales[work.entry(chunk)].scores, scores.scale);
     }
-    fence_async_proxy();
-    sync_warp();
-    if (lane() == 0) shared.barriers.paired.arrive(chunk);
+    publish(shared.barriers.paired, chunk);
   }
 
   // All of a chunk that needs no state. Returns whether its decay is mild. Each warpgroup's leader calls

@@ -33,6 +33,22 @@ struct alignas(16) Factors {
   float k_out[CHUNK];    // writing 2^(G_C - G): a key that writes to the leaving state
 
   DEVICE float decay() const { return fast_exp2(log_decay[CHUNK - 1]); }
+  // These two fill in a `diagonal_row`'s factors after the first two.
+  DEVICE void fill_query(int token, float norm) {
+    const float since_start = fast_exp2(log_decay[token]);
+    if (!leads_diagonal_row()) return;
+    q_norm[token] = norm;
+    q_in[token] = norm * since_start;
+  }
+  DEVICE void fill_key(int token, float norm) {
+    const float running = log_decay[token], own_beta = beta[token];
+    const float since_start = fast_exp2(running), until_end = fast_exp2(log_decay[CHUNK - 1] - running);
+    if (!leads_diagonal_row()) return;
+    k_norm[token] = norm;
+    writing[token] = own_beta * norm;
+    k_in[token] = norm * since_start;
+    k_out[token] = own_beta * norm * until_end;
+  }
   DEVICE Pair pair_weight(int row, int pair) const {
     return decay_between(log_decay[row], at_columns(log_decay, pair)) * at_columns(writing, pair);
   }
@@ -98,10 +114,10 @@ struct UniformWorkTile {
   }
 };
 
-// The squared norm of the `diagonal_row` of a chunk's q or k.
-DEVICE float squared_norm(const Box* x) {
+// The squared norm of the `diagonal_row` of a chunk's q or k, or of the one that is `later` rows on.
+DEVICE float squared_norm(const Box* x, int later = 0) {
   float sums[2][2] = {};
-  u32 first = matrix_row<false>(x, 0);
+  u32 first = matrix_row<false>(x, 0) + later * ROW_BYTES;
   pin(first);
   UNROLL for (int k_step = 0; k_step < KEY_SIZE / 16; ++k_step) {
     Fragments<FORMAT, 16> part;
@@ -112,6 +128,7 @@ DEVICE float squared_norm(const Box* x) {
   const float upper = quad_sum(sums[0][0] + sums[0][1]), lower = quad_sum(sums[1][0] + sums[1][1]);
   return lane() % 2 ? lower : upper;
 }
+DEVICE float inverse_norm(float square) { return fast_rsqrt(square + NORM_EPSILON); }
 
 // Of the `diagonal_row`: the factors that normalise q and k, the first with the scale.
 struct Norms {
@@ -124,26 +141,16 @@ struct Norms {
     gemm<KEY_SIZE, FORMAT>(kk, OVERWRITE, k_major(keys), k_major(keys));
     if constexpr (!TRANSITIONS) {
       gemm<KEY_SIZE, FORMAT>(qk, OVERWRITE, k_major(queries), k_major(keys));
-      if (state_pass.normalize) q *= fast_rsqrt(squared_norm(queries) + NORM_EPSILON);
+      if (state_pass.normalize) q *= inverse_norm(squared_norm(queries));
     }
     gemm_wait<!TRANSITIONS>(kk);
     const float square = diagonal(kk);
-    k = state_pass.normalize ? fast_rsqrt(square + NORM_EPSILON) : 1;
+    k = state_pass.normalize ? inverse_norm(square) : 1;
   }
 
-  // Fills in the factors after the first two.
   DEVICE void fill(Factors& factors) const {
-    const int token = diagonal_row();
-    const float running = factors.log_decay[token], beta = factors.beta[token];
-    const float since_start = fast_exp2(running);
-    const float until_end = fast_exp2(factors.log_decay[CHUNK - 1] - running);
-    if (!leads_diagonal_row()) return;
-    factors.q_norm[token] = q;
-    factors.k_norm[token] = k;
-    factors.writing[token] = beta * k;
-    factors.q_in[token] = q * since_start;
-    factors.k_in[token] = k * since_start;
-    factors.k_out[token] = beta * k * until_end;
+    factors.fill_query(diagonal_row(), q);
+    factors.fill_key(diagonal_row(), k);
   }
 };
 DEVICE void keep_factors(Factors& kept, const Factors& factors) {

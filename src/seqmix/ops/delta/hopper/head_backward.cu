@@ -29,40 +29,42 @@ struct Consumer : Backward {
   DEVICE void clear_tails() {
     const int rows = work.rows(chunk_at(0));
     shared.barriers.keys_loaded.wait(0);
-    shared.barriers.d_out_loaded.wait(0);
+    shared.barriers.values_loaded.wait(0);
     clear_tail(shared.keys[0][0][wg], rows);
     clear_tail(shared.keys[0][1][wg], rows);
     clear_tail(shared.gradients[0][wg], rows);
-    if (!TRANSITIONS) {
-      shared.barriers.values_loaded.wait(0);
-      clear_tail(shared.values[wg], rows);
-    }
+    if (!TRANSITIONS) clear_tail(shared.values[wg], rows);
     sync_block();
   }
 
   // ---- By value channels: E, dV and the next D, all transposed
 
-  // Stores this warpgroup's half of P's columns, and starts `d_values` as K D. Returns the scale of P.
+  // Stores D and this warpgroup's half of P's columns, and finds `d_values` = K D. Returns the scale of P.
   DEVICE Scale find_scores(int iter, Accumulator<CHUNK>& d_values) {
     const Box *q = shared.keys[iter & 1][0], *k = shared.keys[iter & 1][1];
     const Factors& factors = shared.factors[iter & 1];
-    auto leaving = narrowed(shared.whole_d_state, d_state);
-    keep(shared.operand_scales.d_state, leaving.scale);
     shared.barriers.keys_loaded.wait(iter);
     const ByRow row_decays(factors.log_decay), q_norm(factors.q_norm);
     const ByColumn<CHUNK / 2> column_decays(factors.log_decay + 32 * wg), writing(factors.writing + 32 * wg);
+    Accumulator<CHUNK / 2> scores, weights;
+    auto leaving = narrowed(shared.whole_d_state, d_state);
+    keep(shared.operand_scales.d_state, leaving.scale);
+#ifndef LATE_D
     if constexpr (!TRANSITIONS) store(shared.d_state.boxes[wg], leaving);
-
-    Accumulator<CHUNK / 2> scores;
+#endif
     gemm<KEY_SIZE, FORMAT>(scores, OVERWRITE, k_major(q), k_major(k, 32 * wg));
     gemm(d_values, OVERWRITE, leaving, k_major(k), leaving.scale);
+    weights.fill([&](int pair) {
+      return decay_between(row_decays[pair], column_decays[pair]) * writing[pair] * q_norm[pair];
+    });
     gemm_wait<1>(scores);
     const Depth depth;
-    const auto weighted = narrowed<CHUNK / 2>(shared.whole_scores, [&](int pair) {
-      const Pair weight = decay_between(row_decays[pair], column_decays[pair]) * writing[pair];
-      return depth.at_least(32 * wg, pair, scores[pair] * weight * q_norm[pair]);
-    });
+    const auto weighted = narrowed<CHUNK / 2>(
+        shared.whole_scores, [&](int pair) { return depth.at_least(32 * wg, pair, scores[pair] * weights[pair]); });
     store(&shared.scores, weighted, 32 * wg);
+#ifdef LATE_D
+    if constexpr (!TRANSITIONS) store(shared.d_state.boxes[wg], leaving);
+#endif
     gemm_wait<0>(d_values);
     return weighted.scale;
   }
@@ -71,42 +73,44 @@ struct Consumer : Backward {
   DEVICE float recall(int iter, Accumulator<CHUNK>& v_new) {
     const Scale scale = scale_at(&args.state_pass.operand_scales[work.slice_entry(chunk_at(iter))].state);
     keep(shared.operand_scales.state, scale);
-    shared.barriers.values_loaded.wait(iter);
     auto state = load<false, FORMAT, KEY_SIZE>(shared.state.boxes[wg][0]);
-    publish(shared.barriers.scores_stored, iter);
+    publish(shared.barriers.squares_ready, iter);
     gemm(v_new, OVERWRITE, state, k_major(shared.keys[iter & 1][1]), scale);
     float sums[4] = {};
     UNROLL for (int pair = 0; pair < State::PAIRS; ++pair)
       add_dot(sums[pair % 4], state[pair], d_state[pair]);
-    return (sums[0] + sums[1] + (sums[2] + sums[3])) * scale.rows[0];
+    float sum = (sums[0] + sums[1] + (sums[2] + sums[3])) * scale.rows[0];
+    pin(sum);
+    return sum;
   }
 
   // Returns `recall`'s share. The last GEMM into D is left to the caller, whose operand is `recalled`.
   DEVICE float solve(int iter, Narrowed<FORMAT, CHUNK>& recalled) {
     const Factors& factors = shared.factors[iter & 1];
     Accumulator<CHUNK> d_values, v_new;
+    shared.barriers.values_loaded.wait(iter);
     const Scale scores = find_scores(iter, d_values);
     const float decay = factors.decay();
     const ByColumn<CHUNK> k_out(factors.k_out), q_in(factors.q_in);
-    shared.barriers.d_out_loaded.wait(iter);
     Fragments<FORMAT, CHUNK> d_out = {}, v;
     if (!work.from_identity) d_out = load<true, FORMAT>(shared.gradients[0][wg]);
     float by_decay = 0;
     if constexpr (TRANSITIONS)
-      publish(shared.barriers.scores_stored, iter);
+      publish(shared.barriers.squares_ready, iter);
     else
       by_decay = recall(iter, v_new);
-    d_state.fill([&](int pair) { return d_state[pair] * decay; });
     d_values.fill([&](int pair) { return d_values[pair] * k_out[pair]; });
-    auto read = narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_out[pair] * q_in[pair]; });
     if constexpr (!TRANSITIONS) {
+      evaluate(d_values);
       gemm_wait<0>(v_new);
       v = load<true, FORMAT>(shared.values[wg]);
     }
     const ByColumn<CHUNK> k_in(factors.k_in);
+    d_state.fill([&](int pair) { return d_state[pair] * decay; });
+    auto read = narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_out[pair] * q_in[pair]; });
+    evaluate(d_state, read);
 
-    shared.barriers.scores_stored.wait(iter);
-    shared.barriers.inverse_loaded.wait(iter);
+    shared.barriers.squares_ready.wait(iter);
     gemm(d_values, ADD, d_out, mn_major(&shared.scores), scores);
     gemm(d_state, ADD, read, mn_major(shared.keys[iter & 1][0]), read.scale);
     Solve solve_v_new, solve_values;
@@ -132,8 +136,6 @@ struct Consumer : Backward {
       if constexpr (SCALED) store<true>(&leaving_d_values(), to_fragments<FORMAT>(d_values));
     }
     recalled = narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_values[pair] * k_in[pair] * -1; });
-    recalled.pin_all();
-    publish(shared.barriers.solved, iter);
     return by_decay;
   }
 
@@ -142,31 +144,51 @@ struct Consumer : Backward {
 
   // ---- dP by warpgroup 0 and dL by warpgroup 1, with decay, norms and beta folded in
 
-  // `products` is Q K^T or K K^T. This adds to the thread's `rows` of dP P or dL L.
-  DEVICE void find_pairs(int iter, Accumulator<CHUNK>& products, float (&rows)[2]) {
+  // Finishes D, and starts `d_q` as dO S^T. This thread's shares of the `rows` of dP P or dL L go to `reading`.
+  DEVICE void find_pairs(int iter, Narrowed<FORMAT, CHUNK>& recalled, Accumulator<CHUNK>& d_q, float (&reading)[2]) {
+    const Box* k = shared.keys[iter & 1][1];
     const Factors& factors = shared.factors[iter & 1];
     const ByRow row_decays(factors.log_decay), row_norms(wg ? factors.k_norm : factors.q_norm);
     const ByColumn<CHUNK> column_decays(factors.log_decay), writing(factors.writing);
-    if (iter > 0) shared.barriers.finished.wait(iter - 1);
+    publish(shared.barriers.solved, iter);
+    Accumulator<CHUNK> products, weights, d_pairs;
+    gemm(d_state, ADD, recalled, mn_major(k), recalled.scale);
+    gemm<KEY_SIZE, FORMAT>(products, OVERWRITE, k_major(shared.keys[iter & 1][wg]), k_major(k));
+    const Depth depth;
+    const auto weigh = [&] {
+    weights.fill([&](int pair) {
+      const Pair decay = decay_between(row_decays[pair], column_decays[pair]);
+      return depth.at_least(wg, pair, decay * (wg ? -row_norms[pair] : row_norms[pair]));
+    });
+    evaluate(weights);
+    };
+#ifndef LATE_W
+    weigh();
+#endif
     shared.barriers.solved.wait(iter);
     if (consumers_store_d_values(iter))
       args.d_v.store(work.values(chunk_at(iter), wg), leaving_d_values(), work.rows(chunk_at(iter)));
     const Scale v_new = scale_at(&shared.operand_scales.v_new);
-    Accumulator<CHUNK> d_pairs;
+#ifndef LATE_W
+    gemm_wait<1>(d_state);
+#endif
     gemm<VALUE_SIZE>(d_pairs, OVERWRITE, k_major(shared.gradients[wg]), k_major(shared.values),
                      wg ? scale_at(&shared.operand_scales.d_values) * v_new : v_new);
-    const Pair own_products = diagonal_pair(products);
-    gemm_wait<0>(d_pairs);
-    store_diagonal(shared.sums.own[wg], diagonal_pair(d_pairs) * (wg ? Pair{1, 1} : own_products));
+#ifdef LATE_W
+    weigh();
+    gemm_wait<2>(d_state);
+#endif
+    gemm<VALUE_SIZE>(d_q, OVERWRITE, k_major(shared.gradients[0]), mn_major<2>(&shared.state.boxes[0][wg]),
+                     scale_at(&shared.operand_scales.state));
+    gemm_wait<1>(products, d_pairs);
+    store_diagonal(shared.sums.own[wg], diagonal_pair(d_pairs) * (wg ? Pair{1, 1} : diagonal_pair(products)));
 
     float columns[16] = {};
-    const Depth depth;
     UNROLL for (int pair = 0; pair < CHUNK / 4; ++pair) {
-      const Pair decay = decay_between(row_decays[pair], column_decays[pair]);
-      const Pair by_row = depth.at_least(wg, pair, d_pairs[pair] * decay * (wg ? -row_norms[pair] : row_norms[pair]));
+      const Pair by_row = d_pairs[pair] * weights[pair];
       const Pair product = may_hold_diagonal(pair) ? depth.at_least(1, pair, products[pair]) : products[pair];
       d_pairs.set(pair, by_row * writing[pair]);
-      add_dot(rows[pair % 2], d_pairs[pair], product);
+      add_dot(reading[pair % 2], d_pairs[pair], product);
       columns[pair / 2 * 2] += by_row.x * product.x;
       columns[pair / 2 * 2 + 1] += by_row.y * product.y;
     }
@@ -178,7 +200,6 @@ struct Consumer : Backward {
     store(&shared.d_pairs[wg], operand);
     save_scale(&shared.operand_scales.d_pairs[wg], operand.scale);
     store_column_sums(shared.sums.columns[4 * wg + warp()], columns);
-    publish(shared.barriers.pairs_stored, iter);
   }
 
   // ---- By key channels: dQ and dK
@@ -186,50 +207,37 @@ struct Consumer : Backward {
   DEVICE void key_gradients(int iter, Narrowed<FORMAT, CHUNK>& recalled, float by_decay) {
     Box *q = shared.keys[iter & 1][0], *k = shared.keys[iter & 1][1];
     const Factors& factors = shared.factors[iter & 1];
-    const Scale state = scale_at(&shared.operand_scales.state);
     float reading[2] = {}, writing[2] = {};
-    Accumulator<CHUNK> products, d_q, d_k, d_w;
-    {
-      const auto own_q = load<false, FORMAT>(q[wg]);
-      const ByRow q_in(factors.q_in);
-      gemm(d_state, ADD, recalled, mn_major(k), recalled.scale);
-      gemm<VALUE_SIZE>(d_q, OVERWRITE, k_major(shared.gradients[0]), mn_major<2>(&shared.state.boxes[0][wg]), state);
-      gemm<KEY_SIZE, FORMAT>(products, OVERWRITE, k_major(shared.keys[iter & 1][wg]), k_major(k));
-      gemm_wait<1>(d_state, d_q);
-      UNROLL for (int pair = 0; pair < 16; ++pair) {
-        d_q.set(pair, d_q[pair] * q_in[pair]);
-        add_dot(reading[pair % 2], d_q[pair], own_q[pair]);
-      }
-      gemm_wait<0>(products);
-    }
-    find_pairs(iter, products, reading);
+    Accumulator<CHUNK> d_q, d_k, d_w;
+    shared.sums.decay[thread_index()] = by_decay;
+    find_pairs(iter, recalled, d_q, reading);
 
-    const auto own_k = load<false, FORMAT>(k[wg]);
-    const ByRow k_in(factors.k_in), k_out(factors.k_out);
+    const auto own_q = load<false, FORMAT>(q[wg]), own_k = load<false, FORMAT>(k[wg]);
+    const ByRow q_in(factors.q_in), k_in(factors.k_in), k_out(factors.k_out);
+    publish(shared.barriers.pairs_stored, iter);
     gemm<VALUE_SIZE>(d_k, OVERWRITE, k_major(shared.gradients[1]), mn_major<2>(&shared.state.boxes[0][wg]),
-                     scale_at(&shared.operand_scales.d_values) * state);
+                     scale_at(&shared.operand_scales.d_values) * scale_at(&shared.operand_scales.state));
     gemm<VALUE_SIZE>(d_w, OVERWRITE, k_major(shared.values), mn_major<2>(&shared.d_state.boxes[0][wg]),
                      scale_at(&shared.operand_scales.v_new) * scale_at(&shared.operand_scales.d_state));
-    gemm_wait<1>(d_k);
+    gemm_wait<2>(d_q);
     UNROLL for (int pair = 0; pair < 16; ++pair) {
-      d_k.set(pair, d_k[pair] * -k_in[pair]);
-      add_dot(reading[pair % 2], d_k[pair], own_k[pair]);
+      d_q.set(pair, d_q[pair] * q_in[pair]);
+      add_dot(reading[pair % 2], d_q[pair], own_q[pair]);
     }
-    gemm_wait<0>(d_w);
-    shared.barriers.values_free.arrive_warp(iter);
-    UNROLL for (int pair = 0; pair < 16; ++pair) {
-      add_dot(writing[pair % 2], d_w[pair], own_k[pair]);
-      d_k.set(pair, d_k[pair] + d_w[pair] * k_out[pair]);
-    }
-    shared.sums.reading.store(wg, reading);
-    shared.sums.writing.store(wg, writing);
-    shared.sums.decay[thread_index()] = by_decay;
-    const auto own_q = load<false, FORMAT>(q[wg]);
-
+    pin(reading[0]), pin(reading[1]);
+    evaluate(d_q);
     shared.barriers.pairs_stored.wait(iter);
     const Scale d_scores = scale_at(&shared.operand_scales.d_pairs[0]);
     const Scale d_lower = scale_at(&shared.operand_scales.d_pairs[1]);
     gemm<CHUNK>(d_q, ADD, k_major(&shared.d_pairs[0]), mn_major(&k[wg]), d_scores);
+    gemm_wait<1>(d_k, d_w);
+    shared.barriers.values_free.arrive_warp(iter);
+    UNROLL for (int pair = 0; pair < 16; ++pair) {
+      const Pair recalled = d_k[pair] * -k_in[pair];
+      add_dot(reading[pair % 2], recalled, own_k[pair]);
+      add_dot(writing[pair % 2], d_w[pair], own_k[pair]);
+      d_k.set(pair, recalled + d_w[pair] * k_out[pair]);
+    }
     if constexpr (!SCALED) {
       d_k.pin_all();
       wgmma_fence();
@@ -238,8 +246,11 @@ struct Consumer : Backward {
     add_term(d_k, k_major(&shared.d_pairs[1]), k[wg], d_lower);
     add_term(d_k, mn_major(&shared.d_pairs[1]), k[wg], d_lower);
     if constexpr (!SCALED) wgmma_commit();
+    shared.sums.reading.store(wg, reading);
+    shared.sums.writing.store(wg, writing);
     gemm_wait<1>(d_q);
     sum_radial(shared.sums.q_radial, wg, d_q, own_q);
+    schedule_barrier();
     gemm_wait<0>(d_k);
     sum_radial(shared.sums.k_radial, wg, d_k, own_k);
     shared.barriers.summed.arrive_warp(iter);
@@ -281,6 +292,7 @@ struct Consumer : Backward {
       Narrowed<FORMAT, CHUNK> recalled;
       const float by_decay = solve(iter, recalled);
       if constexpr (TRANSITIONS) {
+        shared.barriers.solved.arrive_warp(iter);
         gemm(d_state, ADD, recalled, mn_major(shared.keys[iter & 1][1]), recalled.scale);
         gemm_wait<0>(d_state);
         shared.barriers.finished.arrive_warp(iter);

@@ -9,31 +9,29 @@ struct Arguments {
   FIELDS_OF_Arguments;
 };
 
-constexpr int SUMMING_WARPS = CHUNK / 32;
+constexpr int SUMMING_WARPS = TRANSITIONS ? 0 : CHUNK / 32;
 
 // The consumers arrive at each of their barriers as early as they can, and wait as late as they can. So one warpgroup
 // can run ahead, and do its arithmetic during the other's GEMMs.
 struct Barriers {
   MBarriers<2> keys_loaded;
-  MBarriers<1> inverse_loaded, values_loaded, d_out_loaded;
-  MBarriers<1> scores_stored;  // P
+  MBarriers<1> values_loaded;  // and dO and S
+  MBarriers<1> squares_ready;  // P is stored and T is loaded. `Sums` is free by then too.
   MBarriers<1> solved;         // E, dV and D are stored, and T is free
   MBarriers<1> pairs_stored;   // dP and dL
   MBarriers<1> values_free;    // and dO, dV and S
   MBarriers<1> summed;         // `Sums` is whole, and no GEMM reads q or k any more
-  MBarriers<2> finished;       // dQ and dK are stored, and `Sums` and the factors are free
+  MBarriers<2> finished;       // dQ and dK are stored, and the factors are free
 
   DEVICE void init() {
     keys_loaded.init(1);
-    inverse_loaded.init(1);
     values_loaded.init(1);
-    d_out_loaded.init(1);
-    scores_stored.init(STATE_WARPS);
+    squares_ready.init(STATE_WARPS + SUMMING_WARPS + 1);
     solved.init(STATE_WARPS);
     pairs_stored.init(STATE_WARPS);
     values_free.init(STATE_WARPS);
     summed.init(STATE_WARPS);
-    finished.init(STATE_WARPS + (TRANSITIONS ? 0 : SUMMING_WARPS));
+    finished.init(STATE_WARPS + SUMMING_WARPS);
   }
 };
 
@@ -147,27 +145,25 @@ struct Producer : Backward {
   }
   DEVICE void load_inverse(int iter) {
     if (chunk_at(iter) < 0) return;
-    const u32 mbarrier = shared.barriers.inverse_loaded.expect_tx(iter, BOX_BYTES);
+    const u32 mbarrier = shared.barriers.squares_ready.expect_tx(iter, BOX_BYTES);
     bulk_load(address_of(&shared.inverse), args.state_pass.inverses + work.entry(chunk_at(iter)), BOX_BYTES, mbarrier);
   }
   DEVICE void load_values(int iter) {
     const int chunk = chunk_at(iter);
     if (chunk < 0) return;
-    if (!TRANSITIONS) {
-      const u32 mbarrier = shared.barriers.values_loaded.expect_tx(iter, sizeof(SavedState) + 2 * BOX_BYTES);
-      bulk_load(address_of(&shared.state), args.state_pass.states + work.slice_entry(chunk), sizeof(SavedState),
-                mbarrier);
-      args.v.load<2>(shared.values, work.values(chunk), mbarrier);
-    }
-    args.d_out.load<2>(shared.gradients[0], work.values(chunk),
-                       shared.barriers.d_out_loaded.expect_tx(iter, 2 * BOX_BYTES));
+    constexpr u32 BYTES = TRANSITIONS ? 2 * BOX_BYTES : 4 * BOX_BYTES + sizeof(SavedState);
+    const u32 mbarrier = shared.barriers.values_loaded.expect_tx(iter, BYTES);
+    args.d_out.load<2>(shared.gradients[0], work.values(chunk), mbarrier);
+    if (TRANSITIONS) return;
+    args.v.load<2>(shared.values, work.values(chunk), mbarrier);
+    bulk_load(address_of(&shared.state), args.state_pass.states + work.slice_entry(chunk), sizeof(SavedState), mbarrier);
   }
 
   DEVICE void move_values() {
     if (lane() != 0) return;
     load_inverse(0);
     load_values(0);
-    for (int iter = 0; iter < work.chunks; ++iter) {
+    NO_UNROLL for (int iter = 0; iter < work.chunks; ++iter) {
       prefetch(iter + 1);
       shared.barriers.solved.wait(iter);
       load_inverse(iter + 1);
@@ -186,6 +182,7 @@ struct Producer : Backward {
 
   DEVICE void sum_tokens() {
     for (int iter = 0; iter < work.chunks; ++iter) {
+      shared.barriers.squares_ready.arrive_warp(iter);
       shared.barriers.summed.wait(iter);
       store_token_gradients(shared.sums, shared.factors[iter & 1], args.token_sums[work.slice_entry(chunk_at(iter))]);
       shared.barriers.finished.arrive_warp(iter);

@@ -68,7 +68,7 @@ template <int N, class Sharing, class Tile>
 DEVICE Scale scale_of(Sharing&& share, const Tile& x) {
   float top[2] = {LEAST_TOP, LEAST_TOP};
   UNROLL for (int pair = 0; pair < N / 4; ++pair)
-    top[pair % 2] = fmaxf(fmaxf(top[pair % 2], fabsf(x[pair].x)), fabsf(x[pair].y));
+    top[pair % 2] = fmaxf(top[pair % 2], fmaxf(fabsf(x[pair].x), fabsf(x[pair].y)));
   share.gather(top);
   const auto scale = [&](float own) { return as_float(as_bits(share.largest(own)) & EXPONENT_BITS) / OPERAND_TOP; };
   return {{scale(top[0]), scale(top[1])}};

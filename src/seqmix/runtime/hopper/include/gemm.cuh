@@ -87,6 +87,14 @@ DEVICE void gemm(Accumulator<N>& d, Into into, A a, B b) {
   wgmma_commit();
 }
 
+// Has these tiles found before whatever follows. The compiler would put their arithmetic off until after a wait, where
+// no GEMM hides it.
+template <class... Tiles>
+DEVICE void evaluate(Tiles&... tiles) {
+  (tiles.pin_all(), ...);
+  schedule_barrier();
+}
+
 // Waits for all but the last PENDING groups. Name the accumulators that this makes ready.
 template <int PENDING, class... Ready>
 DEVICE void gemm_wait(Ready&... ready) {

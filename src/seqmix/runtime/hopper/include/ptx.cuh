@@ -355,5 +355,7 @@ DEVICE void pin(T*& x) {
 DEVICE void force_evaluation(float x) {
   if (ballot(x < 0)) asm volatile("trap;");
 }
+// The assembler moves no instruction across this one, which only counts an event for a profiler.
+DEVICE void schedule_barrier() { asm volatile("pmevent 0;" ::: "memory"); }
 
 #include "wgmma.cuh"
