@@ -38,12 +38,17 @@ def load_row(at: tl.tensor, inside: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_burst(
-    x: tl.tensor, stride: tl.tensor, inside: tl.tensor, first: tl.tensor, end: tl.tensor, cfg: tl.constexpr
-) -> tl.tuple:
+def _tokens_until(end: tl.tensor, first: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """In 32 bits, in which a comparison for each row takes a third of the instructions."""
+    return tl.minimum(end - first, cfg.burst).to(tl.int32)
+
+
+@triton.jit
+def _load_burst(x: tl.tensor, stride: tl.tensor, inside: tl.tensor, count: tl.tensor, cfg: tl.constexpr) -> tl.tuple:
     rows = ()
     for i in tl.static_range(cfg.burst):
-        rows += (tl.load(x + (first + i) * stride, tl.where(first + i < end, inside, False), other=0.0),)
+        rows += (tl.load(x, tl.where(i < count, inside, False), other=0.0),)
+        x += stride
     return rows
 
 
@@ -156,7 +161,8 @@ def convolve(
         weights, offset = load_parameters(weight, bias, channel, inside, cfg)
         rows = _rows_before(x, stride, initial, initial_at, initial_stride, slot >= 0, inside, begin, cfg)
         for first in range(begin.to(tl.int64), end, cfg.burst):
-            loaded = _load_burst(x, stride, inside, first, end, cfg)
+            count = _tokens_until(end, first, cfg)
+            loaded = _load_burst(x + first * stride, stride, inside, count, cfg)
             numbers = _load_numbers(seq_idx, total, subsequence, first, cfg)
             for i in tl.static_range(cfg.burst):
                 window = rows + (loaded[i].to(tl.float32),)  # noqa: RUF005
@@ -168,7 +174,7 @@ def convolve(
                     y = tl.where(own < 0, 0.0, y)
                 if slots is not None:
                     y = output_for(own_slot, y)
-                tl.store(out + (first + i) * row_stride, y, tl.where(first + i < end, inside, False))
+                tl.store(out + (first + i) * row_stride, y, tl.where(i < count, inside, False))
         if final is not None:
             if end == length:
                 last = _rows_before(x, stride, initial, initial_at, initial_stride, True, inside, length, cfg)
@@ -204,6 +210,7 @@ def convolve_backward(
     d_weights, d_bias = (zeros,) * cfg.width, zeros
     lag: tl.constexpr = cfg.width - 1
     stride, row_stride = _dilated_stride(strides[1], cfg), _dilated_stride(channels, cfg)
+    d_out_stride = _dilated_stride(d_out_strides[1], cfg)
     state_at = sequence * lag * row_stride + channel
     initial_at, final_at = state_at + phase * channels, state_at + final_phase * channels
     x += batch * strides[0] + start * strides[1] + channel
@@ -213,9 +220,10 @@ def convolve_backward(
         weights, offset = load_parameters(weight, bias, channel, inside, cfg)
         rows, later = _rows_before(x, stride, initial, initial_at, row_stride, True, inside, begin, cfg), (zeros,) * lag
         for first in range(begin.to(tl.int64), end + lag, cfg.burst):
-            reach = tl.minimum(end + lag, length)
-            loaded = _load_burst(x, stride, inside, first, reach, cfg)
-            d_ys = _load_burst(d_out, _dilated_stride(d_out_strides[1], cfg), inside, first, reach, cfg)
+            owned, finishing = _tokens_until(end, first, cfg), _tokens_until(end + lag, first, cfg)
+            count, warming = tl.minimum(finishing, _tokens_until(length, first, cfg)), _tokens_until(begin + lag, first, cfg)
+            loaded = _load_burst(x + first * stride, stride, inside, count, cfg)
+            d_ys = _load_burst(d_out + first * d_out_stride, d_out_stride, inside, count, cfg)
             numbers = _load_numbers(seq_idx, total, subsequence, first, cfg)
             for j in tl.static_range(cfg.burst):
                 step, window, d_y = first + j, rows + (loaded[j].to(tl.float32),), d_ys[j].to(tl.float32)  # noqa: RUF005
@@ -224,18 +232,18 @@ def convolve_backward(
                     window = _same_sequence(window, numbers[j:], numbers[j + lag], False)
                     d_y = tl.where(numbers[j + lag] < 0, 0.0, d_y)
                 d_z = _score_gradient(d_y, offset, weights, window, cfg)
-                own, sums = tl.where(step < end, d_z, 0.0), ()
+                own, sums = tl.where(j < owned, d_z, 0.0), ()
                 for i in tl.static_range(cfg.width):
                     sums += (d_weights[i] + own * window[i],)
                 d_weights, d_bias, recent = sums, d_bias + own, (d_z,) + later  # noqa: RUF005
                 later = recent[:lag]
                 if seq_idx is not None:
                     recent = _same_sequence(recent, numbers[j:], numbers[j], True)
-                gradient, finished = weighted(zeros, weights, recent, cfg), step < end + lag
+                gradient, finished = weighted(zeros, weights, recent, cfg), j < finishing
                 if d_final is not None:
                     at = d_final + final_at + (step - length) * row_stride
                     gradient += load_row(at, inside, finished & (step >= length))
-                tl.store(d_x + step * row_stride, gradient, tl.where(finished & (step - lag >= begin), inside, False))
+                tl.store(d_x + step * row_stride, gradient, tl.where(finished & (j >= warming), inside, False))
                 if d_initial is not None:
                     tl.store(d_initial + initial_at + step * row_stride, gradient, tl.where(step < lag, inside, False))
     shares += (tl.program_id(0) // tl.cdiv(channels, cfg.channels)).to(tl.int64) * (cfg.width + 1) * channels + channel

@@ -75,7 +75,7 @@ struct Mainloop {
   // All of a chunk that needs no state. Returns whether its decay is mild.
   DEVICE bool prepare(int iter, int rows) const {
     shared.barriers.gates_loaded.wait(iter);
-    const Decays decays(args.common, work.head, shared.gates[wg], rows);
+    const Decays decays(args.common, args.common.parameters + work.head, shared.gates[wg], rows);
     shared.steepness.vote(decays);
     shared.barriers.loaded.wait(iter);
     if (rows < CHUNK) {

@@ -132,9 +132,10 @@ template <Formula FORMULA>
 struct GateFormula {
   float rate = 1, lower_bound, bias[2] = {};  // the bias is in base 2
 
-  DEVICE GateFormula(const ChannelPass& common, int head) : lower_bound(common.gate.lower_bound) {
+  DEVICE GateFormula(const ChannelPass& common, const GateParameters* parameters)
+      : lower_bound(common.gate.lower_bound) {
     if (FORMULA == GIVEN) return;
-    const GateParameters& own = common.parameters[head];
+    const GateParameters& own = *parameters;
     rate = fast_exp2(own.A_log * LOG2_E);
     bias[0] = own.dt_bias[own_channel()] * LOG2_E;
     bias[1] = own.dt_bias[own_channel() + 8] * LOG2_E;
@@ -161,16 +162,16 @@ struct GateFormula {
   }
 };
 template <class Use>
-DEVICE void with_formula(const ChannelPass& common, int head, Use use) {
+DEVICE void with_formula(const ChannelPass& common, const GateParameters* parameters, Use use) {
 #ifdef ONLY_FORMULA
-  return use(GateFormula<Formula(ONLY_FORMULA)>(common, head));
+  return use(GateFormula<Formula(ONLY_FORMULA)>(common, parameters));
 #endif
   if (common.gate.formula == GIVEN)
-    use(GateFormula<GIVEN>(common, head));
+    use(GateFormula<GIVEN>(common, parameters));
   else if (common.gate.formula == SOFTPLUS)
-    use(GateFormula<SOFTPLUS>(common, head));
+    use(GateFormula<SOFTPLUS>(common, parameters));
   else
-    use(GateFormula<BOUNDED>(common, head));
+    use(GateFormula<BOUNDED>(common, parameters));
 }
 
 // Replaces each element by the sum of those before it in time, or AFTER it, and itself if INCLUSIVE. `carry` is added
@@ -215,9 +216,9 @@ struct Decays {
   Accumulator<CHUNK> running;
   float total[2];
 
-  DEVICE Decays(const ChannelPass& common, int head, Box (&gates)[2], int rows)
+  DEVICE Decays(const ChannelPass& common, const GateParameters* parameters, Box (&gates)[2], int rows)
       : running(GateTile(common).read(gates)), total{} {
-    with_formula(common, head, [&](auto formula) {
+    with_formula(common, parameters, [&](auto formula) {
       UNROLL for (int i = 0; i < 32; ++i)
         running.x[i] = formula(running.x[i], i).log_decay;
     });

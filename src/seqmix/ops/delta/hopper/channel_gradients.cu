@@ -78,13 +78,10 @@ struct Consumer {
         d_running.set(pair, d_running[pair] + by[pair] * x.value(pair));
       }
     };
-    const auto writers = [&] {
-      return scaled(keys[1][wg], [&](int pair) { return earlier(pair) * at_columns(factors.writing, pair); });
-    };
     const Scale of_p = scale_at(&shared.d_pair_scales[0]);
     const Scale of_l = scale_at(&shared.d_pair_scales[1]);
     Accumulator<CHUNK> by;
-    auto w = writers();
+    auto w = scaled(keys[1][wg], [&](int pair) { return earlier(pair, 1) * at_columns(factors.writing, pair); });
     products.sum(by, Term{w, k_major(&d_p), of_p});
     auto q = scaled(keys[0][wg], later);
     add_rows(d_q, by, q);
@@ -92,22 +89,26 @@ struct Consumer {
     auto k = scaled(keys[1][wg], later);
     add_rows(d_k, by, k);
     products.sum(by, Term{q, mn_major(&d_p), of_p}, Term{k, mn_major(&d_l), of_l});
-    w = writers();  // there were no registers to keep them
-    UNROLL for (int pair = 0; pair < 16; ++pair) {
-      d_running.set(pair, d_running[pair] - by[pair] * w.value(pair));
-      by.set(pair, by[pair] * earlier(pair));
-      d_k.set(pair, d_k[pair] + by[pair] * at_columns(factors.writing, pair));
+    if (has_small_beta) {
+      const auto raw_k = load<true, FORMAT>(keys[1][wg]);
+      sum_channels(K_D_W, ADD, [&](int pair) { return by[pair] * earlier(pair, -1) * raw_k[pair]; });
     }
-    if (!has_small_beta) return;
-    const auto raw_k = load<true, FORMAT>(keys[1][wg]);
-    sum_channels(K_D_W, ADD, [&](int pair) { return by[pair] * raw_k[pair]; });
+    w = scaled(keys[1][wg], [&](int pair) {  // there were no registers to keep them
+      const Pair factor = earlier(pair, -1) * at_columns(factors.writing, pair);
+      d_k.set(pair, d_k[pair] + by[pair] * factor);
+      return factor;
+    });
+    d_running.fill([&](int pair) { return d_running[pair] - by[pair] * w.value(pair); });
   }
 
   // The two usual methods share their code, since the instruction cache could not hold a copy for each.
   DEVICE void through_pairs(const Factors& factors, const Decays& decays, Method method) {
     Accumulator<CHUNK> decay;
-    const auto own = [&](int pair) { return decay[pair]; };
-    const auto inverse = [&](int pair) { return Pair{fast_rcp(decay[pair].x), fast_rcp(decay[pair].y)}; };
+    const auto own = [&](int pair, float = 1) { return decay[pair]; };
+    // The sign changes no bit. It keeps the compiler from holding one call's results in registers for the next.
+    const auto inverse = [&](int pair, float sign) {
+      return Pair{fast_rcp(sign * decay[pair].x), fast_rcp(sign * decay[pair].y)} * sign;
+    };
     if (method == AT_ONCE || (method == BY_BLOCKS && !SCALED)) {
       const Blocks blocks(decays, method == AT_ONCE);
       decay.fill([&](int pair) { return blocks.from_middle<false>(decays, pair); });
@@ -139,7 +140,7 @@ struct Consumer {
     d_running.fill([&](int pair) { return d_running[pair] + carried[pair]; });
     clear_after(chunk.rows, raw);
     clear_after(chunk.rows, d_running);
-    with_formula(args.common, chunk.at.head, [&](auto formula) {
+    with_formula(args.common, &shared.parameters, [&](auto formula) {
       float sums[2][2] = {};
       UNROLL for (int i = 0; i < 32; ++i) {
         const Gate gate = formula(raw.x[i], i);
@@ -231,7 +232,7 @@ struct Consumer {
     const float d_whole = diagonal(both_states);
     shared.barriers.keys_loaded.wait(iter);
     store_pairs(factors, d_pairs);
-    const Decays decays(args.common, chunk.at.head, shared.gates[wg], chunk.rows);
+    const Decays decays(args.common, &shared.parameters, shared.gates[wg], chunk.rows);
     shared.steepness.vote(decays);
     gemm_wait<0>(d_q, d_k, d_w);
     if (chunk.rows < CHUNK) {

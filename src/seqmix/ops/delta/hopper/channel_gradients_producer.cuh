@@ -57,6 +57,7 @@ struct Shared {
   SavedState state, d_state;
   Box own[2][2];  // [wg][D_PAIRS, CARRIED]. The gates' gradients take their place on the way out.
   Factors factors[2];
+  GateParameters parameters;
   Chunk chunks[2];               // with no rows when none is left
   float d_whole[KEY_SIZE];       // the gates' gradient through the whole chunk's decay
   float diagonals[2][CHUNK];     // of dP with its row's norm, and of dV E^T
@@ -121,6 +122,15 @@ struct Producer {
     }
   }
 
+  DEVICE void load_gates(const Chunk& chunk, int iter) const {
+    const GateTile tile(args.common);
+    const u32 parameter_bytes = args.common.parameters ? sizeof(GateParameters) : 0;
+    const u32 mbarrier = shared.barriers.keys_loaded.expect_tx(iter, tile.bytes() + parameter_bytes);
+    tile.fetch(args.gates, shared.gates, chunk.at, mbarrier);
+    if (parameter_bytes)
+      bulk_load(address_of(&shared.parameters), args.common.parameters + chunk.at.head, parameter_bytes, mbarrier);
+  }
+
   // Each iteration stores the last chunk's results, unless that is short and the consumers have, and loads its own.
   DEVICE void move_keys() const {
     const StatePass& state_pass = args.common.state_pass;
@@ -141,7 +151,7 @@ struct Producer {
       }
 
       if (iter > 0) barriers.gates_stored.wait(iter - 1);
-      if (chunk.rows > 0) tile.fetch(args.gates, shared.gates, chunk.at, barriers.keys_loaded.expect_tx(iter, tile.bytes()));
+      if (chunk.rows > 0) load_gates(chunk, iter);
       NO_UNROLL for (int wg = 0; wg < 2 && stores; ++wg) tile.send(args.d_gates, shared.own[wg], last.at, wg, CHUNK);
       tma_store_commit();
       tma_store_wait<0>();

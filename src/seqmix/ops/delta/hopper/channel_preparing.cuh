@@ -171,7 +171,7 @@ struct Preparer {
   DEVICE bool prepare(int chunk, Stored once_stored) const {
     const Decayed decayed = decayed_at(chunk);
     shared.barriers.gates_loaded.wait(chunk);
-    const Decays decays(args.common, work.head_of(chunk), shared.gates[wg], work.rows(chunk));
+    const Decays decays(args.common, args.common.parameters + work.head_of(chunk), shared.gates[wg], work.rows(chunk));
     shared.steepness.vote(decays);
     if (leads_warpgroup()) tma_store_wait<1>();  // of what was in `decayed`
     sync_block();

@@ -49,9 +49,7 @@ struct Consumer : Backward {
     Accumulator<CHUNK / 2> scores, weights;
     auto leaving = narrowed(shared.whole_d_state, d_state);
     keep(shared.operand_scales.d_state, leaving.scale);
-#ifndef LATE_D
     if constexpr (!TRANSITIONS) store(shared.d_state.boxes[wg], leaving);
-#endif
     gemm<KEY_SIZE, FORMAT>(scores, OVERWRITE, k_major(q), k_major(k, 32 * wg));
     gemm(d_values, OVERWRITE, leaving, k_major(k), leaving.scale);
     weights.fill([&](int pair) {
@@ -62,9 +60,6 @@ struct Consumer : Backward {
     const auto weighted = narrowed<CHUNK / 2>(
         shared.whole_scores, [&](int pair) { return depth.at_least(32 * wg, pair, scores[pair] * weights[pair]); });
     store(&shared.scores, weighted, 32 * wg);
-#ifdef LATE_D
-    if constexpr (!TRANSITIONS) store(shared.d_state.boxes[wg], leaving);
-#endif
     gemm_wait<0>(d_values);
     return weighted.scale;
   }
@@ -155,29 +150,18 @@ struct Consumer : Backward {
     gemm(d_state, ADD, recalled, mn_major(k), recalled.scale);
     gemm<KEY_SIZE, FORMAT>(products, OVERWRITE, k_major(shared.keys[iter & 1][wg]), k_major(k));
     const Depth depth;
-    const auto weigh = [&] {
     weights.fill([&](int pair) {
       const Pair decay = decay_between(row_decays[pair], column_decays[pair]);
       return depth.at_least(wg, pair, decay * (wg ? -row_norms[pair] : row_norms[pair]));
     });
     evaluate(weights);
-    };
-#ifndef LATE_W
-    weigh();
-#endif
     shared.barriers.solved.wait(iter);
     if (consumers_store_d_values(iter))
       args.d_v.store(work.values(chunk_at(iter), wg), leaving_d_values(), work.rows(chunk_at(iter)));
     const Scale v_new = scale_at(&shared.operand_scales.v_new);
-#ifndef LATE_W
     gemm_wait<1>(d_state);
-#endif
     gemm<VALUE_SIZE>(d_pairs, OVERWRITE, k_major(shared.gradients[wg]), k_major(shared.values),
                      wg ? scale_at(&shared.operand_scales.d_values) * v_new : v_new);
-#ifdef LATE_W
-    weigh();
-    gemm_wait<2>(d_state);
-#endif
     gemm<VALUE_SIZE>(d_q, OVERWRITE, k_major(shared.gradients[0]), mn_major<2>(&shared.state.boxes[0][wg]),
                      scale_at(&shared.operand_scales.state));
     gemm_wait<1>(products, d_pairs);

@@ -31,9 +31,6 @@ struct Preparer : Forward {
       Box* q = shared.q[chunk % KEY_STAGES];
       Box* k = shared.k[chunk % KEY_STAGES];
       Factors& factors = shared.factors[chunk % KEY_STAGES];
-#ifdef EARLY_ROOM
-      await_room(chunk);
-#endif
       shared.barriers.keys_loaded.wait(chunk);
       clear_key_tails(q, k, work.rows(chunk));
       if constexpr (PREPARED) {
@@ -46,21 +43,20 @@ struct Preparer : Forward {
       Accumulator<CHUNK> qk, kk;
       gemm<KEY_SIZE, FORMAT>(kk, OVERWRITE, k_major(k), k_major(k));
       if constexpr (!TRANSITIONS) gemm<KEY_SIZE, FORMAT>(qk, OVERWRITE, k_major(q), k_major(k));
+      // Only now, so that these GEMMs run ahead of the state's, which wait for this.
+      if (chunk > 0) shared.barriers.prepared.arrive_warp(chunk - 1);
       gemm_wait<!TRANSITIONS>(kk);
       const float square = diagonal(kk);
       factors.fill_key(diagonal_row(), args.state_pass.normalize ? inverse_norm(square) : 1);
-#ifndef EARLY_ROOM
       await_room(chunk);
-#endif
       if constexpr (!TRANSITIONS) shared.barriers.queries_measured.wait(chunk);
       sync_warpgroup();
       if constexpr (!TRANSITIONS) gemm_wait<0>(qk);
       const Scale scale = find_squares(factors, qk, kk, shared.scores[chunk % STAGES], shared.inverse[chunk % STAGES],
                                        shared.scratch, shared.whole_scores);
       save_scale(&shared.score_scales[chunk % STAGES], scale);
-      sync_warpgroup();
-      if (leads_warpgroup()) shared.barriers.prepared.arrive(chunk);
     }
+    if (!PREPARED && work.chunks > 0) shared.barriers.prepared.arrive_warp(work.chunks - 1);
   }
 };
 

@@ -22,7 +22,7 @@ struct Barriers {
     keys_loaded.init(1);
     if (MEASURING_WARPS) queries_measured.init(MEASURING_WARPS);
     values_loaded.init(1);
-    prepared.init(1);
+    prepared.init(PREPARED ? 1 : 4);
     consumed.init(STATE_WARPS + 2);  // and the two warps that move data
     state_left.init(1);
   }
@@ -92,12 +92,10 @@ struct Producer : Forward {
   DEVICE void move_keys() {
     NO_UNROLL for (int chunk = -int(KEY_STAGES); chunk < work.chunks; ++chunk) {
       if (chunk >= 0) {
-#ifndef NO_PREFETCH
         if (chunk + KEY_STAGES < work.chunks) {
           args.k.prefetch<2>(work.keys(chunk + KEY_STAGES));
           if (!TRANSITIONS && !REPLAYS) args.q.prefetch<2>(work.keys(chunk + KEY_STAGES));
         }
-#endif
         if (!PREPARED && keeps_states() && work.slice == 0) keep_inverse(chunk);
         shared.barriers.consumed.arrive(chunk);
         shared.barriers.consumed.wait(chunk);

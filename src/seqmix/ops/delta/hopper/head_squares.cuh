@@ -11,7 +11,7 @@ DEVICE Scale find_squares(const Factors& factors, const Accumulator<CHUNK>& qk, 
   UNROLL for (int pair = 0; pair < CHUNK / 4; ++pair) {
     const int row = own_row(pair % 2);
     const Pair weight = factors.pair_weight(row, pair);
-    if (!TRANSITIONS) with_q.set(pair, depth.at_least(0, pair, qk[pair] * weight * factors.q_norm[row]));
+    if (!TRANSITIONS) with_q.set(pair, depth.at_least(!may_hold_diagonal(pair), pair, qk[pair] * weight * factors.q_norm[row]));
     with_k.set(pair, depth.at_least(1, pair, kk[pair] * weight * -factors.k_norm[row]));
   }
   Scale scale;
