@@ -9,9 +9,10 @@ from seqmix.verify import compare
 from tests.support.targets import BF16, over, target
 
 DELETIONS = {
-    "the wait for V": ("head_forward.cu", "shared.barriers.values_loaded[wg].wait(chunk);"),
+    "the wait for V": ("head_forward.cu", "shared.barriers.values_loaded.wait(chunk);"),
     "the wait for the preparing warpgroup": ("head_forward.cu", "shared.barriers.prepared.wait(chunk);"),
     "the fence before the output's store": ("head_forward.cu", "fence_async_proxy();"),
+    "the wait for the queries' norms": ("head_forward.cu", "shared.barriers.queries_measured.wait(chunk);"),
     "the fence after the barriers' initialisation": ("stream_k.cuh", "fence_async_proxy();"),
     "the release of a partial state": ("stream_k.cuh", "semaphore_release(&params.semaphores[ticket].handed_over, 1);"),
 }
@@ -48,7 +49,7 @@ def test_a_phase_that_a_late_waiter_would_miss_is_caught(target, tmp_path, monke
 
     forward = kernel("head_forward", BF16, "plain", prepared=False)
     # The preparing warpgroup runs ahead, and can complete two phases of a single barrier.
-    old, new = "values_loaded[2], prepared, consumed;", "values_loaded[2], consumed;\n  MBarriers<1> prepared;"
-    plant(forward, "head_forward.cu", old, new, tmp_path, monkeypatch)
+    old, new = "values_loaded, prepared;", "values_loaded;\n  MBarriers<1> prepared;"
+    plant(forward, "head_forward_producer.cuh", old, new, tmp_path, monkeypatch)
     with pytest.raises(AssertionError, match="deadlocked"):
         compare.errors(target.make.delta_rule(2, 400, sizes=(128, 128), backend="hopper", deterministic=True))

@@ -203,7 +203,7 @@ struct Consumer {
   }
 
   DEVICE void take_chunk(int iter) {
-    wg = warpgroup();  // found anew, or what depends on it would be kept, and spill
+    wg = warpgroup();  // found anew for each part, or the addresses that depend on it would be kept, and spill
     const Chunk& chunk = shared.chunks[iter & 1];
     const Factors& factors = shared.factors[iter & 1];
     shared.barriers.values_loaded.wait(iter);
@@ -248,18 +248,22 @@ struct Consumer {
     sync_warp();
 
     has_small_beta = any_lane(!(factors.beta[lane()] > CLEAR_BETA && factors.beta[32 + lane()] > CLEAR_BETA));
+    wg = warpgroup();
     through_states(factors, decays, mild, d_w);
+    wg = warpgroup();
     through_pairs(factors, decays, method);
     if (thread_index() == 0) shared.barriers.v_new_free.arrive(iter);
+    wg = warpgroup();
     finish_keys(chunk, factors, iter);
+    wg = warpgroup();
     finish_gates(chunk, iter);
   }
 
   DEVICE void run() {
-    for (int iter = 0;; ++iter) {
+    for (int iter = 0;; iter = warp_uniform(iter + 1)) {
       shared.barriers.chunk_found.wait(iter);
       if (warp_uniform(shared.chunks[iter & 1].rows) == 0) return;
-      take_chunk(warp_uniform(iter));
+      take_chunk(iter);
     }
   }
 };

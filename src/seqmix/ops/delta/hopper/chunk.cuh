@@ -49,9 +49,6 @@ struct alignas(16) Factors {
     k_in[token] = norm * since_start;
     k_out[token] = own_beta * norm * until_end;
   }
-  DEVICE Pair pair_weight(int row, int pair) const {
-    return decay_between(log_decay[row], at_columns(log_decay, pair)) * at_columns(writing, pair);
-  }
 };
 static_assert(sizeof(Factors) == FACTORS_BYTES);
 constexpr u32 GATE_BYTES = 2 * CHUNK * sizeof(float);

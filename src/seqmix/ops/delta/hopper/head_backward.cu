@@ -45,14 +45,15 @@ struct Consumer : Backward {
     const Factors& factors = shared.factors[iter & 1];
     shared.barriers.keys_loaded.wait(iter);
     const ByRow row_decays(factors.log_decay), q_norm(factors.q_norm);
-    const ByColumn<CHUNK / 2> column_decays(factors.log_decay + 32 * wg), writing(factors.writing + 32 * wg);
-    Accumulator<CHUNK / 2> scores, weights;
+    const auto column_decays = columns_ahead<CHUNK / 2>(factors.log_decay + 32 * wg);
+    const auto writing = columns_ahead<CHUNK / 2>(factors.writing + 32 * wg);
+    Accumulator<CHUNK / 2> scores;
     auto leaving = narrowed(shared.whole_d_state, d_state);
     keep(shared.operand_scales.d_state, leaving.scale);
     if constexpr (!TRANSITIONS) store(shared.d_state.boxes[wg], leaving);
     gemm<KEY_SIZE, FORMAT>(scores, OVERWRITE, k_major(q), k_major(k, 32 * wg));
     gemm(d_values, OVERWRITE, leaving, k_major(k), leaving.scale);
-    weights.fill([&](int pair) {
+    const auto weights = ahead<CHUNK / 2>([&](int pair) {
       return decay_between(row_decays[pair], column_decays[pair]) * writing[pair] * q_norm[pair];
     });
     gemm_wait<1>(scores);
@@ -86,7 +87,7 @@ struct Consumer : Backward {
     shared.barriers.values_loaded.wait(iter);
     const Scale scores = find_scores(iter, d_values);
     const float decay = factors.decay();
-    const ByColumn<CHUNK> k_out(factors.k_out), q_in(factors.q_in);
+    const auto k_out = columns_ahead(factors.k_out), q_in = columns_ahead(factors.q_in);
     Fragments<FORMAT, CHUNK> d_out = {}, v;
     if (!work.from_identity) d_out = load<true, FORMAT>(shared.gradients[0][wg]);
     float by_decay = 0;
@@ -100,7 +101,7 @@ struct Consumer : Backward {
       gemm_wait<0>(v_new);
       v = load<true, FORMAT>(shared.values[wg]);
     }
-    const ByColumn<CHUNK> k_in(factors.k_in);
+    const auto k_in = columns_ahead(factors.k_in);
     d_state.fill([&](int pair) { return d_state[pair] * decay; });
     auto read = narrowed<CHUNK>(EachRow{}, [&](int pair) { return d_out[pair] * q_in[pair]; });
     evaluate(d_state, read);
@@ -144,13 +145,13 @@ struct Consumer : Backward {
     const Box* k = shared.keys[iter & 1][1];
     const Factors& factors = shared.factors[iter & 1];
     const ByRow row_decays(factors.log_decay), row_norms(wg ? factors.k_norm : factors.q_norm);
-    const ByColumn<CHUNK> column_decays(factors.log_decay), writing(factors.writing);
+    const auto column_decays = columns_ahead(factors.log_decay), writing = columns_ahead(factors.writing);
     publish(shared.barriers.solved, iter);
-    Accumulator<CHUNK> products, weights, d_pairs;
+    Accumulator<CHUNK> products, d_pairs;
     gemm(d_state, ADD, recalled, mn_major(k), recalled.scale);
     gemm<KEY_SIZE, FORMAT>(products, OVERWRITE, k_major(shared.keys[iter & 1][wg]), k_major(k));
     const Depth depth;
-    weights.fill([&](int pair) {
+    auto weights = ahead<CHUNK>([&](int pair) {
       const Pair decay = decay_between(row_decays[pair], column_decays[pair]);
       return depth.at_least(wg, pair, decay * (wg ? -row_norms[pair] : row_norms[pair]));
     });
@@ -196,7 +197,11 @@ struct Consumer : Backward {
     shared.sums.decay[thread_index()] = by_decay;
     find_pairs(iter, recalled, d_q, reading);
 
-    const auto own_q = load<false, FORMAT>(q[wg]), own_k = load<false, FORMAT>(k[wg]);
+    auto own_q = load<false, FORMAT>(q[wg]), own_k = load<false, FORMAT>(k[wg]);
+    // With SCALED, the compiler would keep them widened from one use to the next, and spill.
+    const auto reload = [](Fragments<FORMAT, 64>& x, const Box& box) {
+      if constexpr (SCALED) x = load<false, FORMAT>(box);
+    };
     const ByRow q_in(factors.q_in), k_in(factors.k_in), k_out(factors.k_out);
     publish(shared.barriers.pairs_stored, iter);
     gemm<VALUE_SIZE>(d_k, OVERWRITE, k_major(shared.gradients[1]), mn_major<2>(&shared.state.boxes[0][wg]),
@@ -204,6 +209,7 @@ struct Consumer : Backward {
     gemm<VALUE_SIZE>(d_w, OVERWRITE, k_major(shared.values), mn_major<2>(&shared.d_state.boxes[0][wg]),
                      scale_at(&shared.operand_scales.v_new) * scale_at(&shared.operand_scales.d_state));
     gemm_wait<2>(d_q);
+    reload(own_q, q[wg]);
     UNROLL for (int pair = 0; pair < 16; ++pair) {
       d_q.set(pair, d_q[pair] * q_in[pair]);
       add_dot(reading[pair % 2], d_q[pair], own_q[pair]);
@@ -213,19 +219,22 @@ struct Consumer : Backward {
     shared.barriers.pairs_stored.wait(iter);
     const Scale d_scores = scale_at(&shared.operand_scales.d_pairs[0]);
     const Scale d_lower = scale_at(&shared.operand_scales.d_pairs[1]);
-    gemm<CHUNK>(d_q, ADD, k_major(&shared.d_pairs[0]), mn_major(&k[wg]), d_scores);
-    gemm_wait<1>(d_k, d_w);
+    const auto finish_d_q = [&] { gemm<CHUNK>(d_q, ADD, k_major(&shared.d_pairs[0]), mn_major(&k[wg]), d_scores); };
+    if constexpr (!SCALED) finish_d_q();  // which otherwise needs the registers of `d_w`
+    gemm_wait<!SCALED>(d_k, d_w);
     shared.barriers.values_free.arrive_warp(iter);
+    reload(own_k, k[wg]);
     UNROLL for (int pair = 0; pair < 16; ++pair) {
       const Pair recalled = d_k[pair] * -k_in[pair];
       add_dot(reading[pair % 2], recalled, own_k[pair]);
       add_dot(writing[pair % 2], d_w[pair], own_k[pair]);
       d_k.set(pair, recalled + d_w[pair] * k_out[pair]);
     }
-    if constexpr (!SCALED) {
-      d_k.pin_all();
+    d_k.pin_all();
+    if constexpr (SCALED)
+      finish_d_q();
+    else
       wgmma_fence();
-    }
     add_term(d_k, mn_major(&shared.d_pairs[0]), q[wg], d_scores);
     add_term(d_k, k_major(&shared.d_pairs[1]), k[wg], d_lower);
     add_term(d_k, mn_major(&shared.d_pairs[1]), k[wg], d_lower);
@@ -233,6 +242,8 @@ struct Consumer : Backward {
     shared.sums.reading.store(wg, reading);
     shared.sums.writing.store(wg, writing);
     gemm_wait<1>(d_q);
+    reload(own_q, q[wg]);
+    reload(own_k, k[wg]);
     sum_radial(shared.sums.q_radial, wg, d_q, own_q);
     schedule_barrier();
     gemm_wait<0>(d_k);

@@ -113,10 +113,10 @@ struct Consumer : Forward {
       Fragments<FORMAT, CHUNK> v = {};
       if (!work.from_identity) v = load<true, FORMAT>(values);
       v_new.fill([&](int pair) { return v[pair] - v_new[pair] * at_columns(factors.k_in, pair); });
-      const ByColumn<CHUNK> q_in(factors.q_in);
+      const auto q_in = columns_ahead(factors.q_in);
       Solve solve;
       solve.start(v_new, k_major(&shared.inverse[chunk % STAGES]));
-      const ByColumn<CHUNK> k_out(factors.k_out);
+      const auto k_out = columns_ahead(factors.k_out);
       if constexpr (!TRANSITIONS) {
         out.fill([&](int pair) { return out[pair] * q_in[pair]; });
         evaluate(out);

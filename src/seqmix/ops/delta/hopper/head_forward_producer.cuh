@@ -65,14 +65,13 @@ struct Producer : Forward {
   DEVICE void run() {
     const int role = warp_uniform(warp());
     if (role < MEASURING_WARPS) measure_queries();
-    if (role == MOVES_KEYS && lane() == 0) move_keys();
-    if (role == MOVES_VALUES && lane() == 0) move_values();
+    if (role == MOVES_KEYS) move_keys();
+    if (role == MOVES_VALUES) move_values();
     sync_warp();
   }
 
  private:
   DEVICE void load_keys(int chunk) {
-    if (chunk >= work.chunks) return;
     const int stage = chunk % KEY_STAGES;
     constexpr u32 FACTOR_BYTES = PREPARED ? sizeof(Factors) : GATE_BYTES;
     const u32 mbarrier = shared.barriers.keys_loaded.expect_tx(chunk, (TRANSITIONS ? 2 : 4) * BOX_BYTES + FACTOR_BYTES);
@@ -83,24 +82,29 @@ struct Producer : Forward {
 
   DEVICE void keep_inverse(int chunk) {
     shared.barriers.prepared.wait(chunk);
+    if (lane() != 0) return;
     bulk_store(args.state_pass.inverses + work.entry(chunk), address_of(&shared.inverse[chunk % STAGES]), BOX_BYTES);
     keep_factors(args.state_pass.factors[work.entry(chunk)], shared.factors[chunk % KEY_STAGES]);
     tma_store_commit();
     tma_store_wait<0>();
   }
 
+  DEVICE void await_consumers(int chunk) {
+    shared.barriers.consumed.arrive_warp(chunk);
+    shared.barriers.consumed.wait(chunk);
+  }
+
   DEVICE void move_keys() {
     NO_UNROLL for (int chunk = -int(KEY_STAGES); chunk < work.chunks; ++chunk) {
+      const int next = chunk + KEY_STAGES;
+      const bool loads = next < work.chunks && lane() == 0;
       if (chunk >= 0) {
-        if (chunk + KEY_STAGES < work.chunks) {
-          args.k.prefetch<2>(work.keys(chunk + KEY_STAGES));
-          if (!TRANSITIONS && !REPLAYS) args.q.prefetch<2>(work.keys(chunk + KEY_STAGES));
-        }
+        if (loads) args.k.prefetch<2>(work.keys(next));
+        if (loads && !TRANSITIONS && !REPLAYS) args.q.prefetch<2>(work.keys(next));
         if (!PREPARED && keeps_states() && work.slice == 0) keep_inverse(chunk);
-        shared.barriers.consumed.arrive(chunk);
-        shared.barriers.consumed.wait(chunk);
+        await_consumers(chunk);
       }
-      load_keys(chunk + KEY_STAGES);
+      if (loads) load_keys(next);
     }
   }
 
@@ -122,12 +126,11 @@ struct Producer : Forward {
   DEVICE void move_values() {
     NO_UNROLL for (int chunk = -int(STAGES); chunk < work.chunks; ++chunk) {
       const int next = chunk + STAGES;
-      const bool loads = next < work.chunks && !work.from_identity;
+      const bool loads = next < work.chunks && !work.from_identity && lane() == 0;
       if (chunk >= 0) {
         if (loads) args.v.prefetch<2>(work.values(next));
-        shared.barriers.consumed.arrive(chunk);
-        shared.barriers.consumed.wait(chunk);
-        if (!TRANSITIONS && !REPLAYS) store_results(chunk);
+        await_consumers(chunk);
+        if (!TRANSITIONS && !REPLAYS && lane() == 0) store_results(chunk);
       }
       if (loads) {
         const u32 mbarrier = shared.barriers.values_loaded.expect_tx(next, 2 * BOX_BYTES);

@@ -97,6 +97,29 @@ DEVICE Narrowed<F, N> narrowed(Sharing&& share, const Accumulator<N>& x) {
   return narrowed<N, F>(share, [&](int pair) { return x[pair]; });
 }
 
+// A tile's values, found now so that a GEMM can hide them. With SCALED, each GEMM waits for itself and needs their
+// registers, as a replay does for its next state. They are then found where they are used.
+template <class Function>
+struct OnDemand {
+  Function of_pair;
+  DEVICE Pair operator[](int pair) const { return of_pair(pair); }
+  DEVICE void pin_all() {}
+};
+template <int N, class Function>
+DEVICE auto ahead(Function of_pair) {
+  if constexpr (SCALED || REPLAYS) {
+    return OnDemand<Function>{of_pair};
+  } else {
+    Accumulator<N> x;
+    x.fill(of_pair);
+    return x;
+  }
+}
+template <int N = CHUNK>
+DEVICE auto columns_ahead(const float* vector) {
+  return ahead<N>([=](int pair) { return at_columns(vector, pair); });
+}
+
 // Either form of `gemm`: TERMS is given for a left operand in shared memory.
 template <int TERMS, int N, class A, class B>
 DEVICE void start_gemm(Accumulator<N>& d, Into into, A& a, B b) {

@@ -22,6 +22,10 @@
 #ifndef OCCUPANCY
 #define OCCUPANCY 1
 #endif
+// Whether to keep the assembler from weaving arithmetic into GEMMs, which takes more registers.
+#ifndef ISOLATED_GEMMS
+#define ISOLATED_GEMMS 0
+#endif
 #define KERNEL(name, threads, Shared, Arguments)                      \
   extern "C" {                                                        \
   __device__ Needs needs = {"seqmix needs", sizeof(Shared), threads}; \
@@ -337,8 +341,16 @@ DEVICE void mma_sync(float* d, const u32* a, const u32* b) {
 
 // ---- A warpgroup's asynchronous products (wgmma)
 
-DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// The assembler moves no instruction across this one, which only counts an event for a profiler.
+DEVICE void schedule_barrier() { asm volatile("pmevent 0;" ::: "memory"); }
+DEVICE void wgmma_fence() {
+  if (ISOLATED_GEMMS) schedule_barrier();
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+DEVICE void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  if (ISOLATED_GEMMS) schedule_barrier();
+}
 template <int PENDING>
 DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
@@ -355,7 +367,5 @@ DEVICE void pin(T*& x) {
 DEVICE void force_evaluation(float x) {
   if (ballot(x < 0)) asm volatile("trap;");
 }
-// The assembler moves no instruction across this one, which only counts an event for a profiler.
-DEVICE void schedule_barrier() { asm volatile("pmevent 0;" ::: "memory"); }
 
 #include "wgmma.cuh"

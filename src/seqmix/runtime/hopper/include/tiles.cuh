@@ -167,13 +167,6 @@ DEVICE void store_column_sums(float* sums, float (&x)[16], bool add = false) {
   own = add ? own + Pair{x[0], x[1]} : Pair{x[0], x[1]};
 }
 
-// This warp's 16 x 16 block on the diagonal.
-DEVICE Accumulator<16> diagonal_block(const Accumulator<64>& a) {
-  Accumulator<16> block;
-  UNROLL for (int i = 0; i < 8; ++i)
-    block.x[i] = warp() < 2 ? (warp() == 0 ? a.x[i] : a.x[8 + i]) : (warp() == 2 ? a.x[16 + i] : a.x[24 + i]);
-  return block;
-}
 // The diagonal's entry in this thread's `diagonal_row`. Two threads have each row.
 DEVICE int diagonal_row() {
   u32 thread = thread_index();
