@@ -101,25 +101,30 @@ struct Consumer {
     d_running.fill([&](int pair) { return d_running[pair] - by[pair] * w.value(pair); });
   }
 
+  DEVICE static bool takes_levels(Method method) { return method == BY_LEVELS || (method == BY_BLOCKS && SCALED); }
+
   // The two usual methods share their code, since the instruction cache could not hold a copy for each.
-  DEVICE void through_pairs(const Factors& factors, const Decays& decays, Method method) {
+  DEVICE void through_pairs(const Factors& factors, Decays decays, Method method) {
     Accumulator<CHUNK> decay;
     const auto own = [&](int pair, float = 1) { return decay[pair]; };
     // The sign changes no bit. It keeps the compiler from holding one call's results in registers for the next.
     const auto inverse = [&](int pair, float sign) {
       return Pair{fast_rcp(sign * decay[pair].x), fast_rcp(sign * decay[pair].y)} * sign;
     };
-    if (method == AT_ONCE || (method == BY_BLOCKS && !SCALED)) {
+    if (!takes_levels(method)) {
       const Blocks blocks(decays, method == AT_ONCE);
       decay.fill([&](int pair) { return blocks.from_middle<false>(decays, pair); });
       const BlockProducts products(blocks, method == AT_ONCE);
       return add_pairs(factors, shared.own[0][D_PAIRS], shared.own[1][D_PAIRS], own, inverse, products);
     }
+    write_columns(shared.running[wg], decays.running);
     NO_UNROLL for (Level level = {0}; level.number < LEVELS; ++level.number) {
       auto d_pairs = load(shared.own[wg][D_PAIRS]);
       UNROLL for (int i = 0; i < 16; ++i)
         d_pairs.x[i] &= pair_mask(level.has(2 * i), level.has(2 * i + 1));
       store(&shared.v_new[wg], d_pairs);
+      decays.running = {};
+      add_columns(decays.running, shared.running[wg]);
       decay.fill([&](int pair) { return decays.level_factors<false>(level, pair); });
       publish();
       add_pairs(factors, shared.v_new[0], shared.v_new[1], own, own, WholeProducts{});
@@ -240,8 +245,8 @@ struct Consumer {
       clear_tail(keys[1][wg], chunk.rows);
     }
     publish();
-    if (thread_index() == 0) shared.barriers.values_free.arrive(iter);
     const Method method = shared.steepness.method();
+    if (thread_index() == 0 && !takes_levels(method)) shared.barriers.values_free.arrive(iter);
     const bool mild = method == AT_ONCE;  // in which case the states have their decays to the middle already
     const float whole_decay = mild ? 1 : fast_exp2(lane() % 2 ? decays.total[1] : decays.total[0]);
     if (leads_diagonal_row()) shared.d_whole[64 * wg + diagonal_row()] = d_whole * whole_decay;
@@ -252,6 +257,7 @@ struct Consumer {
     through_states(factors, decays, mild, d_w);
     wg = warpgroup();
     through_pairs(factors, decays, method);
+    if (thread_index() == 0 && takes_levels(method)) shared.barriers.values_free.arrive(iter);
     if (thread_index() == 0) shared.barriers.v_new_free.arrive(iter);
     wg = warpgroup();
     finish_keys(chunk, factors, iter);

@@ -54,7 +54,11 @@ struct Shared {
   Box gates[2][2];
   Box gradients[2][2];  // [dO, dV][half of the values]
   Box v_new[2];         // E transposed, and later one level of dP and dL
-  SavedState state, d_state;
+  union {
+    SavedState state;
+    EightColumns running[2][CHUNK / 8];  // G, for which the levels have no registers
+  };
+  SavedState d_state;
   Box own[2][2];  // [wg][D_PAIRS, CARRIED]. The gates' gradients take their place on the way out.
   Factors factors[2];
   GateParameters parameters;

@@ -84,8 +84,8 @@ struct Consumer : Backward {
   DEVICE float solve(int iter, Narrowed<FORMAT, CHUNK>& recalled) {
     const Factors& factors = shared.factors[iter & 1];
     Accumulator<CHUNK> d_values, v_new;
-    shared.barriers.values_loaded.wait(iter);
     const Scale scores = find_scores(iter, d_values);
+    shared.barriers.values_loaded.wait(iter);
     const float decay = factors.decay();
     const auto k_out = columns_ahead(factors.k_out), q_in = columns_ahead(factors.q_in);
     Fragments<FORMAT, CHUNK> d_out = {}, v;

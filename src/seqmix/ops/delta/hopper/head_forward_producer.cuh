@@ -146,7 +146,8 @@ struct Producer : Forward {
       shared.barriers.keys_loaded.wait(chunk);
       NO_UNROLL for (int later = 0; later < CHUNK; later += 16 * MEASURING_WARPS) {
         float norm = state_pass.scale;
-        if (state_pass.normalize) {
+        // A replay has one query, in its last row.
+        if (state_pass.normalize && (!REPLAYS || (work.length - 1) / 16 == warp_uniform(warp()) + later / 16)) {
           const float square = squared_norm(shared.q[chunk % KEY_STAGES], later);
           norm *= inverse_norm(diagonal_row() + later < work.rows(chunk) ? square : 0);
         }
