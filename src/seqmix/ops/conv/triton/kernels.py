@@ -221,7 +221,10 @@ def convolve_backward(
         rows, later = _rows_before(x, stride, initial, initial_at, row_stride, True, inside, begin, cfg), (zeros,) * lag
         for first in range(begin.to(tl.int64), end + lag, cfg.burst):
             owned, finishing = _tokens_until(end, first, cfg), _tokens_until(end + lag, first, cfg)
-            count, warming = tl.minimum(finishing, _tokens_until(length, first, cfg)), _tokens_until(begin + lag, first, cfg)
+            count, warming = (
+                tl.minimum(finishing, _tokens_until(length, first, cfg)),
+                _tokens_until(begin + lag, first, cfg),
+            )
             loaded = _load_burst(x + first * stride, stride, inside, count, cfg)
             d_ys = _load_burst(d_out + first * d_out_stride, d_out_stride, inside, count, cfg)
             numbers = _load_numbers(seq_idx, total, subsequence, first, cfg)

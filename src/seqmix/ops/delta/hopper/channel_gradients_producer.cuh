@@ -144,7 +144,8 @@ struct Producer {
       const Chunk &last = shared.chunks[~iter & 1], &chunk = shared.chunks[iter & 1];
       if (iter > 0) barriers.keys_stored.wait(iter - 1);
       const bool stores = iter > 0 && last.rows >= CHUNK;
-      NO_UNROLL for (int wg = 0; wg < 2 && stores; ++wg) store_key_gradients(args, shared, last, wg, CHUNK);
+      NO_UNROLL for (int wg = 0; wg < 2 && stores; ++wg)
+        store_key_gradients(args, shared, last, wg, CHUNK);
       tma_store_commit();
       tma_store_wait<0>();
       barriers.chunk_found.wait(iter);
@@ -156,7 +157,8 @@ struct Producer {
 
       if (iter > 0) barriers.gates_stored.wait(iter - 1);
       if (chunk.rows > 0) load_gates(chunk, iter);
-      NO_UNROLL for (int wg = 0; wg < 2 && stores; ++wg) tile.send(args.d_gates, shared.own[wg], last.at, wg, CHUNK);
+      NO_UNROLL for (int wg = 0; wg < 2 && stores; ++wg)
+        tile.send(args.d_gates, shared.own[wg], last.at, wg, CHUNK);
       tma_store_commit();
       tma_store_wait<0>();
       if (chunk.rows == 0) return;

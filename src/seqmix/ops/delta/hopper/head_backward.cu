@@ -53,9 +53,8 @@ struct Consumer : Backward {
     if constexpr (!TRANSITIONS) store(shared.d_state.boxes[wg], leaving);
     gemm<KEY_SIZE, FORMAT>(scores, OVERWRITE, k_major(q), k_major(k, 32 * wg));
     gemm(d_values, OVERWRITE, leaving, k_major(k), leaving.scale);
-    const auto weights = ahead<CHUNK / 2>([&](int pair) {
-      return decay_between(row_decays[pair], column_decays[pair]) * writing[pair] * q_norm[pair];
-    });
+    const auto weights = ahead<CHUNK / 2>(
+        [&](int pair) { return decay_between(row_decays[pair], column_decays[pair]) * writing[pair] * q_norm[pair]; });
     gemm_wait<1>(scores);
     const Depth depth;
     const auto weighted = narrowed<CHUNK / 2>(

@@ -156,7 +156,8 @@ struct Producer : Backward {
     args.d_out.load<2>(shared.gradients[0], work.values(chunk), mbarrier);
     if (TRANSITIONS) return;
     args.v.load<2>(shared.values, work.values(chunk), mbarrier);
-    bulk_load(address_of(&shared.state), args.state_pass.states + work.slice_entry(chunk), sizeof(SavedState), mbarrier);
+    bulk_load(address_of(&shared.state), args.state_pass.states + work.slice_entry(chunk), sizeof(SavedState),
+              mbarrier);
   }
 
   DEVICE void move_values() {

@@ -150,7 +150,7 @@ struct Consumer : Forward {
   }
 };
 
-KERNEL(seqmix_delta_head_forward, WARPGROUPS * WARPGROUP, Shared, Arguments) {
+KERNEL(seqmix_delta_head_forward, WARPGROUPS* WARPGROUP, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
   const auto next = [&](bool is_first) {
     return next_work_tile<WARPGROUPS * WARPGROUP, /*REVERSED=*/false>(args.state_pass, shared, is_first);

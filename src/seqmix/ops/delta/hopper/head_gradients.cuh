@@ -24,12 +24,12 @@ struct RowSums {
 };
 
 struct Sums {
-  RowSums reading;               // q . dQ + k . dK through S, and the rows of dP P and dL L off the diagonal
-  RowSums writing;               // k . (E D^T)
-  RowSums q_radial, k_radial;    // q . dQ and k . dK
-  float columns[2 * 4][CHUNK];   // of dP P and dL L off the diagonal, for each warp, without the column's `writing`
-  float own[2][CHUNK];           // the diagonals of (dO E^T) (Q K^T) and of dV E^T
-  float decay[2 * WARPGROUP];    // of D S
+  RowSums reading;              // q . dQ + k . dK through S, and the rows of dP P and dL L off the diagonal
+  RowSums writing;              // k . (E D^T)
+  RowSums q_radial, k_radial;   // q . dQ and k . dK
+  float columns[2 * 4][CHUNK];  // of dP P and dL L off the diagonal, for each warp, without the column's `writing`
+  float own[2][CHUNK];          // the diagonals of (dO E^T) (Q K^T) and of dV E^T
+  float decay[2 * WARPGROUP];   // of D S
 };
 
 DEVICE void sum_radial(RowSums& sums, int wg, const Accumulator<64>& gradient, const Fragments<FORMAT, 64>& x) {

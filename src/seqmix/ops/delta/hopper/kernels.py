@@ -89,7 +89,7 @@ def kernel(
         "PREPARES": name == "channel_prepare",
         "PREPARED_CHUNK_BYTES": PREPARED_CHUNK_BYTES,
         "OCCUPANCY": 3 if name == "head_prepare" else 1,
-        "ISOLATED_GEMMS": name == "channel_gradients" or (name == "head_backward" and dtype == torch.float16),
+        "ISOLATED_GEMMS": name == "head_backward" and dtype == torch.float16,
         "KEY_SIZE": KEYS,
         "VALUE_SIZE": VALUES,
         "FACTORS_BYTES": 4 * FACTORS_PER_TOKEN * CHUNK,
