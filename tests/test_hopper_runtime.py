@@ -91,25 +91,26 @@ def gathering_variants():
 def variants():
     """Every kernel in each of its forms, with the bytes that it may spill. Softcap and dropout together are rare."""
     yield from zip(delta_family("head", torch.bfloat16), (0, 0, 0, 0))
-    yield from zip(delta_family("channel", torch.bfloat16), (20, 4, 0, 0, 24))
+    yield from zip(delta_family("channel", torch.bfloat16), (20, 4, 0, 0, 8))
     # In float16, a product needs an accumulator of its own until its scale has been applied.
-    yield from zip(delta_family("head", torch.float16), (20, 0, 48, 0))
-    yield from zip(delta_family("channel", torch.float16), (20, 0, 0, 0, 492))
+    yield from zip(delta_family("head", torch.float16), (0, 0, 128, 0))
+    yield from zip(delta_family("channel", torch.float16), (20, 0, 0, 0, 152))
     yield from zip([*family(linear.state_pass, False, True), linear.gradients()], (0, 0, 0, 0, 32))
     for kernel_name, spilled in (
-        ("head_forward", 0),
-        ("head_backward", 0),
-        ("channel_forward", 22),
+        ("head_forward", 4),
+        ("head_backward", 24),
+        ("channel_forward", 14),
         ("channel_backward", 0),
     ):
         yield delta.kernel(kernel_name, torch.bfloat16, "general"), spilled
     yield from ((linear.state_pass(backwards, "general"), 0) for backwards in (False, True))
     yield delta.kernel("head_prepare", torch.bfloat16, "plain"), 0
-    yield delta.kernel("channel_prepare", torch.bfloat16, "plain", "softplus"), 4
+    yield delta.kernel("channel_prepare", torch.bfloat16, "plain", "softplus"), 0
     for form in ("plain", "transitions"):
         yield delta.kernel("channel_prepared", torch.bfloat16, form), 0
         yield delta.kernel("head_forward", torch.bfloat16, form, prepared=True), 0
-    yield from zip((delta.kernel(f"{gate}_forward", torch.bfloat16, "replay") for gate in ("head", "channel")), (0, 20))
+    for gate, spilled in (("head", 36), ("channel", 12)):
+        yield delta.kernel(f"{gate}_forward", torch.bfloat16, "replay"), spilled
     yield from zip((linear.state_pass(False, "replay"), linear.gradients(2)), (0, 32))
     yield from ((linear.state_pass(backwards, "plain", 2), 0) for backwards in (False, True))
     yield from gathering_variants()

@@ -45,6 +45,7 @@ struct Pairer {
     UNROLL for (int block = BLOCKS - 1; block >= 0; --block) {
       Accumulator<16> columns;
       if (block + 1 < BLOCKS) step_back(steps.factors[int(warp()) > block ? block : BLOCKS - 1]);
+      if (PREPARES) evaluate(own);  // or the assembler would weave the step into the GEMM, and serialise it
       gemm(columns, OVERWRITE, own, k_major(decayed.boxes[K_OUT], 16 * block));
       gemm_wait<0>(columns, own);
       // A plain copy would tie these registers to those of `pairs`, and the assembler would serialise all products.

@@ -139,7 +139,7 @@ struct Consumer : Backward {
 
   // ---- dP by warpgroup 0 and dL by warpgroup 1, with decay, norms and beta folded in
 
-  // Finishes D, and starts `d_q` as dO S^T. This thread's shares of the `rows` of dP P or dL L go to `reading`.
+  // Finishes D, and starts `d_q` as dO S^T. This thread's shares of the row sums of dP P or dL L go to `reading`.
   DEVICE void find_pairs(int iter, Narrowed<FORMAT, CHUNK>& recalled, Accumulator<CHUNK>& d_q, float (&reading)[2]) {
     const Box* k = shared.keys[iter & 1][1];
     const Factors& factors = shared.factors[iter & 1];
@@ -213,13 +213,14 @@ struct Consumer : Backward {
       d_q.set(pair, d_q[pair] * q_in[pair]);
       add_dot(reading[pair % 2], d_q[pair], own_q[pair]);
     }
-    pin(reading[0]), pin(reading[1]);
+    pin(reading[0]);
+    pin(reading[1]);
     evaluate(d_q);
     shared.barriers.pairs_stored.wait(iter);
     const Scale d_scores = scale_at(&shared.operand_scales.d_pairs[0]);
     const Scale d_lower = scale_at(&shared.operand_scales.d_pairs[1]);
     const auto finish_d_q = [&] { gemm<CHUNK>(d_q, ADD, k_major(&shared.d_pairs[0]), mn_major(&k[wg]), d_scores); };
-    if constexpr (!SCALED) finish_d_q();  // which otherwise needs the registers of `d_w`
+    if constexpr (!SCALED) finish_d_q();  // with scales, it must wait for the registers of `d_w`
     gemm_wait<!SCALED>(d_k, d_w);
     shared.barriers.values_free.arrive_warp(iter);
     reload(own_k, k[wg]);
@@ -229,6 +230,7 @@ struct Consumer : Backward {
       add_dot(writing[pair % 2], d_w[pair], own_k[pair]);
       d_k.set(pair, recalled + d_w[pair] * k_out[pair]);
     }
+    own_q = load<false, FORMAT>(q[wg]);  // there were no registers to keep it
     d_k.pin_all();
     if constexpr (SCALED)
       finish_d_q();
@@ -241,15 +243,20 @@ struct Consumer : Backward {
     shared.sums.reading.store(wg, reading);
     shared.sums.writing.store(wg, writing);
     gemm_wait<1>(d_q);
-    reload(own_q, q[wg]);
     reload(own_k, k[wg]);
     sum_radial(shared.sums.q_radial, wg, d_q, own_q);
     schedule_barrier();
     gemm_wait<0>(d_k);
     sum_radial(shared.sums.k_radial, wg, d_k, own_k);
+    store_key_gradients(iter, d_q, d_k, own_q, own_k);
+  }
+
+  DEVICE void store_key_gradients(int iter, const Accumulator<CHUNK>& d_q, const Accumulator<CHUNK>& d_k,
+                                  const Fragments<FORMAT, 64>& own_q, const Fragments<FORMAT, 64>& own_k) {
+    Box *q = shared.keys[iter & 1][0], *k = shared.keys[iter & 1][1];
+    const Factors& factors = shared.factors[iter & 1];
     shared.barriers.summed.arrive_warp(iter);
     shared.barriers.summed.wait(iter);
-
     const StatePass& state_pass = args.state_pass;
     const auto q_result = tangential(state_pass, d_q, own_q, shared.sums.q_radial, factors.q_norm, state_pass.scale);
     const auto k_result = tangential(state_pass, d_k, own_k, shared.sums.k_radial, factors.k_norm, 1);

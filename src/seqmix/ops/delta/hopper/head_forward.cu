@@ -3,8 +3,8 @@
 //   the preparing warpgroup, a chunk ahead      P = lower<Q, W>      T = (I + strict_lower<K, W>)^-1
 //   the two state warpgroups                    E = T (V - K S)      O = Q S + P E      S' = y S + W^T E
 //
-// P and T never leave the chip, unless T and S are kept for the backward. If PREPARED, head_prepare.cu has found them,
-// and the preparing warpgroup only loads them.
+// A fourth warpgroup is the producer. P and T never leave the chip, unless T and S are kept for the backward. If
+// PREPARED, head_prepare.cu has found them, and the preparing warpgroup only loads them.
 #include "head_forward_producer.cuh"
 #include "head_squares.cuh"
 
