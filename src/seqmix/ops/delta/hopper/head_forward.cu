@@ -138,11 +138,11 @@ struct Consumer : Forward {
         store<true>(&values, to_fragments<FORMAT>(out));
         fence_async_proxy();
       }
-      if constexpr (ADVANCES) gemm_wait<0>(state);
       if (!TRANSITIONS && consumers_store_output(chunk)) {
         sync_warpgroup();
         work.store_output(args.out, chunk, wg, values);
       }
+      if constexpr (ADVANCES) gemm_wait<0>(state);  // ahead of that branch, this crashes NVRTC 12.8
       shared.barriers.consumed.arrive_warp(chunk);
       if constexpr (REPLAYS && ADVANCES) replayed(chunk).store_last(state);
     }
