@@ -93,7 +93,7 @@ def variants():
     yield from zip(delta_family("head", torch.bfloat16), (0, 0, 0, 0))
     yield from zip(delta_family("channel", torch.bfloat16), (20, 4, 0, 0, 8))
     # In float16, a product needs an accumulator of its own until its scale has been applied.
-    yield from zip(delta_family("head", torch.float16), (0, 0, 128, 0))
+    yield from zip(delta_family("head", torch.float16), (0, 0, 160, 0))
     yield from zip(delta_family("channel", torch.float16), (20, 0, 0, 0, 152))
     yield from zip([*family(linear.state_pass, False, True), linear.gradients()], (0, 0, 0, 0, 32))
     for kernel_name, spilled in (

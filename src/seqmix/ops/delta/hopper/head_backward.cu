@@ -290,6 +290,7 @@ struct Consumer : Backward {
     d_state = first_state(args.state_pass.params, shared.scheduler, wg);
     if (work.chunks > 0 && is_short(0)) clear_tails();
     for (int iter = 0; iter < work.chunks; ++iter) {
+      wg = warpgroup();  // found anew, or the addresses that depend on it would be kept, and spill
       Narrowed<FORMAT, CHUNK> recalled;
       const float by_decay = solve(iter, recalled);
       if constexpr (TRANSITIONS) {
