@@ -130,8 +130,7 @@ struct Consumer {
       }
       shared.scores.consumer_release(iter);
     }
-    sync_warp();
-    if (lane() == 0) shared.summed.arrive(iter);
+    shared.summed.arrive_warp(iter);
   }
 
   // ---- dK and dV

@@ -276,11 +276,7 @@ struct Consumer {
 
 KERNEL(seqmix_delta_channel_gradients, Budget::THREADS, Shared, Arguments) {
   Shared& shared = shared_memory<Shared>();
-  if (thread_index() == 0) {
-    shared.barriers.init();
-    fence_async_proxy();
-  }
-  named_barrier_sync(OWN_BARRIERS, Budget::THREADS);
+  init_barriers<Budget::THREADS>(shared.barriers);
   if (Budget::is_producer()) {
     Budget::become_producer();
     Producer{args, shared}.run();

@@ -43,11 +43,7 @@ KERNEL(seqmix_delta_channel_prepare, Budget::THREADS, Shared, Arguments) {
   tile.tile_id = block_index() / params.work_groups();
   tile.state_tile = block_index() % params.work_groups() * params.cta_group_size;
   if (warp_uniform(tile.length) == 0) return;
-  if (thread_index() == 0) {
-    shared.barriers.init();
-    fence_async_proxy();
-  }
-  named_barrier_sync(OWN_BARRIERS, Budget::THREADS);
+  init_barriers<Budget::THREADS>(shared.barriers);
   if (Budget::is_producer()) {
     Budget::become_producer();
     Inverter{args, UniformWorkTile(params, tile), shared}.run();

@@ -206,6 +206,27 @@ DEVICE bool next_work_tile(const StatePass& state_pass, Shared& shared, bool is_
   return has_work && !(TRANSITIONS && skips_transition(state_pass, shared.scheduler));
 }
 
+// The prologue of a kernel that has no work tiles.
+template <int THREADS, class Barriers>
+DEVICE void init_barriers(Barriers& barriers) {
+  if (thread_index() == 0) {
+    barriers.init();
+    fence_async_proxy();
+  }
+  named_barrier_sync(OWN_BARRIERS, THREADS);
+}
+
+// What each role of a state pass knows of its work tile.
+template <class Arguments, class Shared>
+struct TileContext {
+  const Arguments& args;
+  const UniformWorkTile work;
+  Shared& shared;
+
+  DEVICE TileContext(const Arguments& args, Shared& shared)
+      : args(args), work(args.state_pass.params, shared.scheduler.work_tile), shared(shared) {}
+};
+
 // Zeroes the tokens of a chunk's q and k from `rows` on. A whole warpgroup calls this.
 DEVICE void clear_key_tails(Box* q, Box* k, int rows) {
   if (rows >= CHUNK) return;

@@ -52,14 +52,9 @@ struct Shared {
   } operand_scales;
 };
 
-// What both roles know of a work tile. Iterations count from its last chunk, which alone can be short.
-struct Backward {
-  const Arguments& args;
-  const UniformWorkTile work;
-  Shared& shared;
-
-  DEVICE Backward(const Arguments& args, Shared& shared)
-      : args(args), work(args.state_pass.params, shared.scheduler.work_tile), shared(shared) {}
+// Iterations count from a work tile's last chunk, which alone can be short.
+struct Backward : TileContext<Arguments, Shared> {
+  using TileContext::TileContext;
 
   DEVICE int chunk_at(int iter) const { return work.chunks - 1 - iter; }
   DEVICE bool is_short(int iter) const { return work.rows(chunk_at(iter)) < CHUNK; }

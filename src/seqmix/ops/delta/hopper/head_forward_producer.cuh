@@ -44,14 +44,8 @@ struct Shared {
   float score_scales[STAGES];
 };
 
-// What all roles know of a work tile.
-struct Forward {
-  const Arguments& args;
-  const UniformWorkTile work;
-  Shared& shared;
-
-  DEVICE Forward(const Arguments& args, Shared& shared)
-      : args(args), work(args.state_pass.params, shared.scheduler.work_tile), shared(shared) {}
+struct Forward : TileContext<Arguments, Shared> {
+  using TileContext::TileContext;
 
   DEVICE bool keeps_states() const { return !TRANSITIONS && !REPLAYS && args.state_pass.states; }
   // TMA cannot stop at a sequence's end.

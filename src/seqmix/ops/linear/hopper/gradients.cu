@@ -265,8 +265,7 @@ struct Consumer {
       if (BY_KEY) store_row_sums(sums.own + 64 * block, diagonals);
       gemm_wait<0>(gradients[block]);
     }
-    sync_warp();
-    if (lane() == 0) shared.summed.arrive(iter);
+    shared.summed.arrive_warp(iter);
   }
 
   DEVICE void run() {

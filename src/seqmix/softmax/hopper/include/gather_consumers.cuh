@@ -25,10 +25,7 @@ struct SoftmaxWarpgroup {
     shared.late_pipeline.full.wait(iter);
     return Holds(warp_uniform(shared.record(iter).holds));
   }
-  DEVICE void hand_over(Half half, int of_iter) const {
-    sync_warp();
-    if (lane() == 0) shared.handed[half].arrive(of_iter);
-  }
+  DEVICE void hand_over(Half half, int of_iter) const { shared.handed[half].arrive_warp(of_iter); }
 
   DEVICE void hand_over_both(Holds holds) const {
     if (leads_warpgroup()) shared.handoff(iter).holds = holds;
